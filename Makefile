@@ -5,6 +5,7 @@ AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 export HOLDOVER_BIN := $(TARGET)/release/holdover
 KERNEL ?= 6.12
 DRIVER ?= cgroupfs
+MODE ?= guard
 VM := cargo run --locked --quiet --package holdover-vm-e2e --
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
@@ -41,6 +42,7 @@ test-full: test sabotage
 	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
 	$(CLUSTER) --driver cgroupfs test
 	$(CLUSTER) --driver systemd test
+	$(CLUSTER) --driver systemd --mode manage test
 
 vm-test: build
 	$(VM) test --kernel $(KERNEL) $(TESTS)
@@ -49,10 +51,10 @@ vm-shell: build
 	$(VM) shell --kernel $(KERNEL)
 
 cluster-test: tools
-	$(CLUSTER) --driver $(DRIVER) test $(TESTS)
+	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) test $(TESTS)
 
 cluster-shell: tools
-	$(CLUSTER) --driver $(DRIVER) exec
+	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) exec
 
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
 sabotage: tools
@@ -61,6 +63,7 @@ sabotage: tools
 bench: build tools
 	@cargo build --locked --quiet --release --package holdover-tests
 	@$(SUDO) $(TARGET)/release/bench
+	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 
 bench-kubernetes: tools
 	@$(CLUSTER) bench

@@ -1,4 +1,4 @@
-//! Generates the code of the API and of NRI with `protox`, so that building needs no `protoc`.
+//! Generates the code of the API, NRI and the device plugin with `protox`, so that building needs no `protoc`.
 
 /// Each field of an enum type, and that type. prost stores them as integers; JSON gets their names.
 const ENUM_FIELDS: [(&str, &str); 10] = [
@@ -25,6 +25,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         builder = builder.field_attribute(format!(".holdover.v1.{field}"), attribute);
     }
     builder.compile_fds(protox::compile(["holdover/v1/holdover.proto"], ["proto"])?)?;
-    Ok(tonic_prost_build::configure()
-        .compile_fds(protox::compile(["nri/nri.proto"], ["proto"])?)?)
+    let theirs = protox::compile(["nri/nri.proto", "deviceplugin/v1beta1.proto"], ["proto"])?;
+    Ok(tonic_prost_build::configure().build_transport(false).btree_map(".").compile_fds(theirs)?)
 }

@@ -6,6 +6,9 @@ config: |
 
   [devices.slices]
   paths = ["/dev/loop0"]
+
+  [devices.vfio]
+  resource = "holdover.test/edu"
 hostPaths: [/srv/guarded]
 # So that an emulated node is seen to be ready soon, and is never taken for dead.
 readinessProbe:

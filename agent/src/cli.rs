@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use resource_manager::{CpuSet, Name};
+use resource_manager::{BadPolicy, CpuSet, Name, Policy};
 
 use crate::config::Mode;
 use crate::kernel::cgroups::RootName;
@@ -135,6 +135,16 @@ pub struct RunArgs {
     /// These exclusive CPUs, such as 2-3,8
     #[arg(long, value_name = "LIST", conflicts_with = "cpus")]
     pub cpuset: Option<CpuSet>,
+    /// How its CPUs are chosen, such as numa=single-numa-node,cores=whole; may be repeated [default: the node's]
+    ///
+    /// numa=best-effort|none|restricted|single-numa-node, nodes=pack|even|spread, cores=pack|whole|spread,
+    /// align=none|socket|cache|socket+cache, mems=auto|local|any, pool=ordinary|isolated,
+    /// partition=node|none|root|isolated
+    #[arg(long, value_name = "KEY=VALUE,...", value_parser = parse_policy)]
+    pub policy: Vec<String>,
+    /// This much memory, such as 8GiB: it waits until that is free, and can use no more
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_negative_numbers = true)]
+    pub memory: Option<u64>,
     /// A device to have exclusively; may be repeated
     #[arg(long, value_name = "PATH|ID|CLASS[:COUNT]", value_parser = parse_device)]
     pub device: Vec<DeviceArg>,
@@ -215,6 +225,15 @@ fn parse_cpu_count(text: &str) -> Result<NonZeroU32, &'static str> {
     text.trim().parse().map_err(|_| {
         "give a whole number from 1; name CPUs with --cpuset, or leave both out for the shared CPUs"
     })
+}
+
+fn parse_policy(text: &str) -> Result<String, BadPolicy> {
+    text.parse::<Policy>().map(|_| text.to_owned())
+}
+
+fn parse_memory(text: &str) -> Result<u64, &'static str> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    size.map(|it| it.as_u64()).map_err(|_| "write a size such as 500MB or 8GiB")
 }
 
 fn parse_runtime(text: &str) -> Result<Duration, String> {

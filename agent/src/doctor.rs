@@ -108,7 +108,7 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
     }
     let partitions = match (hybrid, version >= (6, 7)) {
         (false, true) if !partition::isolation_is_safe() => {
-            weak("partitions", abilities::WITHOUT_ISOLATION, "upgrade to Linux 7.3 or later")
+            weak("partitions", partition::WITHOUT_ISOLATION, "upgrade to Linux 7.3 or later")
         }
         (false, true) => ok(
             "partitions",
@@ -116,11 +116,11 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
         ),
         (true, _) => weak(
             "partitions",
-            abilities::WITHOUT_PARTITIONS,
+            partition::WITHOUT_PARTITIONS,
             "boot Linux 6.7 or later with cgroup_no_v1=cpuset",
         ),
         (false, false) => {
-            weak("partitions", abilities::WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later")
+            weak("partitions", partition::WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later")
         }
     };
     [ok("cpus", confined), partitions]

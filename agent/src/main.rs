@@ -28,6 +28,7 @@ mod kernel;
 mod launcher;
 mod monitor;
 mod nri;
+mod plugin;
 mod pods;
 mod store;
 mod survey;

@@ -2,7 +2,7 @@
 
 use resource_manager::{
     CpuRequest, CpuSet, Device, DeviceRequest, DeviceUser, Finding, Grant, Hold, HoldId, Ledger,
-    Obstacle, Request, Resource, Standing,
+    Memory, Obstacle, Outlook, Pages, Part, Policy, Request, Resource, Standing,
 };
 
 use crate::api::v1;
@@ -25,23 +25,56 @@ pub fn cpus(cpus: &CpuSet) -> String {
     format!("{} {cpus}", if cpus.len() == 1 { "CPU" } else { "CPUs" })
 }
 
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string().replace(".0 ", " ")
+}
+
+pub fn memory(pages: Pages, bytes: u64) -> String {
+    match pages {
+        Pages::Normal => format!("{} of memory", size(bytes)),
+        Pages::Huge(each) => format!("{} in hugepages of {}", size(bytes), size(each)),
+    }
+}
+
+fn port(port: impl std::fmt::Display) -> String {
+    format!("host port {port}")
+}
+
+/// Each amount of memory, and each port.
+pub fn load(amounts: &Memory, ports: &[impl std::fmt::Display]) -> impl Iterator<Item = String> {
+    amounts.iter().map(|(pages, bytes)| memory(pages, bytes)).chain(ports.iter().map(port))
+}
+
+fn cpu_count(n: usize, policy: Policy) -> String {
+    if policy.is_default() { count(n, "CPU") } else { format!("{} ({policy})", count(n, "CPU")) }
+}
+
 pub fn request(request: &Request) -> String {
     let cpus = match &request.cpus {
+        _ if !request.parts.is_empty() => cpu_count(Part::peak(&request.parts), request.policy),
         CpuRequest::Shared => "shared CPUs".to_owned(),
-        CpuRequest::Count(n) => count(n.get(), "CPU"),
+        CpuRequest::Count(n) => cpu_count(n.get(), request.policy),
         CpuRequest::Exact(exact) => cpus(exact),
     };
     let devices = request.devices.iter().map(|device| match device {
         DeviceRequest::Exact(device) => device.path.clone(),
         DeviceRequest::Class { class, count } => format!("{class}:{count}"),
     });
-    list([cpus].into_iter().chain(devices).chain(request.volumes.iter().map(|it| it.path.clone())))
+    let volumes = request.volumes.iter().map(|it| it.path.clone());
+    list(
+        [cpus]
+            .into_iter()
+            .chain(devices)
+            .chain(volumes)
+            .chain(load(&request.memory, &request.ports)),
+    )
 }
 
 pub fn grant(grant: &Grant) -> String {
     let cpus = (!grant.cpus.is_empty()).then(|| cpus(&grant.cpus));
     let devices = grant.devices.iter().map(|device| device.path.clone());
-    list(cpus.into_iter().chain(devices).chain(grant.volumes.iter().map(|it| it.path.clone())))
+    let volumes = grant.volumes.iter().map(|it| it.path.clone());
+    list(cpus.into_iter().chain(devices).chain(volumes).chain(load(&grant.memory, &grant.ports)))
 }
 
 /// What a hold waits for: to start, or to be rid of its devices.
@@ -86,6 +119,25 @@ fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1
             )
         }
         Obstacle::CpusAway(away) => format!("the pool has lost {}", cpus(away)),
+        Obstacle::Misfit { count, policy, outlook } => {
+            let (what, pool) = (cpu_count(*count, *policy), ledger.node().pool_for(*policy));
+            match outlook {
+                Outlook::AfterDrain => format!("{what} will fit when draining ends"),
+                Outlook::AfterLive => format!("{what} will not fit until a live owner ends"),
+                Outlook::Never => {
+                    format!("{what} can never fit, even with all of the pool {pool:?} free")
+                }
+            }
+        }
+        Obstacle::MemoryShort(pages, bytes) => {
+            format!("the pool no longer has {}", memory(*pages, *bytes))
+        }
+        Obstacle::Capped { class, held, cap } => {
+            format!(
+                "one user may have {} of class {class}, and this one has {held} or is waiting for more",
+                count(*cap, "device")
+            )
+        }
         Obstacle::Condition(condition) => condition.clone(),
         Obstacle::Checking => return None,
     };
@@ -96,9 +148,14 @@ fn holder(ledger: &Ledger, resources: &[&Resource], by: HoldId, standing: Standi
     let what = list(resources.iter().map(|resource| match resource {
         Resource::Cpus(held) => cpus(held),
         Resource::Device(path) | Resource::Volume(path) => path.clone(),
+        Resource::Memory(pages, bytes) => memory(*pages, *bytes),
+        Resource::Port(held) => port(held),
     }));
     let who = label_of(ledger, by);
     match standing {
+        Standing::Live if resources.iter().all(|it| matches!(it, Resource::Memory(..))) => {
+            format!("{who} has {what}")
+        }
         Standing::Live => format!("{who} is running on {what}"),
         Standing::Unconfirmed => {
             format!("{who} has {what}, and the API server has yet to show whether it is deleted")

@@ -6,7 +6,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# `guard` stops overlaps. `observe` only counts them.
+# `guard` stops overlaps. `observe` only counts them. `manage` stops them, and chooses exclusive CPUs in place of
+# the kubelet, whose cpuManagerPolicy must be none: see docs/manage.md.
 mode: guard
 
 # Paths on the node.
@@ -32,7 +33,7 @@ taintStuckNodes: false
 # Refuse containers while the agent is away. The runtime must be set up for it: see docs/kubernetes.md.
 failClosed: false
 
-# More of the agent's config, as TOML: device classes, the allow-list, stuck_after.
+# More of the agent's config, as TOML: device classes, the allow-list, stuck_after, reserved_cpus, the policy.
 config: ""
 
 # Run `holdover cleanup` on every node instead of the agent. Roll this out before you uninstall.

@@ -1,6 +1,10 @@
 //! Hard admission: refuses what no amount of waiting would make fit.
 
-use crate::{ClassName, CpuRequest, CpuSet, Hold, Name, Node, Request};
+use std::collections::BTreeMap;
+
+use crate::{
+    Ask, ClassName, CpuRequest, CpuSet, Device, Hold, Name, Node, Pages, Policy, Pool, Request,
+};
 
 /// The most unfinished holds on a node.
 pub const MAX_HOLDS: usize = 4096;
@@ -21,6 +25,16 @@ pub enum Rejection {
     NoCpus,
     #[error("{wanted} exclusive CPUs can never fit: the pool has {} ({pool:?}); ask for fewer, or widen the agent's --cpu-pool", pool.len())]
     TooManyCpus { wanted: usize, pool: CpuSet },
+    #[error("{wanted} isolated CPUs can never fit: the node offers {}; ask for fewer, or for pool=ordinary", pool.len())]
+    TooManyIsolated { wanted: usize, pool: CpuSet },
+    #[error("{wanted} exclusive CPUs can never fit with {policy}, even on an idle node (its pool is {pool:?}){}; ask for another count, or change the policy", if *beside { ", beside these devices" } else { "" })]
+    Misfit { wanted: usize, policy: Policy, pool: CpuSet, beside: bool },
+    #[error("{} MiB of memory can never fit: jobs may have {} MiB in all; ask for less", wanted.div_ceil(1 << 20), total >> 20)]
+    TooMuchMemory { pages: Pages, wanted: u64, total: u64 },
+    #[error(
+        "{wanted} devices of class {class} can never fit: one user may have {cap}; ask for fewer"
+    )]
+    OverCap { class: ClassName, wanted: usize, cap: usize },
     #[error("CPU {cpus} is offline or does not exist; choose from the pool {pool:?}")]
     Offline { cpus: CpuSet, pool: CpuSet },
     #[error(
@@ -48,10 +62,21 @@ pub enum Rejection {
 pub(crate) fn admit<'a>(
     request: &Request,
     node: &Node,
+    inventory: &BTreeMap<ClassName, Vec<Device>>,
     mut holds: impl ExactSizeIterator<Item = &'a Hold>,
 ) -> Result<(), Rejection> {
-    admit_cpus(&request.cpus, node)?;
+    admit_cpus(request, node)?;
     admit_devices(request, node)?;
+    for (class, cap) in node.caps() {
+        let wanted = request.count_of(class, inventory);
+        if wanted > cap {
+            return Err(Rejection::OverCap { class: class.clone(), wanted, cap });
+        }
+    }
+    if let Some((pages, _)) = request.memory.minus(&node.memory).iter().next() {
+        let (wanted, total) = (request.memory.of(pages), node.memory.of(pages));
+        return Err(Rejection::TooMuchMemory { pages, wanted, total });
+    }
     if request.volumes.len() > MAX_VOLUMES {
         return Err(Rejection::TooLarge);
     }
@@ -67,11 +92,20 @@ pub(crate) fn admit<'a>(
     Ok(())
 }
 
-fn admit_cpus(request: &CpuRequest, node: &Node) -> Result<(), Rejection> {
-    let (online, pool) = (node.topology.online(), node.online_pool());
-    match request {
-        CpuRequest::Count(count) if count.get() > pool.len() => {
-            Err(Rejection::TooManyCpus { wanted: count.get(), pool })
+fn admit_cpus(request: &Request, node: &Node) -> Result<(), Rejection> {
+    let (online, policy) = (node.topology.online(), request.policy);
+    let pool = node.pool_for(policy);
+    match &request.cpus {
+        CpuRequest::Count(count) if count.get() > pool.len() => Err(match policy.pool {
+            Pool::Ordinary => Rejection::TooManyCpus { wanted: count.get(), pool },
+            Pool::Isolated => Rejection::TooManyIsolated { wanted: count.get(), pool },
+        }),
+        CpuRequest::Count(count) if policy.is_strict() => {
+            let ask =
+                Ask { count: count.get(), policy, near: Device::nodes_of(request.exact_devices()) };
+            let (wanted, beside) = (ask.count, !ask.near.is_empty() && policy.insists_on_numa());
+            let placed = node.topology.place(&pool, &pool, &ask);
+            placed.map(drop).ok_or(Rejection::Misfit { wanted, policy, pool, beside })
         }
         CpuRequest::Exact(cpus) if cpus.is_empty() => Err(Rejection::NoCpus),
         CpuRequest::Exact(cpus) if !cpus.is_subset(online) => {

@@ -1,9 +1,11 @@
 //! Devices, known by their nodes' numbers and not by path.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+use crate::NumaSet;
 
 /// The name of a configured group of interchangeable devices.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,9 +49,27 @@ pub struct Device {
     pub within: Option<DeviceNode>,
     /// Other names for it, such as a UUID or a PCI address. The first outlasts a reboot.
     pub names: Vec<String>,
+    /// The NUMA node that it is attached to, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numa: Option<u32>,
 }
 
 impl Device {
+    /// The NUMA nodes that these are attached to.
+    pub fn nodes_of<'a>(devices: impl IntoIterator<Item = &'a Self>) -> NumaSet {
+        devices.into_iter().filter_map(|device| device.numa).collect()
+    }
+
+    /// How many members of a class these are, or are parts of.
+    pub(crate) fn count_among<'a>(
+        devices: impl Iterator<Item = &'a Self> + Clone,
+        class: &ClassName,
+        inventory: &BTreeMap<ClassName, Vec<Self>>,
+    ) -> usize {
+        let members = inventory.get(class).into_iter().flatten();
+        members.filter(|member| devices.clone().any(|it| it.conflicts_with(member))).count()
+    }
+
     /// Whether the same hardware can be reached through both.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         let inside =

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuSet, Device, Volume};
+use crate::{CpuSet, Device, Memory, Port, Volume};
 
 /// The resources that a hold has.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,15 +13,22 @@ pub struct Grant {
     pub devices: Vec<Device>,
     /// Volumes.
     pub volumes: Vec<Volume>,
+    /// Memory.
+    #[serde(default, skip_serializing_if = "Memory::is_empty")]
+    pub memory: Memory,
+    /// Host ports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
 }
 
 impl Grant {
     /// Whether it has nothing.
     pub fn is_empty(&self) -> bool {
-        self.cpus.is_empty() && self.devices.is_empty() && self.volumes.is_empty()
+        *self == Self::default()
     }
 
-    /// What it has that `other` does not cover, by identity and not by name.
+    /// What it has that `other` does not cover, by identity and not by name. An amount of memory
+    /// that is not covered stays whole.
     pub fn without(&self, other: &Self) -> Self {
         let new_device =
             |ours: &&Device| !other.devices.iter().any(|it| it.nodes.is_superset(&ours.nodes));
@@ -32,6 +39,12 @@ impl Grant {
             cpus: &self.cpus - &other.cpus,
             devices: self.devices.iter().filter(new_device).cloned().collect(),
             volumes: self.volumes.iter().filter(new_volume).cloned().collect(),
+            memory: self
+                .memory
+                .iter()
+                .filter(|(pages, bytes)| *bytes > other.memory.of(*pages))
+                .collect(),
+            ports: self.ports.iter().filter(|it| !other.ports.contains(it)).copied().collect(),
         }
     }
 
@@ -41,5 +54,7 @@ impl Grant {
         self.cpus = &self.cpus | &new.cpus;
         self.devices.extend(new.devices);
         self.volumes.extend(new.volumes);
+        self.memory = self.memory.at_least(&new.memory);
+        self.ports.extend(new.ports);
     }
 }

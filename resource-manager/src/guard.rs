@@ -1,12 +1,15 @@
 //! Holds whose resources another allocator assigns. There is no queue and no choice: such a hold
 //! gets what it was assigned as soon as nothing earlier is left on it.
 //!
-//! Exclusive CPUs are never shared. Devices and volumes are, between holds that are both wanted.
+//! Exclusive CPUs are never shared. Between holds that are both wanted, the rest is the other
+//! allocator's business. A hold can leave the choice of its CPUs, and nothing else, to the queue.
+
+use std::cmp::Reverse;
 
 use crate::queue::{MAX_OBSTACLES, Verdict};
 use crate::{
-    Change, CpuSet, Device, Effect, Finding, Grant, Hold, HoldId, Ledger, Obstacle, Phase, Request,
-    Resource, Standing, Tenure,
+    Change, CpuSet, Device, Effect, Finding, Grant, Hold, HoldId, Ledger, Memory, Obstacle, Pages,
+    Part, Phase, Policy, Request, Resource, Standing, Tenure,
 };
 
 impl Ledger {
@@ -54,6 +57,35 @@ impl Ledger {
         self.effects.extend((!overlaps.is_empty()).then_some(Effect::Overlap(id, overlaps)));
     }
 
+    pub(crate) fn plan(&mut self, id: HoldId, policy: Policy, mut parts: Vec<Part>) {
+        let Some(hold) = self.holds.get_mut(&id).filter(|it| it.is_live_tenant()) else { return };
+        let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+        parts.iter_mut().for_each(|part| part.cpus = &part.cpus & &held);
+        if (policy, &parts) != (hold.request.policy, &hold.request.parts) {
+            (hold.request.policy, hold.request.parts) = (policy, parts);
+            self.effects.push(Effect::Changed(id, Change::Amended));
+        }
+    }
+
+    pub(crate) fn seat(&mut self, id: HoldId, parts: Vec<Part>) {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+        let cpus = &Part::cpus_of(&parts) - &held;
+        hold.request.parts = parts;
+        self.effects.extend(cpus.is_empty().then_some(Effect::Changed(id, Change::Amended)));
+        self.extend(id, Grant { cpus, ..Grant::default() });
+    }
+
+    pub(crate) fn weigh(&mut self, id: HoldId, memory: Memory) {
+        let Some(hold) = self.holds.get_mut(&id).filter(|it| it.is_live_tenant()) else { return };
+        // What it still waits for is not its own to count.
+        let waits = !hold.outstanding().memory.is_empty();
+        if let Some(grant) = grant_of(&mut hold.phase).filter(|it| !waits && it.memory != memory) {
+            (grant.memory, hold.request.memory) = (memory.clone(), memory);
+            self.effects.push(Effect::Changed(id, Change::Amended));
+        }
+    }
+
     pub(crate) fn confirm(&mut self, id: HoldId) {
         if let Some(hold) =
             self.holds.get_mut(&id).filter(|it| it.request.tenure == Tenure::Assigned)
@@ -71,6 +103,7 @@ impl Ledger {
         let freed = Grant { cpus: &grant.cpus & cpus, ..Grant::default() };
         grant.cpus = &grant.cpus - cpus;
         hold.request.set_exact(hold.request.exact().without(&freed));
+        hold.request.parts.retain(|part| !part.cpus.intersects(cpus));
         self.effects.push(Effect::Changed(id, Change::Freed(freed)));
     }
 
@@ -161,8 +194,58 @@ impl Ledger {
                 .filter(|it| wanted.volumes.iter().any(|ours| ours.conflicts_with(it)));
             obstacles
                 .extend(volumes.map(|it| obstacle(Resource::Volume(it.path.clone()), standing)));
+            let ports = theirs
+                .ports
+                .iter()
+                .filter(|it| wanted.ports.iter().any(|ours| ours.conflicts_with(it)));
+            obstacles.extend(ports.map(|it| obstacle(Resource::Port(*it), standing)));
         }
+        obstacles.extend(
+            wanted.memory.iter().flat_map(|(pages, bytes)| self.crowders(hold, pages, bytes)),
+        );
         obstacles
+    }
+
+    /// The holds that the other allocator may not have counted, if it takes them to leave too little memory.
+    fn crowders(&self, hold: &Hold, pages: Pages, bytes: u64) -> Vec<Obstacle> {
+        let (mut counted, mut unsure, mut uncounted) = (0_u64, Vec::new(), Vec::new());
+        for other in self.holds.values().filter(|other| other.id != hold.id) {
+            match (
+                other.grant().map_or(0, |it| it.memory.of(pages)),
+                hold.request.tenure,
+                other.request.tenure,
+            ) {
+                (0, ..) => {}
+                (theirs, ..) if !other.is_live_tenant() => {
+                    uncounted.push((theirs, other.id, self.outside.standing(other, |_| true)));
+                }
+                (theirs, Tenure::Confirmed, Tenure::Confirmed) => {
+                    counted = counted.saturating_add(theirs)
+                }
+                (theirs, ..) => unsure.push((theirs, other.id, Standing::Unconfirmed)),
+            }
+        }
+        let Some(room) = self.node().memory.of(pages).checked_sub(counted.saturating_add(bytes))
+        else {
+            return Vec::new();
+        };
+        let sum = |holds: &[(u64, HoldId, Standing)]| {
+            holds.iter().fold(0, |sum, it| it.0.saturating_add(sum))
+        };
+        match room.checked_sub(sum(&unsure)) {
+            Some(room) if room >= sum(&uncounted) => return Vec::new(),
+            Some(_) => {}
+            None => uncounted.append(&mut unsure),
+        }
+        uncounted.sort_by_key(|(bytes, _, standing)| {
+            (*standing == Standing::Unconfirmed, Reverse(*bytes))
+        });
+        let obstacle = |(bytes, by, standing)| Obstacle::Hold {
+            resource: Resource::Memory(pages, bytes),
+            by,
+            standing,
+        };
+        uncounted.into_iter().map(obstacle).collect()
     }
 
     /// The holds, other than `id`, that have some of a device.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuRequest, Device, Grant, Moment, Rejection, Request, Tenure};
+use crate::{CpuRequest, Device, Grant, Moment, Part, Rejection, Request, Tenure};
 
 /// One incarnation of one workload. Adapters choose it and never use it twice.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -132,7 +132,7 @@ pub enum Stage {
     },
     /// Killed long ago and still there.
     Stuck,
-    /// Its tasks are gone. Only devices are left.
+    /// Its tasks are gone. Only devices, or memory that outlasts them, are left.
     Vacated {
         /// When they will count as leaked.
         leaked_at: Moment,
@@ -204,6 +204,11 @@ impl Hold {
             Some(grant) => self.request.exact().without(grant),
             None => self.request.exact(),
         }
+    }
+
+    /// Whether it is still wanted, and some part of it has yet to get its CPUs.
+    pub fn wants_seats(&self) -> bool {
+        self.is_live_tenant() && !self.request.parts.iter().all(Part::is_seated)
     }
 
     /// When time alone will next move it on.

@@ -9,7 +9,8 @@ use crate::queue::{Verdict, Walk};
 use crate::survey::Outside;
 use crate::{
     Cause, Change, ClassName, CpuRequest, CpuSet, Device, Drain, Effect, Finding, Grant, Hold,
-    HoldId, Input, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Standing, Survey,
+    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Standing,
+    Survey,
 };
 
 /// Zero grace is not force: every workload gets this long to stop.
@@ -69,14 +70,18 @@ impl Ledger {
             Input::Submit(id, request) => self.submit(id, request),
             Input::Assign(id, request) => self.assign(id, request),
             Input::Occupy(id, request) => self.occupy(id, request),
+            Input::Plan(id, policy, parts) => self.plan(id, policy, parts),
+            Input::Weigh(id, memory) => self.weigh(id, memory),
             Input::Confirm(id) => self.confirm(id),
             Input::Yield(id, cpus) => self.give_up(id, &cpus),
             Input::Started(id) => self.start(id),
             Input::Unwant { id, cause, grace, force } => self.unwant(id, cause, grace, force),
-            Input::Vacated(id) => self.vacate(id),
+            Input::Vacated(id) => self.vacate(id, &Memory::default()),
+            Input::Lingers(id, memory) => self.vacate(id, &memory),
             Input::Surveyed(survey) => fresh = self.surveyed(survey),
             Input::Recheck => self.outside.wanted = true,
             Input::Topology(topology) => self.node.topology = topology,
+            Input::Capacity(memory) => self.node.memory = memory,
             Input::Tick => self.escalate(),
         }
         self.serve_queue(fresh);
@@ -107,9 +112,12 @@ impl Ledger {
         self.obstacles.get(&id).map_or(&[], Vec::as_slice)
     }
 
-    /// The online CPUs that are not isolated, and that no hold has to itself.
+    /// The online CPUs that are not isolated, and that no hold has to itself. With strict reservation,
+    /// only those in the pool, while there are any.
     pub fn shared_cpus(&self) -> CpuSet {
-        &(self.node.topology.online() - &self.node.isolated) - &self.held_cpus()
+        let all = &(self.node.topology.online() - &self.node.isolated) - &self.held_cpus();
+        let strict = self.node.strict_reservation && all.intersects(&self.node.pool);
+        if strict { &all & &self.node.pool } else { all }
     }
 
     /// The CPUs that some hold has to itself.
@@ -138,7 +146,7 @@ impl Ledger {
     /// Whether some hold waits on the world outside, so that [`Input::Recheck`] is due when it changes.
     pub fn awaits_outside(&self) -> bool {
         let waiters = self.obstacles.iter().filter(|(id, _)| self.holds.contains_key(id));
-        self.holds.values().any(Hold::is_vacated)
+        self.holds.values().any(|hold| !hold.kept_devices().is_empty())
             || waiters.flat_map(|(_, obstacles)| obstacles).any(Obstacle::is_outside)
     }
 
@@ -152,7 +160,7 @@ impl Ledger {
         if self.holds.contains_key(&id) {
             return;
         }
-        match admit(&request, &self.node, self.holds.values()) {
+        match admit(&request, &self.node, self.inventory(), self.holds.values()) {
             Ok(()) => self.insert(id, request),
             Err(rejection) => {
                 let hold = self.newcomer(id, request);
@@ -232,18 +240,20 @@ impl Ledger {
     }
 
     /// An empty cgroup frees nothing while the hold is wanted: its tasks may be about to restart.
-    fn vacate(&mut self, id: HoldId) {
+    fn vacate(&mut self, id: HoldId, lingers: &Memory) {
         let Some(Hold { phase: Phase::Draining(grant, drain), .. }) = self.holds.get_mut(&id)
         else {
             return;
         };
-        if matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
+        let freed =
+            Grant { devices: Vec::new(), memory: grant.memory.minus(lingers), ..grant.clone() };
+        if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
+            drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
+            self.outside.wanted |= !grant.devices.is_empty();
+        } else if freed.is_empty() {
             return;
         }
-        drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
-        self.outside.wanted |= !grant.devices.is_empty();
-        let (cpus, volumes) = (grant.cpus.clone(), grant.volumes.clone());
-        self.free(id, Grant { cpus, volumes, devices: Vec::new() });
+        self.free(id, freed);
     }
 
     /// Frees the devices that the survey vouches for. Returns whether it was the one ordered.
@@ -287,6 +297,8 @@ impl Ledger {
         grant.cpus = &grant.cpus - &freed.cpus;
         grant.devices.retain(|device| !freed.devices.contains(device));
         grant.volumes.retain(|volume| !freed.volumes.contains(volume));
+        grant.memory = grant.memory.minus(&freed.memory);
+        grant.ports.retain(|port| !freed.ports.contains(port));
         self.effects.push(Effect::Changed(id, Change::Freed(freed)));
     }
 
@@ -294,9 +306,13 @@ impl Ledger {
         // These come first: what another allocator has assigned has no substitute.
         let mut verdicts = self.serve_assigned(fresh);
         let mut walk = Walk::new(&self.node, &self.outside, fresh, self.holds.values());
-        let queued = |hold: &&Hold| hold.phase == Phase::Waiting && !hold.is_assigned();
-        let waiters = self.holds().into_iter().filter(queued);
-        verdicts.extend(waiters.map(|hold| (hold.id, walk.serve(hold, self.now))));
+        for hold in self.holds() {
+            if hold.phase == Phase::Waiting && !hold.is_assigned() {
+                verdicts.push((hold.id, walk.serve(hold, self.now)));
+            } else if hold.wants_seats() && !verdicts.iter().any(|(id, _)| *id == hold.id) {
+                verdicts.push((hold.id, walk.seat(hold)));
+            }
+        }
 
         let before = take(&mut self.obstacles);
         let mut starts = Vec::new();
@@ -306,6 +322,7 @@ impl Ledger {
                     self.enter(id, Phase::Reserved(grant), Change::Reserved);
                     starts.push(Effect::Start(id));
                 }
+                Verdict::Seat(parts) => self.seat(id, parts),
                 Verdict::GiveUp(obstacles) => {
                     self.obstacles.insert(id, obstacles);
                     self.finish(id, Outcome::Cancelled(Cause::GaveUp));

@@ -1,4 +1,4 @@
-//! Who holds which CPUs, devices and volumes on one node, and who is next.
+//! Who holds which CPUs, devices, volumes, memory and ports on one node, and who is next.
 //!
 //! The [`Ledger`] is a state machine with no I/O and no clock. An adapter feeds it [`Input`]s with
 //! the time and carries out the [`Effect`]s that come back, in order.
@@ -16,13 +16,14 @@
 //!
 //! - **Intent** ([`Input::Submit`], [`Input::Started`], [`Input::Unwant`]) says what workloads want.
 //!   It can start a drain. It never ends one.
-//! - **Evidence** ([`Input::Vacated`], [`Input::Surveyed`]) says what the kernel shows. CPUs and
-//!   volumes leave a draining hold when its tasks are gone. Each device leaves when a [`Survey`]
+//! - **Evidence** ([`Input::Vacated`], [`Input::Surveyed`]) says what the kernel shows. All but
+//!   devices leaves a draining hold when its tasks are gone. Each device leaves when a [`Survey`]
 //!   begun after that finds nobody using it.
 //!
 //! A hold's resources are chosen here, in a queue, unless its [`Tenure`] says that another allocator,
 //! such as the kubelet, assigns them. Then [`Input::Assign`] takes the place of `Submit`, and the
-//! ledger only keeps the hold off what an earlier one still has.
+//! ledger only keeps the hold off what an earlier one still has. With [`Input::Plan`], such a hold
+//! joins the queue for its CPUs alone.
 //!
 //! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck.
 //!
@@ -32,10 +33,12 @@
 //! | `message.rs` | Inputs and effects |
 //! | `hold.rs`, `grant.rs`, `request.rs` | What is stored, and what is asked for |
 //! | `admission.rs` | Rejects what can never fit |
-//! | `queue.rs`, `obstacle.rs` | Grants what fits now, and says why the rest waits |
+//! | `queue/`, `obstacle.rs` | Grants what fits now, and says why the rest waits |
 //! | `guard.rs` | The same for what another allocator has assigned |
+//! | `placement/`, `policy.rs` | Which CPUs, of those that are free |
+//! | `steering.rs` | Which devices another allocator had better choose |
 //! | `survey.rs` | What is known of the node outside the ledger, and how fresh that is |
-//! | `cpuset.rs`, `topology.rs`, `device.rs`, `volume.rs` | The resources |
+//! | `cpuset.rs`, `topology.rs`, `device.rs`, `volume.rs`, `memory.rs`, `port.rs` | The resources |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -47,11 +50,16 @@ mod grant;
 mod guard;
 mod hold;
 mod ledger;
+mod memory;
 mod message;
 mod node;
 mod obstacle;
+mod placement;
+mod policy;
+mod port;
 mod queue;
 mod request;
+mod steering;
 mod survey;
 mod time;
 mod topology;
@@ -63,11 +71,15 @@ pub use device::{ClassName, Device, DeviceKind, DeviceNode};
 pub use grant::Grant;
 pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, Outcome, Phase, Stage};
 pub use ledger::Ledger;
+pub use memory::{Memory, Pages};
 pub use message::{Change, Effect, Input};
 pub use node::{Class, Node};
-pub use obstacle::{Obstacle, Resource, Standing};
+pub use obstacle::{Obstacle, Outlook, Resource, Standing};
+pub use placement::{Ask, Part};
+pub use policy::{Align, BadPolicy, Cores, Mems, Nodes, Numa, Partitioning, Policy, Pool, Scope};
+pub use port::{Port, Protocol};
 pub use request::{BadName, CpuRequest, DeviceRequest, Name, Request, Tenure, UserId};
 pub use survey::{DeviceUser, Finding, Survey, SurveyOrder, Ticket};
 pub use time::Moment;
-pub use topology::{Place, Topology};
+pub use topology::{NumaSet, Place, Topology};
 pub use volume::{Extent, Volume};

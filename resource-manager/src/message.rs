@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    Cause, CpuSet, Grant, Hold, HoldId, Obstacle, Outcome, Request, Survey, SurveyOrder, Topology,
+    Cause, CpuSet, Grant, Hold, HoldId, Memory, Obstacle, Outcome, Part, Policy, Request, Survey,
+    SurveyOrder, Topology,
 };
 
 /// Something that happened. One that is repeated, or names a finished hold, changes nothing.
@@ -16,6 +17,11 @@ pub enum Input {
     Assign(HoldId, Request),
     /// The same for resources that the workload is on, or is about to be, whoever else has them.
     Occupy(HoldId, Request),
+    /// These are now the parts of an assigned workload that want CPUs chosen for them. It waits in the
+    /// queue for those once it has the rest. CPUs that no part has any more stay until they are yielded.
+    Plan(HoldId, Policy, Vec<Part>),
+    /// The other allocator now counts this much memory for an assigned workload that has been granted.
+    Weigh(HoldId, Memory),
     /// The late news of deletions has caught up with an assigned workload.
     Confirm(HoldId),
     /// These CPUs of an assigned workload are no longer its own, and the kernel shows none of its
@@ -36,12 +42,17 @@ pub enum Input {
     },
     /// The kernel, asked after the drain began, shows no task of this workload.
     Vacated(HoldId),
+    /// The same, but this much memory is still charged to it, as for files in memory. Report again when
+    /// that has fallen.
+    Lingers(HoldId, Memory),
     /// The answer to [`Effect::Survey`].
     Surveyed(Survey),
     /// Something that the last survey saw may have changed.
     Recheck,
     /// The online CPUs changed.
     Topology(Topology),
+    /// The memory that holds may have changed.
+    Capacity(Memory),
     /// [`Ledger::next_deadline`](crate::Ledger::next_deadline) has come.
     Tick,
 }

@@ -1,6 +1,6 @@
 //! Why a request waits.
 
-use crate::{ClassName, CpuSet, Device, Finding, HoldId};
+use crate::{ClassName, CpuSet, Device, Finding, HoldId, Pages, Policy, Port};
 
 /// A resource, as people name it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,6 +11,21 @@ pub enum Resource {
     Device(String),
     /// A volume's path.
     Volume(String),
+    /// Bytes of one kind of memory.
+    Memory(Pages, u64),
+    /// A host port.
+    Port(Port),
+}
+
+/// When CPUs that keep to a policy can be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    /// When the holds that are draining have gone.
+    AfterDrain,
+    /// Only when some hold that is still wanted has gone too.
+    AfterLive,
+    /// Not even on an idle node.
+    Never,
 }
 
 /// The footing on which another hold is in the way.
@@ -64,6 +79,26 @@ pub enum Obstacle {
     },
     /// These CPUs have gone offline, or left the pool, since the request was admitted.
     CpusAway(CpuSet),
+    /// The free CPUs do not add up to what the policy wants.
+    Misfit {
+        /// How many are wanted.
+        count: usize,
+        /// The policy.
+        policy: Policy,
+        /// When they will.
+        outlook: Outlook,
+    },
+    /// The node no longer has this much memory in all.
+    MemoryShort(Pages, u64),
+    /// The user's jobs would have more of a class than one user may.
+    Capped {
+        /// The class.
+        class: ClassName,
+        /// Members that they have now.
+        held: usize,
+        /// The most that they may have.
+        cap: usize,
+    },
     /// A condition of the node is not met.
     Condition(String),
     /// A survey is under way, and will decide.

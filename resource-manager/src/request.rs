@@ -1,5 +1,6 @@
 //! What a workload asks for.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClassName, CpuSet, Device, Grant, Volume};
+use crate::{ClassName, CpuSet, Device, Grant, Memory, Part, Policy, Port, Volume};
 
 /// The user who asked. Names are unique per user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,9 +119,40 @@ pub struct Request {
     /// Who chooses its resources.
     #[serde(default)]
     pub tenure: Tenure,
+    /// Memory.
+    #[serde(default, skip_serializing_if = "Memory::is_empty")]
+    pub memory: Memory,
+    /// Host ports. Only an assigned hold has any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
+    /// How its CPUs are chosen.
+    #[serde(default, skip_serializing_if = "Policy::is_default")]
+    pub policy: Policy,
+    /// The parts of an assigned hold whose CPUs are chosen here; see [`Input::Plan`](crate::Input::Plan).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<Part>,
 }
 
 impl Request {
+    /// One for the queue that asks for the shared CPUs, nothing else, and has no limit on its time.
+    pub fn new(name: Name, user: UserId, grace: Duration) -> Self {
+        Self {
+            name,
+            user,
+            cpus: CpuRequest::Shared,
+            devices: Vec::new(),
+            volumes: Vec::new(),
+            grace,
+            patience: None,
+            max_runtime: None,
+            tenure: Tenure::Queued,
+            memory: Memory::default(),
+            ports: Vec::new(),
+            policy: Policy::default(),
+            parts: Vec::new(),
+        }
+    }
+
     /// The resources that it names one by one.
     pub fn exact(&self) -> Grant {
         let cpus =
@@ -129,18 +161,20 @@ impl Request {
             cpus,
             devices: self.exact_devices().cloned().collect(),
             volumes: self.volumes.clone(),
+            memory: self.memory.clone(),
+            ports: self.ports.clone(),
         }
     }
 
     /// Makes it ask for just these. With no CPUs, it asks for the shared ones.
-    pub fn set_exact(&mut self, Grant { cpus, devices, volumes }: Grant) {
+    pub fn set_exact(&mut self, Grant { cpus, devices, volumes, memory, ports }: Grant) {
         self.cpus = if cpus.is_empty() { CpuRequest::Shared } else { CpuRequest::Exact(cpus) };
         self.devices = devices.into_iter().map(DeviceRequest::Exact).collect();
-        self.volumes = volumes;
+        (self.volumes, self.memory, self.ports) = (volumes, memory, ports);
     }
 
     /// The devices asked for one by one.
-    pub fn exact_devices(&self) -> impl Iterator<Item = &Device> {
+    pub fn exact_devices(&self) -> impl Iterator<Item = &Device> + Clone {
         self.devices.iter().filter_map(|device| match device {
             DeviceRequest::Exact(device) => Some(device),
             DeviceRequest::Class { .. } => None,
@@ -158,5 +192,15 @@ impl Request {
             }
         }
         counts
+    }
+
+    /// How many members of a class it asks for, by count or one by one.
+    pub(crate) fn count_of(
+        &self,
+        class: &ClassName,
+        inventory: &BTreeMap<ClassName, Vec<Device>>,
+    ) -> usize {
+        let counted = self.class_counts().into_iter().find(|it| it.0 == class).map_or(0, |it| it.1);
+        counted.saturating_add(Device::count_among(self.exact_devices(), class, inventory))
     }
 }

@@ -1,9 +1,11 @@
-//! Cores and NUMA nodes, and the choice of CPUs among them.
+//! Where each online CPU sits: its core, cache, NUMA node and socket.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Cpu, CpuSet};
+use crate::{Ask, Cpu, CpuSet};
+
+/// NUMA nodes, by the kernel's numbers.
+pub type NumaSet = BTreeSet<u32>;
 
 /// Where an online CPU sits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,36 +18,61 @@ pub struct Place {
     pub node: u32,
 }
 
-/// The online CPUs, by NUMA node and core.
+/// The online CPUs. Until it is told otherwise, each NUMA node is a socket with one cache.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     online: CpuSet,
-    nodes: Vec<NumaNode>,
+    pub(crate) cores: Vec<Core>,
+    distances: BTreeMap<(u32, u32), u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct NumaNode {
-    cpus: CpuSet,
-    cores: Vec<CpuSet>,
+pub(crate) struct Core {
+    /// The lowest of them.
+    first: Cpu,
+    pub cpus: Vec<Cpu>,
+    pub cache: u32,
+    pub node: u32,
+    pub socket: u32,
 }
 
 impl FromIterator<Place> for Topology {
     fn from_iter<I: IntoIterator<Item = Place>>(places: I) -> Self {
-        let mut online = CpuSet::default();
-        let mut nodes = BTreeMap::<u32, BTreeMap<Cpu, CpuSet>>::new();
+        let mut cores = BTreeMap::<(u32, Cpu), CpuSet>::new();
         for Place { cpu, core, node } in places {
-            online.insert(cpu);
-            nodes.entry(node).or_default().entry(core).or_default().insert(cpu);
+            cores.entry((node, core)).or_default().insert(cpu);
         }
-        let node = |cores: BTreeMap<Cpu, CpuSet>| NumaNode {
-            cpus: cores.values().flat_map(CpuSet::iter).collect(),
-            cores: cores.into_values().collect(),
+        let core = |(&(node, _), cpus): (&(u32, Cpu), &CpuSet)| {
+            let first = cpus.iter().next()?;
+            Some(Core { first, cpus: cpus.iter().collect(), cache: node, node, socket: node })
         };
-        Self { online, nodes: nodes.into_values().map(node).collect() }
+        Self {
+            online: cores.values().flat_map(CpuSet::iter).collect(),
+            cores: cores.iter().filter_map(core).collect(),
+            distances: BTreeMap::new(),
+        }
     }
 }
 
 impl Topology {
+    /// Gives each CPU's socket, by any number that tells it from the others.
+    pub fn with_sockets(mut self, socket_of: impl Fn(Cpu) -> u32) -> Self {
+        self.cores.iter_mut().for_each(|core| core.socket = socket_of(core.first));
+        self
+    }
+
+    /// The same for its last-level cache.
+    pub fn with_caches(mut self, cache_of: impl Fn(Cpu) -> u32) -> Self {
+        self.cores.iter_mut().for_each(|core| core.cache = cache_of(core.first));
+        self
+    }
+
+    /// Gives the distance from one NUMA node to another.
+    pub fn with_distances(mut self, all: impl IntoIterator<Item = ((u32, u32), u32)>) -> Self {
+        self.distances = all.into_iter().collect();
+        self
+    }
+
     /// Every online CPU.
     pub fn online(&self) -> &CpuSet {
         &self.online
@@ -53,56 +80,35 @@ impl Topology {
 
     /// Every CPU but the lowest core's, which is left to the system. On one core, all but the lowest CPU.
     pub fn default_pool(&self) -> CpuSet {
-        let Some(lowest) = self.online.iter().next() else { return CpuSet::default() };
-        let mut cores = self.nodes.iter().flat_map(|node| &node.cores);
-        match cores.find(|core| core.contains(lowest) && **core != self.online) {
-            Some(core) => &self.online - core,
-            None => self.online.iter().skip(1).collect(),
+        match self.cores.iter().min_by_key(|core| core.first) {
+            Some(core) if self.cores.len() > 1 => {
+                &self.online - &core.cpus.iter().copied().collect()
+            }
+            _ => self.online.iter().skip(1).collect(),
         }
     }
 
     /// Chooses `count` CPUs of `free`: in one NUMA node if any has room, else in as few as possible.
     pub fn pick(&self, free: &CpuSet, count: usize) -> Option<CpuSet> {
-        let mut picked = CpuSet::default();
-        while picked.len() < count {
-            let (free, need) = (free - &picked, count - picked.len());
-            let room = |node: &NumaNode| (&node.cpus & &free).len();
-            // The tightest fit leaves the roomier nodes whole for larger requests.
-            let tightest = (self.nodes.iter().filter(|node| room(node) >= need))
-                .map(|node| (node, node.pick(&free, need)))
-                .min_by_key(|(node, cpus)| (node.cores_touched(cpus), room(node)));
-            let more = match tightest {
-                Some((_, cpus)) => cpus,
-                None => &self.nodes.iter().min_by_key(|node| Reverse(room(node)))?.cpus & &free,
-            };
-            if more.is_empty() {
-                return None;
-            }
-            picked = &picked | &more;
-        }
-        Some(picked)
-    }
-}
-
-impl NumaNode {
-    /// Whole cores first. The remainder comes from cores that are already split, to keep the rest whole.
-    fn pick(&self, free: &CpuSet, count: usize) -> CpuSet {
-        let mut picked = CpuSet::default();
-        let mut whole: Vec<_> = self.cores.iter().filter(|core| core.is_subset(free)).collect();
-        whole.sort_by_key(|core| Reverse(core.len()));
-        for core in whole {
-            if picked.len() + core.len() <= count {
-                picked = &picked | core;
-            }
-        }
-        let (left, need) = (free - &picked, count - picked.len());
-        let mut rest: Vec<_> = self.cores.iter().map(|core| core & &left).collect();
-        rest.sort_by_key(|part| part.len().checked_sub(need).ok_or(Reverse(part.len())));
-        &picked | &rest.iter().flat_map(CpuSet::iter).take(need).collect()
+        self.place(free, free, &Ask { count, ..Ask::default() })
     }
 
-    fn cores_touched(&self, cpus: &CpuSet) -> usize {
-        self.cores.iter().filter(|core| core.intersects(cpus)).count()
+    /// The NUMA nodes that have any of `cpus`.
+    pub fn nodes_of(&self, cpus: &CpuSet) -> NumaSet {
+        self.cores_of(cpus).map(|core| core.node).collect()
+    }
+
+    /// The online CPUs of a NUMA node.
+    pub fn cpus_in(&self, node: u32) -> CpuSet {
+        self.cores.iter().filter(|it| it.node == node).flat_map(|it| &it.cpus).copied().collect()
+    }
+
+    pub(crate) fn cores_of<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = &'a Core> {
+        self.cores.iter().filter(|core| core.cpus.iter().any(|cpu| cpus.contains(*cpu)))
+    }
+
+    pub(crate) fn distance(&self, from: u32, to: u32) -> u32 {
+        self.distances.get(&(from, to)).copied().unwrap_or(0)
     }
 }
 

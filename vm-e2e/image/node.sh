@@ -3,6 +3,7 @@
 #
 #   node up cgroupfs|systemd          sets it up, with that cgroup driver
 #   node start|stop containerd|kubelet
+#   node policy static|none           gives the kubelet that CPU policy
 set -euo pipefail
 
 start() {
@@ -25,6 +26,14 @@ start() {
 stop() {
     pkill -x "$1" || true
     while pgrep -x "$1" >/dev/null; do sleep 0.1; done
+}
+
+policy() {
+    ! grep -qx "cpuManagerPolicy: $1" /etc/kubernetes/kubelet.yaml || return 0
+    stop kubelet
+    sed -i "s/^cpuManagerPolicy:.*/cpuManagerPolicy: $1/" /etc/kubernetes/kubelet.yaml
+    rm /var/lib/kubelet/cpu_manager_state
+    start kubelet
 }
 
 configure_containerd() {
@@ -66,6 +75,9 @@ EOF
 # The first VFIO group goes to pods as a device node, and the second by its CDI name.
 offer_devices() {
     local groups=(/dev/vfio/[0-9]*)
+    # QEMU's root bus is in no NUMA node.
+    echo 0 >/sys/bus/pci/devices/0000:00:10.0/numa_node
+    echo 1 >/sys/bus/pci/devices/0000:00:11.0/numa_node
     cat >/etc/cdi/test.json <<EOF
 {"cdiVersion": "0.6.0", "kind": "holdover.test/edu", "devices": [{"name": "second",
   "containerEdits": {"deviceNodes": [{"path": "${groups[1]}"}, {"path": "/dev/vfio/vfio"}]}}]}
@@ -79,6 +91,7 @@ up() {
     mount --make-rshared /
     mkdir -p /dev/shm /run/traces /etc/{containerd,cdi,cni/net.d,kubernetes/manifests}
     modprobe -a virtio_net overlay
+    echo 16 >/proc/sys/vm/nr_hugepages
     echo node >/proc/sys/kernel/hostname
     echo '127.0.0.1 localhost node' >/etc/hosts
     : >/etc/resolv.conf

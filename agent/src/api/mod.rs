@@ -11,6 +11,7 @@ mod why;
 
 pub use listener::Listener;
 pub use service::Service;
+pub use submit::Terms;
 
 /// The code generated from `proto/holdover/v1/holdover.proto`.
 #[allow(clippy::all, reason = "generated")]

@@ -32,8 +32,7 @@ type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 pub struct Service {
     pub engine: Handle,
     pub surveyor: Arc<Surveyor>,
-    /// For jobs that name none.
-    pub grace: Duration,
+    pub terms: submit::Terms,
     /// What this kernel lacks.
     pub caveats: Vec<String>,
 }
@@ -59,6 +58,7 @@ impl Service {
             (view::node(engine, files), sketches.collect())
         };
         let (mut status, sketches) = self.call(snapshot).await?;
+        status.policy = self.terms.policy.to_string();
         status
             .caveats
             .splice(..0, self.caveats.iter().cloned().chain(caveats).chain(resets.caveats()));
@@ -101,8 +101,9 @@ impl Holdover for Service {
         let (launcher, membership) = peer.identify().await?;
         submit::refuse_nesting(&membership)?;
         let request =
-            submit::request(id, &peer, request.into_inner(), self.grace, &self.surveyor.classes)
+            submit::request(id, &peer, request.into_inner(), self.terms, &self.surveyor.classes)
                 .await?;
+        let policy = Some(request.policy.to_string());
         let submit = move |engine: &mut Engine| {
             engine.refresh_topology();
             let id = engine.with_jobs(|jobs, _| jobs.submit(id, launcher, request));
@@ -110,7 +111,7 @@ impl Holdover for Service {
         };
         match self.call(submit).await? {
             (_, Some(Progress::Rejected(why))) => Err(refuse(Code::FailedPrecondition, why)),
-            (id, _) => Ok(Response::new(v1::SubmitResponse { id: id.to_string() })),
+            (id, _) => Ok(Response::new(v1::SubmitResponse { id: id.to_string(), policy })),
         }
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use resource_manager::{
-    ClassName, CpuRequest, DeviceRequest, HoldId, MAX_DEVICES, MAX_VOLUMES, Name, Rejection,
-    Request,
+    ClassName, CpuRequest, DeviceRequest, HoldId, MAX_DEVICES, MAX_VOLUMES, Memory, Name, Policy,
+    Rejection, Request,
 };
 use tonic::Status;
 
@@ -16,12 +16,48 @@ use super::v1::submit_request::Cpus;
 use super::v1::{ClassCount, SubmitRequest};
 use crate::kernel::cgroups::hold_named;
 use crate::kernel::errand::{self, Kind};
+use crate::kernel::partition::Partitions;
 use crate::kernel::paths::{Target, View};
 use crate::kernel::process::Membership;
 use crate::survey::{Classes, Inventory};
 use crate::text::list;
 
 const MAX_CLASS_BYTES: usize = 256;
+/// With less, a job is killed before its program has started.
+const LEAST_MEMORY: u64 = 4 << 20;
+
+/// What a job gets unless it says otherwise, and what this kernel can give it.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub grace: Duration,
+    pub policy: Policy,
+    pub partitions: Partitions,
+    pub limits_memory: bool,
+}
+
+impl Terms {
+    fn policy(self, words: &str) -> Result<Policy, Status> {
+        let policy = self.policy.with(words).map_err(invalid)?;
+        match self.partitions.resolve(policy.partition).1 {
+            Some(lack) if policy.partition != self.policy.partition => Err(invalid(format!(
+                "this node cannot make that partition; leave it out, or choose another ({lack})"
+            ))),
+            _ => Ok(policy),
+        }
+    }
+
+    fn memory(self, bytes: Option<u64>) -> Result<Memory, Status> {
+        match bytes {
+            Some(..LEAST_MEMORY) => Err(invalid(
+                "no job can run in less than 4 MiB; give a size with its unit, such as 2GiB",
+            )),
+            Some(_) if !self.limits_memory => Err(invalid(
+                "this node has no memory controller, so it cannot enforce a limit; leave it out",
+            )),
+            bytes => Ok(Memory::normal(bytes.unwrap_or(0))),
+        }
+    }
+}
 
 /// Moving a process out of a job would hide it from whoever accounts for that job.
 pub fn refuse_nesting(membership: &Membership) -> Result<(), Status> {
@@ -45,7 +81,7 @@ pub async fn request(
     id: HoldId,
     peer: &Peer,
     sent: SubmitRequest,
-    grace: Duration,
+    terms: Terms,
     classes: &Arc<Classes>,
 ) -> Result<Request, Status> {
     let positive = |count: u32| {
@@ -57,20 +93,18 @@ pub async fn request(
     {
         return Err(invalid(Rejection::TooLarge));
     }
+    let name = Name::try_from(sent.name.unwrap_or_else(|| id.to_string())).map_err(invalid)?;
     let mut request = Request {
-        name: Name::try_from(sent.name.unwrap_or_else(|| id.to_string())).map_err(invalid)?,
-        user: peer.user,
         cpus: match sent.cpus {
             None => CpuRequest::Shared,
             Some(Cpus::CpuCount(count)) => CpuRequest::Count(positive(count)?),
             Some(Cpus::CpuList(cpus)) => CpuRequest::Exact(cpus.parse().map_err(invalid)?),
         },
-        devices: Vec::new(),
-        volumes: Vec::new(),
-        grace: sent.grace_ms.map_or(grace, Duration::from_millis),
+        memory: terms.memory(sent.memory_bytes)?,
+        policy: terms.policy(&sent.policy)?,
         patience: sent.wait_ms.map(Duration::from_millis),
         max_runtime: sent.max_runtime_ms.map(Duration::from_millis),
-        tenure: resource_manager::Tenure::Queued,
+        ..Request::new(name, peer.user, sent.grace_ms.map_or(terms.grace, Duration::from_millis))
     };
     let inventory = match sent.device_paths.is_empty() && sent.device_names.is_empty() {
         true => Inventory::new(),

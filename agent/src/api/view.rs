@@ -1,6 +1,6 @@
 //! The ledger and the kernel, as the API shows them.
 
-use resource_manager::{ClassName, Device, Finding, Grant, Hold, Phase, Stage};
+use resource_manager::{ClassName, Device, Finding, Grant, Hold, Memory, Pages, Phase, Stage};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::v1;
@@ -31,6 +31,7 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
     let (ledger, jobs) = (engine.ledger(), engine.jobs());
     let (node, shared) = (ledger.node(), ledger.shared_cpus());
     let free = &node.online_pool() - &ledger.held_cpus();
+    let held = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| it.memory.iter());
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         evidence: Some(v1::Evidence {
@@ -45,10 +46,32 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
             pool: node.pool.to_string(),
             free: free.to_string(),
             shared: shared.to_string(),
+            isolated_pool: node.isolated_pool.to_string(),
         }),
+        policy: String::new(),
+        memory_pool: Some((&node.memory).into()),
+        memory_held: Some((&held.collect::<Memory>()).into()),
         classes: Vec::new(),
         holds: Vec::new(),
         kubernetes: engine.pods().map(Pods::status),
+    }
+}
+
+impl From<&Memory> for v1::Memory {
+    fn from(memory: &Memory) -> Self {
+        let huge =
+            |(pages, bytes)| if let Pages::Huge(size) = pages { Some((size, bytes)) } else { None };
+        Self {
+            bytes: memory.of(Pages::Normal),
+            hugepages: memory.iter().filter_map(huge).collect(),
+        }
+    }
+}
+
+impl From<&v1::Memory> for Memory {
+    fn from(memory: &v1::Memory) -> Self {
+        let huge = memory.hugepages.iter().map(|(size, bytes)| (Pages::Huge(*size), *bytes));
+        huge.chain([(Pages::Normal, memory.bytes)]).collect()
     }
 }
 
@@ -67,6 +90,15 @@ pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
         cpus: grant.cpus.to_string(),
         devices: grant.devices.iter().map(|device| device.path.clone()).collect(),
         volumes: grant.volumes.iter().map(|volume| volume.path.clone()).collect(),
+        memory: Some((&grant.memory).into()),
+        ports: grant.ports.iter().map(ToString::to_string).collect(),
+        policy: hold.request.policy.to_string(),
+        containers: hold
+            .request
+            .parts
+            .iter()
+            .map(|it| (it.name.clone(), it.cpus.to_string()))
+            .collect(),
         obstacles: words::obstacles(ledger, hold),
         request: words::request(&hold.request),
         forgotten: hold.forgotten,
@@ -90,10 +122,14 @@ pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
     shown.set_phase(match hold.phase {
         Phase::Waiting => v1::Phase::Waiting,
         // One of a pod's containers waits, whatever the others do.
-        _ if refusal.is_some() || !hold.outstanding().is_empty() => v1::Phase::Waiting,
+        _ if refusal.is_some() || !hold.outstanding().is_empty() || hold.wants_seats() => {
+            v1::Phase::Waiting
+        }
         Phase::Reserved(_) => v1::Phase::Reserved,
         Phase::Running(_) => v1::Phase::Running,
-        Phase::Draining(..) if hold.is_vacated() && grant.devices.iter().all(dirty) => {
+        Phase::Draining(..)
+            if !hold.kept_devices().is_empty() && grant.devices.iter().all(dirty) =>
+        {
             v1::Phase::Resetting
         }
         Phase::Draining(..) => v1::Phase::Draining,

@@ -1,10 +1,12 @@
 //! The agent's answers, laid out for people.
 
+use resource_manager::Memory;
+
 use crate::api::Named;
 use crate::api::v1::{Class, Hold, Kubernetes, Phase, Process, Stage, StatusResponse, WhyResponse};
 use crate::text::{list, table};
 use crate::units::brief_ms;
-use crate::words::label;
+use crate::words::{self, label};
 
 pub fn status(status: &StatusResponse) -> Vec<String> {
     let (cpus, evidence) =
@@ -25,6 +27,14 @@ pub fn status(status: &StatusResponse) -> Vec<String> {
             format!("tasks {}, files {}", evidence.tasks().word(), evidence.files().word()),
         ],
     ];
+    if let (Some(held), Some(pool)) = (&status.memory_held, &status.memory_pool) {
+        let (held, pool) = (Memory::from(held), Memory::from(pool));
+        let share = |(pages, bytes)| {
+            format!("{} of {}", words::size(bytes), words::memory(pages, pool.of(pages)))
+        };
+        head.extend((!held.is_empty()).then(|| vec!["Held".into(), list(held.iter().map(share))]));
+    }
+    head.extend((!status.policy.is_empty()).then(|| vec!["Policy".into(), status.policy.clone()]));
     head.extend(status.kubernetes.iter().flat_map(kubernetes));
     head.extend(
         status
@@ -170,7 +180,10 @@ fn resources(hold: &Hold) -> String {
             .then(|| "shared CPUs".to_owned()),
         cpus => Some(format!("CPU{} {cpus}", if cpus.contains([',', '-']) { "s" } else { "" })),
     };
-    list(cpus.iter().chain(&hold.devices).chain(&hold.volumes))
+    let load: Vec<_> =
+        words::load(&hold.memory.as_ref().map(Memory::from).unwrap_or_default(), &hold.ports)
+            .collect();
+    list(cpus.iter().chain(&hold.devices).chain(&hold.volumes).chain(&load))
 }
 
 fn process(process: &Process) -> String {
@@ -197,6 +210,9 @@ fn next(hold: &Hold) -> Option<String> {
         }
         _ if hold.phase() == Phase::Resetting => {
             "each device is released when its reset has succeeded".to_owned()
+        }
+        Stage::Vacated | Stage::Leaked if hold.devices.is_empty() => {
+            "it is released when the kubelet has removed its files in memory".to_owned()
         }
         Stage::Vacated | Stage::Leaked => {
             "each device is released as soon as nothing uses it".to_owned()

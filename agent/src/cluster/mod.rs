@@ -4,6 +4,7 @@
 
 mod node;
 mod notices;
+mod spec;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -25,10 +26,19 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub enum Notice {
-    /// A pod was refused, for a new reason.
-    Waits(Sandbox, String),
+    Warn(Sandbox, Reason, String),
     MayStart(Sandbox),
-    ListAgain,
+}
+
+/// After `Holdover`, an Event's reason.
+#[derive(Clone, Copy, Debug)]
+pub enum Reason {
+    Waiting,
+    CannotFit,
+    BadAnnotation,
+    ResizeWaiting,
+    /// It runs with less than its policy says.
+    Weakened,
 }
 
 /// Each kind of write whose last try failed, and why.
@@ -59,10 +69,11 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn send(&self, notice: Notice) {
-        match notice {
-            Notice::ListAgain => self.list_again.notify_one(),
-            _ => drop(self.notices.try_send(notice)),
-        }
+        let _ = self.notices.try_send(notice);
+    }
+
+    pub fn list_again(&self) {
+        self.list_again.notify_one();
     }
 
     /// Says which pods are stuck; with no text, that none is.
@@ -115,7 +126,7 @@ impl Cluster {
     ) {
         let Self { client, node_name, notices, list_again, stuck, failures } = self;
         let writes = async {
-            if mode == Mode::Guard {
+            if mode != Mode::Observe {
                 tokio::join!(
                     notices::serve(
                         &client,

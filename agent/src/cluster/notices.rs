@@ -27,7 +27,7 @@ pub async fn serve(
 ) {
     let deliver = async |notice| {
         let (pod, kind, reason, message) = match notice {
-            Notice::Waits(pod, why) => (pod, "Warning", "HoldoverWaiting", why),
+            Notice::Warn(pod, reason, why) => (pod, "Warning", format!("Holdover{reason:?}"), why),
             Notice::MayStart(pod) => {
                 if annotate {
                     failures.note(
@@ -35,12 +35,16 @@ pub async fn serve(
                         &nudge(client, &pod).await,
                     );
                 }
-                (pod, "Normal", "HoldoverCleared", "What it waited for is free".to_owned())
+                (
+                    pod,
+                    "Normal",
+                    "HoldoverCleared".to_owned(),
+                    "What it waited for is free".to_owned(),
+                )
             }
-            Notice::ListAgain => return,
         };
         let api = Api::namespaced(client.clone(), &pod.namespace);
-        let event = event(node, pod, kind, reason, &message);
+        let event = event(node, pod, kind, &reason, &message);
         failures.note("write Events", &request(api.create(&PostParams::default(), &event)).await);
     };
     ReceiverStream::new(notices).for_each_concurrent(PARALLEL, deliver).await;

@@ -1,4 +1,4 @@
-//! The watch on this node's pods. It asks for metadata only, so no spec or secret reaches the agent.
+//! The watch on this node's pods.
 //!
 //! `kube`'s own watcher cannot say when a list was asked for, nor that a broken watch is back.
 
@@ -6,25 +6,24 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ListParams, ObjectMeta, WatchEvent, WatchParams};
-use kube::core::PartialObjectMeta;
+use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::{Api, Client};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::spec::Pod;
 use super::{Backoff, describe, request};
 use crate::engine::Handle;
 use crate::kernel::now;
-use crate::pods::{Listing, News};
+use crate::pods::News;
 
 /// The API server ends each watch after this long. One that outlasts it has lost its connection.
 const WATCH_SECONDS: u32 = 60;
 const GONE: u16 = 410;
 
 struct Watch<'a> {
-    api: Api<PartialObjectMeta<Pod>>,
+    api: Api<Pod>,
     selector: String,
     engine: &'a Handle,
     /// Where to go on from. Without one, a list comes first.
@@ -104,11 +103,11 @@ impl Watch<'_> {
                     self.version = Some(mark.metadata.resource_version)
                 }
                 Some(Some(WatchEvent::Added(pod) | WatchEvent::Modified(pod))) => {
-                    self.tell(News::Seen(listing(&pod.metadata))).await;
+                    self.tell(News::Seen(pod.listing())).await;
                     self.version = pod.metadata.resource_version;
                 }
                 Some(Some(WatchEvent::Deleted(pod))) => {
-                    self.tell(News::Deleted(listing(&pod.metadata).uid)).await;
+                    self.tell(News::Deleted(pod.listing())).await;
                     self.version = pod.metadata.resource_version;
                 }
             }
@@ -123,8 +122,7 @@ impl Watch<'_> {
     async fn list(&mut self) -> Result<String, String> {
         let asked = now();
         let list = request(self.api.list(&ListParams::default().fields(&self.selector))).await?;
-        self.tell(News::Listed(asked, list.iter().map(|pod| listing(&pod.metadata)).collect()))
-            .await;
+        self.tell(News::Listed(asked, list.iter().map(Pod::listing).collect())).await;
         if !self.failing {
             self.is_on().await;
         }
@@ -137,10 +135,4 @@ impl Watch<'_> {
         }
         self.tell(News::Watching(Ok(()))).await;
     }
-}
-
-fn listing(pod: &ObjectMeta) -> Listing {
-    let grace = pod.deletion_grace_period_seconds.and_then(|it| u64::try_from(it).ok());
-    let deleting = pod.deletion_timestamp.as_ref().map(|_| Duration::from_secs(grace.unwrap_or(0)));
-    Listing { uid: pod.uid.clone().unwrap_or_default(), deleting }
 }

@@ -13,6 +13,8 @@ pub enum Mode {
     Observe,
     /// Make a pod wait while another is still on what the kubelet gave it
     Guard,
+    /// The same, and choose exclusive CPUs in place of the kubelet, from those that are really free
+    Manage,
 }
 
 impl std::fmt::Display for Mode {
@@ -20,6 +22,7 @@ impl std::fmt::Display for Mode {
         f.write_str(match self {
             Self::Observe => "observe",
             Self::Guard => "guard",
+            Self::Manage => "manage",
         })
     }
 }

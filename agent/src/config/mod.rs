@@ -3,7 +3,7 @@
 mod kubernetes;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::ops::Range;
@@ -33,6 +33,11 @@ pub struct Config {
     pub state_dir: Option<Parsed<AbsolutePath>>,
     pub cgroup_root: Option<Parsed<RootName>>,
     pub cpu_pool: Option<Parsed<CpuSet>>,
+    pub reserved_cpus: Option<Parsed<CpuSet>>,
+    pub strict_reservation: bool,
+    pub isolated_pool: Option<Parsed<CpuSet>>,
+    pub memory_pool: Option<Parsed<Space>>,
+    pub policy: PolicyTable,
     pub partition: Option<Parsed<Partition>>,
     pub group: Option<Parsed<GroupId>>,
     pub grace: Option<Parsed<Span>>,
@@ -60,6 +65,8 @@ pub struct Require {
 pub struct DeviceClass {
     pub paths: Vec<Parsed<Glob>>,
     pub max: Option<NonZeroUsize>,
+    pub per_user: Option<NonZeroUsize>,
+    pub resource: Option<Parsed<ResourceName>>,
     pub foreign: Option<Parsed<Foreign>>,
     pub reset: Option<Reset>,
 }
@@ -136,8 +143,16 @@ impl Config {
                 format!("the class {} has no paths; give some", name.get_ref()),
             )
         });
+        let mut resources = BTreeSet::new();
+        let twice = classes.into_iter().flatten().find_map(|(_, class)| {
+            let name = class.get_ref().get("resource")?;
+            let new = resources.insert(name.get_ref().as_str()?.trim());
+            (!new).then(|| {
+                (line(name.span().start), "two classes have this resource; rename one".to_owned())
+            })
+        });
         let config = Self::deserialize(toml::Deserializer::from(table)).map_err(located)?;
-        pathless.map_or(Ok(config), Err)
+        pathless.or(twice).map_or(Ok(config), Err)
     }
 }
 
@@ -204,6 +219,15 @@ mod tests {
                 "reset.command = [\"sh\", \"-c\", \"wipe {device}\"]",
                 7,
                 "whole arguments",
+            ),
+            ("[require]", "[policy]\nnuma = \"tight\"\n[require]", 4, "the values are best-effort"),
+            ("[require]", "[policy]\nnumb = \"none\"\n[require]", 4, "the keys are numa"),
+            ("foreign = \"warn\"", "resource = \"gpu\"", 7, "cannot name a resource"),
+            (
+                "foreign = \"warn\"",
+                "resource = \"a/b\"\n[devices.vfio]\nresource = \"a/b\"",
+                9,
+                "two classes",
             ),
             ("[require]", "[require", 3, "unclosed table"),
             ("[require]", "Grace = 1\n[require]", 2, "duplicate key"),

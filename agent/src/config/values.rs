@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use resource_manager::ClassName;
+use resource_manager::{ClassName, Memory, Pages, Policy};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::units::parse_duration;
@@ -107,7 +107,85 @@ impl FromStr for GroupId {
     }
 }
 
-/// An amount of free space.
+/// An extended resource, such as `example.com/fpga`.
+#[derive(Debug, PartialEq)]
+pub struct ResourceName(pub String);
+
+impl FromStr for ResourceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let valid = |part: &str, most, plain: fn(char) -> bool| {
+            let edge = |c: char| c.is_ascii_alphanumeric();
+            part.len() <= most
+                && part.starts_with(edge)
+                && part.ends_with(edge)
+                && part.chars().all(plain)
+        };
+        let fits = text.split_once('/').is_some_and(|(domain, name)| {
+            valid(domain, 244, |c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c))
+                && valid(name, 63, |c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+                && !domain.ends_with("kubernetes.io")
+        });
+        fits.then(|| Self(text.to_owned())).ok_or_else(|| {
+            format!("{text:?} cannot name a resource; write one such as example.com/fpga, outside kubernetes.io")
+        })
+    }
+}
+
+/// The `[policy]` table.
+#[derive(Debug, Default, PartialEq)]
+pub struct PolicyTable(pub Policy);
+
+impl<'de> Deserialize<'de> for PolicyTable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> de::Visitor<'de> for PolicyTable {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a table")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key()? {
+            map.next_value_seed(PolicyValue(&mut self.0, key))?;
+        }
+        Ok(self)
+    }
+}
+
+/// It is checked while it is being read, so that its error has its line.
+struct PolicyValue<'a>(&'a mut Policy, String);
+
+impl<'de> de::DeserializeSeed<'de> for PolicyValue<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        self.0.set(&self.1, &String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+/// The config's `memory_pool`.
+#[derive(Clone, Copy)]
+pub struct MemoryPool(pub Option<Space>);
+
+impl MemoryPool {
+    /// What holds may have of all that there is.
+    pub fn of(self, all: Memory) -> Memory {
+        let bytes = match self.0 {
+            None => return all,
+            Some(Space::Bytes(bytes)) => bytes,
+            Some(Space::Percent(share)) => all.of(Pages::Normal) / 100 * u64::from(share),
+        };
+        all.minus(&Memory::normal(all.of(Pages::Normal).saturating_sub(bytes)))
+    }
+}
+
+/// An amount of space.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Space {
     Bytes(u64),

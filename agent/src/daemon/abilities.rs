@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use holdover_ebpf::{CgroupProbe, Closes, DeviceFilter, FileProbe, Probes, Settings};
 use resource_manager::MAX_HOLDS;
 
-use crate::kernel::cgroups::{Cgroup, RootName};
+use crate::kernel::cgroups::RootName;
 use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::partition::{self, Partition};
 
 pub const DEFAULT_OPEN_FILES: u32 = 16384;
 const BPFFS: &str = "/sys/fs/bpf";
@@ -17,8 +16,6 @@ pub const WITHOUT_TASK_PROBE: &str =
 pub const WITHOUT_DEVICE_FILTER: &str = "a job can open a device that it does not hold";
 pub const WITHOUT_FILE_PROBES: &str = "open files are found through procfs, which misses a descriptor in a socket queue or in io_uring";
 pub const WITHOUT_PINS: &str = "the file probes forget what is open when the agent restarts";
-pub const WITHOUT_PARTITIONS: &str = "the host's own tasks can run on jobs' CPUs";
-pub const WITHOUT_ISOLATION: &str = "isolated partitions can deadlock this kernel, so root ones stand in: the host's tasks leave a job's CPUs, but the kernel's own work does not";
 
 /// Each part, or why the kernel refused it.
 pub struct Abilities {
@@ -80,23 +77,6 @@ impl Abilities {
             unpinned.then(|| format!("no bpffs on {BPFFS}: {WITHOUT_PINS}")),
         ];
         caveats.into_iter().flatten().collect()
-    }
-}
-
-/// The nearest to the `wanted` kind of partition that this kernel allows, and what is lost by that.
-pub fn partition(wanted: Partition, root: &Cgroup) -> (Partition, Option<String>) {
-    match wanted {
-        Partition::None => (wanted, None),
-        _ if !partition::is_supported(root) => (
-            Partition::None,
-            Some(format!(
-                "no partitions (they need Linux 6.7, and cpuset on cgroup v2): {WITHOUT_PARTITIONS}"
-            )),
-        ),
-        Partition::Isolated if !partition::isolation_is_safe() => {
-            (Partition::Root, Some(WITHOUT_ISOLATION.to_owned()))
-        }
-        _ => (wanted, None),
     }
 }
 

@@ -98,9 +98,15 @@ fn clean(
     store.destroy()
 }
 
-/// Gives a pod's shared containers back the CPUs that they were kept off. `shared` is the kubelet's pool.
+/// Gives a pod's shared containers back the CPUs that they were kept off, and undoes its partitions.
+/// `shared` is the kubelet's pool.
 fn widen(hierarchy: &Hierarchy, pod: PodRecord, shared: Option<&CpuSet>) -> kernel::Result<()> {
     for container in pod.containers {
+        if let (Some(path), Cpus::Own(cpus), true) =
+            (&container.cgroup, &container.cpus, container.partitioned)
+        {
+            partition::undo_removed(&Cgroup::at(hierarchy.clone(), path.clone()), cpus)?;
+        }
         let (Some(path), Cpus::Shared { requested, trimmed: true, .. }) =
             (container.cgroup, container.cpus)
         else {

@@ -1,4 +1,4 @@
-//! Sets up the Kubernetes adapter and its two sources.
+//! Sets up the Kubernetes adapter, its two sources, and the device plugin.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +10,9 @@ use crate::engine::Handle;
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::task_watch::TaskWatch;
 use crate::kernel::{self, host};
-use crate::nri;
-use crate::pods::Pods;
-use crate::survey::Classes;
+use crate::pods::{Pods, Site};
+use crate::survey::Surveyor;
+use crate::{nri, plugin};
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a sharer.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -44,18 +44,27 @@ impl Kubernetes {
             )?,
         };
         if mode == Mode::Observe {
-            config.devices.values_mut().for_each(|class| class.reset = None);
+            config
+                .devices
+                .values_mut()
+                .for_each(|class| (class.reset, class.resource) = (None, None));
             config.kubernetes.fail_closed = false;
+        }
+        let theirs = nri::NodeFiles::new(1).cpu_policy(&config.kubernetes);
+        if let Some(policy) = theirs.filter(|policy| mode == Mode::Manage && policy != "none") {
+            return Err(format!(
+                "the kubelet's cpuManagerPolicy is {policy}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
+            ));
         }
         let (cluster, outbox) = Cluster::new(node_name.clone()).await?;
         let config = Arc::new(std::mem::take(&mut config.kubernetes));
         Ok(Self { node_name, outbox, sources: Sources { mode, config, cluster } })
     }
 
-    pub fn split(self, hierarchy: Hierarchy, watch: TaskWatch) -> (Pods, Sources) {
+    pub fn split(self, site: Site, hierarchy: Hierarchy, watch: TaskWatch) -> (Pods, Sources) {
         let Sources { mode, config, .. } = &self.sources;
         (
-            Pods::new(*mode, self.node_name, config.clone(), hierarchy, watch, self.outbox),
+            Pods::new(*mode, self.node_name, config.clone(), site, hierarchy, watch, self.outbox),
             self.sources,
         )
     }
@@ -63,12 +72,22 @@ impl Kubernetes {
 
 impl Sources {
     /// Never returns.
-    pub async fn serve(self, engine: Handle, classes: Arc<Classes>) {
+    pub async fn serve(self, engine: Handle, surveyor: Arc<Surveyor>) {
         let (tried, first_list) = tokio::sync::oneshot::channel();
         let gate = async {
             let _ = tokio::time::timeout(HEAD_START, first_list).await;
-            nri::serve(nri::Calls::new(self.config.clone(), classes, engine.clone())).await;
+            nri::serve(nri::Calls::new(
+                self.mode,
+                self.config.clone(),
+                surveyor.classes.clone(),
+                engine.clone(),
+            ))
+            .await;
         };
-        tokio::join!(gate, self.cluster.serve(self.mode, &self.config, engine.clone(), tried));
+        tokio::join!(
+            gate,
+            plugin::serve(&surveyor, &engine),
+            self.cluster.serve(self.mode, &self.config, engine.clone(), tried)
+        );
     }
 }

@@ -3,6 +3,7 @@
 pub mod abilities;
 pub mod cleanup;
 mod kubernetes;
+mod pools;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -10,16 +11,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use resource_manager::{CpuSet, Node, Topology};
+use resource_manager::{CpuSet, Node};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use self::abilities::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
-use crate::api::{Listener, Service};
+use self::pools::Pools;
+use crate::api::{Listener, Service, Terms};
 use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs};
-use crate::config::{Config, DEFAULT_GRACE, Require};
+use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Outside};
 use crate::failure::Failure;
@@ -27,10 +29,11 @@ use crate::jobs::Jobs;
 use crate::kernel::cgroups::{Cgroup, RootName};
 use crate::kernel::device_guard::DeviceGuard;
 use crate::kernel::hierarchy::Hierarchy;
+use crate::kernel::partition::{self, Partitions};
 use crate::kernel::task_watch::TaskWatch;
-use crate::kernel::{self, topology};
+use crate::kernel::{self, memory, topology};
 use crate::monitor::Monitor;
-use crate::pods::Pods;
+use crate::pods::{Pods, Site};
 use crate::store::Store;
 use crate::survey::{Classes, Resets, Surveyor, Tracker, Users};
 
@@ -110,7 +113,10 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         None => None,
     };
     let topology = topology::read().map_err(|error| error.to_string())?;
-    let pool = pool(args.cpu_pool.or(config.cpu_pool.take().map(|it| it.0)), &topology)?;
+    let pools = Pools::new(args.cpu_pool, &mut config, &topology)?;
+    if args.kubernetes == Some(Mode::Manage) {
+        pools.leave_a_shared_cpu(&topology)?;
+    }
     let grace = config.grace.take().map_or(DEFAULT_GRACE, |it| it.0.0);
     let stuck_after = config.stuck_after.take().map_or(DEFAULT_STUCK_AFTER, |it| it.0.0);
 
@@ -121,10 +127,15 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         Some(address) => Some(Monitor::bind(address).await?),
         None => None,
     };
-    let (root, _root_lock) = claim_root(&root_name, &(&pool & topology.online()))?;
+    let (root, _root_lock) = claim_root(&root_name, &(&pools.ordinary & topology.online()))?;
     let abilities = abilities(&config, &root, &root_name);
-    let (partition, caveat) =
-        abilities::partition(config.partition.map(|it| it.0).unwrap_or_default(), &root);
+    let usual = config.partition.map(|it| it.0).unwrap_or_default();
+    let (partitions, policy) =
+        (Partitions { usual, supported: partition::is_supported(&root) }, config.policy.0);
+    let caveat = partitions.resolve(policy.partition).1;
+    let terms =
+        Terms { grace, policy, partitions, limits_memory: memory::can_limit(root.hierarchy()) };
+    let memory_pool = MemoryPool(config.memory_pool.map(|it| it.0));
     let classes = Classes::new(config.devices);
     let caveats: Vec<_> =
         abilities.caveats().into_iter().chain(caveat).chain(classes.caveats()).collect();
@@ -145,16 +156,24 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         .map_err(|error| format!("cannot watch cgroups: {error}"))?;
     let node = Node {
         topology,
-        pool,
+        pool: pools.ordinary,
         isolated: topology::isolated(),
+        isolated_pool: pools.isolated,
+        strict_reservation: config.strict_reservation,
+        memory: memory_pool.of(if kubernetes.is_some() {
+            memory::for_pods(root.hierarchy())
+        } else {
+            memory::total()
+        }),
         classes: surveyor.classes.limits(),
         has_conditions: surveyor.require != Require::default(),
         stuck_after,
     };
+    let site = Site { policy, partitions, memory_pool };
     let (pods, sources) =
-        kubernetes.map(|it| it.split(root.hierarchy().clone(), watch.clone())).unzip();
+        kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
     let (jobs, outside) =
-        (Jobs::new(root, watch, guard, partition), Outside::new(surveyor.clone(), closes).await);
+        (Jobs::new(root, watch, guard, partitions), Outside::new(surveyor.clone(), closes).await);
     let (mut engine, handle) = Engine::open(node, stored, jobs, pods, outside).await?;
 
     // The gate and the watch say for themselves when they fail to connect.
@@ -166,37 +185,18 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         .for_each(|caveat| warn!("{caveat}"));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
-    let service = Service { engine: handle.clone(), surveyor: surveyor.clone(), grace, caveats };
+    let service = Service { engine: handle.clone(), surveyor: surveyor.clone(), terms, caveats };
     let outcome = tokio::select! {
         () = engine.run() => Ok(()),
         served = listener.serve(service.clone()) => served,
         Some(()) = OptionFuture::from(monitor.map(|it| it.serve(Some(service.clone())))) => Ok(()),
-        Some(()) = OptionFuture::from(sources.map(|it| it.serve(handle, surveyor.classes.clone()))) => Ok(()),
+        Some(()) = OptionFuture::from(sources.map(|it| it.serve(handle, surveyor.clone()))) => Ok(()),
         () = stopped => Ok(()),
     };
     engine.jobs().tidy(engine.ledger());
     surveyor.resets.end_all();
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().holds().len());
     outcome
-}
-
-/// An offline CPU may be in the pool: the agent must start after a CPU has failed.
-fn pool(given: Option<CpuSet>, topology: &Topology) -> Result<CpuSet, String> {
-    let present = topology::present().map_err(|error| error.to_string())?;
-    let Some(pool) = given else {
-        let offline = &present - topology.online();
-        return Ok(&(&topology.default_pool() | &offline) - &topology::isolated());
-    };
-    if pool.is_empty() {
-        return Err(format!("the CPU pool is empty; choose from this node's CPUs, {present}"));
-    }
-    if !pool.is_subset(&present) {
-        return Err(format!(
-            "the CPU pool has CPU {}, which does not exist; choose from {present}",
-            &pool - &present
-        ));
-    }
-    Ok(pool)
 }
 
 fn claim_root(name: &RootName, pool: &CpuSet) -> Result<(Cgroup, std::fs::File), String> {

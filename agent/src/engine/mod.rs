@@ -183,6 +183,7 @@ impl Engine {
         if topology::online().is_ok_and(|online| online != *self.ledger.node().topology.online()) {
             match self.jobs.widen().and_then(|()| topology::read()) {
                 Ok(topology) => {
+                    self.pods.iter_mut().for_each(Pods::cpus_changed);
                     self.tell(Input::Topology(topology));
                     self.jobs.follow_cpus(&self.ledger);
                 }

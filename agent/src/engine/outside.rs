@@ -10,7 +10,7 @@ use resource_manager::{
     DeviceKind, DeviceNode, Finding, Hold, Input, Ledger, Moment, Obstacle, SurveyOrder,
 };
 use tokio::io::Interest;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use super::sleep_until;
@@ -33,6 +33,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 pub struct Outside {
     surveyor: Arc<Surveyor>,
     inventory: Inventory,
+    /// The same, for other tasks.
+    pub changes: watch::Sender<Inventory>,
     closes: Option<(Closes, Readiness)>,
     surveys: JoinSet<Report>,
     /// When the last survey began and ended.
@@ -51,9 +53,11 @@ impl Outside {
         let tie = |closes| Readiness::new(&closes, Interest::READABLE).ok().map(|it| (closes, it));
         let arrivals = Arc::new(Notify::new());
         tokio::spawn(watch_arrivals(surveyor.classes.directories(), arrivals.clone()));
+        let inventory = surveyor.classes.inventory().await.unwrap_or_default();
         Self {
             arrivals,
-            inventory: surveyor.classes.inventory().await.unwrap_or_default(),
+            changes: watch::Sender::new(inventory.clone()),
+            inventory,
             surveyor,
             closes: closes.and_then(tie),
             surveys: JoinSet::new(),
@@ -156,7 +160,10 @@ impl Outside {
             tokio::select! {
                 Some(Ok(Report { survey, vouched })) = self.surveys.join_next() => {
                     self.last.1 = now();
-                    self.inventory.clone_from(&survey.inventory);
+                    if self.inventory != survey.inventory {
+                        self.inventory.clone_from(&survey.inventory);
+                        self.changes.send_replace(survey.inventory.clone());
+                    }
                     return (Input::Surveyed(survey), if vouched { Source::Ebpf } else { Source::Procfs });
                 }
                 Some(Ok(sources)) = self.opening.join_next() => {

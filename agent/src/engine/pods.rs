@@ -1,11 +1,10 @@
 //! The steps of the engine that the Kubernetes adapter's callers ask for.
 
-use std::collections::HashMap;
-
 use resource_manager::Ledger;
+use tokio::sync::watch;
 
 use super::{Engine, Handle};
-use crate::pods::{Occasion, Pods, Sandbox, Sighting, Verdict};
+use crate::pods::{Listed, ListedContainer, Occasion, Pods, Sandbox, Sighting, Verdict};
 use crate::survey::Inventory;
 
 impl Handle {
@@ -28,6 +27,11 @@ impl Engine {
         self.pods.as_ref()
     }
 
+    /// The members of each class, now and as they change.
+    pub fn follow_inventory(&self) -> watch::Receiver<Inventory> {
+        self.outside.changes.subscribe()
+    }
+
     /// Lets the adapter act, and then acts on what it has to tell the ledger.
     pub(super) fn with_pods<T>(&mut self, act: impl FnOnce(&mut Pods, &Ledger) -> T) -> Option<T> {
         let result = act(self.pods.as_mut()?, &self.ledger);
@@ -46,7 +50,7 @@ impl Engine {
         let asked =
             self.with_pods(|pods, ledger| pods.ask(ledger, occasion, sandbox, &mut sighting))?;
         let mut verdict = self.with_pods(|pods, ledger| {
-            pods.answer(ledger, asked, occasion, sandbox, &sighting, patient)
+            pods.answer(ledger, asked, sandbox, &mut sighting, patient)
         })?;
         if let Verdict::Checking(steps) = &mut verdict {
             steps.mark_unchanged();
@@ -56,20 +60,20 @@ impl Engine {
 
     /// Takes on a container that the gate may never have been asked about.
     pub fn adopt_container(&mut self, sandbox: &Sandbox, mut sighting: Sighting, started: bool) {
+        self.with_pods(|pods, ledger| pods.ask(ledger, Occasion::Adopt, sandbox, &mut sighting));
         self.with_pods(|pods, ledger| {
-            pods.ask(ledger, Occasion::Adopt, sandbox, &mut sighting);
-            started && pods.started(ledger, &sighting.id, sighting.cgroup.clone())
+            started && pods.started(ledger, &sighting.id, sighting.cgroup)
         });
     }
 
-    /// Catches up with the runtime's list: every sandbox, and each container with whether it has started.
-    pub fn synchronise_pods(
-        &mut self,
-        sandboxes: &HashMap<String, Sandbox>,
-        listed: Vec<(Sandbox, Sighting, bool)>,
-    ) {
-        self.with_pods(|pods, ledger| pods.forget_unlisted(ledger, sandboxes, &listed));
-        for (sandbox, sighting, started) in listed {
+    /// Catches up with the runtime's list.
+    pub fn synchronise_pods(&mut self, mut listed: Listed) {
+        self.with_pods(|pods, ledger| {
+            pods.forget_unlisted(ledger, &listed);
+            // Those that can stay where they are come before any that is to be given CPUs.
+            listed.containers.sort_by_cached_key(|it| pods.pinned(ledger, &it.sighting).is_none());
+        });
+        for ListedContainer { sandbox, sighting, started } in listed.containers {
             self.adopt_container(&sandbox, sighting, started);
         }
         self.with_pods(|pods, ledger| pods.resolve_unknown(ledger));

@@ -6,13 +6,14 @@ use tracing::warn;
 use super::Jobs;
 use crate::api::v1;
 use crate::kernel::cgroups::Cgroup;
-use crate::kernel::partition::{self, Partition};
+use crate::kernel::partition::{self, Partitions};
 use crate::{kernel, words};
 
 /// Where what has no CPUs of its own can be without being in anybody's way.
 pub(super) fn parking(ledger: &Ledger) -> CpuSet {
-    let shared = ledger.shared_cpus();
-    let choices = [&shared - &ledger.node().pool, shared, ledger.node().topology.online().clone()];
+    let (node, online) = (ledger.node(), ledger.node().topology.online());
+    let reserved = &(&(online - &node.isolated) - &node.pool) - &ledger.held_cpus();
+    let choices = [reserved, ledger.shared_cpus(), online.clone()];
     choices.into_iter().find(|cpus| !cpus.is_empty()).unwrap_or_default()
 }
 
@@ -21,7 +22,7 @@ pub(super) fn seat(
     ledger: &Ledger,
     hold: &Hold,
     cgroup: &Cgroup,
-    kind: Partition,
+    partitions: Partitions,
 ) -> kernel::Result<CpuSet> {
     let own = hold.grant().map(|it| &it.cpus & ledger.node().topology.online()).unwrap_or_default();
     if own.is_empty() {
@@ -30,7 +31,21 @@ pub(super) fn seat(
         return cgroup.confine(&cpus).map(|()| cpus);
     }
     cgroup.pin(&own)?;
-    partition::make(cgroup, &own, kind).map(|()| own)
+    partition::make(cgroup, &own, partitions.resolve(hold.request.policy.partition).0).map(|()| own)
+}
+
+/// Only before its start, when there is next to nothing for the kernel to move.
+pub(super) fn localise(
+    ledger: &Ledger,
+    hold: &Hold,
+    cgroup: &Cgroup,
+    cpus: &CpuSet,
+) -> kernel::Result<()> {
+    if !hold.request.policy.has_local_memory() || hold.is_sharing() {
+        return Ok(());
+    }
+    let nodes = kernel::topology::memory_beside(&ledger.node().topology, cpus);
+    if nodes.is_empty() { Ok(()) } else { cgroup.set_mems(&nodes) }
 }
 
 impl Jobs {
@@ -54,7 +69,7 @@ impl Jobs {
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else { return };
         let Some(before) = &job.pinned else { return };
         let undone = if hold.is_sharing() { Ok(()) } else { partition::undo(&job.cgroup) };
-        let seated = undone.and_then(|()| seat(ledger, hold, &job.cgroup, self.partition));
+        let seated = undone.and_then(|()| seat(ledger, hold, &job.cgroup, self.partitioning));
         let failed_before = std::mem::replace(&mut job.misplaced, seated.is_err());
         job.pinned = Some(seated.unwrap_or_else(|error| {
             if !failed_before {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use resource_manager::{Cause, HoldId, Input, Ledger};
+use resource_manager::{Cause, Hold, HoldId, Input, Ledger};
 use rustix::process::Signal;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
@@ -44,7 +44,10 @@ impl Jobs {
         }
         // An empty cgroup can still own its CPUs, or spoil the next job's partition by naming them.
         let mut cleared = partition::undo(&job.cgroup);
-        if self.partition != Partition::None && job.occupancy.is_some() {
+        let is_partition = |hold: &Hold| {
+            self.partitioning.resolve(hold.request.policy.partition).0 != Partition::None
+        };
+        if ledger.holds().into_iter().any(is_partition) && job.occupancy.is_some() {
             cleared = cleared.and_then(|()| job.cgroup.confine(&cpus::parking(ledger)));
         }
         if let Some(error) = cleared.err().filter(|error| !is_gone(&error.source)) {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use resource_manager::{Cause, CpuSet, HoldId, Input, Ledger, Request, UserId};
+use resource_manager::{Cause, CpuSet, HoldId, Input, Ledger, Pages, Request, UserId};
 use tokio::sync::watch;
 use tracing::warn;
 
@@ -73,10 +73,11 @@ impl Jobs {
 
         // It waits off the pool, so that it never wakes on another job's CPU.
         let parking = cpus::parking(ledger);
+        let memory = hold.map_or(0, |hold| hold.request.memory.of(Pages::Normal));
         let (cgroup, main, events) =
             (job.cgroup.clone(), caller.process.clone(), self.events.0.clone());
         job.placing = Some(tokio::task::spawn_blocking(move || {
-            let _ = events.send(Event::Placed(id, place(&cgroup, &main, &parking)));
+            let _ = events.send(Event::Placed(id, place(&cgroup, &main, &parking, memory)));
         }));
         job.record.main = Some(caller.id);
         self.changed.insert(id);
@@ -115,7 +116,12 @@ impl Jobs {
 }
 
 /// cgroups take only a pid, so the pidfd must show the process alive both before and after.
-fn place(cgroup: &Cgroup, main: &Process, parking: &CpuSet) -> kernel::Result<Occupancy> {
+fn place(
+    cgroup: &Cgroup,
+    main: &Process,
+    parking: &CpuSet,
+    memory: u64,
+) -> kernel::Result<Occupancy> {
     let alive = || match main.has_exited() {
         true => Err(io::Error::from_raw_os_error(libc::ESRCH))
             .during("move a process to", cgroup.unified()),
@@ -123,8 +129,12 @@ fn place(cgroup: &Cgroup, main: &Process, parking: &CpuSet) -> kernel::Result<Oc
     };
     cgroup.create()?;
     cgroup.confine(parking)?;
-    cgroup.inherit_limits(&Membership::of(main.pid())?)?;
+    let caller = Membership::of(main.pid())?;
+    cgroup.inherit_limits(&caller)?;
     alive()?;
+    if memory > 0 {
+        kernel::memory::limit(cgroup, memory, main.pid(), &caller)?;
+    }
     cgroup.add(main.pid())?;
     alive()?;
     cgroup.occupancy()

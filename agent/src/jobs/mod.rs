@@ -31,7 +31,7 @@ use crate::api::v1::{self, Mechanism, Source};
 use crate::engine::sleep_until;
 use crate::kernel::cgroups::{Cgroup, Occupancy};
 use crate::kernel::device_guard::{DeviceGuard, Owners};
-use crate::kernel::partition::Partition;
+use crate::kernel::partition::Partitions;
 use crate::kernel::process::{Process, ProcessId};
 use crate::kernel::task_watch::TaskWatch;
 use crate::kernel::{self, now};
@@ -89,7 +89,7 @@ pub struct Jobs {
     root: Cgroup,
     jobs: BTreeMap<HoldId, Job>,
     watch: TaskWatch,
-    partition: Partition,
+    partitioning: Partitions,
     guard: DeviceGuard,
     /// The partitions that held disks were last seen to have.
     partitions: BTreeMap<DeviceNode, BTreeSet<DeviceNode>>,
@@ -105,12 +105,17 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn new(root: Cgroup, watch: TaskWatch, guard: DeviceGuard, partition: Partition) -> Self {
+    pub fn new(
+        root: Cgroup,
+        watch: TaskWatch,
+        guard: DeviceGuard,
+        partitioning: Partitions,
+    ) -> Self {
         Self {
             root,
             jobs: BTreeMap::new(),
             watch,
-            partition,
+            partitioning,
             guard,
             partitions: BTreeMap::new(),
             guarded: Err(None),

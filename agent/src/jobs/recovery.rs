@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use resource_manager::{
-    Cause, CpuRequest, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Phase, Request, Tenure,
-    UserId,
+    Cause, CpuRequest, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Phase, Request, UserId,
 };
 use tracing::warn;
 
@@ -105,16 +104,10 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord),
         "job {id} has tasks and no record; its CPUs are held, but its devices and volumes are unknown"
     );
     let own = Some(cpus).filter(|cpus| cpus.is_subset(pool) && !cpus.is_empty());
+    let name = Name::try_from(format!("unknown-{id}")).map_err(|error| error.to_string())?;
     let request = Request {
-        name: Name::try_from(format!("unknown-{id}")).map_err(|error| error.to_string())?,
-        user: UserId(0),
         cpus: own.clone().map_or(CpuRequest::Shared, CpuRequest::Exact),
-        devices: Vec::new(),
-        volumes: Vec::new(),
-        grace: crate::config::DEFAULT_GRACE,
-        patience: None,
-        max_runtime: None,
-        tenure: Tenure::Queued,
+        ..Request::new(name, UserId(0), crate::config::DEFAULT_GRACE)
     };
     let phase = Phase::Running(Grant { cpus: own.unwrap_or_default(), ..Grant::default() });
     let hold =

@@ -22,7 +22,8 @@ impl Jobs {
             return self.postpone(hold, obstacle);
         }
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        match cpus::seat(ledger, hold, &job.cgroup, self.partition) {
+        let local = cpus::localise(ledger, hold, &job.cgroup, &grant.cpus);
+        match local.and_then(|()| cpus::seat(ledger, hold, &job.cgroup, self.partitioning)) {
             Ok(cpus) if grant.cpus.is_subset(&cpus) => job.pinned = Some(cpus),
             outcome => {
                 let reason =

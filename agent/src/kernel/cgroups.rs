@@ -13,12 +13,12 @@ use cgroups_rs::CgroupPid;
 use cgroups_rs::fs::Controller;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use holdover_ebpf::CgroupId;
-use resource_manager::{CpuSet, HoldId};
+use resource_manager::{CpuSet, HoldId, NumaSet};
 use rustix::fs::XattrFlags;
 
 use super::hierarchy::Hierarchy;
 use super::process::Membership;
-use super::topology::read_list;
+use super::topology::{self, read_list};
 use super::{During, Result, is_gone, read, write};
 
 const PREFIX: &str = "hold-";
@@ -127,6 +127,15 @@ impl Cgroup {
         Some(self.hierarchy.devices_v1.as_ref()?.join(&self.path))
     }
 
+    /// Only a job with a memory limit has one.
+    pub fn memory_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.memory_v1.as_ref()?.join(&self.path))
+    }
+
+    pub fn cpu_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.cpu_v1.as_ref()?.join(&self.path))
+    }
+
     fn cpuset_v1(&self) -> Option<PathBuf> {
         Some(self.hierarchy.cpuset_v1.as_ref()?.join(&self.path))
     }
@@ -187,6 +196,15 @@ impl Cgroup {
         // cgroup v1 refuses a CPU that the parent lacks.
         let cpus = if self.cpuset_v1().is_some() { cpus & &parent.cpus()? } else { cpus.clone() };
         self.set_cpus(&cpus, |given| given.is_subset(&cpus))
+    }
+
+    /// Has its tasks take their memory from these NUMA nodes. The kernel moves what they have.
+    pub fn set_mems(&self, nodes: &NumaSet) -> Result<()> {
+        let (cpuset, list) = (self.cpuset(), topology::list(nodes));
+        cpuset
+            .set_mems(&list)
+            .map_err(cause)
+            .during(format_args!("set NUMA nodes {list} on"), cpuset.path())
     }
 
     fn set_cpus(&self, cpus: &CpuSet, right: impl Fn(&CpuSet) -> bool) -> Result<()> {
@@ -258,12 +276,16 @@ impl Cgroup {
             let any = CpuSetController::new(dir.clone(), dir.clone(), false);
             any.delete().map_err(cause).during("remove", dir)
         };
-        self.dirs().try_for_each(delete)
+        self.memory_v1()
+            .filter(|dir| dir.exists())
+            .into_iter()
+            .chain(self.dirs())
+            .try_for_each(delete)
     }
 
     /// Removes it if it has no children.
     pub fn remove_if_unused(&self) {
-        self.dirs().for_each(|dir| drop(fs::remove_dir(dir)));
+        self.memory_v1().into_iter().chain(self.dirs()).for_each(|dir| drop(fs::remove_dir(dir)));
     }
 
     /// Leaves a note with the kernel that lasts as long as the cgroup.

@@ -70,7 +70,7 @@ pub fn exists(node: DeviceNode) -> bool {
 }
 
 /// The kernel's own path for a node.
-fn kernel_path(node: DeviceNode) -> Option<PathBuf> {
+pub fn kernel_path(node: DeviceNode) -> Option<PathBuf> {
     let uevent = super::read(sysfs(node).join("uevent")).ok()?;
     Some(Path::new("/dev").join(uevent.lines().find_map(|line| line.strip_prefix("DEVNAME="))?))
 }
@@ -111,7 +111,7 @@ pub fn places(path: PathBuf) -> impl Iterator<Item = PathBuf> {
     [path, contained].into_iter()
 }
 
-fn leads_to(path: impl AsRef<Path>, node: DeviceNode) -> bool {
+pub fn leads_to(path: impl AsRef<Path>, node: DeviceNode) -> bool {
     node_at(path).is_ok_and(|found| found == Some(node))
 }
 
@@ -129,7 +129,23 @@ pub fn is_control(node: DeviceNode) -> bool {
 pub fn device(path: String, node: DeviceNode) -> Device {
     let is_partition = sysfs(node).join("partition").exists();
     let within = is_partition.then(|| numbered(&sysfs(node).join(".."), node.kind)).flatten();
-    Device { path, nodes: &partitions(node) | &[node].into(), within, names: Vec::new() }
+    Device {
+        path,
+        nodes: &partitions(node) | &[node].into(),
+        within,
+        names: Vec::new(),
+        numa: numa(node, &[]),
+    }
+}
+
+/// The NUMA node of the hardware behind a node, or of one of its `names` that is a PCI address.
+pub fn numa(node: DeviceNode, names: &[String]) -> Option<u32> {
+    let on_bus = names.iter().map(|name| Path::new("/sys/bus/pci/devices").join(name));
+    let real = fs::canonicalize(sysfs(node)).unwrap_or_default();
+    let above =
+        real.ancestors().take_while(|dir| dir.starts_with("/sys/devices")).map(Path::to_owned);
+    // The kernel writes -1 for none.
+    on_bus.chain(above).find_map(|dir| super::read(dir.join("numa_node")).ok()?.parse().ok())
 }
 
 pub fn partitions(node: DeviceNode) -> BTreeSet<DeviceNode> {

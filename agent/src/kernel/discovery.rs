@@ -148,10 +148,14 @@ fn device(
     names: impl IntoIterator<Item = String>,
 ) -> Option<(Builtin, Device)> {
     let path = super::devices::places(class.directory().join(name)).find(|path| path.exists())?;
-    let mut nodes = BTreeSet::from([node_at(&path).ok()??]);
+    let main = node_at(&path).ok()??;
+    let mut nodes = BTreeSet::from([main]);
     nodes.extend(others.into_iter().filter_map(|path| node_at(path).ok()?));
-    let (path, names) = (path.to_str()?.to_owned(), names.into_iter().collect());
-    Some((class, Device { path, nodes, within: None, names }))
+    let (path, names) = (path.to_str()?.to_owned(), Vec::from_iter(names));
+    Some((
+        class,
+        Device { path, nodes, within: None, numa: super::devices::numa(main, &names), names },
+    ))
 }
 
 fn drm_nodes(hardware: &Path) -> Vec<PathBuf> {

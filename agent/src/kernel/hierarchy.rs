@@ -12,6 +12,8 @@ pub struct Hierarchy {
     pub cpuset_v1: Option<PathBuf>,
     /// On a hybrid host, the v1 device controller.
     pub devices_v1: Option<PathBuf>,
+    pub memory_v1: Option<PathBuf>,
+    pub cpu_v1: Option<PathBuf>,
 }
 
 impl Hierarchy {
@@ -25,7 +27,13 @@ impl Hierarchy {
         let unified = find(&|mount| mount.kind == "cgroup2").ok_or(
             "cgroup v2 is not mounted; mount it: mount -t cgroup2 none /sys/fs/cgroup/unified",
         )?;
-        let hierarchy = Self { unified, cpuset_v1: v1("cpuset"), devices_v1: v1("devices") };
+        let hierarchy = Self {
+            unified,
+            cpuset_v1: v1("cpuset"),
+            devices_v1: v1("devices"),
+            memory_v1: v1("memory"),
+            cpu_v1: v1("cpu"),
+        };
         if hierarchy.cpuset_v1.is_none() && !hierarchy.offers("cpuset") {
             let remedy = "run the agent on the host, on a kernel with CONFIG_CPUSETS";
             return Err(format!("no cgroup hierarchy has the cpuset controller; {remedy}"));

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use resource_manager::CpuSet;
+use resource_manager::{CpuSet, Partitioning};
 
 use super::cgroups::{Cgroup, subtree};
 use super::topology::read_list;
@@ -41,6 +41,41 @@ impl FromStr for Partition {
     }
 }
 
+pub const WITHOUT_PARTITIONS: &str = "the host's own tasks can run on jobs' CPUs";
+pub const WITHOUT_ISOLATION: &str = "isolated partitions can deadlock this kernel, so root ones stand in: the host's tasks leave a job's CPUs, but the kernel's own work does not";
+
+/// What the config wants of partitions, and what this kernel allows.
+#[derive(Clone, Copy)]
+pub struct Partitions {
+    pub usual: Partition,
+    pub supported: bool,
+}
+
+impl Partitions {
+    /// The nearest kind to a workload's choice that this kernel allows, and what is lost by that.
+    pub fn resolve(self, choice: Partitioning) -> (Partition, Option<String>) {
+        let wanted = match choice {
+            Partitioning::Node => self.usual,
+            Partitioning::None => Partition::None,
+            Partitioning::Root => Partition::Root,
+            Partitioning::Isolated => Partition::Isolated,
+        };
+        match wanted {
+            Partition::None => (wanted, None),
+            _ if !self.supported => (
+                Partition::None,
+                Some(format!(
+                    "no partitions (they need Linux 6.7, and cpuset on cgroup v2): {WITHOUT_PARTITIONS}"
+                )),
+            ),
+            Partition::Isolated if !isolation_is_safe() => {
+                (Partition::Root, Some(WITHOUT_ISOLATION.to_owned()))
+            }
+            _ => (wanted, None),
+        }
+    }
+}
+
 /// Whether an isolated partition can be made or undone while a process moves between cgroups.
 ///
 /// Linux 6.12 starts a workqueue thread with the cpuset lock held, and a move holds up every fork while
@@ -62,6 +97,9 @@ pub fn make(job: &Cgroup, cpus: &CpuSet, kind: Partition) -> Result<()> {
         Partition::Isolated => "isolated",
     };
     let (dir, state) = (job.unified(), job.unified().join(STATE));
+    if read(&state).is_ok_and(|now| now == word) && exclusive(&dir).is_ok_and(|now| now == *cpus) {
+        return Ok(());
+    }
     let make = || {
         // Its own first: after a crash, that is the record of what to take from the ancestors.
         set(&dir, cpus)?;
@@ -100,6 +138,17 @@ pub fn undo(job: &Cgroup) -> Result<()> {
     }
     ancestors(job).iter().try_for_each(|dir| set(dir, &(&exclusive(dir)? - &cpus)))?;
     set(&job.unified(), &CpuSet::default())
+}
+
+/// [`undo`], for a cgroup that its runtime may have removed, and with it the record of its `cpus`.
+pub fn undo_removed(container: &Cgroup, cpus: &CpuSet) -> Result<()> {
+    let unless_gone =
+        |done: Result<()>| done.or_else(|it| if is_gone(&it.source) { Ok(()) } else { Err(it) });
+    unless_gone(undo(container))?;
+    ancestors(container).iter().try_for_each(|dir| match exclusive(dir)? {
+        theirs if theirs.intersects(cpus) => unless_gone(set(dir, &(&theirs - cpus))),
+        _ => Ok(()),
+    })
 }
 
 /// Nearest first, and without the top.

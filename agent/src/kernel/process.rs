@@ -118,6 +118,12 @@ impl Membership {
         self.0.lines().find_map(|line| line.strip_prefix("0::"))
     }
 
+    /// Its path in the v1 hierarchy of a controller.
+    pub fn v1(&self, controller: &str) -> Option<&str> {
+        let mut lines = self.0.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        lines.find(|(names, _)| names.split(',').any(|it| it == controller)).map(|it| it.1)
+    }
+
     /// Its path in every hierarchy.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.0.lines().filter_map(|line| line.splitn(3, ':').nth(2))

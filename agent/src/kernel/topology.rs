@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use resource_manager::{CpuSet, Place, Topology};
+use resource_manager::{Cpu, CpuSet, NumaSet, Place, Topology};
 
 use super::{During, Result};
 
@@ -28,6 +28,17 @@ pub fn isolated() -> CpuSet {
     read_list(Path::new(SYSTEM).join("cpu/isolated")).unwrap_or_default()
 }
 
+/// The NUMA nodes of `cpus` that have memory.
+pub fn memory_beside(topology: &Topology, cpus: &CpuSet) -> NumaSet {
+    let with_memory = read_list(Path::new(SYSTEM).join("node/has_memory")).unwrap_or_default();
+    &topology.nodes_of(cpus) & &with_memory.iter().map(u32::from).collect()
+}
+
+/// NUMA nodes in the kernel's list syntax.
+pub fn list(nodes: &NumaSet) -> String {
+    nodes.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+}
+
 pub fn read() -> Result<Topology> {
     read_from(Path::new(SYSTEM))
 }
@@ -37,6 +48,14 @@ fn read_from(system: &Path) -> Result<Topology> {
     let nodes = read_list(system.join("node/online")).unwrap_or_default();
     let members =
         |node| Some((node, read_list(system.join(format!("node/node{node}/cpulist"))).ok()?));
+    // Each node's file has its distance to every online one, in order.
+    let distances = |from: Cpu| {
+        let row = super::read(system.join(format!("node/node{from}/distance"))).unwrap_or_default();
+        let row = row.split_whitespace().zip(nodes.iter());
+        row.filter_map(|(far, to)| Some(((from.into(), to.into()), far.parse().ok()?)))
+            .collect::<Vec<_>>()
+    };
+    let distances: Vec<_> = nodes.iter().flat_map(distances).collect();
     let nodes: Vec<_> = nodes.iter().filter_map(members).collect();
     let place = |cpu| {
         let siblings =
@@ -48,7 +67,16 @@ fn read_from(system: &Path) -> Result<Topology> {
             node: node.map_or(0, |(node, _)| u32::from(*node)),
         }
     };
-    Ok(read_list(system.join("cpu/online"))?.iter().map(place).collect())
+    // A group is named by its lowest CPU. Where the kernel does not tell, all are one.
+    let group = |file: String| Some(u32::from(read_list(system.join(file)).ok()?.iter().next()?));
+    let socket = |cpu| group(format!("cpu/cpu{cpu}/topology/core_siblings_list")).unwrap_or(0);
+    let cache = |cpu| {
+        let levels =
+            (0..).map_while(|at| group(format!("cpu/cpu{cpu}/cache/index{at}/shared_cpu_list")));
+        levels.last().unwrap_or(0)
+    };
+    let topology: Topology = read_list(system.join("cpu/online"))?.iter().map(place).collect();
+    Ok(topology.with_sockets(socket).with_caches(cache).with_distances(distances))
 }
 
 #[cfg(test)]
@@ -69,9 +97,17 @@ mod tests {
         put("node/node2/cpulist", "1");
         for (cpu, siblings) in [(0, "0,2"), (1, "1"), (2, "0,2")] {
             put(&format!("cpu/cpu{cpu}/topology/thread_siblings_list"), siblings);
+            put(&format!("cpu/cpu{cpu}/topology/core_siblings_list"), siblings);
+            put(&format!("cpu/cpu{cpu}/cache/index0/shared_cpu_list"), siblings);
+            put(&format!("cpu/cpu{cpu}/cache/index1/shared_cpu_list"), "0-2");
         }
+        put("node/node0/distance", "10 21");
         let places =
             [(0, 0, 0), (1, 1, 2), (2, 0, 0)].map(|(cpu, core, node)| Place { cpu, core, node });
-        assert_eq!(read_from(system.path()).unwrap(), places.into_iter().collect());
+        let expected = Topology::from_iter(places).with_sockets(u32::from).with_caches(|_| 0);
+        assert_eq!(
+            read_from(system.path()).unwrap(),
+            expected.with_distances([((0, 0), 10), ((0, 2), 21)])
+        );
     }
 }

@@ -55,6 +55,8 @@ fn request(args: &RunArgs) -> Result<SubmitRequest, Failure> {
         grace_ms: args.grace.map(millis),
         wait_ms: args.patience().map(millis),
         max_runtime_ms: args.max_runtime.map(millis),
+        memory_bytes: args.memory,
+        policy: args.policy.join(","),
         ..SubmitRequest::default()
     };
     for device in &args.device {

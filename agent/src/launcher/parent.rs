@@ -96,6 +96,14 @@ async fn submit(client: &Client, request: SubmitRequest) -> Result<(Api, String)
         if let Some(mut api) = api {
             match api.submit(request.clone()).await.map_err(|status| client.failure(&status)) {
                 Err(lost) if lost.exit == Exit::Unreachable => losses += 1,
+                Ok(reply)
+                    if reply.get_ref().policy.is_none()
+                        && (request.memory_bytes.is_some() || !request.policy.is_empty()) =>
+                {
+                    return Err(Failure::refused(
+                        "the agent is too old for --memory and --policy; restart it",
+                    ));
+                }
                 answer => return answer.map(|reply| (api, reply.into_inner().id)),
             }
             if losses == 1 {

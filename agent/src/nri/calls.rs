@@ -3,26 +3,28 @@
 use std::sync::Arc;
 
 use prost::Message;
-use resource_manager::{CpuSet, Ledger};
+use resource_manager::Ledger;
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
 use super::node_files::NodeFiles;
 use super::reading::{Reading, cgroup_of, sandbox};
-use crate::config::Kubernetes;
+use crate::config::{Kubernetes, Mode};
 use crate::engine::Handle;
 use crate::kernel::errand::{self, Kind};
-use crate::pods::{Moves, Occasion, Pods, Sandbox, Verdict};
+use crate::pods::{Moves, Occasion, Pin, Pods, Verdict};
 use crate::survey::Classes;
 
 /// gRPC's status code. Others would make the runtime or the kubelet act on it.
 const UNKNOWN: i32 = 2;
+const NO_QUOTA: i64 = -1;
 
 pub type Answer = Result<Vec<u8>, api::Status>;
 
 #[derive(Clone)]
 pub struct Calls {
     pub config: Arc<Kubernetes>,
+    mode: Mode,
     classes: Arc<Classes>,
     pub engine: Handle,
     /// Its pid. Paths in a spec are as it sees them.
@@ -30,21 +32,23 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(config: Arc<Kubernetes>, classes: Arc<Classes>, engine: Handle) -> Self {
-        Self { config, classes, engine, runtime: 1 }
+    pub fn new(mode: Mode, config: Arc<Kubernetes>, classes: Arc<Classes>, engine: Handle) -> Self {
+        Self { config, mode, classes, engine, runtime: 1 }
     }
 
     /// One reading for each container, in order. What the node does not tell in time is left out.
     pub async fn read_all(
         &self,
-        all: Vec<(Sandbox, api::Container)>,
+        all: Vec<(Arc<api::Pod>, api::Container)>,
         deadline: Instant,
     ) -> Vec<Reading> {
-        let read = |all: &[(Sandbox, api::Container)], config: &Kubernetes, inventory: &_| {
-            all.iter()
-                .map(|(pod, it)| Reading::of(pod.clone(), it, config, inventory))
-                .collect::<Vec<_>>()
-        };
+        let mode = self.mode;
+        let read =
+            move |all: &[(Arc<api::Pod>, api::Container)], config: &Kubernetes, inventory: &_| {
+                all.iter()
+                    .map(|(pod, it)| Reading::of(pod, it, config, mode, inventory))
+                    .collect::<Vec<_>>()
+            };
         let mut quick = read(&all, &self.config, &self.engine.inventory().await);
         let Some(first) = quick.iter().find(|it| !it.is_complete()) else { return quick };
         let (this, mut readings) = (self.clone(), quick.clone());
@@ -63,8 +67,8 @@ impl Calls {
         })
     }
 
-    async fn read(&self, pod: &api::Pod, container: api::Container, deadline: Instant) -> Reading {
-        self.read_all(vec![(sandbox(pod), container)], deadline).await.swap_remove(0)
+    async fn read(&self, pod: api::Pod, container: api::Container, deadline: Instant) -> Reading {
+        self.read_all(vec![(pod.into(), container)], deadline).await.swap_remove(0)
     }
 
     async fn with_pods<T: Default + Send + 'static>(
@@ -86,10 +90,10 @@ impl Calls {
                 self.with_pods(move |pods, ledger| pods.sandbox_stopped(ledger, &pod.id)).await;
             }
             Event::CreateContainer => {
-                let reading = self.read(&pod, container, deadline).await;
+                let reading = self.read(pod, container, deadline).await;
                 let (own, others) = self.ask(Occasion::Create, reading, deadline).await?;
                 let linux =
-                    own.map(|cpus| api::LinuxAdjustment { resources: Some(resources(&cpus)) });
+                    own.map(|pin| api::LinuxAdjustment { resources: Some(resources(&pin)) });
                 let adjust = linux.map(|linux| api::Adjustment { linux: Some(linux) });
                 return Ok(api::Created { adjust, update: updates(others) }.encode_to_vec());
             }
@@ -98,7 +102,7 @@ impl Calls {
                 let cgroup = cgroup_of(&container);
                 if !self.with_pods(move |pods, ledger| pods.started(ledger, &id, cgroup)).await {
                     let Reading { sandbox, sighting, .. } =
-                        self.read(&pod, container, deadline).await;
+                        self.read(pod, container, deadline).await;
                     self.engine
                         .call(move |engine| engine.adopt_container(&sandbox, sighting, true))
                         .await;
@@ -117,15 +121,15 @@ impl Calls {
                 old.shares = new.shares.filter(|shares| shares.value > 0).or(old.shares);
                 // The kubelet also updates containers that have just exited.
                 let known = id.clone();
-                if new.cpus.is_empty()
+                if (new.cpus.is_empty() && self.mode != Mode::Manage)
                     || !self.with_pods(move |pods, _| pods.owner(&known).is_some()).await
                 {
                     return Ok(Vec::new());
                 }
                 old.cpus = new.cpus;
-                let reading = self.read(&pod, container, deadline).await;
+                let reading = self.read(pod, container, deadline).await;
                 let (own, mut all) = self.ask(Occasion::Update, reading, deadline).await?;
-                all.extend(own.map(|cpus| (id, cpus)));
+                all.extend(own.map(|pin| (id, pin)));
                 return Ok(api::Updates { update: updates(all), more: false }.encode_to_vec());
             }
             Event::PostUpdateContainer => {
@@ -150,7 +154,7 @@ impl Calls {
         occasion: Occasion,
         reading: Reading,
         deadline: Instant,
-    ) -> Result<(Option<CpuSet>, Moves), api::Status> {
+    ) -> Result<(Option<Pin>, Moves), api::Status> {
         loop {
             let (Reading { sandbox, sighting, .. }, patient) =
                 (reading.clone(), Instant::now() < deadline);
@@ -160,7 +164,7 @@ impl Calls {
                 .await
                 .flatten()
             {
-                Some(Verdict::Admit { cpus, moves }) => return Ok((cpus, moves)),
+                Some(Verdict::Admit { pin, moves }) => return Ok((pin, moves)),
                 Some(Verdict::Refuse(why)) => return Err(refusal(why)),
                 Some(Verdict::Checking(mut news)) => {
                     drop(timeout_at(deadline, news.changed()).await)
@@ -176,16 +180,19 @@ pub fn refusal(why: String) -> api::Status {
     api::Status { code: UNKNOWN, message: format!("holdover: {why}") }
 }
 
-fn resources(cpus: &CpuSet) -> api::Resources {
-    api::Resources {
-        cpu: Some(api::Cpu { shares: None, cpus: cpus.to_string() }),
-        devices: Vec::new(),
-    }
+fn resources(Pin { cpus, mems, exclusive }: &Pin) -> api::Resources {
+    let cpu = api::Cpu {
+        shares: None,
+        quota: exclusive.then_some(api::Signed { value: NO_QUOTA }),
+        cpus: cpus.to_string(),
+        mems: crate::kernel::topology::list(mems),
+    };
+    api::Resources { cpu: Some(cpu), ..api::Resources::default() }
 }
 
 fn updates(moves: Moves) -> Vec<api::Update> {
-    let update = |(container_id, cpus)| {
-        let linux = Some(api::LinuxUpdate { resources: Some(resources(&cpus)) });
+    let update = |(container_id, pin)| {
+        let linux = Some(api::LinuxUpdate { resources: Some(resources(&pin)) });
         // It may have exited meanwhile, which is no reason to fail another.
         api::Update { container_id, linux, ignore_failure: true }
     };

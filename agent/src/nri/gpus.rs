@@ -50,6 +50,7 @@ mod tests {
             path: format!("/dev/nvidia{minor}"),
             nodes: [DeviceNode { kind: DeviceKind::Char, major: 195, minor }].into(),
             within: None,
+            numa: None,
             names: names.map(str::to_owned).to_vec(),
         };
         let inventory = [(

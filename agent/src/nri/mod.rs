@@ -5,11 +5,12 @@
 //! | `wire.rs` | NRI's multiplexer, and ttrpc within it |
 //! | `session.rs` | One connection: registration, and the runtime's list |
 //! | `calls.rs` | Each other call's way to the engine and back |
-//! | `reading.rs`, `volumes.rs`, `gpus.rs`, `node_files.rs` | What a container's spec claims |
+//! | `reading.rs`, `volumes.rs`, `gpus.rs`, `load.rs`, `node_files.rs` | What a container's spec claims |
 //! | `runtime.rs` | What the runtime can do, and whether it is set up to fail closed |
 
 mod calls;
 mod gpus;
+mod load;
 mod node_files;
 mod reading;
 mod runtime;

@@ -1,11 +1,12 @@
 //! What the kubelet keeps on disk, and the mount table.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use resource_manager::{CpuSet, DeviceNode};
+use resource_manager::{CpuSet, DeviceNode, NumaSet};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 use serde_json::Value;
 
@@ -40,10 +41,36 @@ impl NodeFiles {
         serde_json::from_reader(std::io::BufReader::new(self.open(path, OFlags::RDONLY)?)).ok()
     }
 
+    fn cpu_manager(&self, config: &Kubernetes, key: &str) -> Option<String> {
+        let checkpoint = self.json(&config.kubelet_dir.0.0.join("cpu_manager_state"))?;
+        Some(checkpoint.get(key)?.as_str()?.to_owned())
+    }
+
+    /// The kubelet's `cpuManagerPolicy`, if it has ever run.
+    pub fn cpu_policy(&self, config: &Kubernetes) -> Option<String> {
+        self.cpu_manager(config, "policyName")
+    }
+
+    /// The NUMA nodes of the devices that any device plugin has given each container of a pod.
+    pub fn neighbours(&self, uid: &str) -> BTreeMap<String, NumaSet> {
+        let checkpoint = self
+            .json(&Path::new(crate::plugin::DIR).join("kubelet_internal_checkpoint"))
+            .unwrap_or_default();
+        let mut all = BTreeMap::<_, NumaSet>::new();
+        for entry in checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten() {
+            if let Some(name) = entry["ContainerName"].as_str().filter(|_| entry["PodUID"] == uid) {
+                let nodes = entry["DeviceIDs"].as_object().into_iter().flatten();
+                all.entry(name.to_owned())
+                    .or_default()
+                    .extend(nodes.filter_map(|(node, _)| node.parse::<u32>().ok()));
+            }
+        }
+        all
+    }
+
     /// The CPUs that the kubelet gives shared containers now.
     pub fn shared_pool(&self, config: &Kubernetes) -> Option<CpuSet> {
-        let checkpoint = self.json(&config.kubelet_dir.0.0.join("cpu_manager_state"))?;
-        checkpoint.get("defaultCpuSet")?.as_str()?.parse().ok()
+        self.cpu_manager(config, "defaultCpuSet")?.parse().ok()
     }
 
     /// Whether a mount's source is a CSI volume that is written into the pod's spec, and is no claim.

@@ -1,23 +1,23 @@
 //! What a pod is, and what a container's spec claims of the node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use resource_manager::{CpuSet, DeviceKind, DeviceNode, Extent, Grant, Volume};
+use resource_manager::{CpuSet, DeviceKind, DeviceNode, Extent, Grant, Memory, Volume};
 
 use super::node_files::NodeFiles;
 use super::volumes::Volumes;
-use super::{api, gpus};
-use crate::config::{DEFAULT_GRACE, Kubernetes};
+use super::{api, gpus, load};
+use crate::config::{DEFAULT_GRACE, Kubernetes, Mode};
 use crate::kernel::devices;
-use crate::pods::{Cpus, Gap, Sandbox, Sighting};
+use crate::pods::{ANNOTATION_PREFIX, Cpus, Gap, Sandbox, Sighting};
 use crate::survey::Inventory;
 
 const SHARES_PER_CPU: u64 = 1024;
-const MAX_SHARES: u64 = 262_144;
+const MAX_SHARES: u64 = Sighting::MOST_CPUS as u64 * SHARES_PER_CPU;
 
 pub fn sandbox(pod: &api::Pod) -> Sandbox {
     let source = annotation(&pod.annotations, "kubernetes.io/config.source");
@@ -34,6 +34,12 @@ pub fn sandbox(pod: &api::Pod) -> Sandbox {
 
 fn annotation<'a>(all: &'a [api::Annotation], key: &str) -> Option<&'a str> {
     str::from_utf8(&all.iter().find(|it| it.key == key)?.value).ok()
+}
+
+/// Those of a pod's annotations that are addressed to the agent.
+fn annotations(pod: &api::Pod) -> BTreeMap<String, String> {
+    let ours = pod.annotations.iter().filter(|it| it.key.starts_with(ANNOTATION_PREFIX));
+    ours.map(|it| (it.key.clone(), String::from_utf8_lossy(&it.value).into_owned())).collect()
 }
 
 pub fn cgroup_of(container: &api::Container) -> Option<PathBuf> {
@@ -67,15 +73,19 @@ pub struct Reading {
     /// Device nodes of no class.
     strays: Vec<DeviceNode>,
     privileged: bool,
+    /// The agent is to choose CPUs for its pod, and so must know where the pod's devices are.
+    chooses: bool,
 }
 
 impl Reading {
     pub fn of(
-        sandbox: Sandbox,
+        pod: &api::Pod,
         container: &api::Container,
         config: &Kubernetes,
+        mode: Mode,
         inventory: &Inventory,
     ) -> Self {
+        let sandbox = sandbox(pod);
         let linux = container.linux.clone().unwrap_or_default();
         let resources = linux.resources.unwrap_or_default();
         let cgroup = cgroup_of(container);
@@ -105,17 +115,40 @@ impl Reading {
         let sources = writable.map(|mount| PathBuf::from(OsStr::from_bytes(&mount.source)));
         let sources = sources.filter(|source| volumes.may_guard(source)).collect();
         let grace = annotation(&container.annotations, "io.kubernetes.pod.terminationGracePeriod");
+        let (cpu, guaranteed) =
+            (resources.cpu.clone().unwrap_or_default(), is_guaranteed(cgroup.as_deref()));
+        let shares = cpu
+            .shares
+            .map(|it| it.value)
+            .filter(|it| guaranteed && *it > 0 && it % SHARES_PER_CPU == 0);
+        let mems: CpuSet = cpu.mems.parse().unwrap_or_default();
         let sighting = Sighting {
             id: container.id.clone(),
             name: container.name.clone(),
-            cpus: cpus(&resources.cpu.unwrap_or_default(), cgroup.as_deref()),
+            cpus: cpus(&cpu, cgroup.as_deref()),
+            wants: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
+            mems: mems.iter().map(u32::from).collect(),
+            weight: load::memory(&resources, guaranteed),
+            ports: annotation(&container.annotations, "io.kubernetes.container.ports")
+                .map(load::ports)
+                .unwrap_or_default(),
             cgroup,
             devices: claims.devices,
             volumes: Vec::new(),
             gaps,
             grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
+            neighbours: BTreeMap::new(),
+            annotations: annotations(pod),
+            memory: Memory::default(),
         };
-        Self { sandbox, sighting, sources, strays, privileged }
+        Self {
+            sandbox,
+            sighting,
+            sources,
+            strays,
+            privileged,
+            chooses: guaranteed && mode == Mode::Manage,
+        }
     }
 
     /// Whether it has a device that the inventory lacks.
@@ -127,6 +160,7 @@ impl Reading {
         self.sources.is_empty()
             && !self.has_strays()
             && !self.privileged
+            && !self.chooses
             && self.sighting.cpus.own().is_none()
     }
 
@@ -168,6 +202,9 @@ impl Reading {
             .into_iter()
             .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
         sighting.volumes = claims.volumes;
+        if self.chooses {
+            sighting.neighbours = node.neighbours(&self.sandbox.uid);
+        }
         // A shared container can have as many CPUs as it asked for by chance.
         if let Some(own) =
             sighting.cpus.own().filter(|own| node.shared_pool(config).as_ref() == Some(own))
@@ -197,16 +234,23 @@ fn node(device: &api::Device) -> Option<DeviceNode> {
     })
 }
 
+fn is_guaranteed(cgroup: Option<&Path>) -> bool {
+    let path = cgroup.map(Path::to_string_lossy).unwrap_or_default();
+    !path.contains("burstable") && !path.contains("besteffort")
+}
+
 /// NRI does not say whether a cpuset is exclusive. The kubelet makes one so for a container of a
 /// Guaranteed pod that asks for whole CPUs, and gives it just that many.
 fn cpus(cpu: &api::Cpu, cgroup: Option<&Path>) -> Cpus {
     let given: CpuSet = cpu.cpus.parse().unwrap_or_default();
-    let path = cgroup.map(Path::to_string_lossy).unwrap_or_default();
-    let guaranteed = !path.contains("burstable") && !path.contains("besteffort");
     let whole = cpu
         .shares
         .is_some_and(|it| it.value == MAX_SHARES.min(given.len() as u64 * SHARES_PER_CPU));
-    if guaranteed && whole && !given.is_empty() { Cpus::Own(given) } else { Cpus::shared(given) }
+    if is_guaranteed(cgroup) && whole && !given.is_empty() {
+        Cpus::Own(given)
+    } else {
+        Cpus::shared(given)
+    }
 }
 
 #[cfg(test)]
@@ -238,7 +282,11 @@ mod tests {
             (1536, "2-3", "kubepods/pod1/c", false),
             (2048, "", "kubepods/pod1/c", false),
         ] {
-            let cpu = api::Cpu { shares: Some(api::Number { value: shares }), cpus: list.into() };
+            let cpu = api::Cpu {
+                shares: Some(api::Number { value: shares }),
+                cpus: list.into(),
+                ..api::Cpu::default()
+            };
             assert_eq!(
                 cpus(&cpu, Some(Path::new(path))).own().is_some(),
                 own,

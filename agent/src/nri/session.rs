@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
@@ -12,11 +13,11 @@ use tracing::{info, warn};
 
 use super::api::{self, Event};
 use super::calls::{Answer, Calls, refusal};
-use super::reading::sandbox;
+use super::reading::Reading;
 use super::runtime::{PLUGIN_NAME, Runtime};
 use super::wire::{Incoming, Wire};
 use crate::kernel::errand::{self, Kind};
-use crate::pods::{Gate, Sandbox, Sighting};
+use crate::pods::{Gate, Listed, ListedContainer};
 use crate::text::{count, reason};
 
 /// Plugins are called in this order. A late one sees the devices and mounts that others add.
@@ -37,9 +38,6 @@ const USUAL_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_SYNCHRONISED: usize = 16384;
 /// gRPC's status code. A newer runtime then falls back to the older form of the call.
 const UNIMPLEMENTED: i32 = 12;
-
-/// Every sandbox, and each container with whether it has started.
-type Listed = (HashMap<String, Sandbox>, Vec<(Sandbox, Sighting, bool)>);
 
 pub struct Session {
     wire: Wire<UnixStream>,
@@ -167,20 +165,28 @@ impl Session {
     /// Reads the whole list. That comes before the reply, while no other call's time runs.
     async fn read_list(&mut self, deadline: Instant) -> Listed {
         let api::Synchronize { pods, containers, .. } = std::mem::take(&mut self.parts);
-        let sandboxes: HashMap<_, _> =
-            pods.iter().map(|pod| (pod.id.clone(), sandbox(pod))).collect();
+        let pods: HashMap<_, _> =
+            pods.into_iter().map(|pod| (pod.id.clone(), Arc::new(pod))).collect();
         let there = containers.into_iter().filter(|it| it.state() != api::State::Stopped);
         let there: Vec<_> =
-            there.filter_map(|it| Some((sandboxes.get(&it.pod_sandbox_id)?.clone(), it))).collect();
+            there.filter_map(|it| Some((pods.get(&it.pod_sandbox_id)?.clone(), it))).collect();
         let started: Vec<_> =
             there.iter().map(|(_, it)| it.state() != api::State::Created).collect();
         let readings = self.calls.read_all(there, deadline).await.into_iter().zip(started);
-        (sandboxes, readings.map(|(it, started)| (it.sandbox, it.sighting, started)).collect())
+        let container = |(it, started): (Reading, _)| ListedContainer {
+            sandbox: it.sandbox,
+            sighting: it.sighting,
+            started,
+        };
+        Listed {
+            sandboxes: pods.into_keys().collect(),
+            containers: readings.map(container).collect(),
+        }
     }
 
-    async fn adopt(&mut self, (sandboxes, containers): Listed) {
-        let (found, engine) = (count(containers.len(), "container"), &self.calls.engine);
-        engine.call(move |engine| engine.synchronise_pods(&sandboxes, containers)).await;
+    async fn adopt(&mut self, listed: Listed) {
+        let (found, engine) = (count(listed.containers.len(), "container"), &self.calls.engine);
+        engine.call(move |engine| engine.synchronise_pods(listed)).await;
         let Some((runtime, open_because)) = self.runtime.clone() else { return };
         info!("the gate is connected to {runtime}, which has {found}");
         open_because.iter().for_each(|cause| warn!("the gate fails open: {cause}"));
@@ -201,7 +207,7 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
-    use crate::config::Kubernetes;
+    use crate::config::{Kubernetes, Mode};
     use crate::engine::Handle;
     use crate::nri::wire::runtime;
     use crate::survey::Classes;
@@ -213,7 +219,12 @@ mod tests {
         config.fail_closed = fail_closed;
         let mut session = Session::new(
             ours,
-            Calls::new(config.into(), Classes::new(Default::default()), Handle::closed()),
+            Calls::new(
+                Mode::Guard,
+                config.into(),
+                Classes::new(Default::default()),
+                Handle::closed(),
+            ),
         );
         let runtime = async move {
             let mut replies = Vec::new();

@@ -18,9 +18,11 @@ impl Pods {
             self.record(id).into_iter().flat_map(|it| &it.containers).filter(|it| !it.promised);
         for container in started.map(|it| it.id.clone()).collect::<Vec<_>>() {
             if matches!(self.follow_cgroup(id, &container), None | Some(Tasks::None))
+                && self.undo_partition(id, &container)
                 && let Some(pod) = self.pods.get_mut(&id)
             {
                 pod.record.containers.retain(|it| it.id != container);
+                pod.unrecorded.remove(&container);
                 pod.occupancy
                     .remove(&container)
                     .into_iter()
@@ -28,10 +30,12 @@ impl Pods {
                 self.changed.insert(id);
             }
         }
-        let draining = ledger.hold(id).filter(|hold| hold.drain().is_some() && !hold.is_vacated());
+        let draining = ledger.hold(id).filter(|hold| hold.drain().is_some() && awaits_kernel(hold));
         let (Some(hold), Some(pod)) = (draining, self.pods.get(&id)) else { return };
         match idle(hold, pod) {
-            _ if pod.record.containers.is_empty() => self.inputs.push_back(Input::Vacated(id)),
+            _ if pod.record.containers.is_empty() => {
+                self.inputs.push_back(Input::Lingers(id, self.lingering(hold)))
+            }
             cpus if !cpus.is_empty() => self.inputs.push_back(Input::Yield(id, cpus)),
             _ => {}
         }
@@ -70,7 +74,7 @@ impl Pods {
     fn doubtful<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {
         let doubtful = |id: HoldId, pod: &Pod| {
             ledger.hold(id).is_some_and(|hold| {
-                !hold.is_vacated() && (hold.drain().is_some() || pod.occupancy.is_empty())
+                awaits_kernel(hold) && (hold.drain().is_some() || pod.occupancy.is_empty())
             })
         };
         self.pods.iter().filter(move |(id, pod)| doubtful(**id, pod)).map(|(id, _)| *id)
@@ -101,8 +105,13 @@ impl Pods {
     }
 }
 
+/// Whether its cgroups have yet to show its tasks gone, or its memory.
+fn awaits_kernel(hold: &Hold) -> bool {
+    !hold.is_vacated() || hold.grant().is_some_and(|grant| !grant.memory.is_empty())
+}
+
 /// The CPUs that a pod holds for no container that is, or may be, there.
-fn idle(hold: &Hold, pod: &Pod) -> CpuSet {
+pub(super) fn idle(hold: &Hold, pod: &Pod) -> CpuSet {
     let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
     pod.record.containers.iter().filter_map(|it| it.cpus.own()).fold(held, |idle, own| &idle - own)
 }

@@ -1,12 +1,11 @@
 //! What the API server says of this node's pods, and so which are unwanted.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
-use resource_manager::{Cause, HoldId, Input, Ledger, Moment, Tenure};
+use resource_manager::{Cause, HoldId, Input, Ledger, Memory, Moment, Tenure};
 
-use super::Pods;
-use crate::cluster::Notice;
+use super::{Pods, Sandbox};
 
 /// How many deleted pods are remembered, for a container that the kubelet creates too late.
 const TOMBSTONES: usize = 1024;
@@ -16,19 +15,45 @@ pub struct Listing {
     pub uid: String,
     /// It is being deleted, with this grace period.
     pub deleting: Option<Duration>,
+    /// The runtime's UID for the static pod of which this is the mirror.
+    pub mirrors: Option<String>,
+    pub spec: Spec,
+}
+
+/// What only a pod's spec tells.
+#[derive(Clone)]
+pub struct Spec {
+    /// Its containers, in the order in which they start.
+    pub members: Vec<Member>,
+    /// Its requests.
+    pub memory: Memory,
+    /// It has resources of its own, which its containers share.
+    pub pools_resources: bool,
+    pub annotations: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub name: String,
+    /// It is an init container, and no sidecar.
+    pub passing: bool,
+    /// The exclusive CPUs that it will ask for.
+    pub cpus: Option<usize>,
 }
 
 pub enum News {
     /// Every pod of the node, as of no earlier than this moment.
     Listed(Moment, Vec<Listing>),
     Seen(Listing),
-    Deleted(String),
+    Deleted(Listing),
     /// The watch is on, or why it is not.
     Watching(Result<(), String>),
 }
 
 pub(super) struct Api {
     pods: HashMap<String, Option<Duration>>,
+    /// By the UID that the runtime knows.
+    specs: HashMap<String, Spec>,
     deleted: VecDeque<String>,
     /// When the latest list was asked for.
     listed: Option<Moment>,
@@ -38,7 +63,27 @@ pub(super) struct Api {
 impl Default for Api {
     fn default() -> Self {
         let watching = Err("it has yet to answer".to_owned());
-        Self { pods: HashMap::new(), deleted: VecDeque::new(), listed: None, watching }
+        Self {
+            pods: HashMap::new(),
+            specs: HashMap::new(),
+            deleted: VecDeque::new(),
+            listed: None,
+            watching,
+        }
+    }
+}
+
+impl Api {
+    pub fn spec(&self, sandbox: &Sandbox) -> Option<&Spec> {
+        self.specs.get(&sandbox.uid)
+    }
+
+    /// Returns the UID that the runtime knows.
+    fn note(&mut self, Listing { uid, deleting, mirrors, spec }: Listing) -> String {
+        let known_as = mirrors.unwrap_or_else(|| uid.clone());
+        self.pods.insert(uid, deleting);
+        self.specs.insert(known_as.clone(), spec);
+        known_as
     }
 }
 
@@ -47,15 +92,14 @@ impl Pods {
         let uid = match news {
             News::Watching(state) => return self.api.watching = state,
             News::Listed(at, pods) => {
-                self.api.pods = pods.into_iter().map(|pod| (pod.uid, pod.deleting)).collect();
+                (self.api.pods, self.api.specs) = Default::default();
+                pods.into_iter().for_each(|pod| drop(self.api.note(pod)));
                 self.api.listed = Some(at);
                 None
             }
-            News::Seen(Listing { uid, deleting }) => {
-                self.api.pods.insert(uid.clone(), deleting);
-                Some(uid)
-            }
-            News::Deleted(uid) => {
+            News::Seen(pod) => Some(self.api.note(pod)),
+            News::Deleted(Listing { uid, mirrors, .. }) => {
+                self.api.specs.remove(mirrors.as_ref().unwrap_or(&uid));
                 self.api.pods.remove(&uid);
                 self.api.deleted.truncate(TOMBSTONES - 1);
                 self.api.deleted.push_front(uid.clone());
@@ -66,11 +110,14 @@ impl Pods {
             .pods
             .iter()
             .filter(|(_, pod)| uid.as_ref().is_none_or(|it| *it == pod.record.sandbox.uid));
-        concerned
-            .map(|(id, _)| *id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.tell_fate(ledger, id));
+        for id in concerned.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.tell_fate(ledger, id);
+            if let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_tenant()) {
+                self.reweigh(hold);
+                self.drop_ended(hold);
+                self.unthrottle(hold);
+            }
+        }
         // Every deletion in a list comes before any pod that it lets share.
         self.inputs.make_contiguous().sort_by_key(|input| matches!(input, Input::Confirm(_)));
     }
@@ -102,7 +149,7 @@ impl Pods {
             ledger.hold(id).is_some_and(|it| it.request.tenure == Tenure::Assigned && !it.forgotten)
         };
         if self.api.listed.is_some() && self.pods.keys().copied().any(unknown) {
-            self.outbox.send(Notice::ListAgain);
+            self.outbox.list_again();
         }
     }
 }

@@ -3,20 +3,22 @@
 //! That takes two steps, [`Pods::ask`] and [`Pods::answer`], with the ledger's in between.
 
 use resource_manager::{
-    CpuRequest, CpuSet, Grant, HoldId, Input, Ledger, Name, Obstacle, Request, Standing, Tenure,
-    UserId,
+    Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, Tenure, UserId,
 };
 use tokio::sync::watch;
 
-use super::{Container, Cpus, Gap, Moves, Pod, PodRecord, Pods, Sandbox, Sighting};
-use crate::cluster::Notice;
+use super::plan::seat_of;
+use super::waits::Refusal;
+use super::{Container, Cpus, Gap, Moves, Pin, Pod, PodRecord, Pods, Sandbox, Sighting};
+use crate::cluster::Reason;
+use crate::config::Mode;
 use crate::kernel::cgroups::Cgroup;
 use crate::{kernel, words};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
     Create,
-    /// The kubelet has new CPUs for it.
+    /// The kubelet has new CPUs for it, or a new size.
     Update,
     /// It is there already, and was not asked about.
     Adopt,
@@ -24,8 +26,8 @@ pub enum Occasion {
 
 pub enum Verdict {
     Admit {
-        /// To replace those that it asked for.
-        cpus: Option<CpuSet>,
+        /// To replace what it asked for.
+        pin: Option<Pin>,
         moves: Moves,
     },
     Refuse(String),
@@ -33,153 +35,253 @@ pub enum Verdict {
     Checking(watch::Receiver<()>),
 }
 
-/// A pod's time between a refusal and the retry that is let through.
-#[derive(Default)]
-pub(super) struct Wait {
-    /// What it was last told.
-    pub reason: String,
-    /// The ledger will not tell when this ends, so it is left to the kubelet's own retries.
-    for_lodger: bool,
-    /// It has been counted as an overlap that was stopped.
-    counted: bool,
+/// What [`Pods::ask`] leaves for [`Pods::answer`].
+pub struct Asked {
+    id: HoldId,
+    occasion: Occasion,
+    /// It may be refused.
+    gated: bool,
+    /// Its CPUs are the agent's to choose.
+    managed: bool,
+    /// The exclusive CPUs that it wanted until now.
+    wanted: Option<usize>,
+    bad_policy: Option<String>,
 }
 
 impl Pods {
-    /// Tells the ledger what the container claims. Returns its pod's hold, and whether it may be refused.
+    /// Tells the ledger what the container claims.
     pub fn ask(
         &mut self,
         ledger: &Ledger,
         occasion: Occasion,
         sandbox: &Sandbox,
         sighting: &mut Sighting,
-    ) -> (HoldId, bool) {
-        // A pod that has finished must not pass for one that shares the device.
-        if occasion == Occasion::Create && !sighting.devices.is_empty() {
+    ) -> Asked {
+        // A pod that has finished must not pass for one that shares a device, or that has memory.
+        if occasion == Occasion::Create {
             self.sweep(ledger);
         }
         let id = self.hold_for(ledger, sandbox);
-        let known =
-            self.record(id).and_then(|it| it.containers.iter().find(|it| it.id == sighting.id));
-        // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
-        let deleted = ledger.hold(id).is_some_and(|hold| hold.drain().is_some());
-        if let Some(own) = known
-            .and_then(|it| it.cpus.own())
-            .filter(|own| deleted && *own == sighting.cpus.recorded())
-        {
-            sighting.cpus = Cpus::Own(own.clone());
+        let hold = ledger.hold(id);
+        let managed = self.mode == Mode::Manage
+            && (occasion == Occasion::Adopt || sighting.cpus.recorded().is_empty());
+        if self.mode == Mode::Manage && occasion == Occasion::Create {
+            self.outranked = !managed;
         }
-        // Nobody asked for these to be guarded, and the agent's own pod is one.
-        if self.config.exempts(&sandbox.label()) {
-            sighting.gaps.retain(|gap| *gap == Gap::Unread);
-        }
-        if occasion == Occasion::Update && known.is_some() {
-            (sighting.devices, sighting.volumes, sighting.gaps) = Default::default();
-        }
-        if occasion != Occasion::Adopt {
+        self.complete(ledger, id, occasion, managed, sandbox, sighting);
+        if occasion != Occasion::Adopt && !managed {
             self.reassigned(ledger, id, sighting.cpus.recorded());
         }
 
-        let (claims, gated) = (sighting.claims(), self.gates(ledger, occasion, sandbox, sighting));
+        let (claims, gated) =
+            (sighting.claims(), self.gates(ledger, occasion, managed, sandbox, sighting));
         if let Some(pod) = self.pods.get_mut(&id).filter(|_| gated) {
             pod.asks.insert(sighting.name.clone(), claims);
             let mut all = Grant::default();
             pod.asks.values().for_each(|ask| all.add(ask));
             self.inputs.extend(request(sandbox, sighting, all).map(|it| Input::Assign(id, it)));
-        } else {
-            // First, or the hold of a deleted pod would end before it had the container.
-            self.enrol(id, occasion, sighting);
-            if ledger
-                .hold(id)
-                .is_none_or(|hold| hold.grant().is_none_or(|it| !claims.without(it).is_empty()))
-            {
-                self.inputs
-                    .extend(request(sandbox, sighting, claims).map(|it| Input::Occupy(id, it)));
-            }
+        } else if hold.is_none_or(|hold| !has_all(hold, &claims)) {
+            self.inputs.extend(request(sandbox, sighting, claims).map(|it| Input::Occupy(id, it)));
+        }
+        let mut bad_policy = None;
+        if managed {
+            bad_policy = self.ask_for_cpus(ledger, id, occasion, gated, sandbox, sighting).err();
+        } else if let Some(hold) = hold {
+            let manages = self.mode == Mode::Manage;
+            self.amend(hold, |part| {
+                part.count *= usize::from(manages && part.name != sighting.name)
+            });
+        }
+        if !gated {
+            // Before its fate, or the hold of a deleted pod would end before it had the container.
+            self.enrol(id, occasion, managed, sighting);
         }
         self.tell_fate(ledger, id);
-        (id, gated)
+        let parts = hold.into_iter().flat_map(|hold| &hold.request.parts);
+        let wanted = parts.filter(|it| it.name == sighting.name).map(|it| it.count).next();
+        Asked { id, occasion, gated, managed, wanted, bad_policy }
+    }
+
+    /// Adds to a sighting what the runtime does not show, and takes away what is no news.
+    fn complete(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        occasion: Occasion,
+        managed: bool,
+        sandbox: &Sandbox,
+        sighting: &mut Sighting,
+    ) {
+        let known = self.container(id, &sighting.id);
+        let is_update = occasion == Occasion::Update && known.is_some();
+        // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
+        if let Some(own) = known.and_then(|it| it.cpus.own())
+            && ledger.hold(id).is_some_and(|hold| hold.drain().is_some())
+            && own == sighting.cpus.recorded()
+        {
+            sighting.cpus = Cpus::Own(own.clone());
+        }
+        sighting.wants = self.wanted(sandbox, sighting).filter(|_| managed);
+        if managed {
+            sighting.cpus = self.current_cpus(ledger, id, occasion, sighting);
+        }
+        // Nobody asked for these to be guarded, and the agent's own pod is one.
+        if self.config.exempts(&sandbox.label()) {
+            sighting.gaps.retain(|gap| *gap == Gap::Unread);
+        }
+        if is_update {
+            (sighting.devices, sighting.volumes, sighting.ports, sighting.gaps) =
+                Default::default();
+        } else {
+            sighting.memory = self.memory_with(ledger, id, sighting);
+        }
+    }
+
+    /// A wrong annotation holds back only a container whose CPUs are yet to be chosen.
+    fn ask_for_cpus(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        occasion: Occasion,
+        gated: bool,
+        sandbox: &Sandbox,
+        sighting: &Sighting,
+    ) -> Result<(), String> {
+        let seated = ledger.hold(id).is_some_and(|hold| seat_of(hold, &sighting.name).is_some());
+        let policy = match self.policy(sandbox, sighting) {
+            Ok(policy) => policy,
+            Err(wrong) if gated && sighting.wants.is_some() && !seated => return Err(wrong),
+            Err(wrong) => {
+                self.warn(id, Reason::BadAnnotation, wrong);
+                match ledger.hold(id).filter(|hold| !hold.request.parts.is_empty()) {
+                    Some(hold) => hold.request.policy,
+                    None if sighting.wants.is_none() => return Ok(()),
+                    None => self.site.policy,
+                }
+            }
+        };
+        self.plan(ledger, id, occasion, policy, sighting);
+        Ok(())
     }
 
     /// With `patient`, the caller can wait for a survey.
     pub fn answer(
         &mut self,
         ledger: &Ledger,
-        (id, gated): (HoldId, bool),
-        occasion: Occasion,
+        asked: Asked,
         sandbox: &Sandbox,
-        sighting: &Sighting,
+        sighting: &mut Sighting,
         patient: bool,
     ) -> Verdict {
-        let claims = sighting.claims();
+        let Asked { id, occasion, gated, managed, .. } = asked;
         if gated {
-            let hold = ledger.hold(id).filter(|hold| !hold.is_vacated());
-            let has_all =
-                hold.and_then(|it| it.grant()).is_some_and(|it| claims.without(it).is_empty());
-            if !has_all && hold.is_none_or(|hold| hold.drain().is_some()) {
-                return Verdict::Refuse(
-                    "this pod is on its way out, so it is given nothing more".to_owned(),
-                );
+            if let Err(verdict) = self.clear(ledger, asked, sighting, patient) {
+                return verdict;
             }
-            let obstacles = ledger.obstacles(id);
-            if sighting.gaps.contains(&Gap::Unread) {
-                return self.refuse(
-                    id,
-                    "the node's files did not answer in time".to_owned(),
-                    false,
-                    true,
-                );
+            self.enrol(id, occasion, managed, sighting);
+        } else if managed && occasion == Occasion::Update {
+            if let Some(reason) = self.unresized(ledger, &asked, sighting) {
+                return Verdict::Refuse(reason);
             }
-            if !has_all && obstacles == [Obstacle::Checking] {
-                return match patient {
-                    true => Verdict::Checking(self.steps.subscribe()),
-                    false => {
-                        self.refuse(id, "its devices are being checked".to_owned(), false, false)
-                    }
-                };
-            }
-            if !has_all {
-                return self.refuse(
-                    id,
-                    words::sentence(ledger, obstacles),
-                    obstacles.iter().any(is_overlap),
-                    false,
-                );
-            }
-            if let Some((_, reason)) =
-                self.lodgers(ledger, &claims.cpus).into_iter().find(|it| it.0 != id)
-            {
-                return self.refuse(id, reason, true, true);
-            }
-            self.enrol(id, occasion, sighting);
         } else {
             // The kubelet moves a live pod itself, within seconds.
             let deleted =
                 |lodger: &(HoldId, _)| ledger.hold(lodger.0).is_some_and(|it| it.drain().is_some());
-            let lodger = self.lodgers(ledger, &claims.cpus).into_iter().find(deleted);
+            let lodger = self.lodgers(ledger, &sighting.claims().cpus).into_iter().find(deleted);
             if let Some((by, reason)) = lodger.filter(|_| occasion == Occasion::Create) {
                 tracing::warn!("{} overlaps: {reason}", sandbox.label());
                 self.tally.overlap(id, [by]);
             }
         }
-        let cpus = self.place(ledger, id, &sighting.id);
-        Verdict::Admit { cpus, moves: self.take_moves(ledger, &sighting.id) }
+        let own = self.own_pin(ledger, id, occasion, sighting).filter(|_| managed);
+        let pin = own.or_else(|| self.place(ledger, id, &sighting.id));
+        Verdict::Admit { pin, moves: self.take_moves(ledger, &sighting.id) }
+    }
+
+    /// Whether the pod has all that the container claims, with nobody else on it. Gives the container its CPUs.
+    fn clear(
+        &mut self,
+        ledger: &Ledger,
+        Asked { id, bad_policy, .. }: Asked,
+        sighting: &mut Sighting,
+        patient: bool,
+    ) -> Result<(), Verdict> {
+        let hold = ledger.hold(id).filter(|hold| !hold.is_vacated());
+        let seat = hold
+            .and_then(|it| seat_of(it, &sighting.name))
+            .filter(|it| Some(it.len()) == sighting.wants);
+        if let Some(seat) = seat {
+            sighting.cpus = Cpus::Own(seat.clone());
+        }
+        let claims = sighting.claims();
+        let has_all = hold.is_some_and(|it| has_all(it, &claims))
+            && seat.is_some() == sighting.wants.is_some();
+        if !has_all && hold.is_none_or(|hold| hold.drain().is_some()) {
+            return Err(Verdict::Refuse(
+                "this pod is on its way out, so it is given nothing more".to_owned(),
+            ));
+        }
+        let refusal = match (bad_policy, ledger.obstacles(id)) {
+            (Some(wrong), _) => Refusal::BadPolicy(wrong),
+            _ if sighting.gaps.contains(&Gap::Unread) => Refusal::Unread,
+            (_, [Obstacle::Checking]) if !has_all && patient => {
+                return Err(Verdict::Checking(self.steps.subscribe()));
+            }
+            (_, obstacles) if !has_all => Refusal::Obstacles(obstacles),
+            _ => match self.lodgers(ledger, &claims.cpus).into_iter().find(|it| it.0 != id) {
+                Some((_, reason)) => Refusal::Lodger(reason),
+                None => return Ok(()),
+            },
+        };
+        Err(self.refuse(ledger, id, refusal))
+    }
+
+    /// Why a container could not be given its new number of CPUs. It then keeps no place in the queue,
+    /// because nothing would tell if the resize were called off. The kubelet asks again.
+    fn unresized(&mut self, ledger: &Ledger, asked: &Asked, sighting: &Sighting) -> Option<String> {
+        let (hold, own) = (ledger.hold(asked.id)?, self.own_cpus(asked.id, &sighting.id));
+        let count =
+            sighting.wants.filter(|count| asked.wanted != Some(*count) && own.len() != *count)?;
+        let cause =
+            Some(words::sentence(ledger, ledger.obstacles(hold.id))).filter(|it| !it.is_empty());
+        let cause = cause.unwrap_or("it could not be moved".to_owned());
+        let reason = format!(
+            "{} cannot have {} yet: {cause}",
+            sighting.name,
+            crate::text::count(count, "CPU")
+        );
+        self.amend(hold, |part| {
+            if part.name == sighting.name {
+                (part.count, part.cpus) = (asked.wanted.unwrap_or(0), own.clone());
+            }
+        });
+        self.warn(hold.id, Reason::ResizeWaiting, reason.clone());
+        Some(reason)
     }
 
     fn gates(
         &self,
         ledger: &Ledger,
         occasion: Occasion,
+        managed: bool,
         sandbox: &Sandbox,
         sighting: &Sighting,
     ) -> bool {
         let claims = sighting.claims();
         let could_wait = match occasion {
-            Occasion::Create => !claims.is_empty() || sighting.gaps.contains(&Gap::Unread),
+            Occasion::Create => {
+                !claims.is_empty()
+                    || sighting.wants.is_some()
+                    || sighting.gaps.contains(&Gap::Unread)
+            }
             // A kubelet that has lost its state can swap two live pods' CPUs, and each would wait for the other.
-            Occasion::Update => ledger.holds().into_iter().any(|hold| {
-                !hold.is_live_tenant()
-                    && hold.grant().is_some_and(|it| it.cpus.intersects(&claims.cpus))
-            }),
+            Occasion::Update => {
+                !managed
+                    && ledger.holds().into_iter().any(|hold| {
+                        !hold.is_live_tenant()
+                            && hold.grant().is_some_and(|it| it.cpus.intersects(&claims.cpus))
+                    })
+            }
             Occasion::Adopt => false,
         };
         could_wait && self.guards() && !self.config.exempts(&sandbox.label())
@@ -205,7 +307,7 @@ impl Pods {
     }
 
     /// Records a container that is let through.
-    fn enrol(&mut self, id: HoldId, occasion: Occasion, sighting: &Sighting) {
+    fn enrol(&mut self, id: HoldId, occasion: Occasion, managed: bool, sighting: &Sighting) {
         let Some(pod) = self.pods.get_mut(&id) else { return };
         self.changed.insert(id);
         pod.asks.remove(&sighting.name);
@@ -217,6 +319,7 @@ impl Pods {
                 // The runtime shows what the agent made of a request, and that is no new request.
                 Cpus::Shared { requested, recorded, trimmed }
                     if occasion == Occasion::Adopt
+                        && !managed
                         && (listed == recorded
                             || (*trimmed
                                 && sighting.cpus.own().is_none()
@@ -232,67 +335,29 @@ impl Pods {
         containers.retain(|it| {
             !(occasion == Occasion::Create && it.promised && it.name == sighting.name)
         });
-        let Sighting { id, name, cgroup, cpus, gaps, .. } = sighting.clone();
-        containers.push(Container { id, name, cgroup, cpus, promised: true });
+        let Sighting { id, name, cgroup, cpus, gaps, weight, .. } = sighting.clone();
+        containers.push(Container {
+            id,
+            name,
+            cgroup,
+            cpus,
+            promised: true,
+            weight,
+            partitioned: false,
+        });
         gaps.into_iter().for_each(|gap| self.tally.unguarded(gap));
-    }
-
-    fn refuse(
-        &mut self,
-        id: HoldId,
-        reason: String,
-        is_overlap: bool,
-        for_lodger: bool,
-    ) -> Verdict {
-        if let Some(pod) = self.pods.get_mut(&id) {
-            let wait = pod.wait.get_or_insert_default();
-            self.tally.stopped += u64::from(is_overlap && !wait.counted);
-            if wait.reason != reason {
-                self.outbox.send(Notice::Waits(pod.record.sandbox.clone(), reason.clone()));
-            }
-            *wait =
-                Wait { reason: reason.clone(), for_lodger, counted: wait.counted || is_overlap };
-        }
-        Verdict::Refuse(reason)
-    }
-
-    /// Frees what waiters were assigned and nobody is on, and has the kubelet retry those that can start.
-    pub(super) fn follow_waits(&mut self, ledger: &Ledger) {
-        let waiting: Vec<_> =
-            self.pods.iter().filter(|(_, pod)| pod.wait.is_some()).map(|it| *it.0).collect();
-        for hold in waiting.into_iter().filter_map(|id| ledger.hold(id)) {
-            self.give_up_idle(ledger, hold.id, &hold.outstanding().cpus);
-            let Some(pod) = self.pods.get_mut(&hold.id) else { continue };
-            let clear = hold.is_live_tenant() && ledger.obstacles(hold.id).is_empty();
-            if pod.wait.take_if(|wait| clear && !wait.for_lodger).is_some() {
-                self.outbox.send(Notice::MayStart(pod.record.sandbox.clone()));
-            }
-        }
     }
 }
 
-/// Whether a container that went ahead in spite of this would be on something that is in use.
-fn is_overlap(obstacle: &Obstacle) -> bool {
-    match obstacle {
-        Obstacle::Hold { standing, .. } => *standing != Standing::Unconfirmed,
-        Obstacle::Device(_, finding) => matches!(finding, resource_manager::Finding::Used(_)),
-        _ => false,
-    }
+fn has_all(hold: &Hold, claims: &Grant) -> bool {
+    hold.grant().is_some_and(|grant| claims.without(grant).is_empty())
 }
 
 fn request(sandbox: &Sandbox, sighting: &Sighting, claims: Grant) -> Option<Request> {
     let label: String = crate::text::printable(sandbox.label()).chars().take(128).collect();
-    let mut request = Request {
-        name: Name::try_from(sandbox.label()).or_else(|_| Name::try_from(label)).ok()?,
-        user: UserId(0),
-        cpus: CpuRequest::Shared,
-        devices: Vec::new(),
-        volumes: Vec::new(),
-        grace: sighting.grace,
-        patience: None,
-        max_runtime: None,
-        tenure: Tenure::Assigned,
-    };
+    let name = Name::try_from(sandbox.label()).or_else(|_| Name::try_from(label)).ok()?;
+    let mut request =
+        Request { tenure: Tenure::Assigned, ..Request::new(name, UserId(0), sighting.grace) };
     request.set_exact(claims);
     Some(request)
 }

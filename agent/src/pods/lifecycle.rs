@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Phase};
 
-use super::{Gap, Pod, PodRecord, Pods, Sandbox, Sighting};
+use super::{Gap, Listed, Pod, PodRecord, Pods, Sandbox};
 use crate::kernel::cgroups::Tasks;
 use crate::kernel::is_gone;
 
@@ -16,7 +16,9 @@ impl Pods {
             record.containers.iter().filter(|it| !it.promised).map(|it| it.id.clone()).collect();
         let mut pod = Pod::new(record);
         // The kubelet may be between two of its slow retries.
-        let waited = !hold.outstanding().is_empty() || matches!(hold.phase, Phase::Reserved(_));
+        let waited = !hold.outstanding().is_empty()
+            || hold.wants_seats()
+            || matches!(hold.phase, Phase::Reserved(_));
         pod.wait =
             (waited && pod.record.containers.iter().all(|it| !it.promised)).then(Default::default);
         self.pods.insert(hold.id, pod);
@@ -85,8 +87,7 @@ impl Pods {
 
     /// Watches a container's cgroup, if it has one, and says what is in it. Doubt means tasks.
     pub(super) fn follow_cgroup(&mut self, id: HoldId, container: &str) -> Option<Tasks> {
-        let cgroup =
-            self.cgroup(self.record(id)?.containers.iter().find(|it| it.id == container)?)?;
+        let cgroup = self.cgroup(self.container(id, container)?)?;
         let pod = self.pods.get_mut(&id)?;
         if !pod.occupancy.contains_key(container) {
             let occupancy = match cgroup.occupancy() {
@@ -103,12 +104,11 @@ impl Pods {
     pub fn forget_unlisted(
         &mut self,
         ledger: &Ledger,
-        sandboxes: &HashMap<String, Sandbox>,
-        listed: &[(Sandbox, Sighting, bool)],
+        Listed { sandboxes, containers: listed }: &Listed,
     ) {
-        let containers: BTreeSet<_> = listed.iter().map(|(_, sighting, _)| &sighting.id).collect();
+        let containers: BTreeSet<_> = listed.iter().map(|it| &it.sighting.id).collect();
         let active: HashMap<_, _> =
-            listed.iter().map(|(sandbox, ..)| (&sandbox.uid, &sandbox.id)).collect();
+            listed.iter().map(|it| (&it.sandbox.uid, &it.sandbox.id)).collect();
         for (id, record) in
             self.pods.iter().map(|(id, pod)| (*id, pod.record.clone())).collect::<Vec<_>>()
         {
@@ -119,7 +119,7 @@ impl Pods {
             // A sandbox that has stopped is listed too.
             let replaced = active.get(&sandbox.uid).is_some_and(|it| **it != sandbox.id)
                 && !ours.iter().any(|it| containers.contains(&it.id));
-            match sandboxes.contains_key(&sandbox.id) && !replaced {
+            match sandboxes.contains(&sandbox.id) && !replaced {
                 true => self.look(ledger, id),
                 false => self.end(ledger, id),
             }

@@ -1,4 +1,5 @@
-//! The Kubernetes adapter: pods whose resources the kubelet assigns, each with one hold.
+//! The Kubernetes adapter: pods whose resources the kubelet assigns, each with one hold. In `manage`
+//! mode the ledger chooses their exclusive CPUs.
 //!
 //! Intent comes from the runtime, through `nri`, and from the API server, through `cluster`.
 //! Evidence is each container's cgroup. The adapter signals nothing: that is the kubelet's job.
@@ -6,6 +7,9 @@
 //! | File | Job |
 //! | --- | --- |
 //! | `gate.rs` | Whether a container may be created |
+//! | `waits.rs` | What a pod is told while it waits |
+//! | `plan.rs`, `exclusive.rs` | In `manage` mode: which CPUs a pod asks for, and keeping it on them |
+//! | `load.rs` | How much memory a pod counts for |
 //! | `lifecycle.rs` | The runtime's other news |
 //! | `fate.rs` | The API server's news: which pods are unwanted |
 //! | `drain.rs` | The kernel's word that a container is gone |
@@ -13,33 +17,47 @@
 //! | `report.rs` | What is told to the cluster, to `status` and to surveys |
 
 mod drain;
+mod exclusive;
 mod fate;
 mod gate;
 mod lifecycle;
+mod load;
+mod plan;
 mod record;
 mod report;
 mod shared;
+mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
-use resource_manager::{CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle};
+use resource_manager::{CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle, Policy};
 use tokio::sync::watch;
 
-pub use self::fate::{Listing, News};
+pub use self::fate::{Listing, Member, News, Spec};
 pub use self::gate::{Occasion, Verdict};
-pub use self::record::{Container, Cpus, Gap, PodRecord, Sandbox, Sighting};
-pub use self::shared::Moves;
+pub use self::record::{
+    ANNOTATION_PREFIX, Container, Cpus, Gap, Listed, ListedContainer, PodRecord, Sandbox, Sighting,
+};
+pub use self::shared::{Moves, Pin};
 use crate::cluster::Outbox;
-use crate::config::{Kubernetes, Mode};
+use crate::config::{Kubernetes, MemoryPool, Mode};
 use crate::kernel::cgroups::{Cgroup, Occupancy};
 use crate::kernel::hierarchy::Hierarchy;
+use crate::kernel::partition::Partitions;
 use crate::kernel::task_watch::TaskWatch;
 
 /// How it stands with the connection to the runtime.
 pub enum Gate {
     Down(String),
     Up { runtime: String, fails_closed: bool, open_because: Option<String> },
+}
+
+/// What the config and the kernel allow of pods.
+pub struct Site {
+    pub policy: Policy,
+    pub partitions: Partitions,
+    pub memory_pool: MemoryPool,
 }
 
 struct Pod {
@@ -49,13 +67,18 @@ struct Pod {
     /// What each refused container last asked for, by its name: every try has a new id.
     asks: BTreeMap<String, Grant>,
     /// There from a refusal until the kubelet has been told to try again.
-    wait: Option<gate::Wait>,
+    wait: Option<waits::Wait>,
+    /// What it has been warned of, latest first.
+    warned: VecDeque<String>,
+    /// Its containers that have been given CPUs of which the runtime knows nothing yet.
+    unrecorded: BTreeSet<String>,
 }
 
 pub struct Pods {
     mode: Mode,
     node_name: String,
     config: Arc<Kubernetes>,
+    site: Site,
     hierarchy: Hierarchy,
     watch: TaskWatch,
     outbox: Outbox,
@@ -71,6 +94,10 @@ pub struct Pods {
     /// Marks each step of the engine, for a call that waits for a survey.
     steps: watch::Sender<()>,
     tally: report::Tally,
+    /// In `manage` mode, the last container came with a cpuset that somebody else had chosen.
+    outranked: bool,
+    /// Why each resource that is not offered to the kubelet is not.
+    unoffered: BTreeMap<String, String>,
 }
 
 impl Pods {
@@ -78,6 +105,7 @@ impl Pods {
         mode: Mode,
         node_name: String,
         config: Arc<Kubernetes>,
+        site: Site,
         hierarchy: Hierarchy,
         watch: TaskWatch,
         outbox: Outbox,
@@ -86,6 +114,7 @@ impl Pods {
             mode,
             node_name,
             config,
+            site,
             hierarchy,
             watch,
             outbox,
@@ -98,6 +127,8 @@ impl Pods {
             sweep: None,
             steps: watch::Sender::new(()),
             tally: report::Tally::default(),
+            outranked: false,
+            unoffered: BTreeMap::new(),
         }
     }
 
@@ -146,13 +177,16 @@ impl Pods {
     pub fn follow(&mut self, ledger: &Ledger) {
         self.follow_waits(ledger);
         self.seat_shared(ledger);
+        if self.mode == Mode::Manage {
+            self.follow_parts(ledger);
+        }
         self.plan_sweep(ledger);
         self.report(ledger);
         self.steps.send_replace(());
     }
 
     fn guards(&self) -> bool {
-        self.mode == Mode::Guard
+        self.mode != Mode::Observe
     }
 
     fn cgroup(&self, container: &Container) -> Option<Cgroup> {
@@ -165,6 +199,10 @@ impl Pods {
         self.pods.iter().find(|(_, pod)| has(pod)).map(|(id, _)| *id)
     }
 
+    fn container(&self, id: HoldId, container: &str) -> Option<&Container> {
+        self.record(id)?.containers.iter().find(|it| it.id == container)
+    }
+
     /// A container whose record is about to change.
     fn container_mut(&mut self, id: HoldId, container: &str) -> Option<&mut Container> {
         self.changed.insert(id);
@@ -174,6 +212,13 @@ impl Pods {
 
 impl Pod {
     fn new(record: PodRecord) -> Self {
-        Self { record, occupancy: HashMap::new(), asks: BTreeMap::new(), wait: None }
+        Self {
+            record,
+            occupancy: HashMap::new(),
+            asks: BTreeMap::new(),
+            wait: None,
+            warned: VecDeque::new(),
+            unrecorded: BTreeSet::new(),
+        }
     }
 }

@@ -1,11 +1,14 @@
 //! A pod and its containers, as the runtime shows them and as they are stored.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use resource_manager::{CpuSet, Device, Grant, Volume};
+use resource_manager::{CpuSet, Device, Grant, Memory, NumaSet, Port, Volume};
 use serde::{Deserialize, Serialize};
+
+/// What the agent's annotations start with.
+pub const ANNOTATION_PREFIX: &str = "holdover/";
 
 /// One incarnation of a pod. A static pod that is put back has the same UID and cgroup, but not this `id`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +46,12 @@ pub struct Container {
     pub cpus: Cpus,
     /// It was admitted and no task of it has been seen. Only the runtime can say that none will come.
     pub promised: bool,
+    /// Its memory, as far as the runtime shows that.
+    #[serde(default, skip_serializing_if = "Memory::is_empty")]
+    pub weight: Memory,
+    /// It may have been made a partition, which has to be undone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partitioned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,12 +96,47 @@ pub struct Sighting {
     pub volumes: Vec<Volume>,
     pub gaps: BTreeSet<Gap>,
     pub grace: Duration,
+    pub weight: Memory,
+    /// What its pod counts for with it. The gate works that out.
+    pub memory: Memory,
+    pub ports: Vec<Port>,
+    /// The whole CPUs that it asks for, in a Guaranteed pod.
+    pub wants: Option<usize>,
+    /// The NUMA nodes that its memory is kept to, if any.
+    pub mems: NumaSet,
+    /// The NUMA nodes of the devices of each of its pod's containers.
+    pub neighbours: BTreeMap<String, NumaSet>,
+    /// Its pod's, as they were when the sandbox was made.
+    pub annotations: BTreeMap<String, String>,
+}
+
+/// The runtime's list.
+pub struct Listed {
+    /// By id. One that has stopped is listed too.
+    pub sandboxes: BTreeSet<String>,
+    pub containers: Vec<ListedContainer>,
+}
+
+pub struct ListedContainer {
+    pub sandbox: Sandbox,
+    pub sighting: Sighting,
+    pub started: bool,
 }
 
 impl Sighting {
+    /// The most that a container's CPU shares can say.
+    pub const MOST_CPUS: usize = 256;
+
     pub fn claims(&self) -> Grant {
         let cpus = self.cpus.own().cloned().unwrap_or_default();
-        Grant { cpus, devices: self.devices.clone(), volumes: self.volumes.clone() }
+        let Self { devices, volumes, memory, ports, .. } = self;
+        Grant {
+            cpus,
+            devices: devices.clone(),
+            volumes: volumes.clone(),
+            memory: memory.clone(),
+            ports: ports.clone(),
+        }
     }
 }
 

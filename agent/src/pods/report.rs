@@ -103,7 +103,18 @@ impl Pods {
         });
         let failed = self.outbox.failures();
         let failed = (!failed.is_empty()).then(|| list(failed));
-        [gate, api, failed].into_iter().flatten().collect()
+        let outranked = self.outranked.then(|| {
+            "containers come with their CPUs chosen, so they are only guarded: set the kubelet's cpuManagerPolicy to none, and let no other NRI plugin set cpusets".to_owned()
+        });
+        let unoffered =
+            self.unoffered.iter().map(|(name, cause)| format!("{name} is not offered: {cause}"));
+        [gate, api, failed, outranked].into_iter().flatten().chain(unoffered).collect()
+    }
+
+    /// The device plugin says why a resource is not offered to the kubelet, or that it is.
+    pub fn note_plugin(&mut self, resource: String, fault: Option<String>) {
+        self.unoffered.remove(&resource);
+        self.unoffered.extend(fault.map(|fault| (resource, fault)));
     }
 
     /// Adds what a survey needs to know of the pods.

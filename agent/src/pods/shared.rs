@@ -3,15 +3,31 @@
 //! The cgroup is written and read back here, because the runtime does not say when an update fails.
 //! The runtime's record is put right in a reply, so that it does not undo the move.
 
-use resource_manager::{CpuSet, HoldId, Ledger};
+use resource_manager::{CpuSet, HoldId, Ledger, NumaSet};
 use tracing::warn;
 
 use super::{Container, Cpus, Pods};
+use crate::config::Mode;
 use crate::kernel::is_gone;
 use crate::words;
 
-/// Containers, by id, with the CPUs that the runtime is to record for each.
-pub type Moves = Vec<(String, CpuSet)>;
+/// What the runtime is to record for a container.
+pub struct Pin {
+    pub cpus: CpuSet,
+    /// Left as they are, if empty.
+    pub mems: NumaSet,
+    /// It has the CPUs to itself, and so no CFS quota.
+    pub exclusive: bool,
+}
+
+impl Pin {
+    fn shared(cpus: CpuSet) -> Self {
+        Self { cpus, mems: NumaSet::new(), exclusive: false }
+    }
+}
+
+/// Containers, by id.
+pub type Moves = Vec<(String, Pin)>;
 
 /// Where a shared container belongs, if not where the kubelet put it. Never nowhere.
 fn trimmed(ledger: &Ledger, requested: &CpuSet, held: &CpuSet) -> Option<CpuSet> {
@@ -31,8 +47,12 @@ impl Pods {
 
     /// Moves every shared container, if the held CPUs have changed.
     pub fn seat_shared(&mut self, ledger: &Ledger) {
-        // An observer moves nobody off anything, but gives back what a guard before it took.
-        let held = if self.guards() { ledger.held_cpus() } else { CpuSet::default() };
+        let held = match self.mode {
+            // It moves nobody off anything, but gives back what a guard before it took.
+            Mode::Observe => CpuSet::default(),
+            Mode::Guard => ledger.held_cpus(),
+            Mode::Manage => ledger.node().topology.online() - &ledger.shared_cpus(),
+        };
         if self.held.as_ref() != Some(&held) {
             self.held = Some(held);
             let all: Vec<_> = self.containers().map(|(id, it)| (id, it.id.clone())).collect();
@@ -40,15 +60,23 @@ impl Pods {
         }
     }
 
+    /// Call when CPUs have come or gone.
+    pub fn cpus_changed(&mut self) {
+        self.held = None;
+    }
+
     /// The runtime has written a container's cgroup, perhaps with CPUs that have been taken since.
     pub fn updated(&mut self, ledger: &Ledger, container: &str) {
-        self.owner(container).into_iter().for_each(|id| self.seat(ledger, id, container));
+        let Some(id) = self.owner(container) else { return };
+        self.seat(ledger, id, container);
+        if let Some(hold) = ledger.hold(id).filter(|_| self.mode == Mode::Manage) {
+            self.pin(ledger, hold, container);
+        }
     }
 
     /// Leaves alone a container that is in nobody's way and has lost nothing.
     fn seat(&mut self, ledger: &Ledger, id: HoldId, container: &str) {
-        let found =
-            self.record(id).and_then(|it| it.containers.iter().find(|it| it.id == container));
+        let found = self.container(id, container);
         let Some(
             found @ Container { cpus: Cpus::Shared { requested, trimmed: was_trimmed, .. }, .. },
         ) = found
@@ -110,7 +138,7 @@ impl Pods {
     }
 
     /// The CPUs to give a container that is being created or updated, if not those that it asks for.
-    pub(super) fn place(&mut self, ledger: &Ledger, id: HoldId, container: &str) -> Option<CpuSet> {
+    pub(super) fn place(&mut self, ledger: &Ledger, id: HoldId, container: &str) -> Option<Pin> {
         let held = self.held.clone()?;
         let Cpus::Shared { requested, recorded, trimmed: is_trimmed } =
             &mut self.container_mut(id, container)?.cpus
@@ -119,7 +147,7 @@ impl Pods {
         };
         let target = trimmed(ledger, requested, &held)?;
         (*recorded, *is_trimmed) = (target.clone(), true);
-        Some(target)
+        Some(Pin::shared(target))
     }
 
     /// The runtime's records that are wrong and that the kubelet will not put right, less `but`'s.
@@ -129,18 +157,24 @@ impl Pods {
         for (id, pod) in &mut self.pods {
             let deleted = ledger.hold(*id).is_some_and(|hold| hold.drain().is_some());
             for container in pod.record.containers.iter_mut().filter(|it| it.id != but) {
-                let Cpus::Shared { requested, recorded, .. } = &mut container.cpus else {
-                    continue;
+                let (requested, recorded) = match &mut container.cpus {
+                    Cpus::Shared { requested, recorded, .. } => (requested, recorded),
+                    Cpus::Own(cpus) => {
+                        let pin = Pin { exclusive: true, ..Pin::shared(cpus.clone()) };
+                        moves.extend(pod.unrecorded.take(&container.id).map(|id| (id, pin)));
+                        continue;
+                    }
                 };
                 let target =
                     trimmed(ledger, requested, &held).unwrap_or_else(|| or_all(ledger, requested));
                 let on_record = or_all(ledger, recorded);
-                // Each update holds the reply's container up, and the kubelet narrows a live one itself.
+                // Each update holds the reply's container up, and the static policy narrows a live one itself.
+                let ours = deleted || (self.mode == Mode::Manage && requested.is_empty());
                 if target != on_record
-                    && (deleted || container.promised || !target.is_subset(&on_record))
+                    && (ours || container.promised || !target.is_subset(&on_record))
                 {
                     recorded.clone_from(&target);
-                    moves.push((container.id.clone(), target));
+                    moves.push((container.id.clone(), Pin::shared(target)));
                     self.changed.insert(*id);
                 }
             }

@@ -28,9 +28,19 @@ impl Classes {
         let limit = |class: &DeviceClass| {
             let literal = globs(class).all(|glob| !glob.contains(['*', '?', '[']));
             let listed = Some(class.paths.len()).filter(|len| literal && *len > 0);
-            Class { max: class.max.map(NonZeroUsize::get).or(listed) }
+            Class {
+                max: class.max.map(NonZeroUsize::get).or(listed),
+                per_user: class.per_user.map(NonZeroUsize::get),
+            }
         };
         self.0.iter().map(|(name, class)| (name.clone(), limit(class))).collect()
+    }
+
+    /// The classes that are offered to the kubelet, each with its resource's name.
+    pub fn resources(&self) -> impl Iterator<Item = (&ClassName, &str)> {
+        self.0
+            .iter()
+            .filter_map(|(name, class)| Some((name, class.resource.as_ref()?.0.0.as_str())))
     }
 
     /// Whether a class is worth showing when it has no members.

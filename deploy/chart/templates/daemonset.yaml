@@ -1,7 +1,7 @@
 {{- $address := .Values.metrics.address -}}
 {{- $host := has $address (list "0.0.0.0" "::") | ternary "" (printf ", host: %q" $address) -}}
-{{- if and .Values.failClosed (or .Values.cleanup (ne .Values.mode "guard")) }}
-{{- fail "failClosed needs the agent in guard mode: first stop the runtimes from requiring the plugin, then unset it" }}
+{{- if and .Values.failClosed (or .Values.cleanup (eq .Values.mode "observe")) }}
+{{- fail "failClosed needs the agent in guard or manage mode: first stop the runtimes from requiring the plugin, then unset it" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet

@@ -1,4 +1,4 @@
-{{- $guards := eq .Values.mode "guard" -}}
+{{- $guards := ne .Values.mode "observe" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "holdover.metadata" . | nindent 2 }}

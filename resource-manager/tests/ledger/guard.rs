@@ -7,29 +7,30 @@ use resource_manager::*;
 
 use crate::world::*;
 
-fn wants(cpus: &str, devices: &[u32], volumes: &[&str]) -> Request {
+pub fn wants(cpus: &str, devices: &[u32], volumes: &[&str]) -> Request {
     let mut request = Request { tenure: Tenure::Confirmed, ..request("pod", CpuRequest::Shared) };
     request.set_exact(Grant {
         cpus: cpus.parse().unwrap(),
         devices: devices.iter().copied().map(device).collect(),
         volumes: volumes.iter().copied().map(volume).collect(),
+        ..Grant::default()
     });
     request
 }
 
 impl World {
-    fn assign(&mut self, request: Request) -> HoldId {
+    pub fn assign(&mut self, request: Request) -> HoldId {
         let id = self.new_id();
         self.apply(Input::Assign(id, request));
         self.settle();
         id
     }
 
-    fn has_all(&self, id: HoldId) -> bool {
+    pub fn has_all(&self, id: HoldId) -> bool {
         self.ledger.hold(id).is_some_and(|it| it.grant().is_some() && it.outstanding().is_empty())
     }
 
-    fn blockers(&self, id: HoldId) -> Vec<(HoldId, Standing)> {
+    pub fn blockers(&self, id: HoldId) -> Vec<(HoldId, Standing)> {
         let holder = |obstacle: &Obstacle| match obstacle {
             Obstacle::Hold { by, standing, .. } => Some((*by, *standing)),
             _ => None,

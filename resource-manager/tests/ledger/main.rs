@@ -2,7 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod allocation;
 mod guard;
+mod load;
+mod placement;
 mod properties;
 mod stories;
 mod world;

@@ -43,8 +43,10 @@ fn any_request() -> impl Strategy<Value = Request> {
     let span = || prop::option::weighted(0.2, (0..20u64).prop_map(Duration::from_secs));
     let (devices, volumes) =
         (prop::collection::vec(device, 0..2), prop::collection::vec(volume, 0..2));
-    ((0..40u8, cpus), devices, volumes, span(), span()).prop_map(
-        |((name, cpus), devices, volumes, patience, max_runtime)| Request {
+    let memory = select(&[0, 0, 0, 30, 50, MEMORY]).prop_map(Memory::normal);
+    ((0..40u8, cpus), devices, volumes, memory, span(), span()).prop_map(
+        |((name, cpus), devices, volumes, memory, patience, max_runtime)| Request {
+            memory,
             devices,
             volumes,
             patience,
@@ -144,6 +146,7 @@ impl World {
             taken.cpus = &taken.cpus | &grant.cpus;
             taken.devices.extend(grant.devices.clone());
             taken.volumes.extend(grant.volumes.clone());
+            taken.memory = taken.memory.plus(&grant.memory);
         }
         for earlier in ahead {
             match &earlier.cpus {
@@ -155,6 +158,7 @@ impl World {
                 .devices
                 .extend((0..GPUS).map(device).filter(|_| !earlier.class_counts().is_empty()));
             taken.volumes.extend(earlier.volumes.clone());
+            taken.memory = taken.memory.plus(&earlier.memory);
         }
         let spare = node.topology.online() - &taken.cpus;
         let keep = usize::from(self.ledger.holds().iter().any(|hold| hold.is_sharing()));
@@ -172,6 +176,7 @@ impl World {
         };
         let free_gpus = (0..GPUS).map(device).filter(free).count();
         cpus && !(self.disk_full && node.has_conditions)
+            && request.memory.minus(&node.memory.minus(&taken.memory)).is_empty()
             && request.exact_devices().all(free)
             && request.class_counts().iter().all(|(_, wanted)| *wanted <= free_gpus)
             && request
@@ -192,7 +197,7 @@ fn overlap(a: &Grant, b: &Grant) -> bool {
 }
 
 /// The same schedules on every run. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` try others.
-fn seeded() -> Config {
+pub fn seeded() -> Config {
     let config = Config { failure_persistence: None, ..Config::default() };
     match config.rng_seed {
         RngSeed::Random => Config { rng_seed: RngSeed::Fixed(0x686f_6c64), ..config },
@@ -212,6 +217,7 @@ proptest! {
             for (index, a) in grants.iter().enumerate() {
                 prop_assert!(!grants[..index].iter().any(|b| overlap(a, b)), "{grants:?}");
             }
+            prop_assert!(world.alive.values().map(|it| it.grant.memory.of(Pages::Normal)).sum::<u64>() <= MEMORY);
             for (id, ours) in &world.alive {
                 prop_assert!(!ours.cpus.is_empty());
                 for (_, theirs) in world.alive.iter().filter(|(other, _)| *other != id) {

@@ -9,13 +9,13 @@ use crate::world::*;
 const SECOND: Duration = Duration::from_secs(1);
 
 impl World {
-    fn run(&mut self, request: Request) -> HoldId {
+    pub fn run(&mut self, request: Request) -> HoldId {
         let id = self.submit(request);
         self.settle();
         id
     }
 
-    fn is_running(&mut self, id: HoldId) -> bool {
+    pub fn is_running(&mut self, id: HoldId) -> bool {
         self.settle();
         self.alive.contains_key(&id)
     }

@@ -10,10 +10,11 @@ pub const GRACE: Duration = Duration::from_secs(10);
 pub const STUCK_AFTER: Duration = Duration::from_secs(60);
 /// Devices below this number belong to the class `gpu`.
 pub const GPUS: u32 = 3;
+pub const MEMORY: u64 = 100;
 
 pub fn device(minor: u32) -> Device {
     let nodes = [DeviceNode { kind: DeviceKind::Char, major: 195, minor }].into();
-    Device { path: format!("/dev/d{minor}"), nodes, within: None, names: Vec::new() }
+    Device { path: format!("/dev/d{minor}"), nodes, within: None, names: Vec::new(), numa: None }
 }
 
 pub fn volume(path: &str) -> Volume {
@@ -37,17 +38,7 @@ pub fn exact(cpus: &str) -> CpuRequest {
 }
 
 pub fn request(name: &str, cpus: CpuRequest) -> Request {
-    Request {
-        name: name.parse().unwrap(),
-        user: UserId(0),
-        cpus,
-        devices: Vec::new(),
-        volumes: Vec::new(),
-        grace: GRACE,
-        patience: None,
-        max_runtime: None,
-        tenure: Tenure::Queued,
-    }
+    Request { cpus, ..Request::new(name.parse().unwrap(), UserId(0), GRACE) }
 }
 
 /// Eight CPUs: two NUMA nodes of two cores of two threads.
@@ -57,10 +48,10 @@ pub fn node(pool: &str) -> Node {
             .map(|cpu| Place { cpu, core: cpu & !1, node: u32::from(cpu / 4) })
             .collect(),
         pool: pool.parse().unwrap(),
-        isolated: CpuSet::default(),
-        classes: [(gpu(), Class { max: Some(GPUS as usize) })].into(),
-        has_conditions: false,
+        memory: Memory::normal(MEMORY),
+        classes: [(gpu(), Class { max: Some(GPUS as usize), per_user: None })].into(),
         stuck_after: STUCK_AFTER,
+        ..Node::default()
     }
 }
 
@@ -78,6 +69,8 @@ pub struct World {
     /// Devices open in a process outside every hold, and the dead workload that leaked each, if any.
     pub open: BTreeMap<Device, Option<HoldId>>,
     pub unplugged: BTreeSet<Device>,
+    /// The NUMA node of each member of `gpu`, as far as it goes.
+    pub attached: Vec<u32>,
     pub disk_full: bool,
     pub outcomes: BTreeMap<HoldId, Outcome>,
     pub effects: Vec<Effect>,
@@ -96,6 +89,7 @@ impl World {
             alive: BTreeMap::new(),
             open: BTreeMap::new(),
             unplugged: BTreeSet::new(),
+            attached: Vec::new(),
             disk_full: false,
             outcomes: BTreeMap::new(),
             effects: Vec::new(),
@@ -147,7 +141,8 @@ impl World {
     }
 
     fn look(&self, order: &SurveyOrder) -> Survey {
-        let members = (0..GPUS).map(device).filter(|device| !self.unplugged.contains(device));
+        let member = |n| Device { numa: self.attached.get(n as usize).copied(), ..device(n) };
+        let members = (0..GPUS).map(member).filter(|device| !self.unplugged.contains(device));
         let inventory = BTreeMap::from([(gpu(), members.collect())]);
         let finding = |device: Device| {
             let finding = if self.open.contains_key(&device) {

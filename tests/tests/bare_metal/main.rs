@@ -7,6 +7,7 @@ mod enforcement;
 mod evidence;
 mod handover;
 mod launcher;
+mod limits;
 mod looking;
 mod queue;
 mod reset;

@@ -9,22 +9,27 @@ use std::process::{Command, Stdio};
 use holdover_tests::{run, until, until_true};
 use serde_json::Value;
 
-use super::{DIR, node};
+use super::{DIR, MANAGE, Mode, node};
 use crate::workspace;
 
 #[derive(Clone)]
-pub struct Cluster(PathBuf);
+pub struct Cluster {
+    dir: PathBuf,
+    /// What [`Self::install`] installs.
+    pub mode: Mode,
+}
 
 impl Cluster {
     /// The one that the harness has brought up around this process.
     pub fn find() -> Self {
         let dir = std::env::var_os(DIR).expect("this needs the cluster; run: make cluster-test");
-        Self(dir.into())
+        let mode = if std::env::var_os(MANAGE).is_some() { Mode::Manage } else { Mode::Guard };
+        Self { dir: dir.into(), mode }
     }
 
     /// Runs a bash script as root on the node. An error has its output.
     pub fn try_guest(&self, script: &str) -> Result<String, String> {
-        let mut socket = UnixStream::connect(self.0.join(node::SOCKET)).unwrap();
+        let mut socket = UnixStream::connect(self.dir.join(node::SOCKET)).unwrap();
         write!(socket, "set -e; {script}").and_then(|()| socket.shutdown(Shutdown::Write)).unwrap();
         let mut reply = Vec::new();
         socket.read_to_end(&mut reply).unwrap();
@@ -97,11 +102,17 @@ impl Cluster {
         ]);
         helm.arg(workspace().join("deploy/chart"));
         helm.arg("--values").arg(workspace().join("vm-e2e/values.yaml"));
+        helm.args((self.mode == Mode::Manage).then_some(r#"--set-json=mode="manage""#));
         run(helm.args(values.iter().flat_map(|value| ["--set-json", value])));
     }
 
-    /// [`Self::helm`], and waits until the agent that it makes is ready.
+    /// [`Self::helm`] beside a kubelet with the mode's policy, and waits until the agent is ready.
     pub fn install(&self, values: &[&str]) {
+        self.guest(if self.mode == Mode::Manage {
+            "node policy none"
+        } else {
+            "node policy static"
+        });
         self.helm(values);
         self.await_rollout();
         self.await_gate();

@@ -27,6 +27,8 @@ use crate::{Kernel, programs};
 
 /// Set, to the cluster's directory, in all that runs inside the network namespace.
 const DIR: &str = "HOLDOVER_CLUSTER";
+/// Set there too, if the usual mode is `manage`.
+const MANAGE: &str = "HOLDOVER_CLUSTER_MANAGE";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Driver {
@@ -34,8 +36,18 @@ pub enum Driver {
     Systemd,
 }
 
+/// Who chooses pods' CPUs. The kubelet's policy goes with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    Guard,
+    Manage,
+}
+
 #[derive(clap::Args)]
 pub struct Options {
+    /// The agent's mode, for the tests that do not choose one
+    #[arg(long, default_value = "guard")]
+    mode: Mode,
     #[arg(long, default_value = "6.12")]
     kernel: Kernel,
     /// The cgroup driver of the kubelet and of containerd
@@ -98,6 +110,7 @@ fn prepare(options: &Options) -> Result<()> {
     again.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
     let path = format!("{}/bin:{}", dir.path().display(), std::env::var("PATH")?);
     again.env(DIR, dir.path()).env("PATH", path).env("KUBECONFIG", dir.path().join("kubeconfig"));
+    again.envs((options.mode == Mode::Manage).then_some((MANAGE, "1")));
     for cache in ["KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
         again.env(cache, dir.path().join("cache"));
     }

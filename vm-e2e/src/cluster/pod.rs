@@ -46,6 +46,12 @@ impl Spec {
         self
     }
 
+    /// Sets a key of its policy.
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.json["metadata"]["annotations"][format!("holdover/{key}")] = value.into();
+        self
+    }
+
     /// Sets a field of the pod's spec.
     pub fn with(mut self, field: &str, value: Value) -> Self {
         self.json["spec"][field] = value;
@@ -68,12 +74,12 @@ impl Spec {
         self.limit("cpu", count.into()).limit("memory", "64Mi".into())
     }
 
-    /// One of the test plugin's devices: `vfio`, `cdi` or `shared`.
+    /// One of the test plugin's devices: `vfio`, `cdi` or `shared`. The agent offers `edu`.
     pub fn device(self, resource: &str) -> Self {
         self.limit(&format!("holdover.test/{resource}"), 1.into())
     }
 
-    fn limit(mut self, resource: &str, amount: Value) -> Self {
+    pub fn limit(mut self, resource: &str, amount: Value) -> Self {
         self.json["spec"]["containers"][0]["resources"]["limits"][resource] = amount;
         self
     }
@@ -168,6 +174,12 @@ impl Pod {
         holdover_tests::cpus(
             &self.cluster.guest(&format!("sed -n 's/^Cpus_allowed_list://p' /proc/{pid}/status")),
         )
+    }
+
+    /// A file of its container's cgroup.
+    pub fn cgroup_file(&self, name: &str) -> String {
+        let pid = self.pid().expect("it is not running");
+        self.cluster.guest(&format!("cat /sys/fs/cgroup$(cut -d: -f3- /proc/{pid}/cgroup)/{name}"))
     }
 
     /// Waits until it has run once more, which shows that it is alive now.

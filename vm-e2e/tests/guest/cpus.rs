@@ -7,12 +7,12 @@ use holdover_tests::{Job, Node, Signal, cpus, overlap, proc_status, sh, until_tr
 
 use crate::machine::{Change, ISOLATED, caveats, node};
 
-fn allowed(job: &Job) -> Vec<u32> {
+pub fn allowed(job: &Job) -> Vec<u32> {
     cpus(&proc_status(job.started().pid, "Cpus_allowed_list").unwrap())
 }
 
 /// The CPUs that the host's own tasks may use.
-fn hosts() -> Vec<u32> {
+pub fn hosts() -> Vec<u32> {
     cpus(&sh("cat /sys/fs/cgroup/cpuset.cpus.effective"))
 }
 
@@ -21,7 +21,7 @@ fn offline(cpu: u32) -> Change {
     Change::make(&format!("echo 0 >{file}"), &format!("echo 1 >{file}"))
 }
 
-fn has_remote_partitions(node: &Node) -> bool {
+pub fn has_remote_partitions(node: &Node) -> bool {
     node.cgroups()[0].join("cpuset.cpus.exclusive").exists()
 }
 

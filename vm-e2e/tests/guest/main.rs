@@ -4,5 +4,6 @@ mod cpus;
 mod discovery;
 mod hidden;
 mod machine;
+mod policies;
 mod stuck;
 mod vfio;

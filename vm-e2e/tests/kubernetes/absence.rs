@@ -1,7 +1,7 @@
 //! The agent, the kubelet, the runtime or the API server is away.
 
 use holdover_tests::{until, until_true};
-use holdover_vm_e2e::cluster::{Pod, Spec};
+use holdover_vm_e2e::cluster::{Mode, Pod, Spec};
 use serde_json::json;
 
 use crate::scene::{Scene, assert_handover};
@@ -43,14 +43,22 @@ fn core_a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
             .map(|it| format!("{} {}", it["pod"]["name"], it["phase"]))
             .collect::<Vec<_>>()
     };
+    let phase = if scene.mode == Mode::Manage { "waiting" } else { "running" };
     until_true("only two are held", || {
-        phases() == [r#""lives" "draining""#, r#""ungated" "running""#]
+        phases() == [r#""lives" "draining""#, &format!(r#""ungated" "{phase}""#)]
     });
-    assert_eq!(scene.metric("holdover_overlaps_seen_total"), 1.0);
-    let event = scene.guest("holdover events | grep ' overlap '");
-    assert!(event.contains("default/ungated") && event.contains("default/lives"), "{event}");
+    if scene.mode == Mode::Manage {
+        assert_eq!(ungated.cpus(), [0, 1, 2, 3], "it is to wait on the shared CPUs");
+    } else {
+        assert_eq!(scene.metric("holdover_overlaps_seen_total"), 1.0);
+        let event = scene.guest("holdover events | grep ' overlap '");
+        assert!(event.contains("default/ungated") && event.contains("default/lives"), "{event}");
+    }
 
     lives.finish();
+    until_true("it has four CPUs to itself", || {
+        ungated.holds()[0]["cpus"] == "4-7" && ungated.cpus() == [4, 5, 6, 7]
+    });
     ungated.force_delete();
     let next = Spec::new("next").cpus(4).create(&scene);
     next.assert_waits("default/ungated");
@@ -214,7 +222,7 @@ fn the_gate_fails_closed_only_where_the_runtime_is_set_up_for_it() {
 
 #[test]
 fn a_kubelet_that_loses_its_state_can_give_live_pods_other_cpus() {
-    let scene = Scene::new();
+    let scene = Scene::guarded(&[]);
     let ([a], [b]) = (scene.run([Spec::new("a").cpus(2)]), scene.run([Spec::new("b").cpus(4)]));
     let (of_a, of_b) = (a.started().cpus, b.started().cpus);
     assert_eq!((&*of_a, &*of_b), ("2-3", "4-7"));

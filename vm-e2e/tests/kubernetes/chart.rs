@@ -123,9 +123,7 @@ fn cleanup_and_uninstall_leave_the_node_as_it_was_and_its_pods_running() {
     let scene = Scene::new();
     let [a] = scene.run([Spec::new("a").cpus(4)]);
     a.force_delete();
-    until_true("the kubelet takes the CPUs for shared ones", || {
-        scene.guest("cat /var/lib/kubelet/cpu_manager_state").contains(r#""defaultCpuSet":"0-7""#)
-    });
+    scene.await_forgetful_kubelet();
     let [shared] = scene.run([Spec::new("shared")]);
     assert_eq!(shared.cpus().len(), 4);
     let refusal = scene.try_guest("holdover cleanup").unwrap_err();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdover_tests::{cpus, until, until_true};
+use holdover_tests::{cpus, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec, overlap};
 use serde_json::json;
 
@@ -106,7 +106,7 @@ fn core_a_force_deleted_pod_keeps_its_cpus_its_device_and_its_claim() {
 
 #[test]
 fn core_the_same_overlap_when_the_agent_only_observes() {
-    let scene = Scene::with(&[r#"mode="observe""#]);
+    let scene = Scene::guarded(&[r#"mode="observe""#]);
     assert_overlaps(&scene, usual_claims(&scene));
 }
 
@@ -118,7 +118,7 @@ fn a_force_deleted_pod_keeps_a_cdi_device_a_subpath_block_claims_and_a_host_path
 
 #[test]
 fn those_too_overlap_when_the_agent_only_observes() {
-    let scene = Scene::with(&[r#"mode="observe""#]);
+    let scene = Scene::guarded(&[r#"mode="observe""#]);
     assert_overlaps(&scene, rarer_claims(&scene));
 }
 
@@ -155,15 +155,9 @@ fn core_an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() 
         scene.metric("holdover_oldest_drain_seconds") > 0.0
             && scene.metric("holdover_oldest_wait_seconds") > 0.0
     );
-    let uid = b.object()["metadata"]["uid"].as_str().unwrap().to_owned();
-    let event = until("an Event names the holder", || {
-        let events = scene.get(&format!(
-            "events --field-selector=reason=HoldoverWaiting,involvedObject.uid={uid}"
-        ));
-        events["items"][0]["message"].as_str().map(str::to_owned)
-    });
+    let event = scene.await_event(&b, "HoldoverWaiting");
     assert!(
-        event.starts_with("default/a (") && event.ends_with(&format!("CPUs {given}")),
+        event.starts_with("default/a (") && event.contains(&format!("CPUs {given}")),
         "{event}"
     );
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::scene::{Scene, assert_handover};
 
-fn pinned(name: &str, trace: &str, behaviours: &str, count: u32) -> Value {
+pub fn pinned(name: &str, trace: &str, behaviours: &str, count: u32) -> Value {
     let mut container = Spec::container(name, trace, behaviours);
     container["resources"] = json!({"limits": {"cpu": count, "memory": "64Mi"}});
     container

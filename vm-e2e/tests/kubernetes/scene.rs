@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use holdover_tests::{until, until_true};
-use holdover_vm_e2e::cluster::{Cluster, Pod, Spec, overlap};
+use holdover_vm_e2e::cluster::{Cluster, Mode, Pod, Spec, overlap};
 use serde_json::{Value, json};
 
 const RESET: &str = r#"
@@ -14,12 +14,14 @@ const RESET: &str = r#"
     mountpoint -q /mnt/jam && fsfreeze --unfreeze /mnt/jam 2>/dev/null
     rm -f /etc/kubernetes/manifests/* /opt/holdover/runc /run/delay
     pkill -KILL -x workload
+    umount /var/lib/kubelet/pods/*/volumes/*/huge/busy 2>/dev/null
+    echo 1 >/sys/devices/system/cpu/cpu3/online
     mv /etc/containerd/{usual,config.toml} 2>/dev/null && node stop containerd
     pgrep -x containerd >/dev/null || node start containerd
     pgrep -x kubelet >/dev/null || node start kubelet
     true"#;
 
-/// The node has the chart's usual values and no test pod, before and after.
+/// The node has the chart's usual values and no test pod, before and after. Its mode stays until a test needs the other.
 pub struct Scene {
     cluster: Cluster,
     reinstall: Cell<bool>,
@@ -35,14 +37,63 @@ impl Deref for Scene {
 
 impl Scene {
     pub fn new() -> Self {
-        Self { cluster: Cluster::find(), reinstall: Cell::new(false) }
+        Self::with(&[])
     }
 
     /// With other values of the chart.
     pub fn with(values: &[&str]) -> Self {
-        let scene = Self::new();
-        scene.changed().install(values);
+        Self::in_mode(Cluster::find().mode, values)
+    }
+
+    /// For what only the kubelet's static policy does, whatever the suite's mode.
+    pub fn guarded(values: &[&str]) -> Self {
+        Self::in_mode(Mode::Guard, values)
+    }
+
+    pub fn managed(values: &[&str]) -> Self {
+        Self::in_mode(Mode::Manage, values)
+    }
+
+    fn in_mode(mode: Mode, values: &[&str]) -> Self {
+        let mut cluster = Cluster::find();
+        cluster.mode = mode;
+        let scene = Self { cluster, reinstall: Cell::new(!values.is_empty()) };
+        if !values.is_empty()
+            || (scene.status()["kubernetes"]["mode"] == "manage") != (mode == Mode::Manage)
+        {
+            scene.install(values);
+        }
         scene
+    }
+
+    /// Waits until the kubelet's static policy, if it is on, counts every CPU as shared.
+    pub fn await_forgetful_kubelet(&self) {
+        until_true("the kubelet takes the CPUs for shared ones", || {
+            self.mode == Mode::Manage
+                || self
+                    .guest("cat /var/lib/kubelet/cpu_manager_state")
+                    .contains(r#""defaultCpuSet":"0-7""#)
+        });
+    }
+
+    fn events(&self, pod: &Pod, reason: &str) -> Value {
+        let uid = pod.object()["metadata"]["uid"].as_str().unwrap().to_owned();
+        self.get(&format!("events --field-selector=reason={reason},involvedObject.uid={uid}"))["items"].take()
+    }
+
+    /// The message of a pod's Event with this reason.
+    #[track_caller]
+    pub fn await_event(&self, pod: &Pod, reason: &str) -> String {
+        until(&format!("{} has an Event {reason}", pod.name), || {
+            self.events(pod, reason)[0]["message"].as_str().map(str::to_owned)
+        })
+    }
+
+    /// By the kubelet's own Events, of which the start is the last.
+    #[track_caller]
+    pub fn assert_never_refused(&self, pod: &Pod) {
+        self.await_event(pod, "Started");
+        assert_eq!(self.events(pod, "Failed"), json!([]));
     }
 
     /// The cluster, for a step that leaves the chart otherwise than it was.

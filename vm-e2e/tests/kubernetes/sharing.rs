@@ -1,7 +1,7 @@
 //! What is shared on purpose stays shared, and the shared pool keeps off held CPUs.
 
 use holdover_tests::{cpus, until_true};
-use holdover_vm_e2e::cluster::Spec;
+use holdover_vm_e2e::cluster::{Mode, Spec};
 use serde_json::json;
 
 use crate::scene::{Scene, assert_handover};
@@ -36,7 +36,7 @@ fn core_a_force_deleted_shared_pod_is_moved_before_an_exclusive_one_starts() {
 
 #[test]
 fn a_force_deleted_shared_pod_stays_put_when_the_agent_only_observes() {
-    let scene = Scene::with(&[r#"mode="observe""#]);
+    let scene = Scene::guarded(&[r#"mode="observe""#]);
     assert!(lodges(&scene));
     assert_eq!(scene.metric("holdover_overlaps_seen_total"), 1.0);
 }
@@ -47,14 +47,12 @@ fn shared_pods_keep_off_a_holdovers_cpus_and_get_them_back() {
     let [a, old] = scene.run([Spec::new("a").cpus(4), Spec::new("old")]);
     let held = a.cpus();
     a.force_delete();
-    until_true("the kubelet takes the CPUs for shared ones", || {
-        scene.guest("cat /var/lib/kubelet/cpu_manager_state").contains(r#""defaultCpuSet":"0-7""#)
-    });
+    scene.await_forgetful_kubelet();
     let [new] = scene.run([Spec::new("new")]);
     assert!(disjoint(&cpus(&new.started().cpus), &held));
     until_true("the kubelet has tried to widen the old one", || {
         let state = scene.guest("grep -F default/old /run/holdover/state/holds.jsonl | tail -1");
-        state.contains(r#""requested":"0-7""#)
+        scene.mode == Mode::Manage || state.contains(r#""requested":"0-7""#)
     });
     scene.crash_agent();
     assert!(disjoint(&old.cpus(), &held) && disjoint(&new.cpus(), &held));

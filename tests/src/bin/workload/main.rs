@@ -10,8 +10,10 @@
 //! | `on:N` | Writes its clock only while the kernel lets it run on CPU N |
 //! | `daemon` | Forks into a new session; the first process exits once the second is ready |
 //! | `HOW=PATH` | Does something with a file first; see [`files`] |
+//! | `WHAT=AMOUNT` | Takes memory or a port first; see [`load`] |
 
 mod files;
+mod load;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -43,6 +45,7 @@ fn main() {
     args[1..]
         .iter()
         .filter_map(|arg| arg.split_once('='))
+        .filter(|(what, amount)| !load::act(what, amount))
         .for_each(|(how, path)| files::act(how, path, &trace));
 
     let beats = File::create(trace.0.with_extension("beat")).unwrap();

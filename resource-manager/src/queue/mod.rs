@@ -3,12 +3,16 @@
 //! A request that must wait earmarks what it could use, so that later ones pass it only with the
 //! rest. One that waits on something with no end in sight earmarks nothing.
 
+mod cpus;
+mod devices;
+
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::survey::Outside;
 use crate::{
-    ClassName, CpuRequest, CpuSet, Device, Finding, Grant, Hold, HoldId, Moment, Node, Obstacle,
-    Phase, Resource, Standing, Volume,
+    ClassName, CpuRequest, CpuSet, Device, Finding, Grant, Hold, HoldId, Memory, Moment, Node,
+    Numa, Obstacle, Part, Phase, Policy, Request, Resource, Standing, UserId, Volume,
 };
 
 /// The most obstacles kept for one waiter.
@@ -17,6 +21,8 @@ pub(crate) const MAX_OBSTACLES: usize = 16;
 /// What becomes of a waiter.
 pub(crate) enum Verdict {
     Grant(Grant),
+    /// An assigned hold's parts, each with its CPUs.
+    Seat(Vec<Part>),
     Wait(Vec<Obstacle>),
     GiveUp(Vec<Obstacle>),
 }
@@ -24,8 +30,21 @@ pub(crate) enum Verdict {
 /// Resources that are held, or earmarked, by one hold.
 struct Claim {
     by: HoldId,
+    /// Whose job it is. An assigned hold is nobody's.
+    user: Option<UserId>,
     standing: Standing,
     grant: Grant,
+}
+
+impl Claim {
+    fn is_live_tenant(&self) -> bool {
+        self.user.is_none() && self.standing == Standing::Live
+    }
+
+    /// A job ends. A pod that is wanted need not.
+    fn is_endless(&self) -> bool {
+        self.standing.is_indefinite() || self.is_live_tenant()
+    }
 }
 
 /// How one request fares.
@@ -50,6 +69,11 @@ impl Attempt {
         self.indefinite |= is_indefinite(&obstacle);
         self.note(obstacle);
     }
+
+    fn absorb(&mut self, other: Self) {
+        self.wants.add(&other.wants);
+        other.obstacles.into_iter().for_each(|obstacle| self.note(obstacle));
+    }
 }
 
 fn is_indefinite(obstacle: &Obstacle) -> bool {
@@ -70,6 +94,9 @@ pub(crate) struct Walk<'a> {
     claims: Vec<Claim>,
     /// Online CPUs that no claim covers.
     spare: CpuSet,
+    spare_memory: Memory,
+    /// Users with a job that waits at their cap on a class. Their later jobs wait behind it.
+    capped: Vec<(UserId, ClassName)>,
     /// A hold that needs at least one spare CPU to stay so.
     sharer: Option<HoldId>,
     /// Waiters have run nothing yet, so a device that one inherited from its caller is in nobody's way.
@@ -83,15 +110,23 @@ impl<'a> Walk<'a> {
         fresh: bool,
         holds: impl Iterator<Item = &'h Hold> + Clone,
     ) -> Self {
-        let spare = node.topology.online().clone();
         let waiting =
             holds.clone().filter(|it| it.phase == Phase::Waiting).map(|it| it.id).collect();
-        let mut walk =
-            Self { node, outside, fresh, claims: Vec::new(), spare, sharer: None, waiting };
+        let mut walk = Self {
+            node,
+            outside,
+            fresh,
+            claims: Vec::new(),
+            spare: node.topology.online().clone(),
+            spare_memory: node.memory.clone(),
+            capped: Vec::new(),
+            sharer: None,
+            waiting,
+        };
         for hold in holds {
             let Some(grant) = hold.grant() else { continue };
             let standing = outside.standing(hold, |user| walk.waiting.contains(&user));
-            walk.claim(hold.id, standing, grant.clone());
+            walk.claim(hold, standing, grant.clone());
             if hold.is_sharing() {
                 walk.sharer.get_or_insert(hold.id);
             }
@@ -102,9 +137,9 @@ impl<'a> Walk<'a> {
     /// Decides for the next waiter in order of arrival.
     pub fn serve(&mut self, hold: &Hold, now: Moment) -> Verdict {
         let request = &hold.request;
-        let mut attempt = Attempt::default();
-        self.try_cpus(&request.cpus, &mut attempt);
-        self.try_devices(hold, &mut attempt);
+        let mut attempt = self.try_cpus_and_devices(request);
+        self.try_caps(request, &mut attempt);
+        self.try_memory(&request.memory, &mut attempt);
         self.try_volumes(&request.volumes, &mut attempt);
         for condition in &self.outside.latest.unmet {
             attempt.require(Obstacle::Condition(condition.clone()));
@@ -138,139 +173,100 @@ impl<'a> Walk<'a> {
         if hold.request.cpus == CpuRequest::Shared && grant.cpus.is_empty() {
             self.sharer.get_or_insert(hold.id);
         }
-        self.claim(hold.id, standing, grant);
+        self.claim(hold, standing, grant);
     }
 
     /// Keeps only what is new, so that a long queue for the same things stays a short list.
-    fn claim(&mut self, by: HoldId, standing: Standing, mut grant: Grant) {
+    fn claim(&mut self, hold: &Hold, standing: Standing, mut grant: Grant) {
         if standing == Standing::Ahead {
             grant.cpus = &grant.cpus & &self.spare;
+            grant.memory = grant.memory.at_most(&self.spare_memory);
             let known = || self.claims.iter().map(|claim| &claim.grant);
             grant.devices.retain(|new| !known().any(|old| old.devices.contains(new)));
             grant.volumes.retain(|new| !known().any(|old| old.volumes.contains(new)));
         }
         if grant != Grant::default() {
             self.spare = &self.spare - &grant.cpus;
-            self.claims.push(Claim { by, standing, grant });
+            self.spare_memory = self.spare_memory.minus(&grant.memory);
+            let user = (!hold.is_assigned()).then_some(hold.request.user);
+            self.claims.push(Claim { by: hold.id, user, standing, grant });
         }
     }
 
-    fn try_cpus(&self, request: &CpuRequest, attempt: &mut Attempt) {
-        let pool = self.node.online_pool();
-        let shareable = &self.spare - &self.node.isolated;
-        let (candidates, count, pick) = match request {
-            CpuRequest::Shared if !shareable.is_empty() => return,
-            CpuRequest::Shared => (self.node.topology.online() - &self.node.isolated, 1, None),
-            CpuRequest::Count(count) => {
-                let pick = self.node.topology.pick(&(&pool & &self.spare), count.get());
-                (pool, count.get(), pick)
-            }
-            CpuRequest::Exact(cpus) => {
-                let free = cpus.is_subset(&(&pool & &self.spare));
-                (cpus & &pool, cpus.len(), free.then(|| cpus.clone()))
-            }
-        };
-        match (pick, self.sharer) {
-            (Some(pick), Some(by)) if shareable.is_subset(&pick) && shareable.intersects(&pick) => {
-                let resource = Resource::Cpus(pick);
-                attempt.note(Obstacle::Hold { resource, by, standing: Standing::Sharing });
-            }
-            (Some(pick), _) => return attempt.wants.cpus = pick,
-            (None, _) if candidates.len() < count => {
-                let asked =
-                    if let CpuRequest::Exact(cpus) = request { cpus } else { &self.node.pool };
-                attempt.require(Obstacle::CpusAway(asked - &candidates));
-            }
-            (None, _) => {
-                let mut obtainable = candidates.clone();
-                for Claim { by, standing, grant } in &self.claims {
-                    if grant.cpus.intersects(&candidates) {
-                        let resource = Resource::Cpus(&grant.cpus & &candidates);
-                        attempt.note(Obstacle::Hold { resource, by: *by, standing: *standing });
-                        if standing.is_indefinite() {
-                            obtainable = &obtainable - &grant.cpus;
-                        }
-                    }
+    /// With a class to choose from, its members and the CPUs are first sought in one NUMA node.
+    fn try_cpus_and_devices(&self, request: &Request) -> Attempt {
+        let attempt = |home: Option<u32>| {
+            let (mut cpus, mut devices) = (Attempt::default(), Attempt::default());
+            self.try_devices(request, home, &mut devices);
+            let (policy, near) = match home {
+                Some(home) => (Policy { numa: Numa::Single, ..request.policy }, [home].into()),
+                None if devices.obstacles.is_empty() => {
+                    (request.policy, Device::nodes_of(&devices.wants.devices))
                 }
-                attempt.indefinite |= obtainable.len() < count;
+                None => (request.policy, Device::nodes_of(request.exact_devices())),
+            };
+            self.try_cpus(request, policy, near, &mut cpus);
+            cpus.indefinite |= devices.indefinite;
+            cpus.absorb(devices);
+            cpus
+        };
+        let mut failed = Vec::new();
+        for home in self.homes(request) {
+            match attempt(Some(home)) {
+                found if found.obstacles.is_empty() => return found,
+                attempt => failed.push(attempt),
             }
         }
-        attempt.wants.cpus = candidates;
+        let insists = match request.policy.numa {
+            Numa::Restricted => !request.policy.aligns_sockets(),
+            numa => numa == Numa::Single,
+        };
+        if failed.is_empty() || !insists {
+            return attempt(None);
+        }
+        let mut all =
+            Attempt { indefinite: failed.iter().all(|it| it.indefinite), ..Attempt::default() };
+        failed.into_iter().for_each(|attempt| all.absorb(attempt));
+        all
     }
 
-    fn try_devices(&self, hold: &Hold, attempt: &mut Attempt) {
-        for device in hold.request.exact_devices() {
-            attempt.wants.devices.push(device.clone());
-            if let Some(obstacle) = self.device_obstacle(device) {
-                attempt.require(obstacle);
+    fn try_memory(&self, memory: &Memory, attempt: &mut Attempt) {
+        attempt.wants.memory = memory.clone();
+        for (pages, _) in memory.minus(&self.spare_memory).iter() {
+            let (mut obtainable, mut holders) = (self.node.memory.of(pages), Vec::new());
+            for claim in self.claims.iter().filter(|it| it.grant.memory.of(pages) > 0) {
+                let bytes = claim.grant.memory.of(pages);
+                obtainable = obtainable.saturating_sub(if claim.is_endless() { bytes } else { 0 });
+                holders.push((claim.standing, bytes, claim.by));
             }
-        }
-        // Classes may overlap, so the one with the least to spare chooses first.
-        let mut classes = hold.request.class_counts();
-        classes.sort_by_key(|(class, wanted)| self.members(class).len().saturating_sub(*wanted));
-        let mut could_use = Vec::new();
-        for (class, wanted) in classes {
-            could_use.extend(self.try_class(class, wanted, attempt));
-        }
-        attempt.wants.devices.extend(could_use);
-    }
-
-    /// Adds the members chosen to `attempt`. If too few are free, returns all that it could use.
-    fn try_class(&self, class: &ClassName, wanted: usize, attempt: &mut Attempt) -> Vec<Device> {
-        let (mut free, mut busy) = (Vec::<Device>::new(), Vec::new());
-        for member in self.members(class) {
-            if attempt.wants.devices.iter().chain(&free).any(|ours| ours.conflicts_with(member)) {
+            if self.node.memory.of(pages) < memory.of(pages) {
+                attempt.require(Obstacle::MemoryShort(pages, memory.of(pages)));
                 continue;
             }
-            match self.device_obstacle(member) {
-                Some(obstacle) => busy.push((member.clone(), obstacle)),
-                None => free.push(member.clone()),
+            attempt.indefinite |= obtainable < memory.of(pages);
+            holders.sort_by_key(|(standing, bytes, _)| {
+                (*standing == Standing::Ahead, Reverse(*bytes))
+            });
+            for (standing, bytes, by) in holders {
+                attempt.note(Obstacle::Hold {
+                    resource: Resource::Memory(pages, bytes),
+                    by,
+                    standing,
+                });
             }
-            if free.len() == wanted {
-                attempt.wants.devices.append(&mut free);
-                return Vec::new();
-            }
         }
-        let present = free.len() + busy.len();
-        if present < wanted {
-            attempt.require(Obstacle::ClassShort { class: class.clone(), present, wanted });
-        }
-        let coming = busy.iter().filter(|(_, obstacle)| !is_indefinite(obstacle)).count();
-        attempt.indefinite |= free.len() + coming < wanted;
-        for (member, obstacle) in busy {
-            attempt.note(obstacle);
-            free.push(member);
-        }
-        free
-    }
-
-    fn device_obstacle(&self, device: &Device) -> Option<Obstacle> {
-        let held = self.claims.iter().find_map(|Claim { by, standing, grant }| {
-            let theirs = grant.devices.iter().find(|theirs| theirs.conflicts_with(device))?;
-            let resource = Resource::Device(theirs.path.clone());
-            Some(Obstacle::Hold { resource, by: *by, standing: *standing })
-        });
-        let usable = |finding: &Finding| {
-            *finding != Finding::Missing && finding.is_unused(|user| self.waiting.contains(&user))
-        };
-        let finding = self.finding(device).filter(|finding| !usable(finding));
-        held.or_else(|| Some(Obstacle::Device(device.clone(), finding?.clone())))
     }
 
     fn try_volumes(&self, volumes: &[Volume], attempt: &mut Attempt) {
         for volume in volumes {
             attempt.wants.volumes.push(volume.clone());
-            for Claim { by, standing, grant } in &self.claims {
+            for Claim { by, standing, grant, .. } in &self.claims {
                 for theirs in grant.volumes.iter().filter(|theirs| theirs.conflicts_with(volume)) {
                     let resource = Resource::Volume(theirs.path.clone());
                     attempt.require(Obstacle::Hold { resource, by: *by, standing: *standing });
                 }
             }
         }
-    }
-
-    fn members(&self, class: &ClassName) -> &[Device] {
-        self.outside.latest.inventory.get(class).map_or(&[], Vec::as_slice)
     }
 
     fn finding(&self, device: &Device) -> Option<&Finding> {

@@ -1,0 +1,18 @@
+//! The CFS quota, which can only throttle a cgroup that has its CPUs to itself.
+
+use super::cgroups::Cgroup;
+use super::{Result, is_gone, read, write};
+
+/// Takes a cgroup's quota away, if it has one.
+pub fn lift(cgroup: &Cgroup) -> Result<()> {
+    let (file, none) = match cgroup.cpu_v1() {
+        Some(dir) => (dir.join("cpu.cfs_quota_us"), "-1"),
+        None => (cgroup.unified().join("cpu.max"), "max"),
+    };
+    match read(&file)
+        .and_then(|now| if now.starts_with(none) { Ok(()) } else { write(&file, none) })
+    {
+        Err(error) if is_gone(&error.source) => Ok(()),
+        lifted => lifted,
+    }
+}

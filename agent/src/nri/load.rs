@@ -1,0 +1,59 @@
+//! The memory, hugepages and host ports in a container's spec.
+
+use std::net::IpAddr;
+
+use bytesize::ByteSize;
+use resource_manager::{Memory, Pages, Port, Protocol};
+use serde::Deserialize;
+
+use super::api;
+
+/// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit.
+pub fn memory(resources: &api::Resources, guaranteed: bool) -> Memory {
+    // The kernel's `2MB` is 2 MiB.
+    let size = |name: &str| name.replace('B', "iB").parse::<ByteSize>().ok();
+    let huge = resources
+        .hugepage_limits
+        .iter()
+        .filter_map(|it| Some((Pages::Huge(size(&it.page_size)?.as_u64()), it.limit)));
+    let limit = resources.memory.and_then(|it| u64::try_from(it.limit?.value).ok());
+    huge.chain(limit.filter(|_| guaranteed).map(|it| (Pages::Normal, it))).collect()
+}
+
+/// From the kubelet's own note of them, which has a `hostPort` for each port of a `hostNetwork` pod.
+pub fn ports(note: &str) -> Vec<Port> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Noted {
+        host_port: u16,
+        protocol: String,
+        #[serde(rename = "hostIP")]
+        host_ip: String,
+    }
+    let port = |noted: Noted| Port {
+        protocol: match &*noted.protocol {
+            "UDP" => Protocol::Udp,
+            "SCTP" => Protocol::Sctp,
+            _ => Protocol::Tcp,
+        },
+        address: noted.host_ip.parse().ok().filter(|it: &IpAddr| !it.is_unspecified()),
+        number: noted.host_port,
+    };
+    let all: Vec<Noted> = serde_json::from_str(note).unwrap_or_default();
+    all.into_iter().filter(|it| it.host_port > 0).map(port).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_host_ports_are_claimed() {
+        let note = r#"[{"containerPort":80,"protocol":"TCP"},{"hostPort":53,"containerPort":53,"protocol":"UDP","hostIP":"::1"},
+            {"hostPort":8080,"containerPort":80,"protocol":"TCP","hostIP":"0.0.0.0"}]"#;
+        assert_eq!(
+            ports(note).iter().map(Port::to_string).collect::<Vec<_>>(),
+            ["[::1]:53/UDP", "8080/TCP"]
+        );
+    }
+}

@@ -1,0 +1,63 @@
+//! How much memory each pod counts for, while it lives and after.
+
+use resource_manager::{Hold, HoldId, Input, Ledger, Memory, Pages};
+
+use super::{Pods, Sighting};
+use crate::kernel::cgroups::Cgroup;
+use crate::kernel::memory;
+
+/// Less than this in files is not worth keeping a hold for.
+const TRIFLE: u64 = 1 << 20;
+
+impl Pods {
+    /// What a pod counts for with this container: its requests, or without its spec, what the runtime shows.
+    pub(super) fn memory_with(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        sighting: &Sighting,
+    ) -> Memory {
+        let Some(record) = self.record(id) else { return Memory::default() };
+        let memory = match self.api.spec(&record.sandbox) {
+            Some(spec) => spec.memory.clone(),
+            None => {
+                let others = record.containers.iter().filter(|it| it.name != sighting.name);
+                others.fold(sighting.weight.clone(), |sum, it| sum.plus(&it.weight))
+            }
+        };
+        // Hugepages and the kubelet's reservations change without an event.
+        if !memory.is_empty() {
+            let capacity = self.site.memory_pool.of(memory::for_pods(&self.hierarchy));
+            self.inputs
+                .extend((capacity != ledger.node().memory).then_some(Input::Capacity(capacity)));
+        }
+        memory
+    }
+
+    /// Follows a resize, or the spec of a pod that was adopted without it.
+    pub(super) fn reweigh(&mut self, hold: &Hold) {
+        let running = self.record(hold.id).filter(|it| !it.containers.is_empty());
+        if let Some(spec) = running.and_then(|it| self.api.spec(&it.sandbox))
+            && hold.grant().is_some_and(|grant| grant.memory != spec.memory)
+        {
+            self.inputs.push_back(Input::Weigh(hold.id, spec.memory.clone()));
+        }
+    }
+
+    /// The memory of a pod with no task left. Its volumes in memory stay until the kubelet has removed them.
+    pub(super) fn lingering(&self, hold: &Hold) -> Memory {
+        let cgroup = self.record(hold.id).and_then(|it| it.sandbox.cgroup.as_ref());
+        let (Some(cgroup), Some(grant)) = (cgroup, hold.grant()) else { return Memory::default() };
+        // A new sandbox of the same pod has the same files, and counts them itself.
+        if self
+            .pods
+            .iter()
+            .any(|(id, pod)| *id != hold.id && pod.record.sandbox.cgroup.as_ref() == Some(cgroup))
+        {
+            return Memory::default();
+        }
+        let files =
+            memory::in_files(&Cgroup::at(self.hierarchy.clone(), cgroup.clone()), &grant.memory);
+        files.iter().filter(|(pages, bytes)| *pages != Pages::Normal || *bytes >= TRIFLE).collect()
+    }
+}

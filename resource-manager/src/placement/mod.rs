@@ -1,0 +1,211 @@
+//! The choice of CPUs under a [`Policy`]: first sockets, then NUMA nodes, then caches and cores.
+//!
+//! No step tries every subset of the nodes. The work is quadratic in the nodes and near linear in the CPUs.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `cover.rs` | Which sockets or NUMA nodes to use |
+//! | `fill.rs` | Which CPUs to take in them |
+//! | `parts.rs` | The same for a workload of several parts, some of which run in turn |
+
+mod cover;
+mod fill;
+mod parts;
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use self::fill::{Group, Level, Slot, even_shares, fill, groups, room, whole_cores};
+pub use self::parts::Part;
+use crate::{Cores, CpuSet, Nodes, Numa, NumaSet, Policy, Topology};
+
+/// A wish for exclusive CPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ask {
+    /// How many.
+    pub count: usize,
+    /// How to choose them.
+    pub policy: Policy,
+    /// The NUMA nodes of the devices that they will work with.
+    pub near: NumaSet,
+}
+
+impl Topology {
+    /// Chooses from `free` as the policy says, or not at all. `pool` is what an idle node has free.
+    pub fn place(&self, free: &CpuSet, pool: &CpuSet, ask: &Ask) -> Option<CpuSet> {
+        if free.len() < ask.count || ask.count == 0 {
+            return (ask.count == 0).then(CpuSet::default);
+        }
+        let search = Search::new(self, ask);
+        let cpus = search.best(free)?;
+        if ask.policy.numa == Numa::Restricted && free != pool {
+            let level = if ask.policy.aligns_sockets() { Level::Socket } else { Level::Node };
+            let (ours, ideal) = (search.reach(&cpus, level), search.best(&(pool | free))?);
+            let ideal = search.reach(&ideal, level);
+            return (ours.0 <= ideal.0 && ours.1 <= ideal.1).then_some(cpus);
+        }
+        Some(cpus)
+    }
+
+    /// The CPUs of `pool` that the wish could ever be given.
+    pub(crate) fn usable(&self, pool: &CpuSet, ask: &Ask) -> CpuSet {
+        if ask.policy.numa != Numa::Single {
+            return pool.clone();
+        }
+        let homes = self.nodes_of(pool).into_iter().map(|node| pool & &self.cpus_in(node));
+        homes
+            .filter(|home| self.place(home, home, ask).is_some())
+            .fold(CpuSet::default(), |all, home| &all | &home)
+    }
+}
+
+struct Search<'a> {
+    topology: &'a Topology,
+    count: usize,
+    policy: Policy,
+    /// The NUMA nodes to be beside, and their sockets. A node with no CPU is left out.
+    near: NumaSet,
+    near_sockets: BTreeSet<u32>,
+}
+
+impl<'a> Search<'a> {
+    fn new(topology: &'a Topology, Ask { count, policy, near }: &Ask) -> Self {
+        let cores = topology.cores.iter().filter(|it| near.contains(&it.node));
+        let (near, near_sockets) =
+            cores.filter(|_| policy.numa != Numa::None).map(|it| (it.node, it.socket)).unzip();
+        Self { topology, count: *count, policy: *policy, near, near_sockets }
+    }
+
+    fn near(&self, level: Level) -> &BTreeSet<u32> {
+        if level == Level::Socket { &self.near_sockets } else { &self.near }
+    }
+
+    /// How many of `cpus` are away from the devices, and how many groups they are in.
+    fn reach(&self, cpus: &CpuSet, level: Level) -> (usize, usize) {
+        let (near, mut far, mut touched) = (self.near(level), 0, BTreeSet::new());
+        for core in self.topology.cores_of(cpus) {
+            touched.insert(level.of(core));
+            if !near.is_empty() && !near.contains(&level.of(core)) {
+                far += core.cpus.iter().filter(|cpu| cpus.contains(**cpu)).count();
+            }
+        }
+        (far, touched.len())
+    }
+
+    fn best(&self, free: &CpuSet) -> Option<CpuSet> {
+        let usable = |slot: &Slot<'_>| slot.is_whole() || self.policy.cores != Cores::Whole;
+        let slots = self.topology.cores.iter().filter_map(|core| Slot::of(core, free));
+        let slots: Vec<_> = slots.filter(usable).collect();
+        let slots: Vec<_> = slots.iter().collect();
+        if room(&slots) < self.count {
+            return None;
+        }
+        if self.policy.numa == Numa::Single {
+            let nodes = groups(&slots, Level::Node);
+            let homes = nodes.iter().filter(|it| self.near.iter().all(|near| *near == it.key));
+            return self.best_of(homes.map(|home| vec![home]), |home| self.divide(home));
+        }
+        let found = match self.policy.aligns_sockets() && self.policy.nodes != Nodes::Spread {
+            true => self.among(&slots, Level::Socket, |sockets| {
+                self.among_nodes(
+                    &sockets.iter().flat_map(|it| &it.slots).copied().collect::<Vec<_>>(),
+                )
+            }),
+            false => self.among_nodes(&slots),
+        };
+        // Cores of different sizes may add up only in more nodes than their number alone would need.
+        found.or_else(|| {
+            let mut nodes = groups(&slots, Level::Node);
+            nodes.sort_by_key(|node| (!self.near.contains(&node.key), Reverse(node.room)));
+            whole_cores(&nodes.into_iter().flat_map(|it| it.slots).collect::<Vec<_>>(), self.count)
+        })
+    }
+
+    fn among_nodes(&self, slots: &[&Slot<'_>]) -> Option<CpuSet> {
+        if self.policy.nodes != Nodes::Spread {
+            return self.among(slots, Level::Node, |nodes| self.divide(nodes));
+        }
+        let nodes = groups(slots, Level::Node);
+        let near: Vec<_> = nodes.iter().filter(|it| self.near.contains(&it.key)).collect();
+        match near.iter().map(|it| it.room).sum::<usize>() >= self.count {
+            true => self.divide(&near),
+            false => self.divide(&nodes.iter().collect::<Vec<_>>()),
+        }
+    }
+
+    /// Has `take` choose within the fewest groups of a level that have room.
+    fn among(
+        &self,
+        slots: &[&Slot<'_>],
+        level: Level,
+        take: impl Fn(&[&Group<'_>]) -> Option<CpuSet>,
+    ) -> Option<CpuSet> {
+        let groups = groups(slots, level);
+        let distance = |a, b| if level == Level::Node { self.topology.distance(a, b) } else { 0 };
+        let mut covers = cover::fewest(&groups, self.near(level), self.count, distance);
+        if covers.iter().all(|cover| cover.len() == 1) {
+            return self.best_of(covers.into_iter(), take);
+        }
+        if self.policy.nodes == Nodes::Even {
+            covers.sort_by_cached_key(|cover| {
+                let shares = even_shares(cover, self.count, 1);
+                (shares.iter().copied().max(), Reverse(shares.iter().copied().min()))
+            });
+        }
+        covers.iter().find_map(|cover| take(cover))
+    }
+
+    /// The tightest fit comes last among the reasons: it leaves roomier groups whole for larger requests.
+    fn best_of<'g>(
+        &self,
+        covers: impl Iterator<Item = Vec<&'g Group<'g>>>,
+        take: impl Fn(&[&Group<'_>]) -> Option<CpuSet>,
+    ) -> Option<CpuSet> {
+        let rank = |cover: &[&Group<'_>], cpus: &CpuSet| {
+            let slots = cover.iter().flat_map(|group| &group.slots);
+            let used: Vec<_> =
+                slots.filter(|it| it.free.iter().any(|cpu| cpus.contains(*cpu))).copied().collect();
+            let caches = self.policy.aligns_caches().then(|| groups(&used, Level::Cache).len());
+            let cores = match self.policy.cores {
+                Cores::Spread => self.count - used.len(),
+                Cores::Pack | Cores::Whole => used.len(),
+            };
+            let room: usize = cover.iter().map(|group| group.room).sum();
+            (groups(&used, Level::Node).len(), caches, cores, room)
+        };
+        let taken = covers.filter_map(|cover| take(&cover).map(|cpus| (rank(&cover, &cpus), cpus)));
+        taken.min_by_key(|(rank, _)| *rank).map(|(_, cpus)| cpus)
+    }
+
+    /// Shares the count out between these NUMA nodes, and takes each one's share.
+    fn divide(&self, nodes: &[&Group<'_>]) -> Option<CpuSet> {
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by_key(|node| (!self.near.contains(&node.key), Reverse(node.room)));
+        let shares = match (self.policy.nodes, self.policy.cores) {
+            (Nodes::Pack, _) => {
+                let mut need = self.count;
+                let share = |node: &&Group<'_>| {
+                    let share = node.room.min(need);
+                    need -= share;
+                    share
+                };
+                nodes.iter().map(share).collect()
+            }
+            (_, Cores::Whole) => {
+                let slots = nodes.iter().flat_map(|node| &node.slots);
+                even_shares(&nodes, self.count, fill::common_size(slots.copied()))
+            }
+            _ => even_shares(&nodes, self.count, 1),
+        };
+        let levels = [
+            self.policy.aligns_sockets().then_some(Level::Socket),
+            self.policy.aligns_caches().then_some(Level::Cache),
+        ];
+        let levels: Vec<_> = levels.into_iter().flatten().collect();
+        let mut cpus = CpuSet::default();
+        for (node, share) in nodes.iter().zip(shares) {
+            cpus = &cpus | &fill(&node.slots, share, &levels, self.policy.cores)?;
+        }
+        Some(cpus).filter(|cpus| cpus.len() == self.count)
+    }
+}

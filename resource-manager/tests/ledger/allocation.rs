@@ -1,0 +1,197 @@
+//! Policies in the queue: for jobs, and for assigned holds that leave their CPUs to it.
+
+use resource_manager::*;
+
+use crate::guard::wants;
+use crate::world::*;
+
+fn with(policy: &str, request: Request) -> Request {
+    Request { policy: policy.parse().unwrap(), ..request }
+}
+
+fn part(name: &str, count: usize) -> Part {
+    Part { name: name.into(), count, passing: name.starts_with("init"), ..Part::default() }
+}
+
+impl World {
+    fn pod(&mut self, policy: &str, parts: &[Part]) -> HoldId {
+        let id = self.assign(wants("", &[], &[]));
+        self.apply(Input::Plan(id, policy.parse().unwrap(), parts.to_vec()));
+        id
+    }
+
+    fn cpus(&self, id: HoldId) -> String {
+        self.ledger.hold(id).and_then(Hold::grant).map(|it| it.cpus.to_string()).unwrap_or_default()
+    }
+
+    fn devices(&self, id: HoldId) -> Vec<&str> {
+        let grant = self.ledger.hold(id).and_then(Hold::grant);
+        grant.into_iter().flat_map(|it| &it.devices).map(|it| &*it.path).collect()
+    }
+
+    fn outlook(&self, id: HoldId) -> Option<Outlook> {
+        self.ledger.obstacles(id).iter().find_map(|it| match it {
+            Obstacle::Misfit { outlook, .. } => Some(*outlook),
+            _ => None,
+        })
+    }
+}
+
+#[test]
+fn a_misfit_is_told_never_after_the_drain_or_after_a_live_owner() {
+    let mut world = World::new(node("0-7"));
+    let single = |name, n| with("numa=single-numa-node", request(name, count(n)));
+    let never = world.run(single("never", 5));
+    assert!(matches!(world.outcomes[&never], Outcome::Rejected(Rejection::Misfit { .. })));
+
+    let [a, b] =
+        [("a", "0-1"), ("b", "4-5")].map(|(name, cpus)| world.run(request(name, exact(cpus))));
+    let c = world.run(single("c", 3));
+    assert_eq!(world.outlook(c), Some(Outlook::AfterLive));
+    assert_eq!(world.blockers(c), [(a, Standing::Live), (b, Standing::Live)]);
+    world.force_delete(b);
+    assert_eq!(world.outlook(c), Some(Outlook::AfterDrain));
+    assert_eq!(world.blockers(c), [(b, Standing::Draining)]);
+    world.exit(b);
+    assert_eq!(world.cpus(c), "4-6");
+}
+
+#[test]
+fn a_waiter_earmarks_only_the_nodes_that_could_hold_it() {
+    let mut world = World::new(node("2-7"));
+    world.run(request("a", exact("4")));
+    let big = world.run(with("numa=single-numa-node", request("big", count(4))));
+    let [small, next] = ["small", "next"].map(|name| world.run(request(name, count(2))));
+    assert_eq!([big, small, next].map(|id| world.cpus(id)), ["", "2-3", ""]);
+}
+
+#[test]
+fn a_class_member_and_the_cpus_are_chosen_together() {
+    let mut world = World::new(node("0-7"));
+    world.attached = vec![0, 0, 1];
+    let job =
+        |name, policy| with(policy, Request { devices: vec![gpus(1)], ..request(name, count(2)) });
+    let a = world.run(request("a", exact("0-3")));
+    let b = world.run(job("b", ""));
+    assert_eq!((world.cpus(b), world.devices(b)), ("4-5".into(), vec!["/dev/d2"]));
+    let lenient = world.run(job("lenient", ""));
+    assert_eq!((world.cpus(lenient), world.devices(lenient)), ("6-7".into(), vec!["/dev/d0"]));
+    world.exit(lenient);
+
+    let strict = world.run(job("strict", "numa=restricted"));
+    assert!(!world.is_running(strict));
+    world.exit(a);
+    assert!(world.is_running(strict));
+    assert_eq!((world.cpus(strict), world.devices(strict)), ("0-1".into(), vec!["/dev/d0"]));
+}
+
+#[test]
+fn isolated_cpus_go_only_to_those_who_ask() {
+    let isolated: CpuSet = "6-7".parse().unwrap();
+    let mut world = World::new(Node { isolated_pool: isolated.clone(), isolated, ..node("2-5") });
+    let [a, b] = [("a", ""), ("b", "pool=isolated")]
+        .map(|(name, it)| world.run(with(it, request(name, count(2)))));
+    assert_eq!([a, b].map(|id| world.cpus(id)), ["2-3", "6-7"]);
+    let c = world.run(with("pool=isolated", request("c", count(3))));
+    assert!(matches!(world.outcomes[&c], Outcome::Rejected(Rejection::TooManyIsolated { .. })));
+}
+
+#[test]
+fn strict_reservation_gives_way_only_when_the_pool_is_full() {
+    let mut world = World::new(Node { strict_reservation: true, ..node("2-7") });
+    let shared = world.run(request("shared", CpuRequest::Shared));
+    assert_eq!(world.alive[&shared].cpus.to_string(), "2-7");
+    let all = world.run(request("all", count(6)));
+    assert_eq!(world.alive[&shared].cpus.to_string(), "0-1");
+    world.exit(all);
+    assert_eq!(world.alive[&shared].cpus.to_string(), "2-7");
+}
+
+#[test]
+fn a_user_at_the_cap_waits_and_lets_others_pass() {
+    let classes = [(gpu(), Class { max: None, per_user: Some(2) })].into();
+    let mut world = World::new(Node { classes, ..node("2-7") });
+    let job = |name, user, devices| Request {
+        user: UserId(user),
+        devices: vec![devices],
+        ..request(name, CpuRequest::Shared)
+    };
+    let over = world.run(job("over", 1, gpus(3)));
+    assert!(matches!(world.outcomes[&over], Outcome::Rejected(Rejection::OverCap { .. })));
+    let first = world.run(job("first", 1, DeviceRequest::Exact(device(0))));
+    let [pair, later] =
+        [("pair", 2), ("later", 1)].map(|(name, n)| world.run(job(name, 1, gpus(n))));
+    assert_eq!(world.ledger.obstacles(pair), [Obstacle::Capped { class: gpu(), held: 1, cap: 2 }]);
+    let other = world.run(job("other", 2, gpus(1)));
+    world.force_delete(first);
+    assert_eq!([pair, later, other].map(|id| world.is_running(id)), [false, false, true]);
+    world.exit(first);
+    assert_eq!([pair, later].map(|id| world.is_running(id)), [true, false]);
+}
+
+#[test]
+fn a_successor_takes_spare_cpus_and_waits_only_when_there_are_none() {
+    let mut world = World::new(node("2-7"));
+    let a = world.pod("", &[part("main", 4)]);
+    world.force_delete(a);
+    let big = world.pod("", &[part("main", 4)]);
+    assert_eq!(world.blockers(big), [(a, Standing::Draining)]);
+    let small = world.pod("", &[part("main", 2)]);
+    assert_eq!([a, big, small].map(|id| world.cpus(id)), ["4-7", "", "2-3"]);
+    world.restart();
+    world.exit(a);
+    assert_eq!(world.cpus(big), "4-7");
+}
+
+#[test]
+fn a_pod_keeps_its_place_behind_a_drain_but_not_behind_live_pods() {
+    let mut world = World::new(node("2-7"));
+    let a = world.pod("", &[part("main", 4)]);
+    let big = world.pod("", &[part("main", 5)]);
+    let passes = world.pod("", &[part("main", 2)]);
+    assert_eq!(world.cpus(passes), "2-3");
+    world.exit(passes);
+    world.force_delete(a);
+    let [fits, queues] = [(); 2].map(|()| world.pod("", &[part("main", 1)]));
+    assert_eq!([fits, queues].map(|id| world.cpus(id)), ["3", ""]);
+    world.exit(a);
+    assert_eq!(world.cpus(big), "2,4-7");
+}
+
+#[test]
+fn a_pod_gets_all_its_parts_or_none_and_gives_back_only_what_it_yields() {
+    let mut world = World::new(node("2-7"));
+    let a = world.pod("", &[part("main", 2)]);
+    let b = world.pod("", &[part("sidecar", 2), part("init", 4), part("main", 1)]);
+    assert_eq!(world.cpus(b), "");
+    world.exit(a);
+    let mut parts = world.ledger.hold(b).unwrap().request.parts.clone();
+    let init = parts.remove(1);
+    assert!(parts[1].cpus.is_subset(&init.cpus));
+    world.apply(Input::Plan(b, Policy::default(), parts.clone()));
+    assert_eq!(world.cpus(b), "2-7");
+    world.apply(Input::Yield(b, &init.cpus - &parts[1].cpus));
+    assert_eq!(world.cpus(b), Part::cpus_of(&parts).to_string());
+    let never = world.pod("", &[part("main", 7)]);
+    assert_eq!(world.outlook(never), Some(Outlook::Never));
+}
+
+#[test]
+fn another_allocator_is_steered_to_what_is_really_free() {
+    let mut world = World::new(node("0-7"));
+    let devices = [0, 0, 1, 1, 1]
+        .into_iter()
+        .zip(0..)
+        .map(|(numa, n)| Device { numa: Some(numa), ..device(n) });
+    let devices: Vec<_> = devices.collect();
+    let gone = world.assign(wants("", &[0], &[]));
+    world.force_delete(gone);
+    let mut findings: std::collections::BTreeMap<_, _> =
+        devices.iter().map(|it| (it.clone(), Finding::Clear)).collect();
+    findings.insert(devices[2].clone(), Finding::Claimed("mounted".into()));
+    let prefer = |count| {
+        let chosen = world.ledger.prefer(&Vec::from_iter(&devices), Vec::new(), count, &findings);
+        chosen.iter().map(|it| &it.path[6..]).collect::<String>()
+    };
+    assert_eq!([1, 2, 3, 4, 9].map(prefer), ["1", "34", "341", "3410", "34102"]);
+}
