@@ -3,6 +3,7 @@ image:
   pullPolicy: Never
 config: |
   stuck_after = "5s"
+  locked_policy = []
 
   [devices.slices]
   paths = ["/dev/loop0"]

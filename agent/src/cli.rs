@@ -142,7 +142,7 @@ pub struct RunArgs {
     /// partition=node|none|root|isolated
     #[arg(long, value_name = "KEY=VALUE,...", value_parser = parse_policy)]
     pub policy: Vec<String>,
-    /// This much memory, such as 8GiB: it waits until that is free, and can use no more
+    /// This much memory, such as 8GiB (8G is 8 billion bytes): it waits until that is free, and can use no more
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_negative_numbers = true)]
     pub memory: Option<u64>,
     /// A device to have exclusively; may be repeated

@@ -124,6 +124,9 @@ fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1
             match outlook {
                 Outlook::AfterDrain => format!("{what} will fit when draining ends"),
                 Outlook::AfterLive => format!("{what} will not fit until a live owner ends"),
+                Outlook::Never if *count == 0 => {
+                    "its devices can never be in one NUMA node".to_owned()
+                }
                 Outlook::Never => {
                     format!("{what} can never fit, even with all of the pool {pool:?} free")
                 }
@@ -132,9 +135,14 @@ fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1
         Obstacle::MemoryShort(pages, bytes) => {
             format!("the pool no longer has {}", memory(*pages, *bytes))
         }
-        Obstacle::Capped { class, held, cap } => {
+        Obstacle::Capped { class, held, queued, cap } => {
+            let queued = if *queued > 0 {
+                format!(", and earlier ones wait for {queued}")
+            } else {
+                String::new()
+            };
             format!(
-                "one user may have {} of class {class}, and this one has {held} or is waiting for more",
+                "one user may have {} of class {class}; this user's jobs have {held}{queued}",
                 count(*cap, "device")
             )
         }

@@ -1,9 +1,9 @@
 //! Hard admission: refuses what no amount of waiting would make fit.
 
-use std::collections::BTreeMap;
-
+use crate::queue::Home;
 use crate::{
-    Ask, ClassName, CpuRequest, CpuSet, Device, Hold, Name, Node, Pages, Policy, Pool, Request,
+    Ask, ClassName, CpuRequest, CpuSet, Device, Hold, Inventory, Name, Node, Numa, Pages, Policy,
+    Pool, Request,
 };
 
 /// The most unfinished holds on a node.
@@ -27,7 +27,7 @@ pub enum Rejection {
     TooManyCpus { wanted: usize, pool: CpuSet },
     #[error("{wanted} isolated CPUs can never fit: the node offers {}; ask for fewer, or for pool=ordinary", pool.len())]
     TooManyIsolated { wanted: usize, pool: CpuSet },
-    #[error("{wanted} exclusive CPUs can never fit with {policy}, even on an idle node (its pool is {pool:?}){}; ask for another count, or change the policy", if *beside { ", beside these devices" } else { "" })]
+    #[error("{wanted} exclusive CPUs can never fit with {policy}, even on an idle node (its pool is {pool:?}){}; ask for something else, or change the policy", if *beside { ", beside these devices" } else { "" })]
     Misfit { wanted: usize, policy: Policy, pool: CpuSet, beside: bool },
     #[error("{} MiB of memory can never fit: jobs may have {} MiB in all; ask for less", wanted.div_ceil(1 << 20), total >> 20)]
     TooMuchMemory { pages: Pages, wanted: u64, total: u64 },
@@ -35,6 +35,12 @@ pub enum Rejection {
         "{wanted} devices of class {class} can never fit: one user may have {cap}; ask for fewer"
     )]
     OverCap { class: ClassName, wanted: usize, cap: usize },
+    #[error(
+        "no NUMA node has all of these devices and CPUs, so they can never fit with numa=single-numa-node; ask for fewer, or for numa=restricted"
+    )]
+    NoHome,
+    #[error("CPU {0} is isolated; ask for it with the policy pool=isolated")]
+    Isolated(CpuSet),
     #[error("CPU {cpus} is offline or does not exist; choose from the pool {pool:?}")]
     Offline { cpus: CpuSet, pool: CpuSet },
     #[error(
@@ -62,11 +68,23 @@ pub enum Rejection {
 pub(crate) fn admit<'a>(
     request: &Request,
     node: &Node,
-    inventory: &BTreeMap<ClassName, Vec<Device>>,
+    inventory: &Inventory,
     mut holds: impl ExactSizeIterator<Item = &'a Hold>,
 ) -> Result<(), Rejection> {
     admit_cpus(request, node)?;
     admit_devices(request, node)?;
+    let is_whole = |(class, _): &(&ClassName, usize)| {
+        node.classes
+            .get(*class)
+            .and_then(|it| it.max)
+            .is_some_and(|max| inventory.get(*class).is_some_and(|it| it.len() >= max))
+    };
+    if request.policy.numa == Numa::Single
+        && request.class_counts().iter().all(is_whole)
+        && Home::all(request, node, inventory).is_some_and(|homes| homes.is_empty())
+    {
+        return Err(Rejection::NoHome);
+    }
     for (class, cap) in node.caps() {
         let wanted = request.count_of(class, inventory);
         if wanted > cap {
@@ -110,6 +128,11 @@ fn admit_cpus(request: &Request, node: &Node) -> Result<(), Rejection> {
         CpuRequest::Exact(cpus) if cpus.is_empty() => Err(Rejection::NoCpus),
         CpuRequest::Exact(cpus) if !cpus.is_subset(online) => {
             Err(Rejection::Offline { cpus: cpus - online, pool })
+        }
+        CpuRequest::Exact(cpus)
+            if !cpus.is_subset(&pool) && cpus.is_subset(&node.isolated_pool) =>
+        {
+            Err(Rejection::Isolated(cpus.clone()))
         }
         CpuRequest::Exact(cpus) if !cpus.is_subset(&pool) => {
             Err(Rejection::OutsidePool { cpus: cpus - &pool, pool })

@@ -17,6 +17,9 @@ impl fmt::Display for ClassName {
     }
 }
 
+/// The members of each class.
+pub type Inventory = BTreeMap<ClassName, Vec<Device>>;
+
 /// Block and character devices have separate numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -64,7 +67,7 @@ impl Device {
     pub(crate) fn count_among<'a>(
         devices: impl Iterator<Item = &'a Self> + Clone,
         class: &ClassName,
-        inventory: &BTreeMap<ClassName, Vec<Self>>,
+        inventory: &Inventory,
     ) -> usize {
         let members = inventory.get(class).into_iter().flatten();
         members.filter(|member| devices.clone().any(|it| it.conflicts_with(member))).count()

@@ -200,10 +200,17 @@ impl Ledger {
                 .filter(|it| wanted.ports.iter().any(|ours| ours.conflicts_with(it)));
             obstacles.extend(ports.map(|it| obstacle(Resource::Port(*it), standing)));
         }
-        obstacles.extend(
-            wanted.memory.iter().flat_map(|(pages, bytes)| self.crowders(hold, pages, bytes)),
-        );
+        obstacles.extend(self.in_the_way_of(hold, &wanted.memory));
         obstacles
+    }
+
+    /// The holds that would keep an assigned one from counting for this much memory. It changes nothing.
+    pub fn in_the_way_of(&self, hold: &Hold, memory: &Memory) -> Vec<Obstacle> {
+        memory
+            .iter()
+            .flat_map(|(pages, bytes)| self.crowders(hold, pages, bytes))
+            .take(MAX_OBSTACLES)
+            .collect()
     }
 
     /// The holds that the other allocator may not have counted, if it takes them to leave too little memory.

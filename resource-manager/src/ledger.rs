@@ -306,6 +306,11 @@ impl Ledger {
         // These come first: what another allocator has assigned has no substitute.
         let mut verdicts = self.serve_assigned(fresh);
         let mut walk = Walk::new(&self.node, &self.outside, fresh, self.holds.values());
+        for (id, verdict) in &verdicts {
+            if let (Some(hold), Verdict::Wait(obstacles)) = (self.hold(*id), verdict) {
+                walk.earmark_memory(hold, obstacles);
+            }
+        }
         for hold in self.holds() {
             if hold.phase == Phase::Waiting && !hold.is_assigned() {
                 verdicts.push((hold.id, walk.serve(hold, self.now)));

@@ -67,7 +67,7 @@ mod volume;
 
 pub use admission::{MAX_DEVICES, MAX_HOLDS, MAX_VOLUMES, Rejection};
 pub use cpuset::{Cpu, CpuListError, CpuSet};
-pub use device::{ClassName, Device, DeviceKind, DeviceNode};
+pub use device::{ClassName, Device, DeviceKind, DeviceNode, Inventory};
 pub use grant::Grant;
 pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, Outcome, Phase, Stage};
 pub use ledger::Ledger;
@@ -79,6 +79,7 @@ pub use placement::{Ask, Part};
 pub use policy::{Align, BadPolicy, Cores, Mems, Nodes, Numa, Partitioning, Policy, Pool, Scope};
 pub use port::{Port, Protocol};
 pub use request::{BadName, CpuRequest, DeviceRequest, Name, Request, Tenure, UserId};
+pub use steering::Wish;
 pub use survey::{DeviceUser, Finding, Survey, SurveyOrder, Ticket};
 pub use time::Moment;
 pub use topology::{NumaSet, Place, Topology};

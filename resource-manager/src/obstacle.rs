@@ -96,6 +96,8 @@ pub enum Obstacle {
         class: ClassName,
         /// Members that they have now.
         held: usize,
+        /// Members that earlier ones wait for.
+        queued: usize,
         /// The most that they may have.
         cap: usize,
     },

@@ -62,6 +62,12 @@ macro_rules! policy {
                 Ok(())
             }
 
+            /// The keys in which `other` differs.
+            pub fn changes(self, other: Self) -> impl Iterator<Item = &'static str> {
+                let all = [$((stringify!($key), self.$key != other.$key)),*];
+                all.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key)
+            }
+
             /// The keys that are not at their defaults, with their values.
             fn choices(self) -> impl Iterator<Item = (&'static str, &'static str)> {
                 let all = [$((stringify!($key), self.$key as usize, $kind::WORDS)),*];
@@ -183,7 +189,8 @@ impl Policy {
         self.mems == Mems::Local || (self.mems == Mems::Auto && self.insists_on_numa())
     }
 
-    pub(crate) fn insists_on_numa(self) -> bool {
+    /// Whether it would sooner wait than be spread out.
+    pub fn insists_on_numa(self) -> bool {
         matches!(self.numa, Numa::Restricted | Numa::Single)
     }
 

@@ -1,6 +1,5 @@
 //! What a workload asks for.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
@@ -8,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClassName, CpuSet, Device, Grant, Memory, Part, Policy, Port, Volume};
+use crate::{ClassName, CpuSet, Device, Grant, Inventory, Memory, Part, Policy, Port, Volume};
 
 /// The user who asked. Names are unique per user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,11 +194,7 @@ impl Request {
     }
 
     /// How many members of a class it asks for, by count or one by one.
-    pub(crate) fn count_of(
-        &self,
-        class: &ClassName,
-        inventory: &BTreeMap<ClassName, Vec<Device>>,
-    ) -> usize {
+    pub(crate) fn count_of(&self, class: &ClassName, inventory: &Inventory) -> usize {
         let counted = self.class_counts().into_iter().find(|it| it.0 == class).map_or(0, |it| it.1);
         counted.saturating_add(Device::count_among(self.exact_devices(), class, inventory))
     }

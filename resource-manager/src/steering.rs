@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::{Device, Finding, Ledger, Standing};
+use crate::{Device, Finding, Hold, Ledger, Stage, Standing};
 
 /// Soonest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,33 +18,76 @@ enum Readiness {
     Stuck,
 }
 
+/// What is known of the workload that the devices are for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wish {
+    /// How many devices.
+    pub count: usize,
+    /// It will wait for this many CPUs in the devices' own NUMA node, sooner than take others.
+    pub cpus_beside: Option<usize>,
+}
+
 impl Ledger {
-    /// Adds to `chosen` from `offered` until there are `count`: the readiest, and among equals those
-    /// in the fewest NUMA nodes, with the most free CPUs beside them. It changes nothing.
+    /// Adds to `chosen` from `offered` until there are enough: the readiest, and among equals those in
+    /// the fewest NUMA nodes, with the most free CPUs beside them. It changes nothing.
     pub fn prefer<'a>(
         &self,
         offered: &[&'a Device],
         mut chosen: Vec<&'a Device>,
-        count: usize,
+        Wish { count, cpus_beside }: Wish,
         findings: &BTreeMap<Device, Finding>,
     ) -> Vec<&'a Device> {
-        let mut left: Vec<_> = offered.iter().filter(|it| !chosen.contains(it)).collect();
-        let readiness: BTreeMap<_, _> =
-            left.iter().map(|it| (**it, self.readiness(it, findings.get(*it)))).collect();
-        let free = &self.node().online_pool() - &self.held_cpus();
-        let cpus_beside = |node| (node, (&self.node().topology.cpus_in(node) & &free).len());
-        let cpus: BTreeMap<_, _> = left.iter().filter_map(|it| it.numa).map(cpus_beside).collect();
+        let unchosen = offered.iter().filter(|it| !chosen.contains(it));
+        let mut left: Vec<_> =
+            unchosen.map(|it| (self.readiness(it, findings.get(*it)), *it)).collect();
+        left.sort_by_key(|(readiness, _)| *readiness);
+        let pool = self.node().online_pool();
+        let draining =
+            self.holds.values().filter(|it| it.drain().is_some_and(|it| it.stage != Stage::Stuck));
+        let free = &pool - &self.held_cpus();
+        let soon = draining
+            .filter_map(Hold::grant)
+            .fold(free.clone(), |all, it| &all | &(&it.cpus & &pool));
+        let room =
+            |node| [&free, &soon].map(|cpus| (&self.node().topology.cpus_in(node) & cpus).len());
+        let rooms: BTreeMap<_, _> =
+            left.iter().filter_map(|it| it.1.numa).map(|it| (it, room(it))).collect();
+
+        // The choice is final, so for such a workload a short wait beats a node where it can never start.
+        if let Some(cpus) = cpus_beside {
+            let home = |(node, [free, soon]): (&u32, &[usize; 2])| {
+                let mut there = left.iter().filter(|it| it.1.numa == Some(*node));
+                let last = there.nth(count.checked_sub(chosen.len() + 1)?)?.0;
+                let wait = if *soon < cpus {
+                    Readiness::Taken
+                } else if *free < cpus {
+                    Readiness::Draining
+                } else {
+                    Readiness::Free
+                };
+                chosen.iter().all(|it| it.numa == Some(*node)).then_some((
+                    last.max(wait),
+                    Reverse(*free),
+                    *node,
+                ))
+            };
+            let best = rooms.iter().filter_map(home).min();
+            left.retain(|it| best.is_none_or(|(.., node)| it.1.numa == Some(node)));
+        }
         while chosen.len() < count {
-            let rank = |device: &Device| {
-                let ready = readiness.get(device);
-                let peers =
-                    left.iter().filter(|it| it.numa == device.numa && readiness.get(**it) == ready);
+            let rank = |&(readiness, device): &(Readiness, &Device)| {
+                let peers = left.iter().filter(|it| (it.0, it.1.numa) == (readiness, device.numa));
                 let apart = !chosen.iter().any(|it| it.numa == device.numa);
                 let peers = peers.count().min(count - chosen.len());
-                (ready, apart, Reverse(peers), Reverse(device.numa.and_then(|it| cpus.get(&it))))
+                (
+                    readiness,
+                    apart,
+                    Reverse(peers),
+                    Reverse(device.numa.and_then(|it| rooms.get(&it))),
+                )
             };
-            let Some(best) = (0..left.len()).min_by_key(|at| rank(left[*at])) else { break };
-            chosen.push(left.remove(best));
+            let Some(best) = (0..left.len()).min_by_key(|at| rank(&left[*at])) else { break };
+            chosen.push(left.remove(best).1);
         }
         chosen
     }

@@ -103,6 +103,17 @@ impl Topology {
         self.cores.iter().filter(|it| it.node == node).flat_map(|it| &it.cpus).copied().collect()
     }
 
+    /// A NUMA node, and the others of its socket.
+    pub(crate) fn socket_around(&self, node: u32) -> NumaSet {
+        let socket = self.cores.iter().find(|core| core.node == node).map(|core| core.socket);
+        self.cores
+            .iter()
+            .filter(|it| Some(it.socket) == socket)
+            .map(|it| it.node)
+            .chain([node])
+            .collect()
+    }
+
     pub(crate) fn cores_of<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = &'a Core> {
         self.cores.iter().filter(|core| core.cpus.iter().any(|cpu| cpus.contains(*cpu)))
     }

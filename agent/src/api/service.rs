@@ -58,7 +58,7 @@ impl Service {
             (view::node(engine, files), sketches.collect())
         };
         let (mut status, sketches) = self.call(snapshot).await?;
-        status.policy = self.terms.policy.to_string();
+        status.policy = self.terms.rules.policy.to_string();
         status
             .caveats
             .splice(..0, self.caveats.iter().cloned().chain(caveats).chain(resets.caveats()));
@@ -101,7 +101,7 @@ impl Holdover for Service {
         let (launcher, membership) = peer.identify().await?;
         submit::refuse_nesting(&membership)?;
         let request =
-            submit::request(id, &peer, request.into_inner(), self.terms, &self.surveyor.classes)
+            submit::request(id, &peer, request.into_inner(), &self.terms, &self.surveyor.classes)
                 .await?;
         let policy = Some(request.policy.to_string());
         let submit = move |engine: &mut Engine| {

@@ -14,6 +14,7 @@ use super::peer::Peer;
 use super::refusal::invalid;
 use super::v1::submit_request::Cpus;
 use super::v1::{ClassCount, SubmitRequest};
+use crate::config::Rules;
 use crate::kernel::cgroups::hold_named;
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::partition::Partitions;
@@ -27,26 +28,27 @@ const MAX_CLASS_BYTES: usize = 256;
 const LEAST_MEMORY: u64 = 4 << 20;
 
 /// What a job gets unless it says otherwise, and what this kernel can give it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Terms {
     pub grace: Duration,
-    pub policy: Policy,
+    pub rules: Rules,
     pub partitions: Partitions,
     pub limits_memory: bool,
 }
 
 impl Terms {
-    fn policy(self, words: &str) -> Result<Policy, Status> {
-        let policy = self.policy.with(words).map_err(invalid)?;
+    fn policy(&self, words: &str) -> Result<Policy, Status> {
+        let policy =
+            self.rules.allow(self.rules.policy.with(words).map_err(invalid)?).map_err(invalid)?;
         match self.partitions.resolve(policy.partition).1 {
-            Some(lack) if policy.partition != self.policy.partition => Err(invalid(format!(
+            Some(lack) if policy.partition != self.rules.policy.partition => Err(invalid(format!(
                 "this node cannot make that partition; leave it out, or choose another ({lack})"
             ))),
             _ => Ok(policy),
         }
     }
 
-    fn memory(self, bytes: Option<u64>) -> Result<Memory, Status> {
+    fn memory(&self, bytes: Option<u64>) -> Result<Memory, Status> {
         match bytes {
             Some(..LEAST_MEMORY) => Err(invalid(
                 "no job can run in less than 4 MiB; give a size with its unit, such as 2GiB",
@@ -81,7 +83,7 @@ pub async fn request(
     id: HoldId,
     peer: &Peer,
     sent: SubmitRequest,
-    terms: Terms,
+    terms: &Terms,
     classes: &Arc<Classes>,
 ) -> Result<Request, Status> {
     let positive = |count: u32| {

@@ -8,6 +8,7 @@ mod spec;
 mod watch;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -64,6 +65,7 @@ pub struct Outbox {
     notices: mpsc::Sender<Notice>,
     list_again: Arc<Notify>,
     stuck: latest::Sender<String>,
+    allocatable: Arc<AtomicUsize>,
     failures: Failures,
 }
 
@@ -81,6 +83,11 @@ impl Outbox {
         self.stuck.send_if_modified(|old| std::mem::replace(old, text) != *old);
     }
 
+    /// The whole CPUs that the node offers to the scheduler, in `manage` mode and once that is known.
+    pub fn allocatable_cpus(&self) -> usize {
+        self.allocatable.load(Ordering::Relaxed)
+    }
+
     pub fn failures(&self) -> Vec<String> {
         lock(&self.failures.0)
             .iter()
@@ -95,6 +102,7 @@ pub struct Cluster {
     notices: mpsc::Receiver<Notice>,
     list_again: Arc<Notify>,
     stuck: latest::Receiver<String>,
+    allocatable: Arc<AtomicUsize>,
     failures: Failures,
 }
 
@@ -104,14 +112,24 @@ impl Cluster {
         let ((send, notices), (set, stuck)) =
             (mpsc::channel(BACKLOG), latest::channel(String::new()));
         let (list_again, failures) = (Arc::new(Notify::new()), Failures::default());
+        let allocatable = Arc::<AtomicUsize>::default();
         let outbox = Outbox {
             notices: send,
             list_again: list_again.clone(),
             stuck: set,
+            allocatable: allocatable.clone(),
             failures: failures.clone(),
         };
         Ok((
-            Self { client: client().await?, node_name, notices, list_again, stuck, failures },
+            Self {
+                client: client().await?,
+                node_name,
+                notices,
+                list_again,
+                stuck,
+                allocatable,
+                failures,
+            },
             outbox,
         ))
     }
@@ -124,7 +142,7 @@ impl Cluster {
         engine: Handle,
         tried: oneshot::Sender<()>,
     ) {
-        let Self { client, node_name, notices, list_again, stuck, failures } = self;
+        let Self { client, node_name, notices, list_again, stuck, allocatable, failures } = self;
         let writes = async {
             if mode != Mode::Observe {
                 tokio::join!(
@@ -135,7 +153,14 @@ impl Cluster {
                         notices,
                         &failures
                     ),
-                    node::serve(&client, &node_name, config.taint, stuck, &failures),
+                    node::serve(
+                        &client,
+                        &node_name,
+                        config.taint,
+                        stuck,
+                        (mode == Mode::Manage).then_some(&*allocatable),
+                        &failures
+                    ),
                 );
             }
         };

@@ -1,5 +1,8 @@
 //! What is written to the node: its condition, and if wanted its taint.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -8,17 +11,20 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::spec::thousandths;
 use super::{Backoff, Failures, request};
 
 const CONDITION: &str = "HoldoverStuck";
 const TAINT: &str = "holdover/stuck";
+const READ_AGAIN: Duration = Duration::from_secs(600);
 
-/// Keeps the node as `stuck` says. Never returns.
+/// Keeps the node as `stuck` says, and `allocatable` at its whole CPUs. Never returns.
 pub async fn serve(
     client: &Client,
     name: &str,
     taint: bool,
     mut stuck: watch::Receiver<String>,
+    allocatable: Option<&AtomicUsize>,
     failures: &Failures,
 ) {
     let (api, mut backoff) = (Api::all(client.clone()), Backoff::default());
@@ -26,10 +32,16 @@ pub async fn serve(
         let text = stuck.borrow_and_update().clone();
         let outcome = publish(&api, name, taint, &text).await;
         failures.note("update the node", &outcome);
-        match outcome {
-            Err(_) => backoff.pause().await,
-            Ok(()) if stuck.changed().await.is_ok() => backoff = Backoff::default(),
-            Ok(()) => std::future::pending().await,
+        let Ok(cpus) = outcome else {
+            backoff.pause().await;
+            continue;
+        };
+        allocatable.inspect(|it| it.store(cpus, Ordering::Relaxed));
+        backoff = Backoff::default();
+        tokio::select! {
+            Ok(()) = stuck.changed() => {}
+            () = tokio::time::sleep(READ_AGAIN), if allocatable.is_some() => {}
+            else => std::future::pending().await,
         }
     }
 }
@@ -41,7 +53,8 @@ pub async fn clear(name: &str) -> Result<(), String> {
     set_taint(&api, name, node, false).await
 }
 
-async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Result<(), String> {
+/// Returns its allocatable CPUs.
+async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Result<usize, String> {
     let (status, reason, message) = match stuck {
         "" => ("False", "NothingStuck", "No deleted pod is stuck on anything that it holds"),
         _ => ("True", "PodStuck", stuck),
@@ -62,8 +75,11 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
         });
         node = patch_conditions(api, name, condition).await?;
     }
+    let cpus =
+        node.status.as_ref().and_then(|it| thousandths(&it.allocatable.as_ref()?.get("cpu")?.0));
     // Also when it is not wanted any more: it may be left from when it was.
-    set_taint(api, name, node, taint && !stuck.is_empty()).await
+    set_taint(api, name, node, taint && !stuck.is_empty()).await?;
+    Ok(cpus.and_then(|it| usize::try_from(it / 1000).ok()).unwrap_or(0))
 }
 
 async fn patch_conditions(api: &Api<Node>, name: &str, condition: Value) -> Result<Node, String> {

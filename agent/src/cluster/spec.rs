@@ -35,6 +35,7 @@ struct PodSpec {
 #[serde(default, rename_all = "camelCase")]
 struct PodStatus {
     qos_class: String,
+    start_time: Option<String>,
     init_container_statuses: Vec<Container>,
     container_statuses: Vec<Container>,
 }
@@ -116,10 +117,19 @@ impl Pod {
             let cpus = whole.and_then(|it| usize::try_from(it / 1000).ok());
             members.push(Member { name: container.name.clone(), passing, cpus });
         }
+        let requested = spec
+            .init_containers
+            .iter()
+            .chain(&spec.containers)
+            .flat_map(|it| it.resources.requests.keys());
         let annotations = metadata.annotations.iter().flatten();
         Spec {
             members,
             pools_resources,
+            awaited: requested
+                .filter(|name| name.contains('/') && status.start_time.is_none())
+                .cloned()
+                .collect(),
             memory: peak.at_least(&memory(&spec.resources.requests)).plus(&memory(&spec.overhead)),
             annotations: annotations
                 .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
@@ -139,7 +149,7 @@ fn memory(requests: &Requests) -> Memory {
 }
 
 /// A quantity such as `500m`, `1.5Gi` or `12e6`, in thousandths and rounded up.
-fn thousandths(text: &str) -> Option<u128> {
+pub fn thousandths(text: &str) -> Option<u128> {
     let (number, suffix) =
         text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));

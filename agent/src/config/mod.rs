@@ -1,6 +1,7 @@
 //! The agent's optional TOML file.
 
 mod kubernetes;
+mod rules;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 pub use self::kubernetes::{Kubernetes, Mode};
+pub use self::rules::Rules;
 pub use self::values::*;
 use crate::kernel::cgroups::RootName;
 use crate::kernel::discovery::Builtin;
@@ -37,7 +39,8 @@ pub struct Config {
     pub strict_reservation: bool,
     pub isolated_pool: Option<Parsed<CpuSet>>,
     pub memory_pool: Option<Parsed<Space>>,
-    pub policy: PolicyTable,
+    policy: PolicyTable,
+    locked_policy: Option<Vec<Parsed<rules::PolicyKey>>>,
     pub partition: Option<Parsed<Partition>>,
     pub group: Option<Parsed<GroupId>>,
     pub grace: Option<Parsed<Span>>,

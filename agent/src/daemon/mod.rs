@@ -21,7 +21,7 @@ use self::kubernetes::Kubernetes;
 use self::pools::Pools;
 use crate::api::{Listener, Service, Terms};
 use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs};
-use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require};
+use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Outside};
 use crate::failure::Failure;
@@ -129,12 +129,17 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
     };
     let (root, _root_lock) = claim_root(&root_name, &(&pools.ordinary & topology.online()))?;
     let abilities = abilities(&config, &root, &root_name);
-    let usual = config.partition.map(|it| it.0).unwrap_or_default();
-    let (partitions, policy) =
-        (Partitions { usual, supported: partition::is_supported(&root) }, config.policy.0);
-    let caveat = partitions.resolve(policy.partition).1;
-    let terms =
-        Terms { grace, policy, partitions, limits_memory: memory::can_limit(root.hierarchy()) };
+    let usual = config.partition.take().map(|it| it.0).unwrap_or_default();
+    let (partitions, rules) =
+        (Partitions { usual, supported: partition::is_supported(&root) }, Rules::of(&config));
+    let caveat = partitions.resolve(rules.policy.partition).1;
+    let terms = Terms {
+        grace,
+        rules: rules.clone(),
+        partitions,
+        limits_memory: memory::can_limit(root.hierarchy()),
+    };
+    let exclusive_cpus = (&pools.ordinary | &pools.isolated).len();
     let memory_pool = MemoryPool(config.memory_pool.map(|it| it.0));
     let classes = Classes::new(config.devices);
     let caveats: Vec<_> =
@@ -169,7 +174,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         has_conditions: surveyor.require != Require::default(),
         stuck_after,
     };
-    let site = Site { policy, partitions, memory_pool };
+    let site = Site { rules, partitions, memory_pool, exclusive_cpus };
     let (pods, sources) =
         kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
     let (jobs, outside) =

@@ -29,7 +29,8 @@ impl Pools {
                 ));
             }
         }
-        let isolated = match config.isolated_pool.take().map(|it| it.0) {
+        let set_apart = config.isolated_pool.take().map(|it| it.0);
+        let isolated = match set_apart.clone() {
             Some(pool) if !pool.is_subset(&quiet) => {
                 return Err(format!(
                     "isolated_pool has CPU {}, which is not in isolcpus=; choose from {quiet:?}",
@@ -45,7 +46,10 @@ impl Pools {
             (None, None) => &(&topology.default_pool() | &(&present - topology.online())) - &quiet,
         };
         let kept = reserved.clone().unwrap_or_default();
-        let pools = Self { ordinary: &all - &kept, isolated: &isolated - &kept };
+        let pools = Self {
+            ordinary: &(&all - &kept) - &set_apart.unwrap_or_default(),
+            isolated: &isolated - &kept,
+        };
         if pools.ordinary.is_empty() && (given.is_some() || reserved.is_some()) {
             return Err(format!("the CPU pool is empty; choose from this node's CPUs, {present}"));
         }

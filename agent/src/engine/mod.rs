@@ -123,7 +123,7 @@ impl Engine {
                 }
                 (input, via) = self.outside.next() => self.apply(input, via),
                 () = sleep_until(self.ledger.next_deadline()) => self.tell(Input::Tick),
-                () = sleep_until(self.pods.as_ref().and_then(Pods::next_sweep)) => drop(self.with_pods(Pods::sweep)),
+                () = sleep_until(self.pods.as_ref().and_then(Pods::next_tick)) => drop(self.with_pods(Pods::tick)),
                 () = self.hotplug.next() => {
                     self.refresh_topology();
                     self.jobs.follow_devices(&self.ledger);

@@ -47,6 +47,10 @@ impl Engine {
         mut sighting: Sighting,
         patient: bool,
     ) -> Option<Verdict> {
+        // A pod that has finished must not pass for one that shares a device, or that has memory.
+        if occasion == Occasion::Create {
+            self.with_pods(Pods::sweep);
+        }
         let asked =
             self.with_pods(|pods, ledger| pods.ask(ledger, occasion, sandbox, &mut sighting))?;
         let mut verdict = self.with_pods(|pods, ledger| {

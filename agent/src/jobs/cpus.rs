@@ -41,10 +41,7 @@ pub(super) fn localise(
     cgroup: &Cgroup,
     cpus: &CpuSet,
 ) -> kernel::Result<()> {
-    if !hold.request.policy.has_local_memory() || hold.is_sharing() {
-        return Ok(());
-    }
-    let nodes = kernel::topology::memory_beside(&ledger.node().topology, cpus);
+    let nodes = kernel::memory::home(ledger, hold, cpus);
     if nodes.is_empty() { Ok(()) } else { cgroup.set_mems(&nodes) }
 }
 

@@ -47,7 +47,9 @@ impl Jobs {
         let is_partition = |hold: &Hold| {
             self.partitioning.resolve(hold.request.policy.partition).0 != Partition::None
         };
-        if ledger.holds().into_iter().any(is_partition) && job.occupancy.is_some() {
+        let lasts =
+            self.partitioning.supported && hold.grant().is_some_and(|it| !it.devices.is_empty());
+        if (lasts || ledger.holds().into_iter().any(is_partition)) && job.occupancy.is_some() {
             cleared = cleared.and_then(|()| job.cgroup.confine(&cpus::parking(ledger)));
         }
         if let Some(error) = cleared.err().filter(|error| !is_gone(&error.source)) {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use resource_manager::{Memory, Pages};
+use resource_manager::{CpuSet, Hold, Ledger, Memory, Mems, NumaSet, Pages};
 
 use super::cgroups::Cgroup;
 use super::hierarchy::Hierarchy;
@@ -28,14 +28,46 @@ fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
 
 /// The hugepages of each size, and as ordinary memory all the rest.
 pub fn total() -> Memory {
+    read_total(Path::new(HUGEPAGES), installed())
+}
+
+/// All the node's memory, in bytes.
+pub fn installed() -> u64 {
+    field("/proc/meminfo", "MemTotal:").unwrap_or(0) << 10
+}
+
+/// The NUMA nodes to keep a hold's memory to, when it is on `cpus`. None leaves it free to use all.
+pub fn home(ledger: &Ledger, hold: &Hold, cpus: &CpuSet) -> NumaSet {
+    let (topology, policy) = (&ledger.node().topology, hold.request.policy);
+    if !policy.has_local_memory() {
+        return NumaSet::new();
+    }
+    let of_node = |node: u32| {
+        let dir = Path::new("/sys/devices/system/node").join(format!("node{node}"));
+        let all = field(dir.join("meminfo"), &format!("Node {node} MemTotal:")).unwrap_or(0);
+        (node, read_total(&dir.join("hugepages"), all << 10))
+    };
+    let nodes = topology.nodes_of(cpus).into_iter().map(of_node).filter(|it| !it.1.is_empty());
+    let (nodes, totals): (NumaSet, Vec<_>) = nodes.unzip();
+    // Bound to nodes that are too small, it would be killed within the memory that it was granted.
+    let there = ledger
+        .holds()
+        .into_iter()
+        .filter_map(Hold::grant)
+        .filter(|it| !topology.nodes_of(&it.cpus).is_disjoint(&nodes));
+    let wanted: Memory = there.flat_map(|grant| grant.memory.iter()).collect();
+    let fits = wanted.minus(&totals.iter().flat_map(Memory::iter).collect()).is_empty();
+    if fits || policy.mems == Mems::Local { nodes } else { NumaSet::new() }
+}
+
+fn read_total(hugepages: &Path, all: u64) -> Memory {
     let pool = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
         let size = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<u64>().ok()? << 10;
         Some((Pages::Huge(size), size.saturating_mul(number(entry.path().join("nr_hugepages"))?)))
     };
     let huge: Memory =
-        fs::read_dir(HUGEPAGES).into_iter().flatten().flatten().filter_map(pool).collect();
-    let all = field("/proc/meminfo", "MemTotal:").unwrap_or(0) << 10;
+        fs::read_dir(hugepages).into_iter().flatten().flatten().filter_map(pool).collect();
     Memory::normal(huge.iter().fold(all, |left, (_, bytes)| left.saturating_sub(bytes))).plus(&huge)
 }
 
@@ -56,19 +88,21 @@ pub fn can_limit(hierarchy: &Hierarchy) -> bool {
     hierarchy.memory_v1.is_some() || hierarchy.offers("memory")
 }
 
-/// Limits a job, to no more than its caller could have. On a hybrid host that moves `pid` too.
+/// Limits a job, to no more than its caller could have, and no swap. On a hybrid host that moves `pid` too.
 pub fn limit(job: &Cgroup, bytes: u64, pid: u32, caller: &Membership) -> Result<()> {
     let (Some(top), Some(dir)) = (&job.hierarchy().memory_v1, job.memory_v1()) else {
         let file = job.unified().join("memory.max");
-        return write(&file, &number(&file).map_or(bytes, |it| it.min(bytes)).to_string());
+        write(&file, &number(&file).map_or(bytes, |it| it.min(bytes)).to_string())?;
+        let swap = file.with_file_name("memory.swap.max");
+        return if swap.exists() { write(swap, "0") } else { Ok(()) };
     };
     let theirs = top.join(caller.v1("memory").unwrap_or("").trim_start_matches('/'));
     fs::create_dir_all(&dir).during("create", &dir)?;
     let inherited = |key| field(theirs.join("memory.stat"), key);
     let bytes = inherited("hierarchical_memory_limit").map_or(bytes, |it| it.min(bytes));
     write(dir.join("memory.limit_in_bytes"), &bytes.to_string())?;
-    if let Some(with_swap) = inherited("hierarchical_memsw_limit") {
-        write(dir.join("memory.memsw.limit_in_bytes"), &with_swap.max(bytes).to_string())?;
+    if inherited("hierarchical_memsw_limit").is_some() {
+        write(dir.join("memory.memsw.limit_in_bytes"), &bytes.to_string())?;
     }
     write(dir.join("cgroup.procs"), &pid.to_string())
 }

@@ -28,12 +28,6 @@ pub fn isolated() -> CpuSet {
     read_list(Path::new(SYSTEM).join("cpu/isolated")).unwrap_or_default()
 }
 
-/// The NUMA nodes of `cpus` that have memory.
-pub fn memory_beside(topology: &Topology, cpus: &CpuSet) -> NumaSet {
-    let with_memory = read_list(Path::new(SYSTEM).join("node/has_memory")).unwrap_or_default();
-    &topology.nodes_of(cpus) & &with_memory.iter().map(u32::from).collect()
-}
-
 /// NUMA nodes in the kernel's list syntax.
 pub fn list(nodes: &NumaSet) -> String {
     nodes.iter().map(u32::to_string).collect::<Vec<_>>().join(",")

@@ -40,6 +40,7 @@ pub fn run(
     mut link: UnixStream,
 ) -> Result<Infallible, Failure> {
     let_go_of_files(link.as_raw_fd());
+    let limit = request.memory_bytes;
     let ending = crate::block_on(async {
         let mut child = Child::new(pid)?;
         let (api, id) = tokio::select! {
@@ -67,6 +68,8 @@ pub fn run(
             cause = client.finished(Some(api), &id) => {
                 if matches!(cause, Cause::Deleted | Cause::Overran) {
                     say(format!("the job was terminated: {}", cause.phrase()));
+                } else if let (Ending::Signal(libc::SIGKILL), Some(bytes)) = (ending, limit) {
+                    say(format!("the job was killed, perhaps for using more than its --memory, {}", crate::words::size(bytes)));
                 }
                 Ok(ending)
             }

@@ -110,7 +110,18 @@ impl Calls {
             }
             Event::UpdateContainer => {
                 // An update has only what changes.
-                let new = subject.resources.unwrap_or_default().cpu.unwrap_or_default();
+                let update = subject.resources.unwrap_or_default();
+                let limit = |it: &api::Resources| u64::try_from(it.memory?.limit?.value).ok();
+                let before = container.linux.as_ref().and_then(|it| limit(it.resources.as_ref()?));
+                if let Some(growth) =
+                    before.zip(limit(&update)).filter(|(before, after)| after > before)
+                {
+                    let id = id.clone();
+                    let crowded =
+                        self.with_pods(move |pods, ledger| pods.crowded(ledger, &id, growth));
+                    crowded.await.map_or(Ok(()), |why| Err(refusal(why)))?;
+                }
+                let new = update.cpu.unwrap_or_default();
                 let old = container
                     .linux
                     .get_or_insert_default()

@@ -1,6 +1,7 @@
 //! The memory, hugepages and host ports in a container's spec.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use bytesize::ByteSize;
 use resource_manager::{Memory, Pages, Port, Protocol};
@@ -8,8 +9,15 @@ use serde::Deserialize;
 
 use super::api;
 
-/// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit.
-pub fn memory(resources: &api::Resources, guaranteed: bool) -> Memory {
+static INSTALLED: LazyLock<u64> = LazyLock::new(crate::kernel::memory::installed);
+
+/// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit. In a
+/// Burstable one, the kubelet takes a point off the OOM score for each thousandth of the node's memory.
+pub fn memory(
+    resources: &api::Resources,
+    guaranteed: bool,
+    oom_score: Option<api::Signed>,
+) -> Memory {
     // The kernel's `2MB` is 2 MiB.
     let size = |name: &str| name.replace('B', "iB").parse::<ByteSize>().ok();
     let huge = resources
@@ -17,7 +25,10 @@ pub fn memory(resources: &api::Resources, guaranteed: bool) -> Memory {
         .iter()
         .filter_map(|it| Some((Pages::Huge(size(&it.page_size)?.as_u64()), it.limit)));
     let limit = resources.memory.and_then(|it| u64::try_from(it.limit?.value).ok());
-    huge.chain(limit.filter(|_| guaranteed).map(|it| (Pages::Normal, it))).collect()
+    let points =
+        oom_score.and_then(|it| u64::try_from(it.value).ok()).filter(|it| (2..999).contains(it));
+    let request = if guaranteed { limit } else { points.map(|it| *INSTALLED / 1000 * (1000 - it)) };
+    huge.chain(request.map(|bytes| (Pages::Normal, bytes))).collect()
 }
 
 /// From the kubelet's own note of them, which has a `hostPort` for each port of a `hostNetwork` pod.

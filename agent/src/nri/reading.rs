@@ -75,6 +75,8 @@ pub struct Reading {
     privileged: bool,
     /// The agent is to choose CPUs for its pod, and so must know where the pod's devices are.
     chooses: bool,
+    /// It has a cpuset, in `manage` mode.
+    contested: bool,
 }
 
 impl Reading {
@@ -128,7 +130,7 @@ impl Reading {
             cpus: cpus(&cpu, cgroup.as_deref()),
             wants: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
             mems: mems.iter().map(u32::from).collect(),
-            weight: load::memory(&resources, guaranteed),
+            weight: load::memory(&resources, guaranteed, linux.oom_score_adj),
             ports: annotation(&container.annotations, "io.kubernetes.container.ports")
                 .map(load::ports)
                 .unwrap_or_default(),
@@ -137,6 +139,7 @@ impl Reading {
             volumes: Vec::new(),
             gaps,
             grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
+            static_policy: false,
             neighbours: BTreeMap::new(),
             annotations: annotations(pod),
             memory: Memory::default(),
@@ -148,6 +151,7 @@ impl Reading {
             strays,
             privileged,
             chooses: guaranteed && mode == Mode::Manage,
+            contested: mode == Mode::Manage && !cpu.cpus.is_empty(),
         }
     }
 
@@ -161,6 +165,7 @@ impl Reading {
             && !self.has_strays()
             && !self.privileged
             && !self.chooses
+            && !self.contested
             && self.sighting.cpus.own().is_none()
     }
 
@@ -202,6 +207,8 @@ impl Reading {
             .into_iter()
             .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
         sighting.volumes = claims.volumes;
+        sighting.static_policy =
+            self.contested && node.cpu_policy(config).is_some_and(|it| it != "none");
         if self.chooses {
             sighting.neighbours = node.neighbours(&self.sandbox.uid);
         }

@@ -58,7 +58,13 @@ pub async fn serve(surveyor: &Arc<Surveyor>, engine: &Handle) {
 
 async fn keep(class: &ClassName, resource: &str, surveyor: &Arc<Surveyor>, engine: &Handle) {
     let Some(inventory) = engine.call(|engine| engine.follow_inventory()).await else { return };
-    let plugin = Plugin::new(class.clone(), surveyor.clone(), engine.clone(), inventory);
+    let plugin = Plugin::new(
+        class.clone(),
+        resource.to_owned(),
+        surveyor.clone(),
+        engine.clone(),
+        inventory,
+    );
     let tell = async |fault: Option<String>| {
         let resource = resource.to_owned();
         engine.with_pods(|pods, _| pods.note_plugin(resource, fault)).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use resource_manager::{ClassName, Device};
+use resource_manager::{ClassName, Device, Wish};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
@@ -26,6 +26,7 @@ const LOOK: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Plugin {
     pub class: ClassName,
+    resource: String,
     surveyor: Arc<Surveyor>,
     engine: Handle,
     inventory: watch::Receiver<Inventory>,
@@ -46,12 +47,14 @@ impl Drop for Listener {
 impl Plugin {
     pub fn new(
         class: ClassName,
+        resource: String,
         surveyor: Arc<Surveyor>,
         engine: Handle,
         inventory: watch::Receiver<Inventory>,
     ) -> Self {
         Self {
             class,
+            resource,
             surveyor,
             engine,
             inventory,
@@ -92,13 +95,17 @@ impl Plugin {
         let surveyor = self.surveyor.clone();
         let look = tokio::spawn(async move { surveyor.inspect(unheld, &inventory, context).await });
         let findings = timeout(LOOK, look).await.ok().and_then(Result::ok).unwrap_or_default();
-        let count = usize::try_from(choice.size).unwrap_or(0);
+        let (count, resource) = (usize::try_from(choice.size).unwrap_or(0), self.resource.clone());
         self.engine
             .call(move |engine| {
+                let wish = Wish {
+                    count,
+                    cpus_beside: engine.pods().and_then(|it| it.cpus_beside(&resource)),
+                };
                 let chosen = engine.ledger().prefer(
                     &Vec::from_iter(&offered),
                     fixed.iter().collect(),
-                    count,
+                    wish,
                     &findings,
                 );
                 api::Ids { ids: chosen.into_iter().map(|it| offer::id(it).to_owned()).collect() }

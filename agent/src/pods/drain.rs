@@ -67,8 +67,18 @@ impl Pods {
         holds.filter(|(hold, _)| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus)))
     }
 
-    pub fn next_sweep(&self) -> Option<Moment> {
-        self.sweep
+    /// When [`Self::tick`] is due.
+    pub fn next_tick(&self) -> Option<Moment> {
+        self.sweep.into_iter().chain(self.audit).min()
+    }
+
+    pub fn tick(&mut self, ledger: &Ledger) {
+        if self.audit.take_if(|at| *at <= now()).is_some() {
+            self.read_back(ledger);
+        }
+        if self.sweep.is_some_and(|at| at <= now()) {
+            self.sweep(ledger);
+        }
     }
 
     fn doubtful<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {

@@ -3,6 +3,8 @@
 //! A container's record changes only after the kernel has confirmed its move, and its old CPUs are
 //! given back only after that.
 
+use std::time::Duration;
+
 use resource_manager::{CpuSet, Hold, HoldId, Input, Ledger, Part};
 use tracing::warn;
 
@@ -11,19 +13,20 @@ use super::plan::seat_of;
 use super::{Cpus, Occasion, Pin, Pods, Sighting};
 use crate::cluster::Reason;
 use crate::kernel::partition::{self, Partition};
-use crate::kernel::{self, is_gone, quota, topology};
+use crate::kernel::{self, is_gone, memory, now, quota};
+
+/// systemd puts a unit's cpuset and quota back as they were when it reloads, and no event tells of that.
+const AUDIT: Duration = Duration::from_secs(5);
 
 impl Pods {
     /// Moves the containers whose parts have changed under them, and yields what nothing needs.
     pub(super) fn follow_parts(&mut self, ledger: &Ledger) {
-        let online = ledger.node().topology.online();
         let holds = self.pods.keys().filter_map(|id| ledger.hold(*id));
-        let holds = holds
-            .filter(|it| it.is_live_tenant() && it.grant().is_some_and(|it| !it.cpus.is_empty()));
-        for hold in holds.collect::<Vec<_>>() {
-            // A part that has lost a CPU to hotplug asks for another.
-            if !Part::cpus_of(&hold.request.parts).is_subset(online) {
-                self.amend(hold, |part| part.cpus = &part.cpus & online);
+        let holds: Vec<_> =
+            holds.filter(|it| it.grant().is_some_and(|it| !it.cpus.is_empty())).collect();
+        self.audit = (!holds.is_empty()).then(|| self.audit.unwrap_or(now() + AUDIT));
+        for hold in holds {
+            if self.follow_hotplug(ledger, hold) || !hold.is_live_tenant() {
                 continue;
             }
             let containers = self.record(hold.id).into_iter().flat_map(|it| &it.containers);
@@ -42,13 +45,64 @@ impl Pods {
         }
     }
 
+    /// A part that has lost CPUs asks for others, until its own return. Returns whether any part changes.
+    fn follow_hotplug(&mut self, ledger: &Ledger, hold: &Hold) -> bool {
+        let (online, parts) = (ledger.node().topology.online(), &hold.request.parts);
+        if Part::cpus_of(parts).is_subset(online) && parts.iter().all(Part::is_seated) {
+            return false;
+        }
+        let containers = self.record(hold.id).into_iter().flat_map(|it| &it.containers);
+        let owners: Vec<_> = containers
+            .filter_map(|it| Some((it.id.clone(), it.name.clone(), it.cpus.own()?.clone())))
+            .collect();
+        // The kernel would put one that has none left on everybody else's.
+        for (container, _, own) in owners.iter().filter(|(.., own)| !own.intersects(online)) {
+            if self.unseat(ledger, hold.id, container)
+                && let Some(known) = self.container_mut(hold.id, container)
+            {
+                known.cpus = Cpus::Shared {
+                    requested: CpuSet::default(),
+                    recorded: own.clone(),
+                    trimmed: true,
+                };
+            }
+        }
+        self.amend(hold, |part| {
+            let back = owners.iter().find(|(_, name, own)| {
+                *name == part.name && own.len() == part.count && own.is_subset(online)
+            });
+            part.cpus =
+                back.filter(|_| !part.is_seated()).map_or(&part.cpus & online, |it| it.2.clone());
+        })
+    }
+
+    /// Puts right whatever has changed the containers' cgroups behind the agent's back.
+    pub(super) fn read_back(&mut self, ledger: &Ledger) {
+        let started = self.containers().filter(|(_, it)| !it.promised).map(|(_, it)| it.id.clone());
+        started.collect::<Vec<_>>().iter().for_each(|container| self.updated(ledger, container));
+    }
+
+    /// Gives its part's CPUs to a container that cannot be refused, if they are ready.
+    pub(super) fn seat_at_once(&mut self, ledger: &Ledger, id: HoldId, sighting: &Sighting) {
+        let seat = ledger.hold(id).and_then(|hold| seat_of(hold, &sighting.name));
+        if let Some(seat) =
+            seat.filter(|seat| self.lodgers(ledger, seat).iter().all(|it| it.0 == id))
+        {
+            self.container_mut(id, &sighting.id)
+                .into_iter()
+                .for_each(|it| it.cpus = Cpus::Own(seat.clone()));
+        }
+    }
+
     /// Makes the kernel show a started container on its part's CPUs, alone and unthrottled.
     pub(super) fn pin(&mut self, ledger: &Ledger, hold: &Hold, container: &str) {
         let Some(found) = self.container(hold.id, container).filter(|it| !it.promised).cloned()
         else {
             return;
         };
-        let (Some(seat), Some(cgroup)) = (seat_of(hold, &found.name), self.cgroup(&found)) else {
+        let seat =
+            seat_of(hold, &found.name).filter(|it| it.is_subset(ledger.node().topology.online()));
+        let (Some(seat), Some(cgroup)) = (seat, self.cgroup(&found)) else {
             return;
         };
         let moves = found.cpus.own() != Some(seat);
@@ -61,6 +115,16 @@ impl Pods {
         };
         if let Err(error) = pinned.and_then(|()| quota::lift(&cgroup)) {
             return self.failed(hold.id, &error);
+        }
+        if found.cpus.own().is_none() && hold.request.policy.has_local_memory() {
+            self.warn(
+                hold.id,
+                Reason::Weakened,
+                format!(
+                    "{} got its CPUs after its start, so its memory is not bound to them",
+                    found.name
+                ),
+            );
         }
         let (kind, lack) = self.site.partitions.resolve(hold.request.policy.partition);
         if moves || (kind != Partition::None && !found.partitioned) {
@@ -127,12 +191,13 @@ impl Pods {
         let hold = ledger.hold(id).filter(|it| seat_of(it, &sighting.name).is_some())?;
         let cpus = self.container(id, &sighting.id)?.cpus.own()?.clone();
         self.pods.get_mut(&id)?.unrecorded.remove(&sighting.id);
-        let local = || topology::memory_beside(&ledger.node().topology, &cpus);
         let mems = match (occasion, sighting.mems.is_empty()) {
             _ if !hold.request.policy.has_local_memory() => None,
-            (Occasion::Create, true) => Some(local()),
+            (Occasion::Create, true) => Some(memory::home(ledger, hold, &cpus)),
             // Never narrower: the kernel would move its pages while the runtime waits.
-            (Occasion::Update, false) => Some(&local() | &sighting.mems),
+            (Occasion::Update, false) => {
+                Some(&ledger.node().topology.nodes_of(&cpus) | &sighting.mems)
+            }
             _ => None,
         };
         Some(Pin { cpus, mems: mems.unwrap_or_default(), exclusive: true })

@@ -29,6 +29,8 @@ pub struct Spec {
     pub memory: Memory,
     /// It has resources of its own, which its containers share.
     pub pools_resources: bool,
+    /// The extended resources that it asks for, until the kubelet has admitted it.
+    pub awaited: Vec<String>,
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -76,6 +78,10 @@ impl Default for Api {
 impl Api {
     pub fn spec(&self, sandbox: &Sandbox) -> Option<&Spec> {
         self.specs.get(&sandbox.uid)
+    }
+
+    pub fn specs(&self) -> impl Iterator<Item = &Spec> {
+        self.specs.values()
     }
 
     /// Returns the UID that the runtime knows.

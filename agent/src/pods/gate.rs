@@ -57,14 +57,11 @@ impl Pods {
         sandbox: &Sandbox,
         sighting: &mut Sighting,
     ) -> Asked {
-        // A pod that has finished must not pass for one that shares a device, or that has memory.
-        if occasion == Occasion::Create {
-            self.sweep(ledger);
-        }
         let id = self.hold_for(ledger, sandbox);
         let hold = ledger.hold(id);
         let managed = self.mode == Mode::Manage
-            && (occasion == Occasion::Adopt || sighting.cpus.recorded().is_empty());
+            && (sighting.cpus.recorded().is_empty()
+                || (occasion == Occasion::Adopt && !sighting.static_policy));
         if self.mode == Mode::Manage && occasion == Occasion::Create {
             self.outranked = !managed;
         }
@@ -156,7 +153,7 @@ impl Pods {
                 match ledger.hold(id).filter(|hold| !hold.request.parts.is_empty()) {
                     Some(hold) => hold.request.policy,
                     None if sighting.wants.is_none() => return Ok(()),
-                    None => self.site.policy,
+                    None => self.site.rules.policy,
                 }
             }
         };
@@ -183,6 +180,8 @@ impl Pods {
             if let Some(reason) = self.unresized(ledger, &asked, sighting) {
                 return Verdict::Refuse(reason);
             }
+        } else if managed {
+            self.seat_at_once(ledger, id, sighting);
         } else {
             // The kubelet moves a live pod itself, within seconds.
             let deleted =
@@ -195,6 +194,11 @@ impl Pods {
         }
         let own = self.own_pin(ledger, id, occasion, sighting).filter(|_| managed);
         let pin = own.or_else(|| self.place(ledger, id, &sighting.id));
+        // An update that names no CPUs has the runtime apply those on its record, which may be old.
+        let pin = pin.or_else(|| {
+            (managed && occasion == Occasion::Update)
+                .then(|| self.place_anew(ledger, id, &sighting.id))?
+        });
         Verdict::Admit { pin, moves: self.take_moves(ledger, &sighting.id) }
     }
 

@@ -2,9 +2,11 @@
 
 use resource_manager::{Hold, HoldId, Input, Ledger, Memory, Pages};
 
-use super::{Pods, Sighting};
+use super::{Container, Pods, Sighting};
+use crate::cluster::Reason;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::memory;
+use crate::words;
 
 /// Less than this in files is not worth keeping a hold for.
 const TRIFLE: u64 = 1 << 20;
@@ -32,6 +34,43 @@ impl Pods {
                 .extend((capacity != ledger.node().memory).then_some(Input::Capacity(capacity)));
         }
         memory
+    }
+
+    /// Why a container's memory limit may not be raised yet, from one amount to another.
+    pub fn crowded(
+        &mut self,
+        ledger: &Ledger,
+        container: &str,
+        (before, after): (u64, u64),
+    ) -> Option<String> {
+        let hold = ledger
+            .hold(self.owner(container)?)
+            .filter(|it| it.is_live_tenant() && self.guards())?;
+        let record = self.record(hold.id).filter(|it| !self.config.exempts(&it.sandbox.label()))?;
+        // The spec may be behind. Where the limit was the request, it still is.
+        let weight = |it: &Container| match it.weight.of(Pages::Normal) {
+            bytes if it.id == container && bytes == before => (Pages::Normal, after),
+            bytes => (Pages::Normal, bytes),
+        };
+        let requested =
+            self.api.spec(&record.sandbox).map_or(0, |spec| spec.memory.of(Pages::Normal));
+        let wanted = Memory::from_iter(record.containers.iter().map(weight))
+            .at_least(&Memory::normal(requested));
+        let obstacles = ledger.in_the_way_of(hold, &wanted);
+        let known = self.container_mut(hold.id, container)?;
+        if obstacles.is_empty() {
+            if known.weight.of(Pages::Normal) == before {
+                known.weight = known.weight.at_least(&Memory::normal(after));
+            }
+            return None;
+        }
+        let reason = format!(
+            "{} cannot have more memory yet: {}",
+            known.name,
+            words::sentence(ledger, &obstacles)
+        );
+        self.warn(hold.id, Reason::ResizeWaiting, reason.clone());
+        Some(reason)
     }
 
     /// Follows a resize, or the spec of a pod that was adopted without it.

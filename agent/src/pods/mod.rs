@@ -31,7 +31,7 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
-use resource_manager::{CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle, Policy};
+use resource_manager::{CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle};
 use tokio::sync::watch;
 
 pub use self::fate::{Listing, Member, News, Spec};
@@ -41,7 +41,7 @@ pub use self::record::{
 };
 pub use self::shared::{Moves, Pin};
 use crate::cluster::Outbox;
-use crate::config::{Kubernetes, MemoryPool, Mode};
+use crate::config::{Kubernetes, MemoryPool, Mode, Rules};
 use crate::kernel::cgroups::{Cgroup, Occupancy};
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::partition::Partitions;
@@ -55,9 +55,11 @@ pub enum Gate {
 
 /// What the config and the kernel allow of pods.
 pub struct Site {
-    pub policy: Policy,
+    pub rules: Rules,
     pub partitions: Partitions,
     pub memory_pool: MemoryPool,
+    /// How many CPUs the pools have.
+    pub exclusive_cpus: usize,
 }
 
 struct Pod {
@@ -91,6 +93,8 @@ pub struct Pods {
     held: Option<CpuSet>,
     /// When to look at the pods that no event will tell of.
     sweep: Option<Moment>,
+    /// When to read back the containers' cgroups, while any has CPUs of its own.
+    audit: Option<Moment>,
     /// Marks each step of the engine, for a call that waits for a survey.
     steps: watch::Sender<()>,
     tally: report::Tally,
@@ -125,6 +129,7 @@ impl Pods {
             changed: BTreeSet::new(),
             held: None,
             sweep: None,
+            audit: None,
             steps: watch::Sender::new(()),
             tally: report::Tally::default(),
             outranked: false,

@@ -7,6 +7,7 @@ use resource_manager::{
 };
 
 use super::{ANNOTATION_PREFIX, Cpus, Member, Occasion, Pods, Sandbox, Sighting};
+use crate::config::Mode;
 use crate::kernel::cgroups::Cgroup;
 
 /// The annotations with this prefix that are no part of a policy.
@@ -17,7 +18,23 @@ impl Pods {
     pub(super) fn policy(&self, sandbox: &Sandbox, sighting: &Sighting) -> Result<Policy, String> {
         // The runtime has them only as they were at first, and a mistake must be mendable.
         let current = self.api.spec(sandbox).filter(|_| !sandbox.is_static);
-        policy(self.site.policy, current.map_or(&sighting.annotations, |spec| &spec.annotations))
+        self.annotated(current.map_or(&sighting.annotations, |spec| &spec.annotations))
+    }
+
+    fn annotated(&self, annotations: &BTreeMap<String, String>) -> Result<Policy, String> {
+        let allowed = self.site.rules.allow(policy(self.site.rules.policy, annotations)?);
+        allowed.map_err(|cause| format!("an annotation is not allowed: {cause}"))
+    }
+
+    /// The most CPUs that a pod which has yet to start, and asks for `resource`, insists on having beside it.
+    /// The kubelet does not say which pod it is admitting.
+    pub fn cpus_beside(&self, resource: &str) -> Option<usize> {
+        let pending = self.api.specs().filter(|spec| spec.awaited.iter().any(|it| it == resource));
+        let strict = pending
+            .filter(|spec| self.annotated(&spec.annotations).is_ok_and(Policy::insists_on_numa));
+        let unknown = self.site.rules.policy.insists_on_numa().then_some(1);
+        let most = strict.flat_map(|spec| &spec.members).filter_map(|member| member.cpus).max();
+        most.or(unknown).filter(|_| self.mode == Mode::Manage)
     }
 
     /// Whether a container is to have CPUs to itself, and how many.
@@ -101,9 +118,13 @@ impl Pods {
                 .map(|it| Member { name: it.name.clone(), passing: it.passing, cpus: None })
                 .collect(),
         };
+        let present = |name: &str| record.containers.iter().any(|it| it.name == name);
         if members.iter().all(|it| it.name != sighting.name) {
+            // As for an ephemeral container, which says nothing about the others.
+            if sighting.wants.is_none() {
+                return;
+            }
             // Only the spec tells an init container that has ended from another that has crashed.
-            let present = |name: &str| record.containers.iter().any(|it| it.name == name);
             members.retain(|it| occasion != Occasion::Create || present(&it.name));
             members.push(Member { name: sighting.name.clone(), passing: false, cpus: None });
         }
@@ -121,6 +142,10 @@ impl Pods {
                     own_part(ledger, known.unwrap_or(new(0)), occasion, policy, sighting)?
                 }
                 _ if passing && at < stage => return None,
+                // One that is not running has been resized meanwhile.
+                Some(known) if spec.is_some() && !present(&name) && cpus != Some(known.count) => {
+                    new(cpus?)
+                }
                 Some(known) => known,
                 None => new(cpus.filter(|_| first)?),
             };
@@ -132,14 +157,14 @@ impl Pods {
         }
     }
 
-    /// Changes one of a pod's parts. It goes if `change` leaves it wanting nothing.
-    pub(super) fn amend(&mut self, hold: &Hold, change: impl Fn(&mut Part)) {
+    /// Changes one of a pod's parts. It goes if `change` leaves it wanting nothing. Returns whether any changes.
+    pub(super) fn amend(&mut self, hold: &Hold, change: impl Fn(&mut Part)) -> bool {
         let mut parts = hold.request.parts.clone();
         parts.iter_mut().for_each(change);
         parts.retain(|part| part.count > 0);
-        if parts != hold.request.parts && hold.is_live_tenant() {
-            self.inputs.push_back(Input::Plan(hold.id, hold.request.policy, parts));
-        }
+        let changes = parts != hold.request.parts && hold.is_live_tenant();
+        self.inputs.extend(changes.then_some(Input::Plan(hold.id, hold.request.policy, parts)));
+        changes
     }
 
     /// Drops the parts of init containers that a spec, come late, shows to have ended.
@@ -177,6 +202,10 @@ fn own_part(
         {
             part.cpus = CpuSet::default();
         }
+    }
+    // Nothing runs on them, so it need not grow from where it was.
+    if occasion == Occasion::Create && !part.is_seated() {
+        part.cpus = CpuSet::default();
     }
     if let Some(own) = sighting.cpus.own().filter(|_| part.cpus.is_empty()) {
         part.cpus.clone_from(own);

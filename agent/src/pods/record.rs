@@ -102,6 +102,8 @@ pub struct Sighting {
     pub ports: Vec<Port>,
     /// The whole CPUs that it asks for, in a Guaranteed pod.
     pub wants: Option<usize>,
+    /// The kubelet's static policy is on, and so has chosen its CPUs.
+    pub static_policy: bool,
     /// The NUMA nodes that its memory is kept to, if any.
     pub mems: NumaSet,
     /// The NUMA nodes of the devices of each of its pod's containers.

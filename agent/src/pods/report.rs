@@ -7,6 +7,7 @@ use resource_manager::{HoldId, Ledger, Moment, Stage};
 
 use super::{Gap, Gate, Pods};
 use crate::api::v1;
+use crate::config::Mode;
 use crate::kernel::now;
 use crate::survey::Context;
 use crate::text::list;
@@ -53,9 +54,18 @@ impl Pods {
         let stuck = holds.filter(|hold| {
             hold.drain().is_some_and(|it| matches!(it.stage, Stage::Stuck | Stage::Leaked))
         });
-        // One that holds nothing keeps nobody waiting.
+        // Nearly every pod has some memory. That, or a port, matters only when somebody waits for it.
         let stuck = stuck.filter_map(|hold| {
-            let grant = hold.grant().filter(|grant| !grant.is_empty())?;
+            let awaited = || {
+                ledger
+                    .holds()
+                    .iter()
+                    .flat_map(|it| ledger.obstacles(it.id))
+                    .any(|it| it.holder() == Some(hold.id))
+            };
+            let grant = hold.grant().filter(|it| {
+                !(it.cpus.is_empty() && it.devices.is_empty() && it.volumes.is_empty()) || awaited()
+            })?;
             Some(format!("{} still holds {}", hold.request.name, words::grant(grant)))
         });
         self.outbox.set_stuck(stuck.take(MAX_NAMED).collect::<Vec<_>>().join("; "));
@@ -106,9 +116,13 @@ impl Pods {
         let outranked = self.outranked.then(|| {
             "containers come with their CPUs chosen, so they are only guarded: set the kubelet's cpuManagerPolicy to none, and let no other NRI plugin set cpusets".to_owned()
         });
+        let (theirs, ours) = (self.outbox.allocatable_cpus(), self.site.exclusive_cpus);
+        let oversold = (self.mode == Mode::Manage && theirs > ours).then(|| {
+            format!("the node offers {theirs} CPUs to the scheduler and the pool has {ours}, so a pod may wait for good: have the kubelet reserve the rest")
+        });
         let unoffered =
             self.unoffered.iter().map(|(name, cause)| format!("{name} is not offered: {cause}"));
-        [gate, api, failed, outranked].into_iter().flatten().chain(unoffered).collect()
+        [gate, api, failed, outranked, oversold].into_iter().flatten().chain(unoffered).collect()
     }
 
     /// The device plugin says why a resource is not offered to the kubelet, or that it is.

@@ -41,7 +41,7 @@ fn or_all(ledger: &Ledger, cpus: &CpuSet) -> CpuSet {
 }
 
 impl Pods {
-    fn containers(&self) -> impl Iterator<Item = (HoldId, &Container)> {
+    pub(super) fn containers(&self) -> impl Iterator<Item = (HoldId, &Container)> {
         self.pods.iter().flat_map(|(id, pod)| pod.record.containers.iter().map(|it| (*id, it)))
     }
 
@@ -148,6 +148,20 @@ impl Pods {
         let target = trimmed(ledger, requested, &held)?;
         (*recorded, *is_trimmed) = (target.clone(), true);
         Some(Pin::shared(target))
+    }
+
+    /// The shared CPUs, for a container that [`Self::place`] has left where it is.
+    pub(super) fn place_anew(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        container: &str,
+    ) -> Option<Pin> {
+        let Cpus::Shared { recorded, .. } = &mut self.container_mut(id, container)?.cpus else {
+            return None;
+        };
+        *recorded = ledger.shared_cpus();
+        Some(Pin::shared(recorded.clone()))
     }
 
     /// The runtime's records that are wrong and that the kubelet will not put right, less `but`'s.

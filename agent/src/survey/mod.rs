@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use holdover_ebpf::CgroupId;
-use resource_manager::{ClassName, Device, DeviceUser, Finding, Hold, HoldId, Survey, SurveyOrder};
+pub use resource_manager::Inventory;
+use resource_manager::{Device, DeviceUser, Finding, Hold, HoldId, Survey, SurveyOrder};
 use tracing::warn;
 
 pub use self::classes::Classes;
@@ -26,8 +27,6 @@ use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::{Membership, ProcessId};
 use crate::kernel::{conditions, devices};
 use crate::text::printable;
-
-pub type Inventory = BTreeMap<ClassName, Vec<Device>>;
 
 /// What the adapters know that helps to tell whose an open file is.
 #[derive(Clone, Default)]

@@ -53,27 +53,44 @@ impl Topology {
         free: &CpuSet,
         pool: &CpuSet,
     ) -> Option<Vec<Part>> {
-        let (mut parts, mut free) = (parts.to_vec(), free.clone());
-        let mut beside = NumaSet::new();
-        match Part::cpus_of(&parts) {
+        let (mut free, mut beside) = (free.clone(), NumaSet::new());
+        match Part::cpus_of(parts) {
             _ if policy.scope == Scope::Container => {}
             seated if seated.is_empty() => {
                 let near = parts.iter().flat_map(|part| &part.near).copied().collect();
-                free = self.place(&free, pool, &Ask { count: Part::peak(&parts), policy, near })?;
+                free = self.place(&free, pool, &Ask { count: Part::peak(parts), policy, near })?;
                 policy = Policy { nodes: Nodes::Pack, ..lenient(policy) };
             }
             seated => beside = self.nodes_of(&seated),
         }
-        let mut order: Vec<_> = (0..parts.len()).filter(|at| !parts[*at].is_seated()).collect();
-        order.sort_by_key(|at| (parts[*at].passing, Reverse(parts[*at].count)));
-        for at in order {
+        // Those with the least choice go first. Packing is no exact science, so then try the order given.
+        let given: Vec<_> = (0..parts.len()).filter(|at| !parts[*at].is_seated()).collect();
+        let mut best = given.clone();
+        best.sort_by_key(|at| {
+            (parts[*at].passing, parts[*at].near.is_empty(), Reverse(parts[*at].count))
+        });
+        let seat =
+            |order| self.seat_in_order(parts.to_vec(), order, policy, &beside, free.clone(), pool);
+        seat(&best).or_else(|| (policy.is_strict() && given != best).then(|| seat(&given))?)
+    }
+
+    fn seat_in_order(
+        &self,
+        mut parts: Vec<Part>,
+        order: &[usize],
+        policy: Policy,
+        beside: &NumaSet,
+        mut free: CpuSet,
+        pool: &CpuSet,
+    ) -> Option<Vec<Part>> {
+        for &at in order {
             let (mut reusable, mut barred) = (CpuSet::default(), CpuSet::default());
             for (other, part) in parts.iter().enumerate().filter(|(other, _)| *other != at) {
                 let set = if parts[at.min(other)].passing { &mut reusable } else { &mut barred };
                 *set = &*set | &part.cpus;
             }
             let (reusable, part) = (&reusable - &barred, &parts[at]);
-            let ask = Ask { count: part.count, policy, near: &part.near | &beside };
+            let ask = Ask { count: part.count, policy, near: &part.near | beside };
             let open = &free | &reusable;
             let cpus = match part.cpus.is_empty() {
                 // What runs is not moved: its threads may be pinned, and its memory is where it is.

@@ -2,19 +2,18 @@
 
 use super::{Attempt, Claim, Verdict, Walk};
 use crate::{
-    Ask, CpuRequest, CpuSet, Hold, NumaSet, Obstacle, Outlook, Part, Policy, Request, Resource,
-    Standing,
+    Ask, CpuRequest, CpuSet, Hold, NumaSet, Obstacle, Outlook, Part, Request, Resource, Standing,
 };
 
 impl Walk<'_> {
     pub(super) fn try_cpus(
         &self,
         request: &Request,
-        policy: Policy,
+        pool: CpuSet,
         near: NumaSet,
         attempt: &mut Attempt,
     ) {
-        let (topology, pool) = (&self.node.topology, self.node.pool_for(policy));
+        let (topology, policy) = (&self.node.topology, request.policy);
         let (shareable, free) = (&self.spare - &self.node.isolated, &pool & &self.spare);
         let (candidates, ask, pick) = match &request.cpus {
             CpuRequest::Shared if !shareable.is_empty() => return,

@@ -1,54 +1,18 @@
 //! The walk's devices: which a waiter gets, or who has them.
 
-use super::{Attempt, Claim, Walk, is_indefinite};
-use crate::{
-    Ask, ClassName, CpuRequest, Device, Finding, Numa, NumaSet, Obstacle, Policy, Request,
-    Resource, Standing,
-};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::{Attempt, Claim, Home, Walk, is_indefinite};
+use crate::{ClassName, Device, Finding, Numa, Obstacle, Policy, Request, Resource};
 
 impl Walk<'_> {
-    /// The NUMA nodes that, when idle, have all the CPUs and devices of a request that names a class.
-    pub(super) fn homes(&self, request: &Request) -> NumaSet {
-        let (CpuRequest::Count(count), false) = (&request.cpus, request.policy.numa == Numa::None)
-        else {
-            return NumaSet::new();
-        };
-        let (classes, pool) = (request.class_counts(), self.node.pool_for(request.policy));
-        let mut homes =
-            Device::nodes_of(classes.iter().flat_map(|(class, _)| self.members(class, None)));
-        homes.retain(|home| {
-            let policy = Policy { numa: Numa::Single, ..request.policy };
-            let near = &Device::nodes_of(request.exact_devices()) | &[*home].into();
-            let ask = Ask { count: count.get(), policy, near };
-            classes
-                .iter()
-                .all(|(class, wanted)| self.members(class, Some(*home)).count() >= *wanted)
-                && self.node.topology.place(&pool, &pool, &ask).is_some()
-        });
-        homes
-    }
-
-    /// One who waits at a cap earmarks nothing: the cap is there so that other users can go first.
-    pub(super) fn try_caps(&mut self, request: &Request, attempt: &mut Attempt) {
-        for (class, cap) in self.node.caps() {
-            let inventory = &self.outside.latest.inventory;
-            let wanted = request.count_of(class, inventory);
-            if wanted == 0 {
-                continue;
-            }
-            let own = |it: &&Claim| it.user == Some(request.user) && it.standing != Standing::Ahead;
-            let held = self.claims.iter().filter(own).flat_map(|claim| &claim.grant.devices);
-            let held = Device::count_among(held, class, inventory);
-            let key = (request.user, class.clone());
-            let queued = self.capped.contains(&key);
-            if queued || held + wanted > cap {
-                attempt.require(Obstacle::Capped { class: class.clone(), held, cap });
-                self.capped.extend((!queued && wanted <= cap).then_some(key));
-            }
-        }
-    }
-
-    pub(super) fn try_devices(&self, request: &Request, home: Option<u32>, attempt: &mut Attempt) {
+    pub(super) fn try_devices(
+        &self,
+        request: &Request,
+        home: Option<&Home>,
+        attempt: &mut Attempt,
+    ) {
         for device in request.exact_devices() {
             attempt.wants.devices.push(device.clone());
             if let Some(obstacle) = self.device_obstacle(device) {
@@ -62,7 +26,7 @@ impl Walk<'_> {
         });
         let mut could_use = Vec::new();
         for (class, wanted) in classes {
-            could_use.extend(self.try_class(class, wanted, home, attempt));
+            could_use.extend(self.try_class(request, class, wanted, home, attempt));
         }
         attempt.wants.devices.extend(could_use);
     }
@@ -70,22 +34,36 @@ impl Walk<'_> {
     /// Adds the members chosen to `attempt`. If too few are free, returns all that it could use.
     fn try_class(
         &self,
+        request: &Request,
         class: &ClassName,
         wanted: usize,
-        home: Option<u32>,
+        home: Option<&Home>,
         attempt: &mut Attempt,
     ) -> Vec<Device> {
         let (mut free, mut busy) = (Vec::<Device>::new(), Vec::new());
         for member in self.members(class, home) {
-            if attempt.wants.devices.iter().chain(&free).any(|ours| ours.conflicts_with(member)) {
+            let ours = attempt.wants.devices.iter().chain(&free);
+            if ours.clone().any(|ours| ours.conflicts_with(member)) {
                 continue;
             }
-            match self.device_obstacle(member) {
+            let capped = || self.over_another_cap(request.user, class, ours.chain([member]));
+            match self.device_obstacle(member).or_else(capped) {
                 Some(obstacle) => busy.push((member.clone(), obstacle)),
                 None => free.push(member.clone()),
             }
-            if free.len() == wanted {
-                attempt.wants.devices.append(&mut free);
+        }
+        if free.len() >= wanted {
+            let (chosen, spread) = self.gathered(request.policy, &free, wanted);
+            let idle = || {
+                let all = free.iter().chain(
+                    busy.iter()
+                        .filter(|it| !matches!(it.1, Obstacle::Capped { .. }))
+                        .map(|it| &it.0),
+                );
+                self.gathered(request.policy, all, wanted).1
+            };
+            if !request.policy.insists_on_numa() || spread <= idle() {
+                attempt.wants.devices.extend(chosen);
                 return Vec::new();
             }
         }
@@ -96,10 +74,42 @@ impl Walk<'_> {
         let coming = busy.iter().filter(|(_, obstacle)| !is_indefinite(obstacle)).count();
         attempt.indefinite |= free.len() + coming < wanted;
         for (member, obstacle) in busy {
+            free.extend((!matches!(obstacle, Obstacle::Capped { .. })).then_some(member));
             attempt.note(obstacle);
-            free.push(member);
         }
         free
+    }
+
+    /// Chooses `wanted` devices in the fewest NUMA nodes, or sockets, and says how many those are.
+    fn gathered<'d>(
+        &self,
+        policy: Policy,
+        devices: impl IntoIterator<Item = &'d Device>,
+        wanted: usize,
+    ) -> (Vec<Device>, usize) {
+        let domain = |device: &Device| match device.numa.filter(|_| policy.numa != Numa::None)? {
+            node if policy.aligns_sockets() => {
+                self.node.topology.socket_around(node).first().copied()
+            }
+            node => Some(node),
+        };
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        devices
+            .into_iter()
+            .enumerate()
+            .for_each(|it| groups.entry(domain(it.1)).or_default().push(it));
+        let mut groups: Vec<_> = groups.into_values().collect();
+        // Among those that would do, the survey's order decides.
+        groups
+            .sort_by_key(|group| (Reverse(group.len().min(wanted)), group.first().map(|it| it.0)));
+        let chosen: Vec<_> = groups
+            .iter()
+            .enumerate()
+            .flat_map(|(at, all)| all.iter().map(move |it| (at, it.1)))
+            .take(wanted)
+            .collect();
+        let spread = chosen.last().map_or(0, |(at, _)| at + 1);
+        (chosen.into_iter().map(|(_, device)| device.clone()).collect(), spread)
     }
 
     fn device_obstacle(&self, device: &Device) -> Option<Obstacle> {
@@ -115,9 +125,8 @@ impl Walk<'_> {
         held.or_else(|| Some(Obstacle::Device(device.clone(), finding?.clone())))
     }
 
-    /// With a `home`, those that are in that NUMA node or in none.
-    fn members(&self, class: &ClassName, home: Option<u32>) -> impl Iterator<Item = &Device> {
+    fn members(&self, class: &ClassName, home: Option<&Home>) -> impl Iterator<Item = &Device> {
         let all = self.outside.latest.inventory.get(class).into_iter().flatten();
-        all.filter(move |device| device.numa.zip(home).is_none_or(|(node, home)| node == home))
+        all.filter(move |device| home.is_none_or(|home| home.has(device)))
     }
 }

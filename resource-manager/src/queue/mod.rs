@@ -3,16 +3,19 @@
 //! A request that must wait earmarks what it could use, so that later ones pass it only with the
 //! rest. One that waits on something with no end in sight earmarks nothing.
 
+mod caps;
 mod cpus;
 mod devices;
+mod homes;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+pub(crate) use self::homes::Home;
 use crate::survey::Outside;
 use crate::{
     ClassName, CpuRequest, CpuSet, Device, Finding, Grant, Hold, HoldId, Memory, Moment, Node,
-    Numa, Obstacle, Part, Phase, Policy, Request, Resource, Standing, UserId, Volume,
+    Obstacle, Part, Phase, Resource, Standing, UserId, Volume,
 };
 
 /// The most obstacles kept for one waiter.
@@ -95,8 +98,8 @@ pub(crate) struct Walk<'a> {
     /// Online CPUs that no claim covers.
     spare: CpuSet,
     spare_memory: Memory,
-    /// Users with a job that waits at their cap on a class. Their later jobs wait behind it.
-    capped: Vec<(UserId, ClassName)>,
+    /// How many members of a capped class each user's earlier jobs wait for.
+    queued: BTreeMap<(u32, ClassName), usize>,
     /// A hold that needs at least one spare CPU to stay so.
     sharer: Option<HoldId>,
     /// Waiters have run nothing yet, so a device that one inherited from its caller is in nobody's way.
@@ -119,7 +122,7 @@ impl<'a> Walk<'a> {
             claims: Vec::new(),
             spare: node.topology.online().clone(),
             spare_memory: node.memory.clone(),
-            capped: Vec::new(),
+            queued: BTreeMap::new(),
             sharer: None,
             waiting,
         };
@@ -138,12 +141,13 @@ impl<'a> Walk<'a> {
     pub fn serve(&mut self, hold: &Hold, now: Moment) -> Verdict {
         let request = &hold.request;
         let mut attempt = self.try_cpus_and_devices(request);
-        self.try_caps(request, &mut attempt);
         self.try_memory(&request.memory, &mut attempt);
         self.try_volumes(&request.volumes, &mut attempt);
         for condition in &self.outside.latest.unmet {
             attempt.require(Obstacle::Condition(condition.clone()));
         }
+        let unsurveyed = self.needs_survey(hold, &attempt);
+        self.try_caps(request, &mut attempt, unsurveyed);
 
         let checking = self.needs_survey(hold, &attempt);
         if !checking && attempt.obstacles.is_empty() {
@@ -193,41 +197,13 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// With a class to choose from, its members and the CPUs are first sought in one NUMA node.
-    fn try_cpus_and_devices(&self, request: &Request) -> Attempt {
-        let attempt = |home: Option<u32>| {
-            let (mut cpus, mut devices) = (Attempt::default(), Attempt::default());
-            self.try_devices(request, home, &mut devices);
-            let (policy, near) = match home {
-                Some(home) => (Policy { numa: Numa::Single, ..request.policy }, [home].into()),
-                None if devices.obstacles.is_empty() => {
-                    (request.policy, Device::nodes_of(&devices.wants.devices))
-                }
-                None => (request.policy, Device::nodes_of(request.exact_devices())),
-            };
-            self.try_cpus(request, policy, near, &mut cpus);
-            cpus.indefinite |= devices.indefinite;
-            cpus.absorb(devices);
-            cpus
-        };
-        let mut failed = Vec::new();
-        for home in self.homes(request) {
-            match attempt(Some(home)) {
-                found if found.obstacles.is_empty() => return found,
-                attempt => failed.push(attempt),
-            }
+    /// Keeps later jobs off the memory that an assigned hold waits for.
+    pub fn earmark_memory(&mut self, hold: &Hold, obstacles: &[Obstacle]) {
+        if !obstacles.iter().any(is_indefinite) {
+            let memory =
+                hold.outstanding().memory.minus(&hold.grant().cloned().unwrap_or_default().memory);
+            self.claim(hold, Standing::Ahead, Grant { memory, ..Grant::default() });
         }
-        let insists = match request.policy.numa {
-            Numa::Restricted => !request.policy.aligns_sockets(),
-            numa => numa == Numa::Single,
-        };
-        if failed.is_empty() || !insists {
-            return attempt(None);
-        }
-        let mut all =
-            Attempt { indefinite: failed.iter().all(|it| it.indefinite), ..Attempt::default() };
-        failed.into_iter().for_each(|attempt| all.absorb(attempt));
-        all
     }
 
     fn try_memory(&self, memory: &Memory, attempt: &mut Attempt) {

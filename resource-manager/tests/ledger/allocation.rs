@@ -121,7 +121,10 @@ fn a_user_at_the_cap_waits_and_lets_others_pass() {
     let first = world.run(job("first", 1, DeviceRequest::Exact(device(0))));
     let [pair, later] =
         [("pair", 2), ("later", 1)].map(|(name, n)| world.run(job(name, 1, gpus(n))));
-    assert_eq!(world.ledger.obstacles(pair), [Obstacle::Capped { class: gpu(), held: 1, cap: 2 }]);
+    assert_eq!(
+        world.ledger.obstacles(pair),
+        [Obstacle::Capped { class: gpu(), held: 1, queued: 0, cap: 2 }]
+    );
     let other = world.run(job("other", 2, gpus(1)));
     world.force_delete(first);
     assert_eq!([pair, later, other].map(|id| world.is_running(id)), [false, false, true]);
@@ -190,8 +193,79 @@ fn another_allocator_is_steered_to_what_is_really_free() {
         devices.iter().map(|it| (it.clone(), Finding::Clear)).collect();
     findings.insert(devices[2].clone(), Finding::Claimed("mounted".into()));
     let prefer = |count| {
-        let chosen = world.ledger.prefer(&Vec::from_iter(&devices), Vec::new(), count, &findings);
+        let chosen = world.ledger.prefer(
+            &Vec::from_iter(&devices),
+            Vec::new(),
+            Wish { count, cpus_beside: None },
+            &findings,
+        );
         chosen.iter().map(|it| &it.path[6..]).collect::<String>()
     };
     assert_eq!([1, 2, 3, 4, 9].map(prefer), ["1", "34", "341", "3410", "34102"]);
+}
+
+#[test]
+fn a_strict_workload_is_steered_to_the_node_where_it_can_start() {
+    let mut world = World::new(node("0-7"));
+    let devices = [0, 1].map(|n| Device { numa: Some(n), ..device(n) });
+    let [gone, _live] =
+        [wants("0-3", &[0], &[]), wants("4-6", &[], &[])].map(|it| world.assign(it));
+    world.force_delete(gone);
+    let findings = [(devices[1].clone(), Finding::Clear)].into();
+    let prefer = |cpus_beside| {
+        world.ledger.prefer(
+            &devices.each_ref(),
+            Vec::new(),
+            Wish { count: 1, cpus_beside },
+            &findings,
+        )[0]
+        .numa
+    };
+    assert_eq!([None, Some(1), Some(2)].map(prefer), [Some(1), Some(1), Some(0)]);
+}
+
+#[test]
+fn a_cap_holds_through_another_class_and_keeps_a_users_own_jobs_in_order() {
+    let few = ClassName("few".into());
+    let capped = |per_user| Class { max: None, per_user };
+    let mut world = World::new(Node {
+        classes: [(gpu(), capped(None)), (few, capped(Some(1)))].into(),
+        ..node("2-7")
+    });
+    let job = |name, cpus, count| Request { devices: vec![gpus(count)], ..request(name, cpus) };
+    let two = world.run(job("two", CpuRequest::Shared, 2));
+    assert_eq!(world.devices(two), ["/dev/d0", "/dev/d2"]);
+
+    let mut world = World::new(Node { classes: [(gpu(), capped(Some(2)))].into(), ..node("2-7") });
+    let other = world.run(Request { user: UserId(1), ..request("other", count(6)) });
+    let (first, later) =
+        (world.run(job("first", count(6), 2)), world.run(job("later", CpuRequest::Shared, 1)));
+    assert!(!world.is_running(later));
+    world.exit(other);
+    assert!(world.is_running(first));
+}
+
+#[test]
+fn a_strict_job_takes_its_devices_from_one_node_or_is_rejected() {
+    let mut world = World::new(node("0-7"));
+    world.attached = vec![0, 1, 1];
+    let job = |name, policy, devices| {
+        with(policy, Request { devices: vec![devices], ..request(name, CpuRequest::Shared) })
+    };
+    let a = world.run(job("a", "", DeviceRequest::Exact(device(1))));
+    let never = world.run(job("never", "numa=single-numa-node", gpus(3)));
+    assert_eq!(world.outcomes[&never], Outcome::Rejected(Rejection::NoHome));
+    let pair = world.run(job("pair", "numa=restricted", gpus(2)));
+    assert_eq!(world.blockers(pair), [(a, Standing::Live)]);
+    world.exit(a);
+    assert!(world.is_running(pair));
+    assert_eq!(world.devices(pair), ["/dev/d1", "/dev/d2"]);
+}
+
+#[test]
+fn a_part_with_a_device_chooses_its_node_before_a_larger_one() {
+    let mut world = World::new(node("1-7"));
+    let parts = [part("large", 3), Part { near: [0].into(), ..part("small", 2) }];
+    let pod = world.pod("numa=single-numa-node", &parts);
+    assert_eq!(world.cpus(pod), "2-6");
 }

@@ -72,3 +72,14 @@ fn a_holdovers_port_blocks_only_what_could_not_bind_beside_it() {
     world.exit(a);
     assert!(world.has_all(others[2]));
 }
+
+#[test]
+fn later_jobs_do_not_take_the_memory_that_an_assigned_hold_waits_for() {
+    let mut world = World::new(node("7"));
+    let job = |name| Request { memory: Memory::normal(40), ..request(name, CpuRequest::Shared) };
+    let (first, pod) = (world.run(job("first")), world.assign(weighing(70)));
+    let second = world.run(job("second"));
+    assert!(!world.is_running(second));
+    world.exit(first);
+    assert!(world.has_all(pod));
+}

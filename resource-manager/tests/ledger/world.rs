@@ -143,7 +143,11 @@ impl World {
     fn look(&self, order: &SurveyOrder) -> Survey {
         let member = |n| Device { numa: self.attached.get(n as usize).copied(), ..device(n) };
         let members = (0..GPUS).map(member).filter(|device| !self.unplugged.contains(device));
-        let inventory = BTreeMap::from([(gpu(), members.collect())]);
+        let mut inventory = BTreeMap::from([(gpu(), Vec::from_iter(members))]);
+        // Any other class overlaps it, with its first two members.
+        for class in self.ledger.node().classes.keys() {
+            inventory.entry(class.clone()).or_insert((0..2).map(member).collect());
+        }
         let finding = |device: Device| {
             let finding = if self.open.contains_key(&device) {
                 Finding::Used(vec![DeviceUser {

@@ -25,7 +25,8 @@ fn a_job_cannot_use_more_memory_than_it_asked_for() {
     let node = Node::start();
     assert!(node.submit("fits", "--memory 64MiB", "memory=32 brief").returned().success());
     let mut over = node.submit("over", "--memory 64MiB", "memory=96 brief");
-    assert_eq!(over.returned().signal(), Some(Signal::SIGKILL as i32), "is there swap?");
+    assert_eq!(over.returned().signal(), Some(Signal::SIGKILL as i32));
+    over.await_stderr("for using more than its --memory, 64 MiB");
     node.assert_nothing_left();
 }
 
@@ -41,6 +42,7 @@ fn memory_and_policies_that_cannot_be_are_refused_with_the_cause() {
             "the values are best-effort, none, restricted, single-numa-node",
         ),
         ("--cpus 1 --policy restricted", "is not KEY=VALUE"),
+        ("--cpus 1 --policy partition=root", "the agent's locked_policy"),
         ("--cpus 2 --policy pool=isolated", "isolated CPUs can never fit"),
     ] {
         node.holdover(&format!("run {flags} -- true")).assert_fails(125, cause);

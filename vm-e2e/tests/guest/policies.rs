@@ -73,7 +73,7 @@ fn an_isolated_cpu_is_there_for_the_asking_and_reserved_ones_can_be_kept_clear()
 
 #[test]
 fn one_job_can_be_a_partition_where_the_kernel_has_them() {
-    let node = node("", "");
+    let node = node("locked_policy = ['pool']", "");
     let a = node.running("a", "--cpus 1", "");
     assert!(hosts().contains(&7));
     let flags = "--cpus 1 --policy partition=root";

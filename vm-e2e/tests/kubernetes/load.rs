@@ -77,3 +77,35 @@ fn hugepages_in_a_volume_count_until_the_kubelet_has_removed_it() {
     b.started();
     assert_unharmed(&b);
 }
+
+#[test]
+fn a_resize_does_not_grow_into_a_holdovers_memory() {
+    let scene = Scene::new();
+    let [a, b] = scene.run([
+        heavy("a", 1200),
+        Spec::new("b").limit("cpu", "100m".into()).limit("memory", "64Mi".into()),
+    ]);
+    a.force_delete();
+    let resources = json!({"requests": {"memory": "1Gi"}, "limits": {"memory": "1Gi"}});
+    let patch = json!({"spec": {"containers": [{"name": "main", "resources": resources}]}});
+    scene.kubectl(&format!("patch pod/b --subresource=resize -p {patch}"));
+    assert!(scene.await_event(&b, "HoldoverResizeWaiting").contains("default/a"));
+    assert_eq!(b.cgroup_file("memory.max"), (64 << 20).to_string());
+    a.finish();
+    until_true("it has grown, and counts for that", || {
+        b.cgroup_file("memory.max") == (1 << 30).to_string()
+            && b.holds()[0]["memory"]["bytes"] == 1 << 30
+    });
+}
+
+#[test]
+fn a_request_counts_though_the_agent_has_not_seen_the_pods_spec() {
+    let scene = Scene::new();
+    let [a] = scene.run([heavy("a", 1200)]);
+    scene.changed().kubectl("delete clusterrolebinding/holdover");
+    scene.crash_agent();
+    a.force_delete();
+    let b = heavy("b", 1200).create(&scene);
+    b.assert_waits("default/a");
+    assert_handover(&a, &b);
+}

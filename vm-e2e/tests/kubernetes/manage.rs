@@ -160,6 +160,23 @@ fn pods_from_before_the_agent_are_adopted_where_they_are_or_given_cpus() {
     assert_eq!(quotas(&new), ["max", "max"]);
     scene.crash_agent();
     assert_eq!([&old, &new].map(Pod::cpus), [[4, 6], [2, 3]]);
+
+    // What systemd does when it reloads, for a node that has none.
+    let undo = |pod: &Pod| {
+        format!(
+            "cd /sys/fs/cgroup$(cut -d: -f3- /proc/{}/cgroup); echo 0-7 >cpuset.cpus; echo 50000 >../cpu.max",
+            pod.pid().unwrap()
+        )
+    };
+    scene.guest(&format!(
+        "{}; {}; [ ! -d /run/systemd/system ] || systemctl daemon-reload",
+        undo(&new),
+        undo(&shared)
+    ));
+    until_true("it is put right", || {
+        (new.cpus(), shared.cpus()) == (vec![2, 3], vec![0, 1, 5, 7])
+            && quotas(&new) == ["max", "max"]
+    });
 }
 
 #[test]
@@ -169,6 +186,11 @@ fn the_pool_and_the_policy_change_under_running_pods() {
     let config = "reserved_cpus = '0-3'\nstrict_reservation = true\npolicy.cores = 'spread'";
     scene.changed().install(&[&format!("config={}", json!(config))]);
     assert_eq!([&a, &shared].map(Pod::cpus), [vec![2, 3], vec![4, 5, 6, 7]]);
+    until_true("status warns", || {
+        scene.status()["caveats"]
+            .to_string()
+            .contains("offers 6 CPUs to the scheduler and the pool has 4")
+    });
     let [b] = scene.run([Spec::new("b").cpus(2)]);
     assert_eq!([&b, &shared].map(Pod::cpus), [[4, 6], [5, 7]]);
     scene.run([Spec::new("c").cpus(2)]);
@@ -202,6 +224,14 @@ fn a_pod_that_loses_a_cpu_is_given_another() {
     until_true("it has two again", || a.cpus() == [2, 4]);
     scene.guest("echo 1 >/sys/devices/system/cpu/cpu3/online");
     until_true("the other is free", || free(&scene) == "3,5-7");
+
+    let ([_rest], [b]) =
+        (scene.run([Spec::new("rest").cpus(3)]), scene.run([Spec::new("b").cpus(1)]));
+    assert_eq!(b.cpus(), [3]);
+    scene.guest("echo 0 >/sys/devices/system/cpu/cpu3/online");
+    until_true("with none left, it is on nobody else's", || b.cpus() == [0, 1]);
+    scene.guest("echo 1 >/sys/devices/system/cpu/cpu3/online");
+    until_true("it has its own back", || b.cpus() == [3]);
 }
 
 #[test]
@@ -218,4 +248,26 @@ fn the_agent_does_not_manage_beside_the_static_policy() {
     let refusal =
         scene.try_guest(&format!("KUBECONFIG=/share/kubeconfig timeout 60 {agent}")).unwrap_err();
     assert!(refusal.contains("cpuManagerPolicy is static"), "{refusal}");
+}
+
+#[test]
+fn an_exempt_pod_never_waits_and_a_debugger_takes_nothing_away() {
+    let scene = Scene::managed(&[r#"exempt=["default/rescue-*"]"#]);
+    let [a] = scene.run([Spec::new("rescue-a").cpus(4).annotated("mems", "local")]);
+    assert_eq!((a.started().cpus, a.cgroup_file("cpuset.mems")), ("4-7".into(), "1".into()));
+    a.force_delete();
+    let [b] = scene.run([Spec::new("rescue-b").cpus(4)]);
+    assert_eq!(b.started().cpus, "0-3");
+    a.finish();
+    until_true("it is moved", || b.cpus() == [4, 5, 6, 7]);
+
+    let c = Spec::new("c")
+        .cpus(2)
+        .with("initContainers", json!([pinned("init", "c-init", "stubborn", 1)]))
+        .create(&scene);
+    c.traced("c-init").started();
+    scene.kubectl("debug pod/c --profile=general --image=localhost/workload:1 --image-pull-policy=Never -- sleep 999");
+    until_true("the debugger runs", || scene.try_guest("pgrep -fx 'sleep 999'").is_ok());
+    assert_eq!(c.holds()[0]["containers"]["main"], "2-3");
+    scene.guest("pkill -KILL -fx 'sleep 999'");
 }

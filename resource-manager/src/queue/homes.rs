@@ -1,0 +1,104 @@
+//! Where a request that names a class can have its members and its CPUs together.
+
+use super::{Attempt, Walk};
+use crate::{
+    Ask, CpuRequest, CpuSet, Device, Inventory, Node, Nodes, Numa, NumaSet, Obstacle, Outlook,
+    Request,
+};
+
+/// One NUMA node, or those of one socket.
+pub(crate) struct Home {
+    pub nodes: NumaSet,
+    pub cpus: CpuSet,
+}
+
+impl Home {
+    /// A device that is in no NUMA node is at home anywhere.
+    pub fn has(&self, device: &Device) -> bool {
+        device.numa.is_none_or(|node| self.nodes.contains(&node))
+    }
+
+    /// Those that have all that the request wants when they are idle, smallest first. `None` if there
+    /// is nothing to keep together.
+    pub fn all(request: &Request, node: &Node, inventory: &Inventory) -> Option<Vec<Self>> {
+        let (policy, classes) = (request.policy, request.class_counts());
+        let count = if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 };
+        let members = |class| inventory.get(class).into_iter().flatten();
+        let nodes = &Device::nodes_of(classes.iter().flat_map(|(class, _)| members(*class)))
+            & &node.topology.nodes_of(node.topology.online());
+        let wished = count > 0 && policy.numa != Numa::None && policy.nodes != Nodes::Spread;
+        let enough = classes.iter().all(|(class, wanted)| members(*class).count() >= *wanted);
+        if nodes.is_empty() || !enough || !(wished || policy.insists_on_numa()) {
+            return None;
+        }
+        let mut sets: Vec<NumaSet> = nodes.iter().map(|node| [*node].into()).collect();
+        if policy.aligns_sockets() && policy.numa != Numa::Single {
+            let sockets: std::collections::BTreeSet<_> =
+                nodes.iter().map(|it| node.topology.socket_around(*it)).collect();
+            sets.extend(sockets.into_iter().filter(|socket| socket.len() > 1));
+        }
+        let pool = node.pool_for(policy);
+        let home = |nodes: NumaSet| {
+            let cpus =
+                nodes.iter().fold(CpuSet::default(), |all, it| &all | &node.topology.cpus_in(*it));
+            Self { cpus: &cpus & &pool, nodes }
+        };
+        let fits = |home: &Self| {
+            request.exact_devices().all(|device| home.has(device))
+                && classes.iter().all(|(class, wanted)| {
+                    members(*class).filter(|it| home.has(it)).count() >= *wanted
+                })
+                && node
+                    .topology
+                    .place(&home.cpus, &home.cpus, &Ask { count, policy, near: NumaSet::new() })
+                    .is_some()
+        };
+        Some(sets.into_iter().map(home).filter(fits).collect())
+    }
+}
+
+impl Walk<'_> {
+    /// Tries each home, and then the whole node, unless the policy insists on a home and there is one.
+    pub(super) fn try_cpus_and_devices(&self, request: &Request) -> Attempt {
+        let (policy, insists) = (request.policy, request.policy.insists_on_numa());
+        let count = if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 };
+        let hopeful = insists || (&self.spare & &self.node.pool_for(policy)).len() >= count;
+        let homes = hopeful
+            .then(|| Home::all(request, self.node, &self.outside.latest.inventory))
+            .flatten();
+        let mut all = Attempt::default();
+        if policy.numa == Numa::Single && homes.as_ref().is_some_and(Vec::is_empty) {
+            all.require(Obstacle::Misfit { count, policy, outlook: Outlook::Never });
+            return all;
+        }
+        let mut failed = Vec::new();
+        for home in homes.iter().flatten() {
+            match self.try_in(request, Some(home)) {
+                found if found.obstacles.is_empty() => return found,
+                attempt => failed.push(attempt),
+            }
+        }
+        if failed.is_empty() || !insists {
+            return self.try_in(request, None);
+        }
+        all.indefinite = failed.iter().all(|attempt| attempt.indefinite);
+        failed.into_iter().for_each(|attempt| all.absorb(attempt));
+        all
+    }
+
+    fn try_in(&self, request: &Request, home: Option<&Home>) -> Attempt {
+        let (mut cpus, mut devices) = (Attempt::default(), Attempt::default());
+        self.try_devices(request, home, &mut devices);
+        let near = match devices.obstacles.is_empty() {
+            true => Device::nodes_of(&devices.wants.devices),
+            false => Device::nodes_of(request.exact_devices()),
+        };
+        let within = home.filter(|_| matches!(request.cpus, CpuRequest::Count(_)));
+        let pool =
+            within.map_or_else(|| self.node.pool_for(request.policy), |home| home.cpus.clone());
+        self.try_cpus(request, pool, near, &mut cpus);
+        cpus.indefinite |= devices.indefinite;
+        cpus.absorb(devices);
+        cpus
+    }
+}
