@@ -10,7 +10,7 @@ VM := cargo run --locked --quiet --package holdover-vm-e2e --
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
 .PHONY: build tools image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
-.PHONY: cluster-shell sabotage bench bench-kubernetes lint probes
+.PHONY: cluster-shell sabotage simulate bench bench-kubernetes lint probes
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -38,7 +38,7 @@ test: build tools
 	$(VM) test --kernel $(KERNEL)
 	$(CLUSTER) test core_
 
-test-full: test sabotage
+test-full: test sabotage simulate
 	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
 	$(CLUSTER) --driver cgroupfs test
 	$(CLUSTER) --driver systemd test
@@ -55,6 +55,9 @@ cluster-test: tools
 
 cluster-shell: tools
 	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) exec
+
+simulate:
+	SCHEDULES=$(or $(SCHEDULES),1000000) cargo test --locked --release --package holdover-resource-manager --test simulation -- --nocapture
 
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
 sabotage: tools

@@ -270,9 +270,13 @@ mod tests {
 
     #[test]
     fn format_1_with_pods_opens_whole() {
-        let journal = include_bytes!("../fixtures/holds-1-pods.jsonl");
+        assert_opens_whole(include_bytes!("../fixtures/holds-1-pods.jsonl"), 6);
+        assert_opens_whole(include_bytes!("../fixtures/holds-1-managed.jsonl"), 5);
+    }
+
+    fn assert_opens_whole(journal: &[u8], count: usize) {
         let (dir, _store, records) = open(journal, BOOT);
-        assert_eq!((records.len(), set_aside(dir.path())), (6, None));
+        assert_eq!((records.len(), set_aside(dir.path())), (count, None));
         // Nothing is dropped on the way in.
         let lines = |bytes: &[u8]| {
             bytes

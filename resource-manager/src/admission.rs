@@ -73,6 +73,32 @@ pub(crate) fn admit<'a>(
 ) -> Result<(), Rejection> {
     admit_cpus(request, node)?;
     admit_devices(request, node)?;
+    admit_members(request, node, inventory)?;
+    if let Some((pages, _)) = request.memory.minus(&node.memory).iter().next() {
+        let (wanted, total) = (request.memory.of(pages), node.memory.of(pages));
+        return Err(Rejection::TooMuchMemory { pages, wanted, total });
+    }
+    if request.volumes.len() > MAX_VOLUMES {
+        return Err(Rejection::TooLarge);
+    }
+    if holds.len() >= MAX_HOLDS {
+        return Err(Rejection::Full);
+    }
+    let namesake = |hold: &Hold| {
+        !hold.forgotten && hold.request.user == request.user && hold.request.name == request.name
+    };
+    if holds.any(namesake) {
+        return Err(Rejection::NameTaken(request.name.clone()));
+    }
+    Ok(())
+}
+
+/// What can be judged only when the members of each class are known.
+pub(crate) fn admit_members(
+    request: &Request,
+    node: &Node,
+    inventory: &Inventory,
+) -> Result<(), Rejection> {
     let is_whole = |(class, _): &(&ClassName, usize)| {
         node.classes
             .get(*class)
@@ -90,22 +116,6 @@ pub(crate) fn admit<'a>(
         if wanted > cap {
             return Err(Rejection::OverCap { class: class.clone(), wanted, cap });
         }
-    }
-    if let Some((pages, _)) = request.memory.minus(&node.memory).iter().next() {
-        let (wanted, total) = (request.memory.of(pages), node.memory.of(pages));
-        return Err(Rejection::TooMuchMemory { pages, wanted, total });
-    }
-    if request.volumes.len() > MAX_VOLUMES {
-        return Err(Rejection::TooLarge);
-    }
-    if holds.len() >= MAX_HOLDS {
-        return Err(Rejection::Full);
-    }
-    let namesake = |hold: &Hold| {
-        !hold.forgotten && hold.request.user == request.user && hold.request.name == request.name
-    };
-    if holds.any(namesake) {
-        return Err(Rejection::NameTaken(request.name.clone()));
     }
     Ok(())
 }

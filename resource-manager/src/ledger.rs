@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem::take;
 use std::time::Duration;
 
-use crate::admission::admit;
+use crate::admission::{admit, admit_members};
 use crate::queue::{Verdict, Walk};
 use crate::survey::Outside;
 use crate::{
@@ -258,7 +258,11 @@ impl Ledger {
 
     /// Frees the devices that the survey vouches for. Returns whether it was the one ordered.
     fn surveyed(&mut self, survey: Survey) -> bool {
+        let is_first = self.inventory().is_empty();
         let Some(pending) = self.outside.accept(survey) else { return false };
+        if is_first {
+            self.admit_again();
+        }
         for hold in
             pending.vacated.into_iter().filter_map(|id| self.hold(id).cloned()).collect::<Vec<_>>()
         {
@@ -273,6 +277,18 @@ impl Ledger {
             }
         }
         true
+    }
+
+    /// Judges the waiters that came before any class's members were known.
+    fn admit_again(&mut self) {
+        let waiters =
+            self.holds.values().filter(|it| it.phase == Phase::Waiting && !it.is_assigned());
+        let misfit = |hold: &Hold| {
+            Some((hold.id, admit_members(&hold.request, &self.node, self.inventory()).err()?))
+        };
+        for (id, rejection) in waiters.filter_map(misfit).collect::<Vec<_>>() {
+            self.finish(id, Outcome::Rejected(rejection));
+        }
     }
 
     /// Whether `user`'s having a device open is in nobody's way, as far as `hold` is concerned.

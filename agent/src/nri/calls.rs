@@ -18,6 +18,7 @@ use crate::survey::Classes;
 /// gRPC's status code. Others would make the runtime or the kubelet act on it.
 const UNKNOWN: i32 = 2;
 const NO_QUOTA: i64 = -1;
+const LEAST_SHARES: u64 = 2;
 
 pub type Answer = Result<Vec<u8>, api::Status>;
 
@@ -129,7 +130,12 @@ impl Calls {
                     .get_or_insert_default()
                     .cpu
                     .get_or_insert_default();
-                old.shares = new.shares.filter(|shares| shares.value > 0).or(old.shares);
+                // A kubelet that has forgotten a pod updates it as if it asked for no CPU, which is no resize.
+                let limited = new.quota.is_some_and(|quota| quota.value > 0);
+                old.shares = new
+                    .shares
+                    .filter(|shares| shares.value > LEAST_SHARES || (limited && shares.value > 0))
+                    .or(old.shares);
                 // The kubelet also updates containers that have just exited.
                 let known = id.clone();
                 if (new.cpus.is_empty() && self.mode != Mode::Manage)

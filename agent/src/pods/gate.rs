@@ -111,14 +111,17 @@ impl Pods {
     ) {
         let known = self.container(id, &sighting.id);
         let is_update = occasion == Occasion::Update && known.is_some();
+        sighting.wants = self.wanted(sandbox, sighting).filter(|_| managed);
         // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
         if let Some(own) = known.and_then(|it| it.cpus.own())
             && ledger.hold(id).is_some_and(|hold| hold.drain().is_some())
-            && own == sighting.cpus.recorded()
         {
-            sighting.cpus = Cpus::Own(own.clone());
+            if managed {
+                sighting.wants = Some(own.len());
+            } else if own == sighting.cpus.recorded() {
+                sighting.cpus = Cpus::Own(own.clone());
+            }
         }
-        sighting.wants = self.wanted(sandbox, sighting).filter(|_| managed);
         if managed {
             sighting.cpus = self.current_cpus(ledger, id, occasion, sighting);
         }

@@ -51,7 +51,7 @@ impl Walk<'_> {
         for (class, cap, wanted) in &wanted {
             self.over_cap(request.user, class, *cap, *wanted)
                 .into_iter()
-                .for_each(|it| attempt.require(it));
+                .for_each(|it| attempt.stall(it));
         }
         if keeps_place && (waits || !attempt.obstacles.is_empty()) {
             for (class, _, wanted) in

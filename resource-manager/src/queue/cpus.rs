@@ -42,7 +42,7 @@ impl Walk<'_> {
                     CpuRequest::Exact(cpus) => cpus,
                     _ => self.node.whole_pool(policy),
                 };
-                attempt.require(Obstacle::CpusAway(asked - &candidates));
+                attempt.stall(Obstacle::CpusAway(asked - &candidates));
             }
             (None, _) => {
                 let fits = |free: &CpuSet| match ask.policy.is_strict() {
@@ -96,7 +96,7 @@ impl Walk<'_> {
     ) {
         let misfit = |outlook| Obstacle::Misfit { count: ask.count, policy: ask.policy, outlook };
         if !fits(candidates) {
-            return attempt.require(misfit(Outlook::Never));
+            return attempt.stall(misfit(Outlook::Never));
         }
         let mut claims: Vec<_> = claims.filter(|it| it.grant.cpus.intersects(candidates)).collect();
         let fits_without = |stays: fn(&Claim) -> bool| {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Attempt, Claim, Home, Walk, is_indefinite};
+use super::{Attempt, Claim, Home, Walk};
 use crate::{ClassName, Device, Finding, Numa, Obstacle, Policy, Request, Resource};
 
 impl Walk<'_> {
@@ -16,7 +16,7 @@ impl Walk<'_> {
         for device in request.exact_devices() {
             attempt.wants.devices.push(device.clone());
             if let Some(obstacle) = self.device_obstacle(device) {
-                attempt.require(obstacle);
+                self.require(obstacle, attempt);
             }
         }
         // Classes may overlap, so the one with the least to spare chooses first.
@@ -69,9 +69,9 @@ impl Walk<'_> {
         }
         let present = free.len() + busy.len();
         if present < wanted {
-            attempt.require(Obstacle::ClassShort { class: class.clone(), present, wanted });
+            attempt.stall(Obstacle::ClassShort { class: class.clone(), present, wanted });
         }
-        let coming = busy.iter().filter(|(_, obstacle)| !is_indefinite(obstacle)).count();
+        let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle)).count();
         attempt.indefinite |= free.len() + coming < wanted;
         for (member, obstacle) in busy {
             free.extend((!matches!(obstacle, Obstacle::Capped { .. })).then_some(member));

@@ -23,7 +23,9 @@ impl Home {
     pub fn all(request: &Request, node: &Node, inventory: &Inventory) -> Option<Vec<Self>> {
         let (policy, classes) = (request.policy, request.class_counts());
         let count = if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 };
-        let members = |class| inventory.get(class).into_iter().flatten();
+        let unnamed =
+            |member: &&Device| !request.exact_devices().any(|it| it.conflicts_with(member));
+        let members = |class| inventory.get(class).into_iter().flatten().filter(unnamed);
         let nodes = &Device::nodes_of(classes.iter().flat_map(|(class, _)| members(*class)))
             & &node.topology.nodes_of(node.topology.online());
         let wished = count > 0 && policy.numa != Numa::None && policy.nodes != Nodes::Spread;
@@ -66,17 +68,22 @@ impl Walk<'_> {
         let homes = hopeful
             .then(|| Home::all(request, self.node, &self.outside.latest.inventory))
             .flatten();
-        let mut all = Attempt::default();
-        if policy.numa == Numa::Single && homes.as_ref().is_some_and(Vec::is_empty) {
-            all.require(Obstacle::Misfit { count, policy, outlook: Outlook::Never });
-            return all;
-        }
-        let mut failed = Vec::new();
+        let (mut all, mut failed) = (Attempt::default(), Vec::new());
         for home in homes.iter().flatten() {
             match self.try_in(request, Some(home)) {
                 found if found.obstacles.is_empty() => return found,
+                // Its classes overlap, so it was no home after all.
+                short
+                    if short
+                        .obstacles
+                        .iter()
+                        .any(|it| matches!(it, Obstacle::ClassShort { .. })) => {}
                 attempt => failed.push(attempt),
             }
+        }
+        if policy.numa == Numa::Single && homes.is_some() && failed.is_empty() {
+            all.stall(Obstacle::Misfit { count, policy, outlook: Outlook::Never });
+            return all;
         }
         if failed.is_empty() || !insists {
             return self.try_in(request, None);

@@ -44,7 +44,7 @@ impl Claim {
         self.user.is_none() && self.standing == Standing::Live
     }
 
-    /// A job ends. A pod that is wanted need not.
+    /// A job ends. A pod that is wanted need not, and may itself be waiting behind whoever waits for it.
     fn is_endless(&self) -> bool {
         self.standing.is_indefinite() || self.is_live_tenant()
     }
@@ -67,23 +67,15 @@ impl Attempt {
         }
     }
 
-    /// Notes an obstacle to something that has no substitute.
-    fn require(&mut self, obstacle: Obstacle) {
-        self.indefinite |= is_indefinite(&obstacle);
+    /// Notes an obstacle that nothing under way will end.
+    fn stall(&mut self, obstacle: Obstacle) {
+        self.indefinite = true;
         self.note(obstacle);
     }
 
     fn absorb(&mut self, other: Self) {
         self.wants.add(&other.wants);
         other.obstacles.into_iter().for_each(|obstacle| self.note(obstacle));
-    }
-}
-
-fn is_indefinite(obstacle: &Obstacle) -> bool {
-    match obstacle {
-        Obstacle::Hold { standing, .. } => standing.is_indefinite(),
-        Obstacle::Device(_, finding) => !finding.is_passing(),
-        _ => true,
     }
 }
 
@@ -144,7 +136,7 @@ impl<'a> Walk<'a> {
         self.try_memory(&request.memory, &mut attempt);
         self.try_volumes(&request.volumes, &mut attempt);
         for condition in &self.outside.latest.unmet {
-            attempt.require(Obstacle::Condition(condition.clone()));
+            attempt.stall(Obstacle::Condition(condition.clone()));
         }
         let unsurveyed = self.needs_survey(hold, &attempt);
         self.try_caps(request, &mut attempt, unsurveyed);
@@ -199,7 +191,7 @@ impl<'a> Walk<'a> {
 
     /// Keeps later jobs off the memory that an assigned hold waits for.
     pub fn earmark_memory(&mut self, hold: &Hold, obstacles: &[Obstacle]) {
-        if !obstacles.iter().any(is_indefinite) {
+        if !obstacles.iter().any(|it| self.is_indefinite(it)) {
             let memory =
                 hold.outstanding().memory.minus(&hold.grant().cloned().unwrap_or_default().memory);
             self.claim(hold, Standing::Ahead, Grant { memory, ..Grant::default() });
@@ -216,7 +208,7 @@ impl<'a> Walk<'a> {
                 holders.push((claim.standing, bytes, claim.by));
             }
             if self.node.memory.of(pages) < memory.of(pages) {
-                attempt.require(Obstacle::MemoryShort(pages, memory.of(pages)));
+                attempt.stall(Obstacle::MemoryShort(pages, memory.of(pages)));
                 continue;
             }
             attempt.indefinite |= obtainable < memory.of(pages);
@@ -239,9 +231,29 @@ impl<'a> Walk<'a> {
             for Claim { by, standing, grant, .. } in &self.claims {
                 for theirs in grant.volumes.iter().filter(|theirs| theirs.conflicts_with(volume)) {
                     let resource = Resource::Volume(theirs.path.clone());
-                    attempt.require(Obstacle::Hold { resource, by: *by, standing: *standing });
+                    self.require(
+                        Obstacle::Hold { resource, by: *by, standing: *standing },
+                        attempt,
+                    );
                 }
             }
+        }
+    }
+
+    /// Notes an obstacle to something that has no substitute.
+    fn require(&self, obstacle: Obstacle, attempt: &mut Attempt) {
+        attempt.indefinite |= self.is_indefinite(&obstacle);
+        attempt.note(obstacle);
+    }
+
+    fn is_indefinite(&self, obstacle: &Obstacle) -> bool {
+        match obstacle {
+            Obstacle::Hold { by, standing: Standing::Live, .. } => {
+                self.claims.iter().any(|it| it.by == *by && it.is_endless())
+            }
+            Obstacle::Hold { standing, .. } => standing.is_indefinite(),
+            Obstacle::Device(_, finding) => !finding.is_passing(),
+            _ => true,
         }
     }
 

@@ -30,6 +30,7 @@ struct Sabotage {
 enum Place {
     #[default]
     Host,
+    Simulation,
     Vm,
     Cluster,
 }
@@ -63,7 +64,7 @@ fn main() -> ExitCode {
         assert_eq!(times, 1, "{file} must have {from:?} once; update sabotage.toml");
     }
 
-    for on in [Place::Host, Place::Vm, Place::Cluster] {
+    for on in [Place::Host, Place::Simulation, Place::Vm, Place::Cluster] {
         let tests: Vec<_> =
             sabotage.iter().filter(|it| it.on == on).flat_map(|it| it.fails.clone()).collect();
         assert_eq!(passing(&copy, &tests, on), tests, "some fail with nothing taken out");
@@ -97,11 +98,13 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     let build =
         "build --locked --package holdover --config profile.dev.package.aya-obj.opt-level=2";
     // The cluster builds its own image.
-    if on != Place::Cluster {
+    if matches!(on, Place::Host | Place::Vm) {
         run(&mut cargo(build));
     }
     let mut suite = if on == Place::Cluster {
         cargo("run --locked --package holdover-vm-e2e -- cluster test")
+    } else if on == Place::Simulation {
+        cargo("test --locked --package holdover-resource-manager --test simulation")
     } else if on == Place::Vm {
         cargo("run --locked --package holdover-vm-e2e -- test --kernel 6.12")
     } else {

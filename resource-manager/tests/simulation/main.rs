@@ -1,0 +1,52 @@
+//! The real ledger, against a simulated kernel, runtime, kubelet and API server.
+//!
+//! News is lost, late, doubled and reordered; pids and names are reused; and the agent crashes between
+//! any two writes or effects. The adapters are a model that keeps to the ledger's contract.
+//!
+//! `SCHEDULES` is how many seeds to try. `SEED` replays one, and prints each input and effect.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod agent;
+mod schedule;
+mod truth;
+
+use std::panic::catch_unwind;
+
+const USUAL_SCHEDULES: u64 = 500;
+
+fn number(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap())
+}
+
+#[test]
+fn nothing_is_granted_twice_freed_early_or_lost() {
+    if let Some(seed) = number("SEED") {
+        schedule::run(seed, true);
+        return;
+    }
+    let schedules = number("SCHEDULES").unwrap_or(USUAL_SCHEDULES);
+    let threads = std::thread::available_parallelism().unwrap().get();
+    let lane = |first: usize| {
+        let run = |seed| {
+            catch_unwind(|| schedule::run(seed, false))
+                .unwrap_or_else(|_| panic!("replay it with SEED={seed}"))
+        };
+        (first as u64..schedules).step_by(threads).map(run).fold([0; 3], add)
+    };
+    let [starts, waits, crashes] = std::thread::scope(|scope| {
+        let lanes: Vec<_> = (0..threads).map(|first| scope.spawn(move || lane(first))).collect();
+        lanes.into_iter().map(|lane| lane.join().unwrap()).fold([0; 3], add)
+    });
+    println!(
+        "{schedules} schedules: {starts} starts, {waits} waits for a holdover, {crashes} crashes"
+    );
+    assert!(
+        [starts, waits, crashes].iter().all(|count| *count > schedules),
+        "the schedules are too tame"
+    );
+}
+
+fn add(a: [u64; 3], b: [u64; 3]) -> [u64; 3] {
+    std::array::from_fn(|at| a[at] + b[at])
+}
