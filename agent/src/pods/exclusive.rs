@@ -134,7 +134,7 @@ impl Pods {
             }
             self.pods
                 .entry(hold.id)
-                .and_modify(|pod| pod.unrecorded.extend(moves.then(|| found.id)));
+                .and_modify(|pod| pod.unrecorded.extend(moves.then_some(found.id)));
         }
         self.unthrottle(hold);
         if let Err(error) = partition::make(&cgroup, seat, kind) {

@@ -1,6 +1,6 @@
 //! The choice of CPUs under a [`Policy`]: first sockets, then NUMA nodes, then caches and cores.
 //!
-//! No step tries every subset of the nodes. The work is quadratic in the nodes and near linear in the CPUs.
+//! No step tries every subset of the nodes. The work is at most cubic in the nodes, and near linear in the CPUs.
 //!
 //! | File | Job |
 //! | --- | --- |

@@ -13,7 +13,7 @@ const DEVICES: u32 = GPUS + 2;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Submit(Request),
+    Submit(Box<Request>),
     Start(Index),
     Delete(Index, bool),
     /// The tasks end, and may leave their devices open elsewhere.
@@ -58,7 +58,7 @@ fn any_request() -> impl Strategy<Value = Request> {
 
 fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        6 => any_request().prop_map(Step::Submit),
+        6 => any_request().prop_map(|it| Step::Submit(it.into())),
         5 => any::<Index>().prop_map(Step::Start),
         5 => Just(Step::AnswerSurvey),
         3 => any::<(Index, bool)>().prop_map(|(hold, force)| Step::Delete(hold, force)),
@@ -86,7 +86,7 @@ fn choose(index: Index, ids: impl Iterator<Item = HoldId>) -> Option<HoldId> {
 impl World {
     fn step(&mut self, step: Step) {
         match step {
-            Step::Submit(request) => drop(self.submit(request)),
+            Step::Submit(request) => drop(self.submit(*request)),
             Step::Start(index) => {
                 choose(index, self.starting.iter().copied())
                     .into_iter()
