@@ -104,7 +104,7 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     let mut suite = if on == Place::Cluster {
         cargo("run --locked --package holdover-vm-e2e -- cluster test")
     } else if on == Place::Simulation {
-        cargo("test --locked --package holdover-resource-manager --test simulation")
+        cargo("test --locked --package holdover-resource-manager --test simulation --")
     } else if on == Place::Vm {
         cargo("run --locked --package holdover-vm-e2e -- test --kernel 6.12")
     } else {
