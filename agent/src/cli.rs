@@ -135,11 +135,8 @@ pub struct RunArgs {
     /// These exclusive CPUs, such as 2-3,8
     #[arg(long, value_name = "LIST", conflicts_with = "cpus")]
     pub cpuset: Option<CpuSet>,
-    /// How its CPUs are chosen, such as numa=single-numa-node,cores=whole; may be repeated [default: the node's]
-    ///
-    /// numa=best-effort|none|restricted|single-numa-node, nodes=pack|even|spread, cores=pack|whole|spread,
-    /// align=none|socket|cache|socket+cache, mems=auto|local|any, pool=ordinary|isolated,
-    /// partition=node|none|root|isolated
+    /// How its CPUs are chosen, such as numa=single-numa-node,cores=whole; may be repeated. The keys are
+    /// numa, nodes, cores, align, mems, pool and partition [default: the node's]
     #[arg(long, value_name = "KEY=VALUE,...", value_parser = parse_policy)]
     pub policy: Vec<String>,
     /// This much memory, such as 8GiB (8G is 8 billion bytes): it waits until that is free, and can use no more

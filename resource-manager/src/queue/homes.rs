@@ -22,7 +22,7 @@ impl Home {
     /// is nothing to keep together.
     pub fn all(request: &Request, node: &Node, inventory: &Inventory) -> Option<Vec<Self>> {
         let (policy, classes) = (request.policy, request.class_counts());
-        let count = if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 };
+        let count = cpus_to_choose(request);
         let unnamed =
             |member: &&Device| !request.exact_devices().any(|it| it.conflicts_with(member));
         let members = |class| inventory.get(class).into_iter().flatten().filter(unnamed);
@@ -63,7 +63,7 @@ impl Walk<'_> {
     /// Tries each home, and then the whole node, unless the policy insists on a home and there is one.
     pub(super) fn try_cpus_and_devices(&self, request: &Request) -> Attempt {
         let (policy, insists) = (request.policy, request.policy.insists_on_numa());
-        let count = if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 };
+        let count = cpus_to_choose(request);
         let hopeful = insists || (&self.spare & &self.node.pool_for(policy)).len() >= count;
         let homes = hopeful
             .then(|| Home::all(request, self.node, &self.outside.latest.inventory))
@@ -100,7 +100,7 @@ impl Walk<'_> {
             true => Device::nodes_of(&devices.wants.devices),
             false => Device::nodes_of(request.exact_devices()),
         };
-        let within = home.filter(|_| matches!(request.cpus, CpuRequest::Count(_)));
+        let within = home.filter(|_| cpus_to_choose(request) > 0);
         let pool =
             within.map_or_else(|| self.node.pool_for(request.policy), |home| home.cpus.clone());
         self.try_cpus(request, pool, near, &mut cpus);
@@ -108,4 +108,8 @@ impl Walk<'_> {
         cpus.absorb(devices);
         cpus
     }
+}
+
+fn cpus_to_choose(request: &Request) -> usize {
+    if let CpuRequest::Count(count) = request.cpus { count.get() } else { 0 }
 }
