@@ -59,7 +59,7 @@ impl Ledger {
 
     pub(crate) fn plan(&mut self, id: HoldId, policy: Policy, mut parts: Vec<Part>) {
         let Some(hold) = self.holds.get_mut(&id).filter(|it| it.is_live_tenant()) else { return };
-        let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+        let held = hold.cpus();
         parts.iter_mut().for_each(|part| part.cpus = &part.cpus & &held);
         if (policy, &parts) != (hold.request.policy, &hold.request.parts) {
             (hold.request.policy, hold.request.parts) = (policy, parts);
@@ -69,7 +69,7 @@ impl Ledger {
 
     pub(crate) fn seat(&mut self, id: HoldId, parts: Vec<Part>) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
-        let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+        let held = hold.cpus();
         let cpus = &Part::cpus_of(&parts) - &held;
         hold.request.parts = parts;
         self.effects.extend(cpus.is_empty().then_some(Effect::Changed(id, Change::Amended)));

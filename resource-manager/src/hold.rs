@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuRequest, Device, Grant, Moment, Part, Rejection, Request, Tenure};
+use crate::{CpuRequest, CpuSet, Device, Grant, Moment, Part, Rejection, Request, Tenure};
 
 /// One incarnation of one workload. Adapters choose it and never use it twice.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -161,6 +161,11 @@ impl Hold {
                 Some(grant)
             }
         }
+    }
+
+    /// The CPUs that it has to itself now.
+    pub fn cpus(&self) -> CpuSet {
+        self.grant().map(|grant| grant.cpus.clone()).unwrap_or_default()
     }
 
     /// Its drain, if it is draining.

@@ -77,6 +77,11 @@ pub fn is_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH | libc::ENODEV))
 }
 
+/// What has gone needs nothing done to it.
+pub fn unless_gone(done: Result<()>) -> Result<()> {
+    done.or_else(|error| if is_gone(&error.source) { Ok(()) } else { Err(error) })
+}
+
 /// A lock whose holder panicked is as good as any: in a release build, the agent has ended by then.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

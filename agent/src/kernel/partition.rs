@@ -10,7 +10,7 @@ use resource_manager::{CpuSet, Partitioning};
 
 use super::cgroups::{Cgroup, subtree};
 use super::topology::read_list;
-use super::{During, Result, is_gone, read, write};
+use super::{During, Result, is_gone, read, unless_gone, write};
 
 const STATE: &str = "cpuset.cpus.partition";
 /// It came with Linux 6.7. Before, a partition's parent had to be one too.
@@ -142,8 +142,6 @@ pub fn undo(job: &Cgroup) -> Result<()> {
 
 /// [`undo`], for a cgroup that its runtime may have removed, and with it the record of its `cpus`.
 pub fn undo_removed(container: &Cgroup, cpus: &CpuSet) -> Result<()> {
-    let unless_gone =
-        |done: Result<()>| done.or_else(|it| if is_gone(&it.source) { Ok(()) } else { Err(it) });
     unless_gone(undo(container))?;
     ancestors(container).iter().try_for_each(|dir| match exclusive(dir)? {
         theirs if theirs.intersects(cpus) => unless_gone(set(dir, &(&theirs - cpus))),

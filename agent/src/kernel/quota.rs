@@ -1,7 +1,7 @@
 //! The CFS quota, which can only throttle a cgroup that has its CPUs to itself.
 
 use super::cgroups::Cgroup;
-use super::{Result, is_gone, read, write};
+use super::{Result, read, unless_gone, write};
 
 /// Takes a cgroup's quota away, if it has one.
 pub fn lift(cgroup: &Cgroup) -> Result<()> {
@@ -9,10 +9,6 @@ pub fn lift(cgroup: &Cgroup) -> Result<()> {
         Some(dir) => (dir.join("cpu.cfs_quota_us"), "-1"),
         None => (cgroup.unified().join("cpu.max"), "max"),
     };
-    match read(&file)
-        .and_then(|now| if now.starts_with(none) { Ok(()) } else { write(&file, none) })
-    {
-        Err(error) if is_gone(&error.source) => Ok(()),
-        lifted => lifted,
-    }
+    let lift = |now: String| if now.starts_with(none) { Ok(()) } else { write(&file, none) };
+    unless_gone(read(&file).and_then(lift))
 }

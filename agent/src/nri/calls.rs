@@ -7,6 +7,7 @@ use resource_manager::Ledger;
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
+use super::load::limit;
 use super::node_files::NodeFiles;
 use super::reading::{Reading, cgroup_of, sandbox};
 use crate::config::{Kubernetes, Mode};
@@ -112,7 +113,6 @@ impl Calls {
             Event::UpdateContainer => {
                 // An update has only what changes.
                 let update = subject.resources.unwrap_or_default();
-                let limit = |it: &api::Resources| u64::try_from(it.memory?.limit?.value).ok();
                 let before = container.linux.as_ref().and_then(|it| limit(it.resources.as_ref()?));
                 if let Some(growth) =
                     before.zip(limit(&update)).filter(|(before, after)| after > before)

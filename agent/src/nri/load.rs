@@ -11,6 +11,10 @@ use super::api;
 
 static INSTALLED: LazyLock<u64> = LazyLock::new(crate::kernel::memory::installed);
 
+pub fn limit(resources: &api::Resources) -> Option<u64> {
+    u64::try_from(resources.memory?.limit?.value).ok()
+}
+
 /// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit. In a
 /// Burstable one, the kubelet takes a point off the OOM score for each thousandth of the node's memory.
 pub fn memory(
@@ -24,10 +28,13 @@ pub fn memory(
         .hugepage_limits
         .iter()
         .filter_map(|it| Some((Pages::Huge(size(&it.page_size)?.as_u64()), it.limit)));
-    let limit = resources.memory.and_then(|it| u64::try_from(it.limit?.value).ok());
     let points =
         oom_score.and_then(|it| u64::try_from(it.value).ok()).filter(|it| (2..999).contains(it));
-    let request = if guaranteed { limit } else { points.map(|it| *INSTALLED / 1000 * (1000 - it)) };
+    let request = if guaranteed {
+        limit(resources)
+    } else {
+        points.map(|it| *INSTALLED / 1000 * (1000 - it))
+    };
     huge.chain(request.map(|bytes| (Pages::Normal, bytes))).collect()
 }
 

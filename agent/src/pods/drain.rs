@@ -122,6 +122,6 @@ fn awaits_kernel(hold: &Hold) -> bool {
 
 /// The CPUs that a pod holds for no container that is, or may be, there.
 pub(super) fn idle(hold: &Hold, pod: &Pod) -> CpuSet {
-    let held = hold.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+    let held = hold.cpus();
     pod.record.containers.iter().filter_map(|it| it.cpus.own()).fold(held, |idle, own| &idle - own)
 }

@@ -80,12 +80,13 @@ impl Pods {
 
     /// The CPUs that the kubelet or an earlier agent gave a container, if it can stay on them.
     pub fn pinned(&self, ledger: &Ledger, sighting: &Sighting) -> Option<CpuSet> {
+        let count = sighting.wants?;
         let cgroup = sighting.cgroup.clone().map(|path| Cgroup::at(self.hierarchy.clone(), path));
         let cpus = cgroup
             .and_then(|it| it.cpus().ok())
             .unwrap_or_else(|| sighting.cpus.recorded().clone());
         let pools = &ledger.node().pool | &ledger.node().isolated_pool;
-        Some(cpus).filter(|cpus| Some(cpus.len()) == sighting.wants && cpus.is_subset(&pools))
+        Some(cpus).filter(|cpus| cpus.len() == count && cpus.is_subset(&pools))
     }
 
     fn inherited(&self, ledger: &Ledger, id: HoldId, sighting: &Sighting) -> Option<CpuSet> {
