@@ -7,6 +7,7 @@ mod caps;
 mod cpus;
 mod devices;
 mod homes;
+mod volumes;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +16,7 @@ pub(crate) use self::homes::Home;
 use crate::survey::Outside;
 use crate::{
     ClassName, CpuRequest, CpuSet, Device, Finding, Grant, Hold, HoldId, Memory, Moment, Node,
-    Obstacle, Part, Phase, Resource, Standing, UserId, Volume,
+    Obstacle, Part, Phase, Resource, Standing, UserId,
 };
 
 /// The most obstacles kept for one waiter.
@@ -87,6 +88,7 @@ pub(crate) struct Walk<'a> {
     fresh: bool,
     /// Holds come before earmarks, so that a waiter is told of the holder first.
     claims: Vec<Claim>,
+    volumes: volumes::Index,
     /// Online CPUs that no claim covers.
     spare: CpuSet,
     spare_memory: Memory,
@@ -112,6 +114,7 @@ impl<'a> Walk<'a> {
             outside,
             fresh,
             claims: Vec::new(),
+            volumes: volumes::Index::default(),
             spare: node.topology.online().clone(),
             spare_memory: node.memory.clone(),
             queued: BTreeMap::new(),
@@ -179,7 +182,6 @@ impl<'a> Walk<'a> {
             grant.memory = grant.memory.at_most(&self.spare_memory);
             let known = || self.claims.iter().map(|claim| &claim.grant);
             grant.devices.retain(|new| !known().any(|old| old.devices.contains(new)));
-            grant.volumes.retain(|new| !known().any(|old| old.volumes.contains(new)));
         }
         if grant != Grant::default() {
             self.spare = &self.spare - &grant.cpus;
@@ -221,21 +223,6 @@ impl<'a> Walk<'a> {
                     by,
                     standing,
                 });
-            }
-        }
-    }
-
-    fn try_volumes(&self, volumes: &[Volume], attempt: &mut Attempt) {
-        for volume in volumes {
-            attempt.wants.volumes.push(volume.clone());
-            for Claim { by, standing, grant, .. } in &self.claims {
-                for theirs in grant.volumes.iter().filter(|theirs| theirs.conflicts_with(volume)) {
-                    let resource = Resource::Volume(theirs.path.clone());
-                    self.require(
-                        Obstacle::Hold { resource, by: *by, standing: *standing },
-                        attempt,
-                    );
-                }
             }
         }
     }

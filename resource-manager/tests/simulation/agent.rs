@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use resource_manager::*;
 
-use crate::truth::{Truth, node};
+use crate::truth::{Truth, Uid, node};
 
 /// The agent has just died. Nothing more of its step happens.
 pub struct Crash;
@@ -35,8 +35,8 @@ pub struct Agent {
     /// The survey that has been ordered, and not yet looked.
     pub order: Option<SurveyOrder>,
     /// The pods that the API server has shown, and those of them that it has shown deleted.
-    seen: BTreeSet<HoldId>,
-    deleted: BTreeSet<HoldId>,
+    seen: BTreeSet<Uid>,
+    deleted: BTreeSet<Uid>,
 }
 
 impl Agent {
@@ -110,6 +110,9 @@ impl Agent {
                     };
                     world.waits += u64::from(self.ledger.obstacles(id).iter().any(holdover));
                 }
+                Effect::Changed(id, Change::Freed(freed)) => {
+                    freed.devices.iter().for_each(|it| world.truth.free(id, it))
+                }
                 Effect::Changed(..) | Effect::Repin(..) => {}
             }
         }
@@ -145,26 +148,33 @@ impl Agent {
     }
 
     /// News from the API server. Every deletion in it comes before any pod that it lets share.
-    pub fn hear(&mut self, world: &mut Surroundings, pods: &[(HoldId, bool)]) -> Step {
-        self.seen.extend(pods.iter().map(|(id, _)| id));
-        self.deleted.extend(pods.iter().filter(|(_, deleted)| *deleted).map(|(id, _)| id));
-        let mut fates: Vec<_> = pods.iter().filter_map(|(id, _)| self.fate(*id)).collect();
+    pub fn hear(&mut self, world: &mut Surroundings, pods: &[(Uid, bool)]) -> Step {
+        self.seen.extend(pods.iter().map(|(uid, _)| uid));
+        self.deleted.extend(pods.iter().filter(|(_, deleted)| *deleted).map(|(uid, _)| uid));
+        let concerned = |id: &HoldId| pods.iter().any(|it| it.0 == world.truth.workloads[id].uid);
+        let concerned = self.ids().into_iter().filter(concerned);
+        let mut fates: Vec<_> = concerned.filter_map(|id| self.fate(world, id)).collect();
         fates.sort_by_key(|input| matches!(input, Input::Confirm(_)));
         self.inputs.extend(fates);
         self.settle(world)
     }
 
-    fn fate(&self, id: HoldId) -> Option<Input> {
-        let deleted = Input::Unwant { id, cause: Cause::Deleted, grace: None, force: true };
-        self.deleted
-            .contains(&id)
-            .then_some(deleted)
-            .or(self.seen.contains(&id).then_some(Input::Confirm(id)))
+    fn fate(&self, world: &Surroundings, id: HoldId) -> Option<Input> {
+        match &world.truth.workloads[&id] {
+            pod if pod.is_static => Some(Input::Confirm(id)),
+            pod if self.deleted.contains(&pod.uid) => {
+                Some(Input::Unwant { id, cause: Cause::Deleted, grace: None, force: true })
+            }
+            pod => self.seen.contains(&pod.uid).then_some(Input::Confirm(id)),
+        }
     }
 
     /// The runtime asks whether it may create a pod's next container. It fails closed.
     pub fn gate(&mut self, world: &mut Surroundings, id: HoldId) -> Step {
-        let request = world.truth.get(id).request.clone();
+        let (request, uid) = (world.truth.get(id).request.clone(), world.truth.get(id).uid);
+        // A new sandbox is news that the kubelet is done with the old.
+        let old = world.truth.ids(|it| it.uid == uid).into_iter().filter(|old| *old != id);
+        self.inputs.extend(old.map(|old| Input::unwant(old, Cause::Stopped)));
         let mut claims = request.exact();
         let old = self.ledger.hold(id).map(|hold| hold.request.parts.clone()).unwrap_or_default();
         let known =
@@ -175,7 +185,7 @@ impl Agent {
             request.policy,
             request.parts.iter().map(known).collect(),
         ));
-        self.inputs.extend(self.fate(id));
+        self.inputs.extend(self.fate(world, id));
         self.settle(world)?;
 
         let Some(hold) = self.ledger.hold(id).filter(|hold| !hold.is_vacated()).cloned() else {
@@ -205,6 +215,7 @@ fn finished(world: &mut Surroundings, hold: &Hold, outcome: &Outcome) {
     let namesakes = world.truth.ids(|it| {
         (&it.request.name, it.request.user) == (&hold.request.name, hold.request.user) && !it.over
     });
+    hold.kept_devices().iter().for_each(|it| world.truth.free(hold.id, it));
     let workload = world.truth.get(hold.id);
     let excused = match outcome {
         Outcome::Rejected(Rejection::NameTaken(_)) => namesakes.iter().any(|id| *id != hold.id),

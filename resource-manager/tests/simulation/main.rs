@@ -1,6 +1,6 @@
 //! The real ledger, against a simulated kernel, runtime, kubelet and API server.
 //!
-//! News is lost, late, doubled and reordered; pids and names are reused; and the agent crashes between
+//! News is lost, late, doubled and reordered; pids, names and pod UIDs are reused; and the agent crashes between
 //! any two writes or effects. The adapters are a model that keeps to the ledger's contract.
 //!
 //! `SCHEDULES` is how many seeds to try. `SEED` replays one, and prints each input and effect.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use resource_manager::*;
 
 use crate::agent::{Agent, Step, Surroundings};
-use crate::truth::{DEVICES, MEMORY, POOL, Workload, device, gpu};
+use crate::truth::{DEVICES, MEMORY, POOL, Uid, Workload, device, gpu};
 
 const PIDS: u8 = 4;
 /// A longer queue shows nothing new, and makes every step slow.
@@ -26,8 +26,8 @@ struct Schedule {
     /// The kernel has dropped some, and says so.
     overflowed: bool,
     /// Pods that have been added or deleted, in order. `None` once the watch has broken.
-    watch: Option<VecDeque<(HoldId, bool)>>,
-    /// Surveys that have looked. One that has answered may stay, and answer again.
+    watch: Option<VecDeque<(Uid, bool)>>,
+    /// Surveys that have looked, and are yet to answer.
     surveys: Vec<Survey>,
     /// Inputs that were true once, and so may come again at any time.
     echoes: Vec<Input>,
@@ -77,6 +77,7 @@ impl Schedule {
         if self.agent.is_none() {
             (self.world.fuse, self.watch, self.crashes) = (None, None, self.crashes + 1);
             self.surveys.clear();
+            self.echoes.retain(|it| !matches!(it, Input::Surveyed(_)));
             if self.world.verbose {
                 println!("The agent crashes.");
             }
@@ -100,7 +101,7 @@ impl Schedule {
                 self.create()
             }
             4 | 5 => self
-                .any(|it| it.deleted.is_none() && !it.over)
+                .any(|it| it.deleted.is_none() && !it.over && !it.is_static)
                 .into_iter()
                 .for_each(|id| self.delete(id)),
             6 | 7 => {
@@ -114,6 +115,9 @@ impl Schedule {
             10 => self.world.now = self.world.now + Duration::from_secs(self.rng.u64(..50)),
             11 if self.chance(2) => self.world.fuse = Some(self.rng.u32(..12)),
             12 if self.chance(4) => self.watch = None,
+            13 if self.is_caught_up() => {
+                self.any(|it| it.is_static && !it.over).into_iter().for_each(|id| self.put_back(id))
+            }
             _ => {}
         }
     }
@@ -160,13 +164,34 @@ impl Schedule {
             request.set_exact(claims);
             (request.tenure, request.user) = (Tenure::Assigned, UserId(9));
         }
-        let id = HoldId(self.steps.into());
-        self.watch.iter_mut().filter(|_| kind > 0).for_each(|watch| watch.push_back((id, false)));
+        let is_static = kind > 0 && self.is_caught_up() && self.chance(2);
+        self.add(request, self.steps, is_static);
+    }
+
+    /// A static pod never waits for the watch, so it is promised nothing about a deletion that is on its way.
+    fn is_caught_up(&self) -> bool {
+        self.watch.as_ref().is_some_and(|news| news.iter().all(|(_, deleted)| !deleted))
+    }
+
+    /// A static pod's manifest is removed and put back. Nobody hears of its old sandbox's end.
+    fn put_back(&mut self, id: HoldId) {
+        let old = self.world.truth.get(id);
+        old.over = true;
+        let (request, uid) = (old.request.clone(), old.uid);
+        self.watch.iter_mut().for_each(|watch| watch.push_back((uid, true)));
+        self.add(request, uid, true);
+    }
+
+    fn add(&mut self, request: Request, uid: Uid, is_static: bool) {
+        let (id, is_pod) = (HoldId(self.steps.into()), request.tenure != Tenure::Queued);
+        self.watch.iter_mut().filter(|_| is_pod).for_each(|watch| watch.push_back((uid, false)));
         let (cpuset, files) = Default::default();
-        let (pid, created) = (rng.u8(..PIDS), self.steps);
+        let (pid, created) = (self.rng.u8(..PIDS), self.steps);
         let workload = Workload {
             request,
             pid,
+            uid,
+            is_static,
             created,
             deleted: None,
             force: false,
@@ -186,7 +211,7 @@ impl Schedule {
         self.watch
             .iter_mut()
             .filter(|_| workload.is_pod())
-            .for_each(|watch| watch.push_back((id, true)));
+            .for_each(|watch| watch.push_back((workload.uid, true)));
     }
 
     /// A workload's last task ends. A pod goes on to its next container, restarts this one, or stops.
@@ -196,6 +221,7 @@ impl Schedule {
         let (tasks, pid) = (workload.tasks.take().unwrap(), workload.pid);
         if workload.is_pod()
             && workload.deleted.is_none()
+            && !workload.over
             && (restarts || workload.request.parts.len() > 1)
         {
             workload.request.parts.retain(|part| !part.passing);
@@ -239,7 +265,7 @@ impl Schedule {
             6 => self.wake(agent),
             7 | 8 => self.follow_watch(agent),
             9 | 10 => self.survey(agent),
-            _ => match self.rng.choice(&self.echoes).cloned().filter(|_| self.chance(2)) {
+            _ => match self.rng.choice(&self.echoes).cloned().filter(|_| !self.chance(3)) {
                 Some(echo) => agent.tell(&mut self.world, echo),
                 None => self.timers(agent),
             },
@@ -287,8 +313,8 @@ impl Schedule {
             Some(watch) => Vec::from_iter(watch.pop_front()),
             None => {
                 self.watch = Some(VecDeque::new());
-                let pods = self.world.truth.workloads.iter().filter(|(_, it)| it.is_pod());
-                pods.map(|(id, it)| (*id, it.deleted.is_some())).collect()
+                let pods = self.world.truth.workloads.values().filter(|it| it.is_pod());
+                pods.map(|it| (it.uid, it.deleted.is_some())).collect()
             }
         };
         agent.hear(&mut self.world, &pods)
@@ -299,9 +325,9 @@ impl Schedule {
         let Some(at) = self.rng.choice(0..self.surveys.len()).filter(|_| !self.chance(4)) else {
             return Ok(());
         };
-        let survey =
-            if self.chance(4) { self.surveys[at].clone() } else { self.surveys.swap_remove(at) };
-        agent.tell(&mut self.world, Input::Surveyed(survey))
+        let answer = Input::Surveyed(self.surveys.swap_remove(at));
+        self.echoes.push(answer.clone());
+        agent.tell(&mut self.world, answer)
     }
 
     /// Only what the ledger says is due.

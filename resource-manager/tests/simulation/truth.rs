@@ -38,11 +38,16 @@ pub fn node() -> Node {
     }
 }
 
+pub type Uid = u32;
+
 /// One incarnation of a job or a pod. A pod runs one container at a time.
 pub struct Workload {
     /// A pod's `parts` are those of the containers that it has yet to finish.
     pub request: Request,
     pub pid: u8,
+    /// A static pod that is put back has the UID of its old self. The API server has only its mirror.
+    pub uid: Uid,
+    pub is_static: bool,
     /// On the world's count of steps.
     pub created: u32,
     pub deleted: Option<u32>,
@@ -112,7 +117,7 @@ impl Truth {
             let port = on.ports.iter().any(|it| tasks.ports.contains(it));
             // Pods share a volume on purpose if both were wanted at one time.
             let together = |a: &Workload, b: &Workload| {
-                a.is_pod() && a.deleted.is_none_or(|at| at > b.created)
+                a.is_pod() && a.uid != b.uid && a.deleted.is_none_or(|at| at > b.created)
             };
             let volume = on
                 .volumes
@@ -127,6 +132,16 @@ impl Truth {
         assert!(memory <= MEMORY, "with {id:?}, the node has {memory} of memory in use");
         let ours = self.get(id);
         (ours.tasks, ours.starts) = (Some(on), ours.starts + 1);
+    }
+
+    /// The ledger has let go of a hold's device. Panics if it is still open, and no live pod has it.
+    pub fn free(&self, id: HoldId, device: &Device) {
+        let has = |it: &Workload| it.request.exact_devices().any(|it| it == device);
+        let shared = self.ids(|it| it.is_pod() && has(it)).iter().any(|other| *other != id);
+        assert!(
+            shared || !self.leaks.contains(device),
+            "{id:?} let go of {device:?}, which is open"
+        );
     }
 
     /// What the kubelet counts as taken: it forgets a pod as soon as that is force-deleted, and knows no job.

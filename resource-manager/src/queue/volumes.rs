@@ -1,0 +1,108 @@
+//! The walk's volumes: who has a waiter's, found without comparing it with every other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+
+use super::{Attempt, Claim, MAX_OBSTACLES, Walk};
+use crate::{Extent, Obstacle, Resource, Volume};
+
+/// A claim, and one of its volumes, by their places in their lists.
+type Spot = (usize, usize);
+
+/// The claimed volumes, as a tree of directories for each filesystem.
+#[derive(Default)]
+pub(super) struct Index {
+    /// How many of the claims it has.
+    claims: usize,
+    tops: BTreeMap<(u32, u32), usize>,
+    directories: Vec<Directory>,
+}
+
+#[derive(Default)]
+struct Directory {
+    children: BTreeMap<OsString, usize>,
+    here: Claimants,
+    beneath: Claimants,
+}
+
+/// As many as a waiter can be told of.
+#[derive(Default)]
+struct Claimants {
+    first: Vec<Spot>,
+    any_endless: bool,
+}
+
+impl Claimants {
+    fn add(&mut self, spot: Spot, endless: bool) {
+        self.any_endless |= endless;
+        if self.first.len() < MAX_OBSTACLES && self.first.last() != Some(&spot) {
+            self.first.push(spot);
+        }
+    }
+}
+
+impl Index {
+    fn catch_up(&mut self, claims: &[Claim]) {
+        for (at, claim) in claims.iter().enumerate().skip(self.claims) {
+            for (which, volume) in claim.grant.volumes.iter().enumerate() {
+                volume.extents.iter().for_each(|it| self.add(it, (at, which), claim.is_endless()));
+            }
+        }
+        self.claims = claims.len();
+    }
+
+    fn add(&mut self, extent: &Extent, spot: Spot, endless: bool) {
+        let all = &mut self.directories;
+        let new = |all: &mut Vec<_>| {
+            all.push(Directory::default());
+            all.len() - 1
+        };
+        let mut at = *self.tops.entry(extent.filesystem).or_insert_with(|| new(all));
+        for name in &extent.root {
+            all[at].beneath.add(spot, endless);
+            at = all[at].children.get(name).copied().unwrap_or_else(|| {
+                let child = new(all);
+                all[at].children.insert(name.to_owned(), child);
+                child
+            });
+        }
+        all[at].here.add(spot, endless);
+    }
+
+    /// Those who have a tree, or one around it or inside it.
+    fn claimants(&self, extent: &Extent) -> Vec<&Claimants> {
+        let (mut found, mut names) = (Vec::new(), extent.root.iter());
+        let mut next = self.tops.get(&extent.filesystem);
+        while let Some(directory) = next.map(|at| &self.directories[*at]) {
+            found.push(&directory.here);
+            let name = names.next();
+            found.extend(name.is_none().then_some(&directory.beneath));
+            next = name.and_then(|name| directory.children.get(name));
+        }
+        found
+    }
+}
+
+impl Walk<'_> {
+    pub(super) fn try_volumes(&mut self, volumes: &[Volume], attempt: &mut Attempt) {
+        for volume in volumes {
+            self.volumes.catch_up(&self.claims);
+            let all: Vec<_> =
+                volume.extents.iter().flat_map(|it| self.volumes.claimants(it)).collect();
+            attempt.indefinite |= all.iter().any(|it| it.any_endless);
+            let (spots, mut known): (BTreeSet<_>, _) =
+                (all.iter().flat_map(|it| &it.first).collect(), false);
+            for (at, which) in spots {
+                let Claim { by, standing, grant, .. } = &self.claims[*at];
+                let theirs = &grant.volumes[*which];
+                known |= theirs == volume;
+                if attempt.obstacles.len() < MAX_OBSTACLES {
+                    let resource = Resource::Volume(theirs.path.clone());
+                    attempt.note(Obstacle::Hold { resource, by: *by, standing: *standing });
+                }
+            }
+            // One that is claimed already cannot be granted, and needs no second earmark.
+            attempt.wants.volumes.extend((!known).then(|| volume.clone()));
+        }
+    }
+}
