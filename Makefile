@@ -6,11 +6,12 @@ export HOLDOVER_BIN := $(TARGET)/release/holdover
 KERNEL ?= 6.12
 DRIVER ?= cgroupfs
 MODE ?= guard
+CHURN ?= 10000,200
 VM := cargo run --locked --quiet --package holdover-vm-e2e --
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
 .PHONY: build tools image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
-.PHONY: cluster-shell sabotage simulate bench bench-kubernetes lint probes
+.PHONY: cluster-shell sabotage simulate churn fuzz bench bench-kubernetes lint probes
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -33,12 +34,12 @@ demo-kubernetes: tools
 	@$(CLUSTER) demo
 
 test: build tools
-	cargo test --locked --workspace --exclude holdover-tests
+	cargo test --locked --workspace --exclude holdover-tests --exclude holdover-fuzz
 	cargo test --locked --package holdover-tests $(AS_ROOT)
 	$(VM) test --kernel $(KERNEL)
 	$(CLUSTER) test core_
 
-test-full: test sabotage simulate
+test-full: test sabotage simulate churn fuzz
 	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
 	$(CLUSTER) --driver cgroupfs test
 	$(CLUSTER) --driver systemd test
@@ -59,6 +60,12 @@ cluster-shell: tools
 simulate:
 	SCHEDULES=$(or $(SCHEDULES),1000000) cargo test --locked --release --package holdover-resource-manager --test simulation -- --nocapture
 
+churn: build tools
+	CHURN=$(CHURN) cargo test --locked --package holdover-tests $(AS_ROOT) --test bare_metal -- churn:: --nocapture
+
+fuzz:
+	fuzz/run.sh $(or $(FUZZ_SECONDS),60) $(TESTS)
+
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
 sabotage: tools
 	cargo run --locked --package holdover-tests --bin sabotage -- $(SUDO)
@@ -77,8 +84,10 @@ lint:
 	cargo check --locked --workspace --all-targets
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --package holdover-vm-e2e --test guest --test kubernetes -- -D warnings
+	cargo clippy --locked --package holdover-fuzz --features targets -- -D warnings
 	shellcheck .ci/run $$(git ls-files '*.sh')
 	ebpf/probes.sh check
+	scripts/deny.sh
 
 probes:
 	ebpf/probes.sh build

@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use resource_manager::{Hold, HoldId};
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{error, info, warn};
 
 use crate::jobs::JobRecord;
+use crate::kernel::cgroups::RootName;
 use crate::pods::PodRecord;
 use crate::text::reason;
 
@@ -21,6 +22,9 @@ const JOURNAL: &str = "holds.jsonl";
 const LOCK: &str = "lock";
 /// The journal is rewritten when it has this many dead lines, and more dead than live ones.
 const SLACK: usize = 1024;
+/// How many bad journals are kept to be looked at.
+const MAX_SET_ASIDE: usize = 4;
+const SET_ASIDE: &str = "holds.bad-";
 
 /// A hold, and what its adapter needs to find its workload again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,9 +66,9 @@ impl Record {
         line(&Stamp { format: FORMAT, record: self })
     }
 
+    /// One of a newer format is taken too if it can be read: the choice is to hold only its CPUs.
     pub fn from_stamp(note: &[u8]) -> Option<Self> {
-        let stamp: Stamp = serde_json::from_slice(note).ok()?;
-        (stamp.format == FORMAT).then_some(stamp.record)
+        serde_json::from_slice(note).ok().map(|stamp: Stamp| stamp.record)
     }
 }
 
@@ -75,7 +79,7 @@ pub struct Store {
     file: Result<File, String>,
     live: BTreeMap<HoldId, Vec<u8>>,
     lines: usize,
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl Store {
@@ -89,9 +93,16 @@ impl Store {
         let unusable = |error| {
             format!("cannot keep state in {shown}: {}; choose another --state-dir", reason(&error))
         };
-        DirBuilder::new().recursive(true).mode(0o755).create(dir).map_err(unusable)?;
-        let lock = private_file(&dir.join(LOCK)).map_err(unusable)?;
-        lock.try_lock().map_err(|error| match error {
+        let lock = match make_dir(dir).and_then(|()| private_file().open(dir.join(LOCK))) {
+            // The lock on the cgroup root has to do.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                None
+            }
+            opened => Some(opened.map_err(unusable)?),
+        };
+        lock.iter().try_for_each(File::try_lock).map_err(|error| match error {
             TryLockError::Error(error) => unusable(error),
             TryLockError::WouldBlock => format!(
                 "another agent is running on the state in {shown}; stop it, or give this one its own --state-dir, --socket and --cgroup-root"
@@ -99,28 +110,25 @@ impl Store {
         })?;
 
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
-        let records = match fs::read(&path) {
-            Ok(bytes) => replay(&bytes, &header).unwrap_or_else(|readable| {
-                let aside = path.with_extension(format!("bad-{}", crate::kernel::now().0));
-                warn!(
-                    "{} is damaged or of a newer format; it is now {}",
-                    path.display(),
-                    aside.display()
-                );
-                let _ = fs::rename(&path, aside);
-                readable
-            }),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            Err(error) => return Err(unusable(error)),
-        };
-        if let Some(theirs) = fs::read(&path).ok().and_then(|bytes| header_of(&bytes))
+        let bytes = read_own(&path).inspect_err(|error| {
+            if error.kind() != ErrorKind::NotFound {
+                set_aside(&path, &format!("cannot be read ({})", reason(error)));
+            }
+        });
+        let Replayed { records, whole } =
+            bytes.as_ref().map_or(Replayed::NOTHING, |it| replay(it, &header));
+        if let Some(theirs) = bytes.ok().and_then(|bytes| header_of(&bytes))
             && theirs.cgroup_root != header.cgroup_root
             && records.iter().any(|it| matches!(it.owner, Owner::Job(_)))
+            && theirs.cgroup_root.parse().is_ok_and(|root: RootName| root.has_jobs())
         {
             let root = theirs.cgroup_root;
             return Err(format!(
                 "the jobs in {shown} are under the cgroup root {root}; keep --cgroup-root {root} until they have finished"
             ));
+        }
+        if !whole {
+            set_aside(&path, "is damaged or of a newer format");
         }
         let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
         let live = records.iter().map(put).collect();
@@ -147,7 +155,7 @@ impl Store {
     pub fn destroy(self) -> Result<(), String> {
         let dir = self.path.parent().unwrap_or(&self.path);
         let ours = |name: &str| {
-            matches!(name, JOURNAL | LOCK | "holds.new") || name.starts_with("holds.bad-")
+            matches!(name, JOURNAL | LOCK | "holds.new") || name.starts_with(SET_ASIDE)
         };
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             if entry.file_name().to_str().is_some_and(ours) {
@@ -174,6 +182,17 @@ impl Store {
         if !bloated && self.file.as_mut().is_ok_and(|file| file.write_all(line).is_ok()) {
             return;
         }
+        self.start_anew();
+    }
+
+    /// Writes the journal if the last try failed.
+    pub fn retry(&mut self) {
+        if self.file.is_err() {
+            self.start_anew();
+        }
+    }
+
+    fn start_anew(&mut self) {
         let was_well = self.file.is_ok();
         self.file = self.rewrite().map_err(|error| reason(&error));
         match self.caveat() {
@@ -187,23 +206,34 @@ impl Store {
         let next = self.path.with_extension("new");
         let mut bytes = line(&self.header);
         bytes.extend(self.live.values().flatten());
-        let mut file = private_file(&next)?;
-        file.set_len(0)?;
-        file.write_all(&bytes)?;
-        fs::rename(next, &self.path)?;
+        self.path.parent().map_or(Ok(()), make_dir)?;
+        let _ = fs::remove_file(&next);
+        let mut file = private_file().create_new(true).open(&next)?;
+        // What did fit is of no use, and takes the last of a full disk.
+        let written = file.write_all(&bytes).and_then(|()| fs::rename(&next, &self.path));
+        written.inspect_err(|_| drop(fs::remove_file(&next)))?;
         self.lines = self.live.len();
         Ok(file)
     }
 }
 
-/// The records that a journal ends with. If it is damaged, an error with those that could be read.
-fn replay(journal: &[u8], ours: &Header) -> Result<Vec<Record>, Vec<Record>> {
+struct Replayed {
+    /// Those that a journal ends with, as far as it can be read.
+    records: Vec<Record>,
+    whole: bool,
+}
+
+impl Replayed {
+    const NOTHING: Self = Self { records: Vec::new(), whole: true };
+}
+
+fn replay(journal: &[u8], ours: &Header) -> Replayed {
     let lines = journal.split_inclusive(|byte| *byte == b'\n').skip(1);
     match header_of(journal) {
         Some(header) if header.boot == ours.boot && header.format == FORMAT => {}
         // No process outlives a boot.
-        Some(header) if header.boot != ours.boot => return Ok(Vec::new()),
-        _ => return Err(Vec::new()),
+        Some(header) if header.boot != ours.boot => return Replayed::NOTHING,
+        _ => return Replayed { whole: false, ..Replayed::NOTHING },
     }
     let (mut records, mut damaged) = (BTreeMap::new(), false);
     for line in lines {
@@ -213,8 +243,13 @@ fn replay(journal: &[u8], ours: &Header) -> Result<Vec<Record>, Vec<Record>> {
             Err(_) => damaged = true,
         }
     }
-    let records = records.into_values().collect();
-    if damaged { Err(records) } else { Ok(records) }
+    Replayed { records: records.into_values().collect(), whole: !damaged }
+}
+
+/// What an agent of a journal's own boot would take from it.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn records_in(journal: &[u8]) -> Vec<Record> {
+    header_of(journal).map(|header| replay(journal, &header).records).unwrap_or_default()
 }
 
 fn header_of(journal: &[u8]) -> Option<Header> {
@@ -228,8 +263,43 @@ fn line(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-fn private_file(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)
+fn make_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(dir)
+}
+
+fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// A journal names processes that the agent will signal, so only its own will do.
+fn read_own(path: &Path) -> io::Result<Vec<u8>> {
+    let mut file =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+    let (about, mut bytes) = (file.metadata()?, Vec::new());
+    if !about.is_file() || about.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("it is not a file of the agent's"));
+    }
+    file.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn set_aside(journal: &Path, fault: &str) {
+    let entries = journal.parent().and_then(|dir| fs::read_dir(dir).ok()).into_iter().flatten();
+    let mut earlier: Vec<_> = entries
+        .flatten()
+        .filter(|it| it.file_name().to_string_lossy().starts_with(SET_ASIDE))
+        .collect();
+    earlier.sort_by_cached_key(|it| it.metadata().and_then(|it| it.modified()).ok());
+    earlier.iter().rev().skip(MAX_SET_ASIDE - 1).for_each(|it| drop(fs::remove_file(it.path())));
+
+    let aside = journal.with_file_name(format!("{SET_ASIDE}{}", crate::kernel::now().0));
+    match fs::rename(journal, &aside) {
+        Ok(()) => warn!("{} {fault}; it is now {}", journal.display(), aside.display()),
+        Err(error) => {
+            warn!("{} {fault}, and cannot be moved: {}", journal.display(), reason(&error))
+        }
+    }
 }
 
 #[cfg(test)]
@@ -254,7 +324,7 @@ mod tests {
         names
     }
 
-    fn set_aside(dir: &Path) -> Option<Vec<u8>> {
+    fn kept_aside(dir: &Path) -> Option<Vec<u8>> {
         let mut files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         files.find(|path| path.to_str().unwrap().contains(".bad-")).map(|it| fs::read(it).unwrap())
     }
@@ -263,7 +333,7 @@ mod tests {
     fn format_1_opens_whole() {
         let (dir, _store, records) = open(FORMAT_1, BOOT);
         assert_eq!(names(&records), ["draining", "running", "waiting"]);
-        assert_eq!(set_aside(dir.path()), None);
+        assert_eq!(kept_aside(dir.path()), None);
         let stamp = records[0].clone().into_stamp();
         assert_eq!(Record::from_stamp(&stamp).as_ref(), records.first());
     }
@@ -276,7 +346,7 @@ mod tests {
 
     fn assert_opens_whole(journal: &[u8], count: usize) {
         let (dir, _store, records) = open(journal, BOOT);
-        assert_eq!((records.len(), set_aside(dir.path())), (count, None));
+        assert_eq!((records.len(), kept_aside(dir.path())), (count, None));
         // Nothing is dropped on the way in.
         let lines = |bytes: &[u8]| {
             bytes
@@ -292,7 +362,7 @@ mod tests {
         let damaged = [FORMAT_1, b"{\"put\":{\"ho"].concat();
         let (dir, _store, records) = open(&damaged, BOOT);
         assert_eq!(records.len(), 3);
-        assert_eq!(set_aside(dir.path()), Some(damaged));
+        assert_eq!(kept_aside(dir.path()), Some(damaged));
     }
 
     #[test]

@@ -7,14 +7,33 @@ use std::io::Write;
 pub fn printable(text: impl Display) -> String {
     let mut safe = String::new();
     for c in text.to_string().chars() {
-        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
+        if acts(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
         }
     }
     safe
+}
+
+/// The same JSON, with an escape for each character that a terminal would act on and JSON allows.
+pub fn printable_json(json: &str) -> String {
+    let escape = |c| if acts(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    if json.contains(acts) { json.chars().map(escape).collect() } else { json.to_owned() }
+}
+
+/// It is a control character, or it reorders a line.
+fn acts(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A long message quotes long input, so it loses its middle and keeps its cause and its remedy.
+pub fn clip(text: &str, most: usize) -> String {
+    let Some(skipped) = text.chars().count().checked_sub(most).filter(|it| *it > 0) else {
+        return text.to_owned();
+    };
+    let (head, tail) = (text.chars().take(most / 2), text.chars().skip(most / 2 + skipped));
+    head.chain("...".chars()).chain(tail).collect()
 }
 
 /// Prints one line on stderr, in one write. Nobody listening is no reason to fail a job.

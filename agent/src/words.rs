@@ -1,12 +1,13 @@
 //! The ledger's reasons, in sentences. The agent words them, so that every client says the same.
 
 use resource_manager::{
-    CpuRequest, CpuSet, Device, DeviceRequest, DeviceUser, Finding, Grant, Hold, HoldId, Ledger,
-    Memory, Obstacle, Outlook, Pages, Part, Policy, Request, Resource, Standing,
+    CpuRequest, CpuSet, DeviceRequest, DeviceUser, Finding, Grant, Hold, HoldId, Ledger, Memory,
+    Obstacle, Outlook, Pages, Part, Policy, Request, Resource, Standing,
 };
 
 use crate::api::v1;
 use crate::text::{count, list};
+use crate::viewer::Viewer;
 
 /// The most processes named in one sentence.
 const MAX_NAMED: usize = 4;
@@ -78,26 +79,31 @@ pub fn grant(grant: &Grant) -> String {
 }
 
 /// What a hold waits for: to start, or to be rid of its devices.
-pub fn obstacles(ledger: &Ledger, hold: &Hold) -> Vec<v1::Obstacle> {
-    let kept = hold
-        .kept_devices()
-        .iter()
-        .filter_map(|device| finding(ledger, device, ledger.finding(device)?));
-    let all = ledger.obstacles(hold.id);
-    all.iter().filter_map(|it| obstacle(ledger, it, all)).chain(kept).collect()
+pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<v1::Obstacle> {
+    let kept = hold.kept_devices().iter().filter_map(|device| {
+        finding(ledger, &viewer.device(Some(hold), &device.path), ledger.finding(device)?)
+    });
+    each(ledger, viewer, hold, ledger.obstacles(hold.id)).into_iter().chain(kept).collect()
 }
 
-/// Obstacles that the ledger does not keep, in one line.
-pub fn sentence(ledger: &Ledger, all: &[Obstacle]) -> String {
-    all.iter()
-        .filter_map(|it| obstacle(ledger, it, all))
-        .map(|it| it.reason)
-        .collect::<Vec<_>>()
-        .join("; ")
+/// Obstacles that the ledger need not have kept, in one line.
+pub fn sentence(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> String {
+    each(ledger, viewer, hold, all).into_iter().map(|it| it.reason).collect::<Vec<_>>().join("; ")
+}
+
+fn each(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> Vec<v1::Obstacle> {
+    let viewer = viewer.waiting_as(hold);
+    all.iter().filter_map(|it| obstacle(ledger, &viewer, hold, it, all)).collect()
 }
 
 /// One holder gets one sentence, at the first of its obstacles among `all`.
-fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1::Obstacle> {
+fn obstacle(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    hold: &Hold,
+    obstacle: &Obstacle,
+    all: &[Obstacle],
+) -> Option<v1::Obstacle> {
     let reason = match obstacle {
         Obstacle::Hold { resource, by, standing } => {
             let alike = all.iter().filter_map(|other| match other {
@@ -108,10 +114,12 @@ fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1
             });
             let alike: Vec<_> = alike.collect();
             let reason = (alike.first() == Some(&resource))
-                .then(|| holder(ledger, &alike, *by, *standing))?;
+                .then(|| holder(ledger, viewer, &alike, *by, *standing))?;
             return Some(v1::Obstacle { reason, holder: Some(by.to_string()) });
         }
-        Obstacle::Device(device, found) => return finding(ledger, device, found),
+        Obstacle::Device(device, found) => {
+            return finding(ledger, &viewer.device(Some(hold), &device.path), found);
+        }
         Obstacle::ClassShort { class, present, wanted } => {
             format!(
                 "the node has {} of class {class}, and the job needs {wanted}",
@@ -152,10 +160,17 @@ fn obstacle(ledger: &Ledger, obstacle: &Obstacle, all: &[Obstacle]) -> Option<v1
     Some(v1::Obstacle { reason, holder: None })
 }
 
-fn holder(ledger: &Ledger, resources: &[&Resource], by: HoldId, standing: Standing) -> String {
+fn holder(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    resources: &[&Resource],
+    by: HoldId,
+    standing: Standing,
+) -> String {
     let what = list(resources.iter().map(|resource| match resource {
         Resource::Cpus(held) => cpus(held),
-        Resource::Device(path) | Resource::Volume(path) => path.clone(),
+        Resource::Device(path) => viewer.device(ledger.hold(by), path),
+        Resource::Volume(path) => viewer.volume(ledger.hold(by), path),
         Resource::Memory(pages, bytes) => memory(*pages, *bytes),
         Resource::Port(held) => port(held),
     }));
@@ -175,7 +190,8 @@ fn holder(ledger: &Ledger, resources: &[&Resource], by: HoldId, standing: Standi
             format!("{who} is on the shared CPUs, and needs {what}, the last of them")
         }
         Standing::Leaked => {
-            let why = ledger.hold(by).map(|hold| obstacles(ledger, hold)).unwrap_or_default();
+            let why =
+                ledger.hold(by).map(|hold| obstacles(ledger, viewer, hold)).unwrap_or_default();
             format!(
                 "{who} has ended but still holds {what}: {}",
                 list(why.iter().map(|it| &it.reason))
@@ -185,8 +201,8 @@ fn holder(ledger: &Ledger, resources: &[&Resource], by: HoldId, standing: Standi
 }
 
 /// Why a device is not free, if it is not.
-pub fn finding(ledger: &Ledger, device: &Device, finding: &Finding) -> Option<v1::Obstacle> {
-    let (path, mut holder) = (&device.path, None);
+pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obstacle> {
+    let mut holder = None;
     let reason = match finding {
         Finding::Clear => return None,
         Finding::Used(users) => {

@@ -1,7 +1,8 @@
 //! The device filter for cgroup v2, which has no device controller.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya::maps::{HashMap, MapData};
 use aya::programs::{CgroupDevice, ProgramFd};
@@ -10,6 +11,11 @@ use crate::abi::{BLOCK, CHAR, device_key};
 use crate::{CgroupId, Error, Probes, during};
 
 const BPF_PROG_ATTACH: libc::c_long = 8;
+const BPF_PROG_GET_FD_BY_ID: libc::c_long = 13;
+const BPF_PROG_QUERY: libc::c_long = 16;
+const BPF_F_QUERY_EFFECTIVE: u32 = 1;
+/// The kernel allows 64 on each level.
+const MAX_FILTERS: usize = 1024;
 const BPF_CGROUP_DEVICE: u32 = 6;
 const BPF_F_ALLOW_MULTI: u32 = 2;
 /// No cgroup has this id.
@@ -83,6 +89,29 @@ impl DeviceFilter {
         Ok(())
     }
 
+    /// Puts on `to` each filter, whoever's, that is in force on `from` and not there yet.
+    ///
+    /// It does nothing where the kernel has no such filters, or does not let this process see them.
+    pub fn inherit(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<(), Error> {
+        let theirs = match in_force(from) {
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::ENOSYS | libc::EINVAL | libc::EPERM)
+                ) =>
+            {
+                return Ok(());
+            }
+            listed => listed.map_err(during("listing device filters"))?,
+        };
+        let ours = in_force(to).map_err(during("listing device filters"))?;
+        for id in theirs.difference(&ours) {
+            let program = by_id(*id).map_err(during("opening a device filter"))?;
+            attach_for_good(program.as_fd(), to).map_err(during("attaching a device filter"))?;
+        }
+        Ok(())
+    }
+
     /// Takes every filter off `cgroup`.
     pub fn detach_all(cgroup: BorrowedFd<'_>) -> Result<(), Error> {
         CgroupDevice::query(cgroup).map(drop).map_err(during("listing device filters"))
@@ -100,5 +129,48 @@ fn attach_for_good(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>) -> io::Resul
     } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The ids of the filters on a cgroup and above it. aya lists only its own, as links that detach them.
+fn in_force(cgroup: BorrowedFd<'_>) -> io::Result<BTreeSet<u32>> {
+    /// `bpf_attr` for this command.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Query {
+        cgroup: u32,
+        kind: u32,
+        flags: u32,
+        attach_flags: u32,
+        ids: u64,
+        count: u32,
+        /// Later kernels write here, whatever size they are given.
+        rest: [u32; 9],
+    }
+    let mut ids = [0_u32; MAX_FILTERS];
+    let mut query = Query {
+        cgroup: cgroup.as_raw_fd().cast_unsigned(),
+        kind: BPF_CGROUP_DEVICE,
+        flags: BPF_F_QUERY_EFFECTIVE,
+        ids: ids.as_mut_ptr() as u64,
+        count: MAX_FILTERS as u32,
+        ..Query::default()
+    };
+    // SAFETY: the kernel writes within `query`, and at most `count` ids to `ids`, which has that many.
+    match unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>())
+    } {
+        0 => Ok(ids.into_iter().take(query.count as usize).collect()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn by_id(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: `bpf_attr` for this command starts with the id, and the result is a new descriptor.
+    unsafe {
+        match libc::syscall(libc::SYS_bpf, BPF_PROG_GET_FD_BY_ID, &raw const id, size_of_val(&id)) {
+            ..0 => Err(io::Error::last_os_error()),
+            fd => Ok(OwnedFd::from_raw_fd(fd as i32)),
+        }
     }
 }

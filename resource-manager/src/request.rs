@@ -13,6 +13,13 @@ use crate::{ClassName, CpuSet, Device, Grant, Inventory, Memory, Part, Policy, P
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UserId(pub u32);
 
+impl UserId {
+    /// Whether it is the superuser.
+    pub fn is_root(self) -> bool {
+        self.0 == 0
+    }
+}
+
 /// A label for a hold. It passes from one hold to the next, so it is never an identity.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]

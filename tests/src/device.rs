@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 use tempfile::NamedTempFile;
 
 use crate::run;
@@ -60,6 +62,14 @@ impl LoopDevice {
             let added = unsafe { libc::ioctl(device.as_raw_fd(), BLKPG as _, &raw const request) };
             assert_eq!(added, 0, "{}", std::io::Error::last_os_error());
         }
+    }
+
+    /// Makes another node for it, which only this user may open, and returns its path.
+    pub fn node_at(&self, path: &str, owner: u32) -> String {
+        let number = std::fs::metadata(&self.path).unwrap().rdev();
+        mknodat(CWD, path, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, number).unwrap();
+        std::os::unix::fs::chown(path, Some(owner), None).unwrap();
+        path.to_owned()
     }
 
     /// Swaps the image for another, with no moment in which somebody else could take the device.

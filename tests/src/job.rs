@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use crate::{Trace, until, until_true, workload};
@@ -14,8 +15,17 @@ pub struct Job {
 
 impl Job {
     /// Appends `workload TRACE BEHAVIOUR...` to `launcher`, and starts that.
-    pub fn spawn(mut launcher: Command, trace: Trace, behaviour: &str) -> Self {
-        launcher.arg(workload()).arg(&trace.0).args(behaviour.split_whitespace());
+    pub fn spawn(launcher: Command, trace: Trace, behaviour: &str) -> Self {
+        Self::spawn_program(launcher, &workload(), trace, behaviour)
+    }
+
+    pub(crate) fn spawn_program(
+        mut launcher: Command,
+        workload: &Path,
+        trace: Trace,
+        behaviour: &str,
+    ) -> Self {
+        launcher.arg(workload).arg(&trace.0).args(behaviour.split_whitespace());
         let stderr = File::create(trace.0.with_extension("stderr")).unwrap();
         launcher.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr).process_group(0);
         Self { launcher: launcher.spawn().unwrap(), trace }

@@ -3,11 +3,13 @@
 //! Each [`Node`] is a private agent with its own socket, state and cgroups. Each [`Job`] runs the
 //! `workload` program, whose [`Trace`] of its own clock is what overlap is judged by.
 
+pub mod bpf;
 mod device;
 mod job;
 mod node;
 mod terminal;
 mod trace;
+mod user;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -24,6 +26,7 @@ use nix::unistd::Pid;
 pub use node::{Node, Outcome, Plan};
 pub use terminal::Terminal;
 pub use trace::{Start, Trace, overlap};
+pub use user::{GROUP, Pest, User};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -39,13 +42,17 @@ pub fn holdover() -> &'static PathBuf {
     })
 }
 
-/// The `workload` program, which cargo builds beside this one or one directory up.
 pub fn workload() -> PathBuf {
+    beside("workload")
+}
+
+/// A program that cargo builds beside this one or one directory up.
+pub fn beside(name: &str) -> PathBuf {
     let exe = std::env::current_exe().unwrap();
-    let mut places = exe.ancestors().skip(1).take(2).map(|dir| dir.join("workload"));
+    let mut places = exe.ancestors().skip(1).take(2).map(|dir| dir.join(name));
     places
         .find(|path| path.is_file())
-        .expect("no workload program; run: cargo build -p holdover-tests")
+        .unwrap_or_else(|| panic!("no {name} program; run: cargo build -p holdover-tests"))
 }
 
 /// Waits for a condition, and panics with `what` if it never comes.

@@ -11,9 +11,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{
-    Job, Signal, Trace, cpus, holdover, run, send, until, until_true, unwind_on_interrupt,
-};
+use crate::{Job, Signal, Trace, cpus, holdover, send, sh, until, until_true, unwind_on_interrupt};
 
 /// How to start an agent. In both texts, `{dir}` stands for the node's directory.
 #[derive(Default)]
@@ -77,7 +75,7 @@ impl Outcome {
     }
 }
 
-struct Reaped(Child);
+pub(crate) struct Reaped(pub Child);
 
 impl Drop for Reaped {
     fn drop(&mut self) {
@@ -148,12 +146,39 @@ impl Node {
             .collect()
     }
 
+    /// A started job's directory in cgroup v2.
+    pub fn job_cgroup(&self, job: &Trace) -> String {
+        let root = self.cgroups().into_iter().find(|it| it.join("cgroup.events").exists()).unwrap();
+        format!("{}/hold-{}", root.display(), job.started().id)
+    }
+
+    /// A cgroup of the test's own, in the v1 hierarchy of `controller` if there is one, else in v2.
+    pub fn spare_cgroup(&self, controller: Option<&str>) -> String {
+        let find = |args: &str| sh(&format!("findmnt -nfo TARGET {args} || true"));
+        let v1 =
+            controller.map(|it| find(&format!("-t cgroup -O {it}"))).filter(|it| !it.is_empty());
+        let dir =
+            format!("{}/{}.spare", v1.unwrap_or_else(|| find("-t cgroup2")), self.cgroup_root());
+        fs::create_dir(&dir).unwrap();
+        dir
+    }
+
     /// Where the agent pins its file probes.
     pub fn pins(&self) -> PathBuf {
         format!("/sys/fs/bpf/holdover:{}", self.cgroup_root()).into()
     }
 
     pub fn start_agent(&mut self) {
+        let starts = self.log().matches("is ready").count();
+        self.spawn_agent();
+        until_true("the agent is ready", || {
+            assert_eq!(self.agent.as_mut().unwrap().try_wait().unwrap(), None, "the agent exited");
+            self.log().matches("is ready").count() > starts
+        });
+    }
+
+    /// Starts it, and does not wait until it is ready.
+    pub fn spawn_agent(&mut self) {
         let fill = |text: &str| text.replace("{dir}", self.dir.path().to_str().unwrap());
         fs::write(self.path("config.toml"), fill(&self.plan.config)).unwrap();
         let wrapper = if self.plan.wrapper.is_empty() { "exec" } else { &self.plan.wrapper };
@@ -165,13 +190,8 @@ impl Node {
         if pool != "default" {
             agent.args(["--cpu-pool", &pool]);
         }
-        let starts = self.log().matches("is ready").count();
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         self.agent = Some(agent.stdin(Stdio::null()).stderr(log).process_group(0).spawn().unwrap());
-        until_true("the agent is ready", || {
-            assert_eq!(self.agent.as_mut().unwrap().try_wait().unwrap(), None, "the agent exited");
-            self.log().matches("is ready").count() > starts
-        });
     }
 
     pub fn agent_pid(&self) -> u32 {
@@ -197,11 +217,7 @@ impl Node {
 
     /// The same as another user, from a copy of the binary that the user can reach.
     pub fn command_as(&self, uid: u32, gid: u32, args: &str) -> Command {
-        let copy = PathBuf::from(self.path("holdover"));
-        if !copy.exists() {
-            run(Command::new("install").arg(holdover()).arg(&copy));
-        }
-        let mut command = self.command_from(&copy, args);
+        let mut command = self.command_from(&self.reachable(holdover()), args);
         command.uid(uid).gid(gid).current_dir("/");
         command
     }
@@ -313,8 +329,8 @@ impl Drop for Node {
         drop(self.agent.take().map(Reaped));
         let _ = fs::remove_dir_all(self.pins());
         for _ in 0..1000 {
-            let resets = self.cgroup_dirs(&format!("{}.resets", self.cgroup_root()));
-            let roots = [self.cgroups(), resets].concat();
+            let named = |suffix| self.cgroup_dirs(&format!("{}{suffix}", self.cgroup_root()));
+            let roots = ["", ".resets", ".spare"].map(named).concat();
             if roots.is_empty() {
                 return;
             }

@@ -41,6 +41,11 @@ impl Trace {
         u64::from_le_bytes(fs::read(self.0.with_extension("beat")).unwrap().try_into().unwrap())
     }
 
+    /// How often it has been run with `count`.
+    pub fn runs(&self) -> u64 {
+        fs::metadata(self.0.with_extension("runs")).map_or(0, |file| file.len())
+    }
+
     /// The signals it has had, in order.
     pub fn signals(&self) -> Vec<String> {
         let text = fs::read_to_string(self.0.with_extension("signals")).unwrap_or_default();

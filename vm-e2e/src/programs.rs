@@ -9,7 +9,7 @@ use serde_json::Value;
 /// The test programs, in the order in which they run.
 pub const SUITES: [&str; 2] = ["guest", "bare_metal"];
 
-/// Builds `holdover` (unless `$HOLDOVER_BIN` names it), `workload` and the [`SUITES`].
+/// Builds `holdover` (unless `$HOLDOVER_BIN` names it), `workload`, `pest` and the [`SUITES`].
 pub fn build() -> Result<Vec<(&'static str, PathBuf)>> {
     let holdover = match std::env::var_os("HOLDOVER_BIN") {
         Some(binary) => binary.into(),
@@ -18,7 +18,7 @@ pub fn build() -> Result<Vec<(&'static str, PathBuf)>> {
     let built =
         cargo("test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test guest")?;
     let mut programs = vec![("holdover", holdover)];
-    for name in ["workload"].into_iter().chain(SUITES) {
+    for name in ["workload", "pest"].into_iter().chain(SUITES) {
         programs.push((name, executable(&built, name)?));
     }
     Ok(programs)
@@ -32,6 +32,7 @@ pub fn build_for_cluster() -> Result<ForCluster> {
     let find = |name| executable(&built, name);
     Ok(ForCluster {
         workload: find("workload")?,
+        pest: find("pest")?,
         device_plugin: find("device-plugin")?,
         suite: find("kubernetes")?,
     })
@@ -39,6 +40,7 @@ pub fn build_for_cluster() -> Result<ForCluster> {
 
 pub struct ForCluster {
     pub workload: PathBuf,
+    pub pest: PathBuf,
     pub device_plugin: PathBuf,
     pub suite: PathBuf,
 }

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use resource_manager::{Device, DeviceKind, Extent, Grant, HoldId, Volume};
+use resource_manager::{Device, DeviceKind, Extent, Grant, HoldId, UserId, Volume};
 
 use super::v1;
-use crate::kernel::bystanders;
+use crate::kernel::bystanders::{self, Has};
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::comm;
 use crate::survey::{Context, Surveyor};
 
-/// `hold` is the one whose own processes do not count.
+/// `hold` is the one whose own processes do not count. Only root is told which file they have.
 pub async fn of(
     surveyor: &Surveyor,
     context: &Context,
+    user: UserId,
     hold: Option<HoldId>,
     grant: Grant,
 ) -> Vec<v1::Bystander> {
@@ -46,13 +47,20 @@ pub async fn of(
         let named = |it: bystanders::Bystander| v1::Bystander {
             pid: it.pid,
             comm: comm(it.pid),
-            has: it.what,
+            has: match (it.has, user.is_root()) {
+                (Has::Open(path), true) => format!("{} open", path.display()),
+                (Has::Open(_), false) => format!("a file of {} open", it.volume),
+                (Has::Mounted(point), true) => {
+                    format!("{} mounted at {} in another namespace", it.volume, point.display())
+                }
+                (Has::Mounted(_), false) => format!("{} mounted in another namespace", it.volume),
+            },
             holder: users.hold_of(it.pid, &context).map(|id| id.to_string()),
             holder_name: None,
         };
         bystanders::find(&volumes, is_outside).into_iter().map(named).collect::<Vec<_>>()
     };
-    found.extend(errand::run(Kind::Path, "bystanders", search).await.unwrap_or_default());
+    found.extend(errand::run(Kind::Path(user), "bystanders", search).await.unwrap_or_default());
     found
 }
 

@@ -1,6 +1,8 @@
 //! The gRPC API. Its messages are also the command line's JSON.
 
 mod bystanders;
+mod connection;
+mod limits;
 mod listener;
 mod peer;
 mod refusal;
@@ -9,6 +11,7 @@ mod submit;
 mod view;
 mod why;
 
+pub use limits::{DESCRIPTORS, Limits};
 pub use listener::Listener;
 pub use service::Service;
 pub use submit::Terms;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use resource_manager::{
-    ClassName, CpuRequest, DeviceRequest, HoldId, MAX_DEVICES, MAX_VOLUMES, Memory, Name, Policy,
-    Rejection, Request,
+    ClassName, CpuRequest, Device, DeviceRequest, HoldId, MAX_DEVICES, MAX_VOLUMES, Memory, Name,
+    Policy, Rejection, Request,
 };
 use tonic::Status;
 
@@ -26,6 +26,8 @@ use crate::text::list;
 const MAX_CLASS_BYTES: usize = 256;
 /// With less, a job is killed before its program has started.
 const LEAST_MEMORY: u64 = 4 << 20;
+/// The note on a job's cgroup has its request and its grant, and the kernel allows 64 KiB.
+const MAX_STORED_BYTES: usize = 24 << 10;
 
 /// What a job gets unless it says otherwise, and what this kernel can give it.
 #[derive(Clone)]
@@ -34,6 +36,8 @@ pub struct Terms {
     pub rules: Rules,
     pub partitions: Partitions,
     pub limits_memory: bool,
+    pub jobs_per_user: usize,
+    pub keep_device_rules: bool,
 }
 
 impl Terms {
@@ -108,19 +112,28 @@ pub async fn request(
         max_runtime: sent.max_runtime_ms.map(Duration::from_millis),
         ..Request::new(name, peer.user, sent.grace_ms.map_or(terms.grace, Duration::from_millis))
     };
-    let inventory = match sent.device_paths.is_empty() && sent.device_names.is_empty() {
-        true => Inventory::new(),
-        false => classes
-            .inventory()
-            .await
-            .ok_or_else(|| invalid("listing this node's devices hangs; see holdover doctor"))?,
-    };
+    let counts_suffice = sent.device_classes.is_empty() || peer.user.is_root();
+    let inventory =
+        match sent.device_paths.is_empty() && sent.device_names.is_empty() && counts_suffice {
+            true => Inventory::new(),
+            false => classes
+                .inventory()
+                .await
+                .ok_or_else(|| invalid("listing this node's devices hangs; see holdover doctor"))?,
+        };
+    // What it may come to have, and has not named by a path that it can open.
+    let mut members = Vec::new();
     let paths = [&sent.device_paths[..], &sent.volumes].concat();
     for (index, (path, target)) in paths.iter().zip(resolve(peer, paths.clone()).await?).enumerate()
     {
         match (index < sent.device_paths.len(), target) {
             (true, Target::Device(device)) => {
-                request.devices.push(DeviceRequest::Exact(classes.complete(&inventory, device)))
+                let whole = classes.complete(&inventory, device.clone());
+                if whole.within != device.within {
+                    members
+                        .extend(inventory.values().flatten().filter(|it| it.nodes == whole.nodes));
+                }
+                request.devices.push(DeviceRequest::Exact(whole))
             }
             (false, Target::Volume(volume)) => request.volumes.push(volume),
             (true, Target::Forbidden(_)) => {
@@ -153,7 +166,10 @@ pub async fn request(
             _ if inventory.contains_key(&ClassName(class.clone())) => {
                 counts.push(ClassCount { class, count: 1 })
             }
-            Some(device) => request.devices.push(DeviceRequest::Exact(device.clone())),
+            Some(device) => {
+                members.push(device);
+                request.devices.push(DeviceRequest::Exact(device.clone()))
+            }
             None => {
                 return Err(invalid(format!(
                     "there is no device or class {name}; see holdover status, and write a path with a slash"
@@ -167,12 +183,33 @@ pub async fn request(
                 "that is too long for a class; see holdover status for this node's",
             ));
         }
-        request.devices.push(DeviceRequest::Class {
-            class: ClassName(wanted.class),
-            count: positive(wanted.count)?,
-        });
+        let class = ClassName(wanted.class);
+        members.extend(inventory.get(&class).into_iter().flatten());
+        request.devices.push(DeviceRequest::Class { class, count: positive(wanted.count)? });
+    }
+    check_access(peer, members.into_iter().cloned().collect()).await?;
+    if serde_json::to_vec(&request).map_or(true, |stored| stored.len() > MAX_STORED_BYTES) {
+        return Err(invalid(format!(
+            "a job's paths, with the mounts beneath its volumes, can take at most {} KiB; name fewer, or shorter ones",
+            MAX_STORED_BYTES >> 10
+        )));
     }
     Ok(request)
+}
+
+/// Whoever holds a device keeps it from others, and has it reset.
+async fn check_access(peer: &Peer, members: Vec<Device>) -> Result<(), Status> {
+    if members.is_empty() || peer.user.is_root() {
+        return Ok(());
+    }
+    let shown = list(members.iter().map(|it| &it.path));
+    let check = move |view: View| match members.iter().find(|it| !view.reaches(it)) {
+        Some(Device { path, .. }) => Err(format!(
+            "this could give you {path}, which you may not open; ask its owner for access, or name by its path a device that you may"
+        )),
+        None => Ok(()),
+    };
+    as_caller(peer, &shown, check).await
 }
 
 /// What each path is to the caller.
@@ -180,15 +217,25 @@ pub async fn resolve(peer: &Peer, paths: Vec<String>) -> Result<Vec<Target>, Sta
     if paths.is_empty() {
         return Ok(Vec::new());
     }
-    let (process, uid, gid, shown) = (peer.process()?, peer.user.0, peer.gid, list(&paths));
+    as_caller(peer, &list(&paths), move |view| paths.iter().map(|it| view.resolve(it)).collect())
+        .await
+}
+
+/// Looks at the paths `shown` with the caller's rights and mounts.
+async fn as_caller<T: Send + 'static>(
+    peer: &Peer,
+    shown: &str,
+    look: impl FnOnce(View) -> Result<T, String> + Send + 'static,
+) -> Result<T, Status> {
+    let (process, credentials) = (peer.process()?, peer.credentials.clone());
     let resolve = move || {
-        let view = View::assume(process.pid(), uid, gid)?;
+        let view = View::assume(process.pid(), &credentials)?;
         if process.has_exited() {
             return Err("the caller has exited".to_owned());
         }
-        paths.iter().map(|path| view.resolve(path)).collect()
+        look(view)
     };
-    let resolved = errand::run(Kind::Path, &shown, resolve).await;
+    let resolved = errand::run(Kind::Path(peer.user), shown, resolve).await;
     resolved
         .map_err(|_| {
             invalid(format!("the filesystem of {shown} does not answer; check its mount"))

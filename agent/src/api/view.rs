@@ -1,7 +1,7 @@
 //! The ledger and the kernel, as the API shows them.
 
 use resource_manager::{ClassName, Device, Finding, Grant, Hold, Memory, Pages, Phase, Stage};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 
 use super::v1;
 use crate::engine::Engine;
@@ -12,6 +12,7 @@ use crate::kernel::now;
 use crate::kernel::process::Portrait;
 use crate::pods::{Pods, Sandbox};
 use crate::units::millis;
+use crate::viewer::Viewer;
 use crate::words;
 
 const MAX_BLOCKERS: usize = 32;
@@ -80,9 +81,9 @@ pub fn class((name, members): (ClassName, Vec<Device>)) -> v1::Class {
     v1::Class { name: name.0, devices: members.into_iter().map(|it| it.path).collect(), ids }
 }
 
-pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
+pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
     let (ledger, jobs, now) = (engine.ledger(), engine.jobs(), now());
-    let grant = hold.grant().cloned().unwrap_or_default();
+    let grant = viewer.grant(hold, hold.grant());
     let mut shown = v1::Hold {
         id: hold.id.to_string(),
         name: hold.request.name.to_string(),
@@ -99,8 +100,8 @@ pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
             .iter()
             .map(|it| (it.name.clone(), it.cpus.to_string()))
             .collect(),
-        obstacles: words::obstacles(ledger, hold),
-        request: words::request(&hold.request),
+        obstacles: words::obstacles(ledger, viewer, hold),
+        request: words::request(&viewer.request(hold)),
         forgotten: hold.forgotten,
         age_ms: millis(now.since(hold.submitted)),
         phase_age_ms: millis(now.since(hold.since)),
@@ -115,6 +116,7 @@ pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
     let refusal =
         engine.pods().and_then(|pods| pods.refusal(hold.id)).filter(|_| hold.is_live_tenant());
     if let Some(reason) = refusal.filter(|_| shown.obstacles.is_empty()) {
+        let reason = if viewer.is_root() { reason } else { "the gate has refused it" };
         shown.obstacles.push(v1::Obstacle { reason: reason.to_owned(), holder: None });
     }
     let dirty =
@@ -128,7 +130,7 @@ pub fn sketch(engine: &Engine, hold: &Hold) -> Sketch {
         Phase::Reserved(_) => v1::Phase::Reserved,
         Phase::Running(_) => v1::Phase::Running,
         Phase::Draining(..)
-            if !hold.kept_devices().is_empty() && grant.devices.iter().all(dirty) =>
+            if !hold.kept_devices().is_empty() && hold.kept_devices().iter().all(dirty) =>
         {
             v1::Phase::Resetting
         }
@@ -188,12 +190,12 @@ pub async fn complete(sketches: Vec<Sketch>) -> Vec<v1::Hold> {
 }
 
 async fn blockers(cgroups: Vec<Cgroup>, known: Vec<u32>) -> Vec<v1::Process> {
-    let listed =
-        spawn_blocking(move || cgroups.iter().flat_map(Cgroup::processes).flatten().collect());
+    let list = move || cgroups.iter().flat_map(Cgroup::processes).flatten().collect();
+    let listed = errand::run(Kind::Portrait, "cgroups", list);
     let mut pids: std::collections::BTreeSet<_> = listed.await.unwrap_or_default();
     pids.extend(known);
     let portraits = pids.into_iter().take(MAX_BLOCKERS).map(|pid| async move {
-        match errand::run(Kind::Process, pid, move || Portrait::of(pid)).await {
+        match errand::run(Kind::Portrait, pid, move || Portrait::of(pid)).await {
             Ok(Ok(Portrait { comm, age, tid, state, wchan })) => Some(v1::Process {
                 pid,
                 comm,

@@ -1,5 +1,7 @@
 //! Finds the holds that a name, an id or a resource refers to.
 
+use std::collections::BTreeSet;
+
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
@@ -10,6 +12,7 @@ use super::{Named, v1};
 use crate::engine::Engine;
 use crate::survey::{Classes, Inventory};
 use crate::text::{count, list};
+use crate::viewer::Viewer;
 use crate::words;
 
 /// An answer, less what only the kernel knows.
@@ -55,33 +58,35 @@ pub fn word(
     user: UserId,
     word: &str,
 ) -> Result<Answer, Status> {
-    let ledger = engine.ledger();
+    let (ledger, viewer) = (engine.ledger(), &Viewer::of(user));
     let named = match job(ledger, user, word) {
         Some(hold) => vec![hold],
         None => ledger.holds().into_iter().filter(|hold| is_called(hold, word)).collect(),
     };
     if !named.is_empty() {
-        return Ok(jobs(engine, named));
+        return Ok(jobs(engine, viewer, named));
     }
     let class = ClassName(word.to_lowercase());
     if ledger.node().classes.contains_key(&class) {
         let members = inventory.get(&class).cloned().unwrap_or_default();
-        let mut answer = devices(engine, "", members.clone());
+        let mut answer = devices(engine, viewer, "", members.clone());
         let (all, held) = (count(members.len(), "device"), members.len() - answer.unheld.len());
         answer.summary = format!("class {class} has {all}; jobs hold {held}");
         return Ok(answer);
     }
     if let Some(device) = Classes::named(inventory, word) {
-        return Ok(devices(engine, &device.path, vec![device.clone()]));
+        return Ok(devices(engine, viewer, &device.path, vec![device.clone()]));
     }
     let mut volumes = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| &it.volumes);
     if let Some(claim) = volumes.find(|it| it.path == word && !word.starts_with('/')) {
-        return Ok(volume(engine, claim.clone()));
+        return Ok(volume(engine, &viewer.naming([word.to_owned()]), claim.clone()));
     }
     if let Some(cpus) = word.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty()) {
-        return self::cpus(engine, &cpus);
+        return self::cpus(engine, viewer, &cpus);
     }
-    let last = engine.history().recent().rev().find(|event| event.name == word || event.id == word);
+    let last =
+        engine.history().recent().rev().find(|it| it.event.name == word || it.event.id == word);
+    let last = last.map(|entry| entry.shown_to(user));
     match last.filter(|it| matches!(it.kind(), Kind::Released | Kind::Cancelled | Kind::Rejected)) {
         Some(event) => {
             let why =
@@ -97,26 +102,26 @@ pub fn word(
 }
 
 /// The subjects, then everyone who is in the way of one already listed.
-fn jobs(engine: &Engine, subjects: Vec<&Hold>) -> Answer {
-    let mut holds: Vec<_> = subjects.iter().map(|hold| sketch(engine, hold)).collect();
+fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
+    let mut holds: Vec<_> = subjects.iter().map(|hold| sketch(engine, viewer, hold)).collect();
     let state = |it: &Sketch| {
         format!("{} is {}", words::label(&it.hold.name, &it.hold.id), it.hold.phase().word())
     };
     let summary = list(holds.iter().map(state));
-    let mut next = 0;
+    let (mut next, mut known) = (0, BTreeSet::from_iter(subjects.iter().map(|hold| hold.id)));
     while let Some(listed) = holds.get(next) {
         let holders =
             listed.hold.obstacles.iter().filter_map(|it| it.holder.as_ref()?.parse().ok());
         for id in holders.collect::<Vec<HoldId>>() {
-            let new = holds.iter().all(|it| it.hold.id != id.to_string());
-            holds.extend(engine.ledger().hold(id).filter(|_| new).map(|hold| sketch(engine, hold)));
+            let new = engine.ledger().hold(id).filter(|_| known.insert(id));
+            holds.extend(new.map(|hold| sketch(engine, viewer, hold)));
         }
         next += 1;
     }
     Answer { summary, holds, ..Answer::default() }
 }
 
-fn cpus(engine: &Engine, cpus: &CpuSet) -> Result<Answer, Status> {
+fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Status> {
     let node = engine.ledger().node();
     if !cpus.is_subset(node.topology.online()) {
         let (away, online) = (cpus - node.topology.online(), node.topology.online());
@@ -124,7 +129,8 @@ fn cpus(engine: &Engine, cpus: &CpuSet) -> Result<Answer, Status> {
             "CPU {away} is offline or does not exist; this node has {online}"
         )));
     }
-    let mut answer = holders(engine, &words::cpus(cpus), |grant| grant.cpus.intersects(cpus));
+    let mut answer =
+        holders(engine, viewer, &words::cpus(cpus), |grant| grant.cpus.intersects(cpus));
     if answer.holds.is_empty() && !cpus.intersects(&node.pool) {
         answer.summary =
             format!("the pool leaves {} to the system and to shared jobs", words::cpus(cpus));
@@ -132,9 +138,10 @@ fn cpus(engine: &Engine, cpus: &CpuSet) -> Result<Answer, Status> {
     Ok(answer)
 }
 
-pub fn devices(engine: &Engine, what: &str, mut devices: Vec<Device>) -> Answer {
+pub fn devices(engine: &Engine, viewer: &Viewer, what: &str, mut devices: Vec<Device>) -> Answer {
     let has = |grant: &Grant, device| grant.devices.iter().any(|it| it.conflicts_with(device));
-    let answer = holders(engine, what, |grant| devices.iter().any(|device| has(grant, device)));
+    let answer =
+        holders(engine, viewer, what, |grant| devices.iter().any(|device| has(grant, device)));
     let grants: Vec<_> = engine.ledger().holds().into_iter().filter_map(Hold::grant).collect();
     devices.retain(|device| {
         !grants.iter().any(|grant| grant.devices.iter().any(|it| it.conflicts_with(device)))
@@ -142,16 +149,16 @@ pub fn devices(engine: &Engine, what: &str, mut devices: Vec<Device>) -> Answer 
     Answer { unheld: devices, ..answer }
 }
 
-pub fn volume(engine: &Engine, volume: Volume) -> Answer {
-    let answer = holders(engine, &volume.path, |grant| {
+pub fn volume(engine: &Engine, viewer: &Viewer, volume: Volume) -> Answer {
+    let answer = holders(engine, viewer, &volume.path, |grant| {
         grant.volumes.iter().any(|it| it.conflicts_with(&volume))
     });
     Answer { unheld_volume: answer.holds.is_empty().then_some(volume), ..answer }
 }
 
-fn holders(engine: &Engine, what: &str, has: impl Fn(&Grant) -> bool) -> Answer {
+fn holders(engine: &Engine, viewer: &Viewer, what: &str, has: impl Fn(&Grant) -> bool) -> Answer {
     let holds = engine.ledger().holds().into_iter().filter(|hold| hold.grant().is_some_and(&has));
-    let holds: Vec<_> = holds.map(|hold| sketch(engine, hold)).collect();
+    let holds: Vec<_> = holds.map(|hold| sketch(engine, viewer, hold)).collect();
     let label = |Sketch { hold: v1::Hold { name, id, .. }, .. }: &Sketch| words::label(name, id);
     let summary = match holds.len() {
         0 => format!("no job holds {what}"),

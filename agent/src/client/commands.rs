@@ -10,7 +10,7 @@ use crate::api::v1::why_request::Subject;
 use crate::api::v1::{DeleteRequest, EventsRequest, WhyRequest};
 use crate::cli::{DeleteArgs, Output};
 use crate::failure::{Exit, Failure};
-use crate::text::{printable, reason};
+use crate::text::{printable, printable_json, reason};
 use crate::units::millis;
 use crate::words::label;
 
@@ -71,7 +71,9 @@ pub fn print<T: Serialize>(
     lines: impl FnOnce(&T) -> Vec<String>,
 ) -> Result<(), Failure> {
     let text: String = match output {
-        Output::Json => serde_json::to_string(value).map_err(Failure::refused)? + "\n",
+        Output::Json => {
+            printable_json(&serde_json::to_string(value).map_err(Failure::refused)?) + "\n"
+        }
         Output::Text => lines(value).iter().map(|line| printable(line) + "\n").collect(),
     };
     match io::stdout().write_all(text.as_bytes()) {

@@ -94,7 +94,11 @@ impl Client {
             | Code::NotFound
             | Code::PermissionDenied
             | Code::FailedPrecondition
-            | Code::OutOfRange => Failure::refused(status.message()),
+            | Code::ResourceExhausted => Failure::refused(status.message()),
+            Code::OutOfRange => Failure::refused(format!(
+                "that is more than one message to or from the agent can have; ask for less ({})",
+                status.message()
+            )),
             Code::Unimplemented => {
                 Failure::refused("the agent is older than this command; upgrade and restart it")
             }

@@ -2,6 +2,7 @@
 
 use resource_manager::Memory;
 
+use crate::accounts::user_name;
 use crate::api::Named;
 use crate::api::v1::{Class, Hold, Kubernetes, Phase, Process, Stage, StatusResponse, WhyResponse};
 use crate::text::{list, table};
@@ -56,7 +57,7 @@ pub fn status(status: &StatusResponse) -> Vec<String> {
         vec![
             hold.id.clone(),
             name,
-            if hold.pod.is_some() { "(pod)".to_owned() } else { user(hold.uid) },
+            if hold.pod.is_some() { "(pod)".to_owned() } else { user_name(hold.uid) },
             state(hold),
             brief_ms(hold.phase_age_ms),
             resources(hold),
@@ -106,7 +107,7 @@ pub fn why(answer: &WhyResponse) -> Vec<String> {
         let whose = hold
             .pod
             .as_ref()
-            .map_or_else(|| format!("of {}", user(hold.uid)), |it| format!("pod {}", it.uid));
+            .map_or_else(|| format!("of {}", user_name(hold.uid)), |it| format!("pod {}", it.uid));
         lines.extend([String::new(), format!("{who}, {whose}: {} for {age}", state(hold))]);
         let waits = hold.phase() == Phase::Waiting;
         let mut rows = vec![(
@@ -218,11 +219,4 @@ fn next(hold: &Hold) -> Option<String> {
             "each device is released as soon as nothing uses it".to_owned()
         }
     })
-}
-
-fn user(uid: u32) -> String {
-    nix::unistd::User::from_uid(uid.into())
-        .ok()
-        .flatten()
-        .map_or_else(|| uid.to_string(), |user| user.name)
 }

@@ -43,6 +43,8 @@ pub struct Config {
     locked_policy: Option<Vec<Parsed<rules::PolicyKey>>>,
     pub partition: Option<Parsed<Partition>>,
     pub group: Option<Parsed<GroupId>>,
+    pub max_jobs_per_user: Option<NonZeroUsize>,
+    pub keep_device_rules: Option<bool>,
     pub grace: Option<Parsed<Span>>,
     pub stuck_after: Option<Parsed<Span>>,
     pub ebpf: Option<bool>,
@@ -60,7 +62,7 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct Require {
     pub free_disk: BTreeMap<Parsed<AbsolutePath>, Parsed<Space>>,
-    pub links: Vec<String>,
+    pub links: Vec<Parsed<String>>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -122,7 +124,8 @@ impl Config {
         Ok(config)
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, (usize, String)> {
+    /// An error has its line.
+    pub fn parse(bytes: &[u8]) -> Result<Self, (usize, String)> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let line = |at: usize| 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
         let located = |error: toml::de::Error| {

@@ -101,8 +101,7 @@ impl FromStr for GroupId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
-        let gid = text.parse().ok().or_else(named).map(Self);
+        let gid = text.parse().ok().or_else(|| crate::accounts::group_id(text)).map(Self);
         gid.ok_or_else(|| format!("there is no group {text:?}; create it, or give a group id"))
     }
 }

@@ -20,7 +20,7 @@ use crate::{cluster, survey};
 pub fn run(args: CleanupArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
     let mut config = load_config(&args.node, "cleanup")?;
     let places = Places::new(&args.node, socket, &mut config);
-    crate::block_on(async {
+    crate::runtime::block_on(async {
         clean(&places, NodeFiles::new(1).shared_pool(&config.kubernetes))
             .map_err(Failure::refused)?;
         if let Some(name) = &args.node.node_name {
@@ -34,16 +34,13 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
             let stopped = stopped().map_err(Failure::refused)?;
             let monitor = async {
                 match args.node.metrics_address {
-                    Some(address) => {
-                        Monitor::bind(address).await.map_err(Failure::refused)?.serve(None).await
-                    }
+                    Some(address) => Monitor::bind(address)?.serve(None).await,
                     None => std::future::pending().await,
                 }
-                Ok(())
             };
             tokio::select! {
                 () = stopped => {}
-                failed = monitor => return failed,
+                failed = monitor => return failed.map_err(Failure::refused),
             }
         }
         Ok(())

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::{oneshot, watch};
+
 use crate::cli::parse_node_name;
 use crate::cluster::{Cluster, Outbox};
 use crate::config::{self, Config, Mode};
@@ -11,7 +13,8 @@ use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::task_watch::TaskWatch;
 use crate::kernel::{self, host};
 use crate::pods::{Pods, Site};
-use crate::survey::Surveyor;
+use crate::runtime::aside;
+use crate::survey::{Inventory, Surveyor};
 use crate::{nri, plugin};
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a sharer.
@@ -71,23 +74,28 @@ impl Kubernetes {
 }
 
 impl Sources {
-    /// Never returns.
-    pub async fn serve(self, engine: Handle, surveyor: Arc<Surveyor>) {
-        let (tried, first_list) = tokio::sync::oneshot::channel();
-        let gate = async {
+    /// Returns only on an error.
+    pub async fn serve(
+        self,
+        engine: Handle,
+        inventory: watch::Receiver<Inventory>,
+        surveyor: Arc<Surveyor>,
+    ) -> Result<(), String> {
+        let (tried, first_list) = oneshot::channel();
+        let (config, classes) = (self.config.clone(), surveyor.classes.clone());
+        let calls = nri::Calls::new(self.mode, config, classes, inventory, engine.clone());
+        // The runtime has to be answered in time even if the engine's thread hangs in the kernel.
+        let gate = aside("gate", async {
             let _ = tokio::time::timeout(HEAD_START, first_list).await;
-            nri::serve(nri::Calls::new(
-                self.mode,
-                self.config.clone(),
-                surveyor.classes.clone(),
-                engine.clone(),
-            ))
-            .await;
+            nri::serve(calls).await
+        })?;
+        let rest = async {
+            let cluster = self.cluster.serve(self.mode, &self.config, engine.clone(), tried);
+            tokio::join!(plugin::serve(&surveyor, &engine), cluster)
         };
-        tokio::join!(
-            gate,
-            plugin::serve(&surveyor, &engine),
-            self.cluster.serve(self.mode, &self.config, engine.clone(), tried)
-        );
+        tokio::select! {
+            failed = gate => failed,
+            _ = rest => Ok(()),
+        }
     }
 }

@@ -3,15 +3,16 @@
 pub mod abilities;
 pub mod cleanup;
 mod kubernetes;
+mod log;
 mod pools;
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use resource_manager::{CpuSet, Node};
+use resource_manager::{CpuSet, MAX_HOLDS, Node};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
@@ -19,7 +20,7 @@ use tracing::{info, warn};
 use self::abilities::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
 use self::pools::Pools;
-use crate::api::{Listener, Service, Terms};
+use crate::api::{DESCRIPTORS, Limits, Listener, Service, Terms};
 use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs};
 use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
 use crate::engine::trim::trim;
@@ -34,13 +35,13 @@ use crate::kernel::task_watch::TaskWatch;
 use crate::kernel::{self, memory, topology};
 use crate::monitor::Monitor;
 use crate::pods::{Pods, Site};
+use crate::runtime::{self, aside};
 use crate::store::Store;
 use crate::survey::{Classes, Resets, Surveyor, Tracker, Users};
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
-/// Lines that can wait for a stalled stderr. Beyond that they are dropped: a log must not stop a handover.
-const LOG_BACKLOG: usize = 4096;
+const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;
 
 /// What tells one agent from another on a node.
 struct Places {
@@ -96,17 +97,13 @@ fn resets_cgroup(root: &Cgroup) -> PathBuf {
 
 pub fn run(args: AgentArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
     let config = load_config(&args.node, "the agent")?;
-    let log = tracing_appender::non_blocking::NonBlockingBuilder::default();
-    let (log, _flushed_on_drop) = log.buffered_lines_limit(LOG_BACKLOG).finish(std::io::stderr());
-    tracing_subscriber::fmt().with_target(false).with_writer(log).init();
-    // Each job costs a few descriptors.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    crate::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
+    let _flushed_on_drop = log::start();
+    crate::runtime::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
 }
 
 async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Result<(), String> {
-    let stopped = stopped()?;
+    let (stopped, descriptors) = (stopped()?, raise_descriptor_limit());
+    runtime::keep_a_worker();
     let Places { socket, state_dir, root_name } = Places::new(&args.node, socket, &mut config);
     let kubernetes = match args.kubernetes {
         Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
@@ -124,7 +121,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
     let stored = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
     let listener = Listener::bind(&socket, config.group.take().map(|it| it.0.0))?;
     let monitor = match args.node.metrics_address.or(config.metrics_address.take().map(|it| it.0)) {
-        Some(address) => Some(Monitor::bind(address).await?),
+        Some(address) => Some(Monitor::bind(address)?),
         None => None,
     };
     let (root, _root_lock) = claim_root(&root_name, &(&pools.ordinary & topology.online()))?;
@@ -138,6 +135,8 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         rules: rules.clone(),
         partitions,
         limits_memory: memory::can_limit(root.hierarchy()),
+        jobs_per_user: config.max_jobs_per_user.map_or(DEFAULT_JOBS_PER_USER, NonZeroUsize::get),
+        keep_device_rules: config.keep_device_rules.unwrap_or(true),
     };
     let exclusive_cpus = (&pools.ordinary | &pools.isolated).len();
     let memory_pool = MemoryPool(config.memory_pool.map(|it| it.0));
@@ -179,7 +178,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
     let (jobs, outside) =
         (Jobs::new(root, watch, guard, partitions), Outside::new(surveyor.clone(), closes).await);
-    let (mut engine, handle) = Engine::open(node, stored, jobs, pods, outside).await?;
+    let (mut engine, handles) = Engine::open(node, stored, jobs, pods, outside).await?;
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.pods().map(Pods::caveats).unwrap_or_default();
@@ -188,20 +187,34 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         .cloned()
         .chain(engine.caveats().filter(|it| !of_pods.contains(it)))
         .for_each(|caveat| warn!("{caveat}"));
+    let limits = Limits::new(terms.jobs_per_user, descriptors);
+    let service = Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats };
+    let api = aside("api", listener.server(service.clone(), limits))?;
+    let monitor = monitor.map(|it| aside("monitor", it.serve(Some(service)))).transpose()?;
+    let sources =
+        sources.map(|it| it.serve(handles.node, engine.follow_inventory(), surveyor.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
-    let service = Service { engine: handle.clone(), surveyor: surveyor.clone(), terms, caveats };
     let outcome = tokio::select! {
         () = engine.run() => Ok(()),
-        served = listener.serve(service.clone()) => served,
-        Some(()) = OptionFuture::from(monitor.map(|it| it.serve(Some(service.clone())))) => Ok(()),
-        Some(()) = OptionFuture::from(sources.map(|it| it.serve(handle, surveyor.clone()))) => Ok(()),
+        failed = api => failed,
+        Some(failed) = OptionFuture::from(monitor) => failed,
+        Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
     };
     engine.jobs().tidy(engine.ledger());
     surveyor.resets.end_all();
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().holds().len());
     outcome
+}
+
+/// Each job costs a few descriptors. Returns the limit.
+fn raise_descriptor_limit() -> u64 {
+    let hard = getrlimit(Resource::Nofile).maximum.unwrap_or(DESCRIPTORS);
+    for most in [hard, hard.max(DESCRIPTORS)].map(Some) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    }
+    getrlimit(Resource::Nofile).current.unwrap_or(DESCRIPTORS)
 }
 
 fn claim_root(name: &RootName, pool: &CpuSet) -> Result<(Cgroup, std::fs::File), String> {

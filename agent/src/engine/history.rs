@@ -1,24 +1,49 @@
 //! What happened: the log, the recent events, and the feed of new ones.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use resource_manager::{Change, Effect, Hold, HoldId, Ledger, Obstacle, Outcome};
+use resource_manager::{
+    Change, Effect, Hold, HoldId, Ledger, Obstacle, Outcome, Rejection, UserId,
+};
 use tokio::sync::broadcast;
 use tracing::{error, info, warn};
 
 use crate::api::Named;
 use crate::api::v1::{Cause, Event, Kind, Source};
 use crate::kernel::now;
-use crate::text::printable;
+use crate::text::clip;
+use crate::viewer::Viewer;
 use crate::words;
 
 /// How many events are kept, and how far a follower may fall behind.
 const KEPT: usize = 4096;
+const MAX_DETAIL_CHARS: usize = 2048;
+
+/// An event, as each kind of reader is shown it.
+pub struct Entry {
+    /// As root is.
+    pub event: Event,
+    /// Its details for the hold's owner and for others, if it has paths.
+    discreet: Option<[String; 2]>,
+}
+
+impl Entry {
+    pub fn shown_to(&self, user: UserId) -> Event {
+        match self.discreet.as_ref().filter(|_| !user.is_root()) {
+            Some([own, others]) => {
+                let detail = if user.0 == self.event.uid { own } else { others }.clone();
+                Event { detail, ..self.event.clone() }
+            }
+            None => self.event.clone(),
+        }
+    }
+}
 
 pub struct History {
-    recent: VecDeque<Event>,
-    feed: broadcast::Sender<Box<Event>>,
+    recent: VecDeque<Arc<Entry>>,
+    feed: broadcast::Sender<Arc<Entry>>,
     /// Waiters whose wait for other holds has been recorded. Each step of a queue is not news.
     queued: BTreeSet<HoldId>,
 }
@@ -35,68 +60,81 @@ impl Default for History {
 
 impl History {
     /// Oldest first.
-    pub fn recent(&self) -> impl DoubleEndedIterator<Item = &Event> {
+    pub fn recent(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> {
         self.recent.iter()
     }
 
     /// The events that come after [`Self::recent`].
-    pub fn follow(&self) -> broadcast::Receiver<Box<Event>> {
+    pub fn follow(&self) -> broadcast::Receiver<Arc<Entry>> {
         self.feed.subscribe()
     }
 
     pub(super) fn recovered(&mut self, hold: &Hold) {
-        let detail = hold.grant().map(words::grant).unwrap_or_default();
-        self.push(Event { detail, ..about(hold, Kind::Recovered) });
+        self.push(hold, |viewer| {
+            Some(Event { detail: held(viewer, hold), ..about(hold, Kind::Recovered) })
+        });
     }
 
     pub(super) fn record(&mut self, ledger: &Ledger, effect: &Effect, via: Source) {
-        let event = match effect {
-            Effect::Changed(id, change) => ledger.hold(*id).and_then(|it| changed(it, change, via)),
-            Effect::Explain(id) => ledger.hold(*id).and_then(|hold| self.waiting(ledger, hold)),
-            Effect::Overlap(id, obstacles) => ledger.hold(*id).map(|it| Event {
-                detail: words::sentence(ledger, obstacles),
-                ..about(it, Kind::Overlap)
-            }),
-            Effect::Finished(hold, outcome) => {
-                self.queued.remove(&hold.id);
-                Some(finished(hold, outcome, via))
-            }
-            _ => None,
+        let told = |hold, kind, obstacles, viewer: &Viewer| {
+            let detail = words::sentence(ledger, viewer, hold, obstacles);
+            Some(Event { detail, ..about(hold, kind) })
         };
-        event.into_iter().for_each(|event| self.push(event));
+        match (effect, effect.hold().and_then(|id| ledger.hold(id))) {
+            (Effect::Changed(_, change), Some(hold)) => {
+                self.push(hold, |viewer| changed(viewer, hold, change, via))
+            }
+            (Effect::Explain(id), Some(hold)) if self.is_news(*id, ledger.obstacles(*id)) => {
+                self.push(hold, |viewer| told(hold, Kind::Waiting, ledger.obstacles(*id), viewer))
+            }
+            (Effect::Overlap(_, obstacles), Some(hold)) => {
+                self.push(hold, |viewer| told(hold, Kind::Overlap, obstacles, viewer))
+            }
+            (Effect::Finished(hold, outcome), _) => {
+                self.queued.remove(&hold.id);
+                self.push(hold, |viewer| Some(finished(viewer, hold, outcome, via)));
+            }
+            _ => {}
+        }
     }
 
-    fn waiting(&mut self, ledger: &Ledger, hold: &Hold) -> Option<Event> {
-        let all = ledger.obstacles(hold.id);
+    fn is_news(&mut self, id: HoldId, all: &[Obstacle]) -> bool {
         let only_holds = all.iter().all(|obstacle| matches!(obstacle, Obstacle::Hold { .. }));
-        if all == [Obstacle::Checking] || (only_holds && !self.queued.insert(hold.id)) {
-            return None;
-        }
-        Some(Event { detail: words::sentence(ledger, all), ..about(hold, Kind::Waiting) })
+        all != [Obstacle::Checking] && (!only_holds || self.queued.insert(id))
     }
 
-    fn push(&mut self, event: Event) {
-        match (event.kind(), printable(&event)) {
-            (Kind::Stuck, line) => error!("{line}"),
-            (Kind::Killed | Kind::Overlap, line) => warn!("{line}"),
-            (_, line) => info!("{line}"),
+    fn push(&mut self, hold: &Hold, event: impl Fn(&Viewer) -> Option<Event>) {
+        let clipped = |it: Event| Event { detail: clip(&it.detail, MAX_DETAIL_CHARS), ..it };
+        let event = |viewer| event(&viewer).map(clipped);
+        let Some(whole) = event(Viewer::ROOT) else { return };
+        let discreet = whole.detail.contains('/').then(|| {
+            [Viewer::of(hold.request.user), Viewer::STRANGER]
+                .map(|viewer| event(viewer).unwrap_or_default().detail)
+        });
+        match whole.kind() {
+            Kind::Stuck => error!("{whole}"),
+            Kind::Killed | Kind::Overlap => warn!("{whole}"),
+            _ => info!("{whole}"),
         }
-        if self.feed.receiver_count() > 0 {
-            let _ = self.feed.send(event.clone().into());
-        }
+        let entry = Arc::new(Entry { event: whole, discreet });
+        let _ = self.feed.send(entry.clone());
         if self.recent.len() == KEPT {
             self.recent.pop_front();
         }
-        self.recent.push_back(event);
+        self.recent.push_back(entry);
     }
 }
 
-fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Event> {
-    let held = || hold.grant().map(words::grant).unwrap_or_default();
+fn held(viewer: &Viewer, hold: &Hold) -> String {
+    words::grant(&viewer.grant(hold, hold.grant()))
+}
+
+fn changed(viewer: &Viewer, hold: &Hold, change: &Change, via: Source) -> Option<Event> {
+    let (held, part) = (|| held(viewer, hold), |it| words::grant(&viewer.grant(hold, Some(it))));
     let (kind, detail) = match change {
-        Change::Submitted => (Kind::Submitted, words::request(&hold.request)),
+        Change::Submitted => (Kind::Submitted, words::request(&viewer.request(hold))),
         Change::Reserved => (Kind::Reserved, held()),
-        Change::Extended(more) => (Kind::Reserved, words::grant(more)),
+        Change::Extended(more) => (Kind::Reserved, part(more)),
         Change::Running => (Kind::Running, String::new()),
         Change::Draining(_) => (Kind::Draining, String::new()),
         Change::Hurried | Change::Amended => return None,
@@ -111,21 +149,23 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Event> {
             (Kind::Stuck, format!("it outlived the kill; see: holdover why {}", hold.id))
         }
         Change::Freed(freed) => {
-            let detail = Some(words::grant(freed)).filter(|detail| !detail.is_empty())?;
+            let detail = Some(part(freed)).filter(|detail| !detail.is_empty())?;
             return Some(Event { detail, via: via.into(), ..about(hold, Kind::Freed) });
         }
     };
     Some(Event { detail, ..about(hold, kind) })
 }
 
-fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Event {
+fn finished(viewer: &Viewer, hold: &Hold, outcome: &Outcome, via: Source) -> Event {
     match outcome {
         Outcome::Released(_) => {
-            let detail = hold.grant().map(words::grant).unwrap_or_default();
-            Event { detail, via: via.into(), ..about(hold, Kind::Released) }
+            Event { detail: held(viewer, hold), via: via.into(), ..about(hold, Kind::Released) }
         }
         Outcome::Cancelled(cause) => {
             Event { cause: Cause::from(*cause).into(), ..about(hold, Kind::Cancelled) }
+        }
+        Outcome::Rejected(Rejection::DeviceTwice(..)) if !viewer.owns(hold) => {
+            Event { detail: "it named a device twice".to_owned(), ..about(hold, Kind::Rejected) }
         }
         Outcome::Rejected(why) => Event { detail: why.to_string(), ..about(hold, Kind::Rejected) },
     }

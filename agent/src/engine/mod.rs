@@ -3,6 +3,7 @@
 //! Intent and evidence come in from the adapter, the surveys, the clock and the API. Each input's
 //! effects are stored and carried out before anything else runs, so no reply can precede its record.
 
+mod calls;
 mod history;
 mod outside;
 mod pods;
@@ -10,10 +11,11 @@ pub mod trim;
 mod waits;
 
 use resource_manager::{Cause, Change, Effect, HoldId, Input, Ledger, Moment, Node};
-use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-pub use self::history::History;
+use self::calls::Calls;
+pub use self::calls::{Handle, Handles};
+pub use self::history::{Entry, History};
 pub use self::outside::Outside;
 use self::trim::Trim;
 use self::waits::Waits;
@@ -25,32 +27,6 @@ use crate::pods::Pods;
 use crate::store::{Owner, Record, Store};
 use crate::survey::Context;
 
-type Call = Box<dyn FnOnce(&mut Engine) + Send>;
-
-/// The way to the engine from other tasks.
-#[derive(Clone)]
-pub struct Handle(mpsc::Sender<Call>);
-
-impl Handle {
-    /// Runs `call` between two steps of the engine. `None` if the agent is stopping.
-    pub async fn call<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&mut Engine) -> T + Send + 'static,
-    ) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.0.send(Box::new(move |engine| drop(reply.send(call(engine))))).await.ok()?;
-        answer.await.ok()
-    }
-}
-
-#[cfg(test)]
-impl Handle {
-    /// One whose engine has stopped.
-    pub fn closed() -> Self {
-        Self(mpsc::channel(1).0)
-    }
-}
-
 pub struct Engine {
     ledger: Ledger,
     jobs: Jobs,
@@ -60,7 +36,7 @@ pub struct Engine {
     waits: Waits,
     outside: Outside,
     hotplug: Hotplug,
-    calls: mpsc::Receiver<Call>,
+    calls: Calls,
     trim: Trim,
 }
 
@@ -72,7 +48,7 @@ impl Engine {
         mut jobs: Jobs,
         mut pods: Option<Pods>,
         outside: Outside,
-    ) -> Result<(Self, Handle), String> {
+    ) -> Result<(Self, Handles), String> {
         let (mut holds, mut of_jobs) = (Vec::new(), Vec::new());
         for Record { hold, owner } in stored {
             match (owner, &mut pods) {
@@ -89,7 +65,7 @@ impl Engine {
         }
         holds.extend(jobs.recover(of_jobs, &node.pool).await?);
         let (ledger, effects) = Ledger::open(node, holds, now());
-        let (handle, calls) = mpsc::channel(64);
+        let (handles, calls) = calls::open();
         let (history, waits, trim) = Default::default();
         let hotplug = Hotplug::listen().map_err(|it| format!("cannot listen for hotplug: {it}"))?;
         let mut engine =
@@ -106,7 +82,7 @@ impl Engine {
         engine.jobs.guard_devices(&engine.ledger, engine.outside.inventory());
         engine.carry_out(effects, engine.jobs.evidence());
         engine.settle(engine.jobs.evidence());
-        Ok((engine, Handle(handle)))
+        Ok((engine, handles))
     }
 
     /// Never returns. It can be dropped between any two steps.
@@ -130,7 +106,7 @@ impl Engine {
                     self.tell(Input::Recheck);
                 }
                 () = self.trim.due() => {}
-                Some(call) = self.calls.recv() => call(self),
+                Some(call) = self.calls.next() => self.answer(call).await,
             }
         }
     }
@@ -176,6 +152,11 @@ impl Engine {
     /// Gives the ledger an intent.
     pub fn tell(&mut self, input: Input) {
         self.apply(input, self.jobs.evidence());
+    }
+
+    /// Writes the store anew if the last write failed.
+    pub fn retry_store(&mut self) {
+        self.store.retry();
     }
 
     /// Notices CPUs that have come or gone.

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::{Event, JobRecord, Jobs, Progress, cpus};
 use crate::kernel::cgroups::{Cgroup, Occupancy};
+use crate::kernel::inherit::{self, DevicesV1};
 use crate::kernel::process::{Membership, Process, ProcessId};
 use crate::kernel::{self, During};
 use crate::survey::Inventory;
@@ -27,15 +28,30 @@ pub enum Refusal {
     Unknown,
     #[error("only the child of a job's launcher can enter it; use holdover run")]
     Stranger,
+    #[error(
+        "you have the limit of {0} jobs, running or waiting; try again when some have finished, or have the agent's max_jobs_per_user raised"
+    )]
+    TooMany(usize),
 }
 
 impl Jobs {
     /// Returns the id of the launcher's job, which is `id` unless it has asked before.
-    pub fn submit(&mut self, id: HoldId, launcher: Caller, request: Request) -> HoldId {
+    /// A user other than root may have `most`.
+    pub fn submit(
+        &mut self,
+        id: HoldId,
+        launcher: Caller,
+        request: Request,
+        most: usize,
+    ) -> Result<HoldId, Refusal> {
         if let Some((&earlier, _)) =
             self.jobs.iter().find(|(_, job)| job.record.launcher == Some(launcher.id))
         {
-            return earlier;
+            return Ok(earlier);
+        }
+        let user = launcher.user;
+        if !user.is_root() && self.jobs.values().filter(|job| job.user == user).count() >= most {
+            return Err(Refusal::TooMany(most));
         }
         let record = JobRecord {
             launcher: Some(launcher.id),
@@ -44,9 +60,9 @@ impl Jobs {
             terminated: false,
             untidy: false,
         };
-        self.adopt(id, record, Some(launcher.process));
+        self.adopt(id, user, record, Some(launcher.process));
         self.inputs.push_back(Input::Submit(id, request));
-        id
+        Ok(id)
     }
 
     /// Makes `caller` the job's main process, or recognises it as that.
@@ -55,6 +71,7 @@ impl Jobs {
         ledger: &Ledger,
         id: HoldId,
         caller: Caller,
+        keeps_device_rules: bool,
     ) -> Result<watch::Receiver<Progress>, Refusal> {
         let job = self.jobs.get_mut(&id).ok_or(Refusal::Unknown)?;
         let launcher = job.record.launcher.ok_or(Refusal::Unknown)?;
@@ -63,7 +80,7 @@ impl Jobs {
             Some(main) => main == caller.id,
             None => caller.parent == launcher.pid && job.launcher_lives,
         };
-        if !rightful || hold.is_some_and(|hold| hold.request.user != caller.user) {
+        if !rightful || job.user != caller.user {
             return Err(Refusal::Stranger);
         }
         let progress = job.progress.subscribe();
@@ -77,7 +94,10 @@ impl Jobs {
         let (cgroup, main, events) =
             (job.cgroup.clone(), caller.process.clone(), self.events.0.clone());
         job.placing = Some(tokio::task::spawn_blocking(move || {
-            let _ = events.send(Event::Placed(id, place(&cgroup, &main, &parking, memory)));
+            let _ = events.send(Event::Placed(
+                id,
+                place(&cgroup, &main, &parking, memory, keeps_device_rules),
+            ));
         }));
         job.record.main = Some(caller.id);
         self.changed.insert(id);
@@ -121,6 +141,7 @@ fn place(
     main: &Process,
     parking: &CpuSet,
     memory: u64,
+    keeps_device_rules: bool,
 ) -> kernel::Result<Occupancy> {
     let alive = || match main.has_exited() {
         true => Err(io::Error::from_raw_os_error(libc::ESRCH))
@@ -130,12 +151,14 @@ fn place(
     cgroup.create()?;
     cgroup.confine(parking)?;
     let caller = Membership::of(main.pid())?;
-    cgroup.inherit_limits(&caller)?;
+    inherit::limits(cgroup, &caller)?;
+    let devices =
+        if keeps_device_rules { inherit::device_rules(cgroup, &caller)? } else { DevicesV1::Join };
     alive()?;
     if memory > 0 {
         kernel::memory::limit(cgroup, memory, main.pid(), &caller)?;
     }
-    cgroup.add(main.pid())?;
+    cgroup.add(main.pid(), devices)?;
     alive()?;
     cgroup.occupancy()
 }

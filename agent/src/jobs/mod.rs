@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use resource_manager::{
     Cause, Change, CpuSet, DeviceNode, Effect, Hold, HoldId, Input, Ledger, Moment, Outcome, Phase,
+    UserId,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -68,6 +69,7 @@ pub enum Event {
 }
 
 struct Job {
+    user: UserId,
     record: JobRecord,
     cgroup: Cgroup,
     progress: watch::Sender<Progress>,
@@ -280,8 +282,15 @@ impl Jobs {
         self.root.widen()
     }
 
-    fn adopt(&mut self, id: HoldId, record: JobRecord, launcher: Option<Arc<Process>>) -> &mut Job {
+    fn adopt(
+        &mut self,
+        id: HoldId,
+        user: UserId,
+        record: JobRecord,
+        launcher: Option<Arc<Process>>,
+    ) -> &mut Job {
         let job = Job {
+            user,
             record,
             cgroup: self.root.job(id),
             progress: watch::Sender::new(Progress::Waiting(Vec::new())),
@@ -320,10 +329,12 @@ impl Jobs {
 
     fn finished(&mut self, ledger: &Ledger, hold: &Hold, outcome: Outcome) {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return };
+        // A crash can leave a cgroup of which its record knows nothing.
+        let may_have_cgroup = !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some();
         job.progress.send_replace(Progress::finished(ledger, hold, outcome, job.failure.take()));
         self.watch.unwatch(hold.id);
         (job.occupancy, job.pinned) = (None, None);
-        if job.record.main.is_some() || job.record.started {
+        if may_have_cgroup {
             let (cgroup, main, placing) = (job.cgroup.clone(), job.main.take(), job.placing.take());
             tokio::spawn(drain::remove(cgroup, main, placing));
         }

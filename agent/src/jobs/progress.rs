@@ -7,6 +7,7 @@ use resource_manager::{Cause, Hold, HoldId, Ledger, Outcome, Phase};
 use super::Jobs;
 use crate::api::v1;
 use crate::kernel::now;
+use crate::viewer::Viewer;
 use crate::words;
 
 /// Each handover changes every waiter's reason. Told at once, they would delay the start.
@@ -31,7 +32,7 @@ impl Progress {
         match outcome {
             Outcome::Cancelled(cause @ Cause::GaveUp) => {
                 let reasons: Vec<_> =
-                    words::obstacles(ledger, hold).into_iter().map(|it| it.reason).collect();
+                    obstacles(ledger, hold).into_iter().map(|it| it.reason).collect();
                 Self::Finished(over(cause, Some(reasons.join("; "))))
             }
             Outcome::Released(cause) | Outcome::Cancelled(cause) => {
@@ -59,9 +60,7 @@ impl Jobs {
     pub(super) fn publish(&self, ledger: &Ledger, id: HoldId) {
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get(&id)) else { return };
         job.progress.send_replace(match &hold.phase {
-            Phase::Waiting | Phase::Reserved(_) => {
-                Progress::Waiting(words::obstacles(ledger, hold))
-            }
+            Phase::Waiting | Phase::Reserved(_) => Progress::Waiting(obstacles(ledger, hold)),
             Phase::Running(grant) => Progress::Running(v1::Start {
                 cpus: ledger.cpus_of(hold).unwrap_or_default().to_string(),
                 exclusive: !grant.cpus.is_empty(),
@@ -75,6 +74,10 @@ impl Jobs {
             Phase::Draining(_, drain) => Progress::Draining(over(drain.cause, job.failure.clone())),
         });
     }
+}
+
+fn obstacles(ledger: &Ledger, hold: &Hold) -> Vec<v1::Obstacle> {
+    words::obstacles(ledger, &Viewer::of(hold.request.user), hold)
 }
 
 fn over(cause: Cause, detail: Option<String>) -> v1::Over {

@@ -22,18 +22,25 @@ impl Jobs {
     ) -> Result<Vec<Hold>, String> {
         let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
         for id in self.root.jobs().map_err(|error| error.to_string())? {
-            if records.get(&id).is_some_and(|(_, job)| job.started) {
-                continue;
-            }
-            // The store is behind, or lost. A job that runs must stay protected all the same.
             let cgroup = self.root.job(id);
             let occupied = cgroup.processes().map_or(true, |pids| !pids.is_empty());
             let note = cgroup.stamped();
-            let record = match note.as_deref().and_then(Record::from_stamp) {
-                Some(Record { hold, owner: Owner::Job(job) }) if occupied && hold.id == id => {
+            let noted = note.as_deref().and_then(Record::from_stamp).and_then(|it| match it {
+                Record { hold, owner: Owner::Job(job) } if hold.id == id => Some((hold, job)),
+                _ => None,
+            });
+            let record = match (records.remove(&id), noted) {
+                (Some(stored), Some(noted)) if follows(&stored, &noted, occupied) => stored,
+                // The store is behind, damaged or lost. A job that runs must stay protected all the same.
+                (stored, Some(noted)) if occupied || stored.is_some() => noted,
+                (Some((hold, job)), _) => {
+                    // A crash came between the store and the note.
+                    if job.started && note.is_none() {
+                        let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
+                        cgroup.stamp(&record.into_stamp()).unwrap_or_else(|it| warn!("{it}"));
+                    }
                     (hold, job)
                 }
-                _ if records.contains_key(&id) => continue,
                 _ if occupied => unknown(id, cgroup.cpus().map_err(|it| it.to_string())?, pool)?,
                 _ => {
                     tokio::spawn(drain::remove(cgroup, None, None));
@@ -47,7 +54,7 @@ impl Jobs {
             let launcher = reopen(record.launcher).await?;
             let main = reopen(record.main).await?;
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
-            let job = self.adopt(id, record, launcher);
+            let job = self.adopt(id, hold.request.user, record, launcher);
             job.main = main;
             if job.record.started {
                 self.find_cgroup(&hold)?;
@@ -96,6 +103,20 @@ impl Jobs {
         }
         self.root.remove_if_unused();
     }
+}
+
+/// Whether a stored record can be what has since become of the one on the job's cgroup.
+fn follows(
+    (hold, job): &(Hold, JobRecord),
+    (noted, noted_job): &(Hold, JobRecord),
+    occupied: bool,
+) -> bool {
+    job.started
+        && (job.launcher, job.main, &hold.request)
+            == (noted_job.launcher, noted_job.main, &noted.request)
+        && (hold.forgotten || !noted.forgotten)
+        && (hold.drain().is_some() || noted.drain().is_none())
+        && if hold.is_vacated() { !occupied } else { hold.grant() == noted.grant() }
 }
 
 /// A hold for a cgroup that has tasks and no record that can be read. Only its CPUs are known.

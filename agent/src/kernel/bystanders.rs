@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use resource_manager::{Extent, Volume};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
@@ -15,8 +15,13 @@ const MAX_FOUND: usize = 16;
 
 pub struct Bystander {
     pub pid: u32,
-    /// What it has, and of which volume.
-    pub what: String,
+    pub volume: String,
+    pub has: Has,
+}
+
+pub enum Has {
+    Open(PathBuf),
+    Mounted(PathBuf),
 }
 
 /// Looks at each process that `is_outside` accepts. Can block.
@@ -51,11 +56,7 @@ pub fn find(volumes: &[Volume], is_outside: impl Fn(u32) -> bool) -> Vec<Bystand
             })
         };
         let mounted = table.iter().filter(|_| first_of_namespace).filter(own).find_map(|mount| {
-            Some(format!(
-                "{} mounted at {} in another namespace",
-                within(mount, &mount.point)?.path,
-                mount.point.display()
-            ))
+            Some((within(mount, &mount.point)?, Has::Mounted(mount.point.clone())))
         });
         let open =
             numbered(&format!("/proc/{pid}/fd")).unwrap_or_default().into_iter().find_map(|fd| {
@@ -67,9 +68,11 @@ pub fn find(volumes: &[Volume], is_outside: impl Fn(u32) -> bool) -> Vec<Bystand
                     .lines()
                     .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())?;
                 within(table.iter().find(|mount| mount.id == id)?, &path)
-                    .map(|_| format!("{} open", path.display()))
+                    .map(|volume| (volume, Has::Open(path.clone())))
             });
-        found.extend(mounted.into_iter().chain(open).map(|what| Bystander { pid, what }));
+        let bystander =
+            |(volume, has): (&Volume, _)| Bystander { pid, volume: volume.path.clone(), has };
+        found.extend(mounted.into_iter().chain(open).map(bystander));
         if found.len() >= MAX_FOUND {
             break;
         }

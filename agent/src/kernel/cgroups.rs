@@ -17,6 +17,7 @@ use resource_manager::{CpuSet, HoldId, NumaSet};
 use rustix::fs::XattrFlags;
 
 use super::hierarchy::Hierarchy;
+use super::inherit::DevicesV1;
 use super::process::Membership;
 use super::topology::{self, read_list};
 use super::{During, Result, is_gone, read, write};
@@ -25,8 +26,6 @@ const PREFIX: &str = "hold-";
 /// Only root can read or write a `trusted` attribute.
 const STAMP: &str = "trusted.holdover";
 const MAX_STAMP: usize = 64 << 10;
-/// The limits that a job would escape by leaving its caller's cgroup.
-const LIMITS: [&str; 4] = ["memory.max", "memory.high", "memory.swap.max", "pids.max"];
 
 /// The root's path within each hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +63,13 @@ impl RootName {
     /// How many cgroups down from the top it is.
     pub fn depth(&self) -> u32 {
         self.0.iter().count() as u32
+    }
+
+    /// Whether any job has a cgroup under it. Doubt means yes.
+    pub fn has_jobs(&self) -> bool {
+        Hierarchy::discover().map(|it| Cgroup::root(it, self)).map_or(true, |root| {
+            !root.is_gone() && root.jobs().map_or(true, |jobs| !jobs.is_empty())
+        })
     }
 
     /// The job of this root that a process belongs to.
@@ -238,24 +244,14 @@ impl Cgroup {
         })
     }
 
-    /// Takes on the tightest limits between a process's cgroup and the top.
-    pub fn inherit_limits(&self, from: &Membership) -> Result<()> {
-        let start = Path::new(from.unified().unwrap_or("/").trim_start_matches('/'));
-        for limit in LIMITS {
-            let value = |dir| read(self.hierarchy.unified.join(dir).join(limit)).ok()?.parse().ok();
-            if let Some(tightest) = start.ancestors().filter_map::<u64, _>(value).min() {
-                write(self.unified().join(limit), &tightest.to_string())?;
-            }
-        }
-        Ok(())
-    }
-
     /// Moves a process in. Takes milliseconds.
-    pub fn add(&self, pid: u32) -> Result<()> {
+    pub fn add(&self, pid: u32, devices: DevicesV1) -> Result<()> {
         let cpuset = self.cpuset();
         let moved = cpuset.add_task_by_tgid(&CgroupPid::from(u64::from(pid)));
         moved.map_err(cause).during("move a process to", cpuset.path())?;
-        let mut others = self.dirs().filter(|dir| dir != cpuset.path());
+        let spared = self.devices_v1().filter(|_| devices == DevicesV1::Stay);
+        let mut others =
+            self.dirs().filter(|dir| dir != cpuset.path() && Some(dir) != spared.as_ref());
         others.try_for_each(|dir| write(dir.join("cgroup.procs"), &pid.to_string()))
     }
 

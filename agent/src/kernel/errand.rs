@@ -6,17 +6,24 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use resource_manager::UserId;
 use tokio::sync::oneshot;
 
-/// The most hung threads of one kind. Kinds are apart so that users' paths cannot starve surveys.
+/// The most hung threads of one kind. Kinds are apart so that one user's paths starve nobody else.
 const MAX_HUNG: usize = 64;
+/// The time is waited in parts, so that a stop of the whole agent uses up only one.
+const PARTS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Resolves a user's paths.
-    Path,
-    /// Reads about one process.
+    Path(UserId),
+    /// Reads about a user's process that has called.
+    Caller(UserId),
+    /// Reads about one process, for a decision.
     Process,
+    /// The same, to show it.
+    Portrait,
     /// Part of a survey.
     Survey,
     /// Reads the node for the gate.
@@ -28,8 +35,8 @@ pub enum Kind {
 impl Kind {
     fn limit(self) -> Duration {
         Duration::from_secs(match self {
-            Self::Process | Self::Survey | Self::Gate => 2,
-            Self::Path => 10,
+            Self::Caller(_) | Self::Process | Self::Portrait | Self::Survey | Self::Gate => 2,
+            Self::Path(_) => 10,
             Self::Scan => 60,
         })
     }
@@ -57,7 +64,7 @@ pub async fn run<T: Send + 'static>(
             return Err(Overdue);
         }
     }
-    let (done, result) = oneshot::channel();
+    let (done, mut result) = oneshot::channel();
     let alive = Arc::new(());
     let thread = Arc::downgrade(&alive);
     let errand = move || {
@@ -67,8 +74,13 @@ pub async fn run<T: Send + 'static>(
     std::thread::Builder::new().name("errand".into()).spawn(errand).map_err(|_| Overdue)?;
     // A task of its own, so that a hang is recorded even if the caller has stopped waiting.
     let outcome = tokio::spawn(async move {
-        let outcome = tokio::time::timeout(kind.limit(), result).await;
-        outcome.inspect_err(|_| hung().push((kind, subject, thread))).ok()?.ok()
+        for _ in 0..PARTS {
+            if let Ok(outcome) = tokio::time::timeout(kind.limit() / PARTS, &mut result).await {
+                return outcome.ok();
+            }
+        }
+        hung().push((kind, subject, thread));
+        None
     });
     outcome.await.ok().flatten().ok_or(Overdue)
 }

@@ -20,7 +20,10 @@ fn number(path: impl AsRef<Path>) -> Option<u64> {
 
 /// The number that follows `key` on one of a file's lines.
 fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
-    let text = read(path).ok()?;
+    field_of(&read(path).ok()?, key)
+}
+
+fn field_of(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok()
     })
@@ -98,7 +101,9 @@ pub fn limit(job: &Cgroup, bytes: u64, pid: u32, caller: &Membership) -> Result<
     };
     let theirs = top.join(caller.v1("memory").unwrap_or("").trim_start_matches('/'));
     fs::create_dir_all(&dir).during("create", &dir)?;
-    let inherited = |key| field(theirs.join("memory.stat"), key);
+    // A limit that cannot be read must not pass for none.
+    let stat = read(theirs.join("memory.stat"))?;
+    let inherited = |key| field_of(&stat, key);
     let bytes = inherited("hierarchical_memory_limit").map_or(bytes, |it| it.min(bytes));
     write(dir.join("memory.limit_in_bytes"), &bytes.to_string())?;
     if inherited("hierarchical_memsw_limit").is_some() {

@@ -12,6 +12,7 @@ pub mod errand;
 pub mod hierarchy;
 pub mod host;
 pub mod hotplug;
+pub mod inherit;
 pub mod memory;
 pub mod mounts;
 pub mod openers;

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path};
 
 use nix::unistd::{AccessFlags, faccessat};
-use resource_manager::{Device, Volume};
+use resource_manager::{Device, UserId, Volume};
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, openat2, statx,
 };
@@ -30,6 +30,12 @@ pub enum Target {
     Other,
 }
 
+pub struct Credentials {
+    pub user: UserId,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
 /// The filesystem as one process sees it.
 pub struct View {
     root: OwnedFd,
@@ -38,18 +44,18 @@ pub struct View {
 
 impl View {
     /// Gives the calling thread the user's ids for good, so call it only in an errand.
-    pub fn assume(pid: u32, uid: u32, gid: u32) -> Result<Self, String> {
+    pub fn assume(
+        pid: u32,
+        Credentials { user, gid, groups }: &Credentials,
+    ) -> Result<Self, String> {
         let failed = |error: &dyn std::fmt::Display| format!("cannot see your filesystem: {error}");
         let root = File::open(format!("/proc/{pid}/root")).map_err(|it| failed(&it))?.into();
         let mounts = mounts::of(pid).map_err(|it| failed(&it))?;
-        if uid != 0 {
-            let status = super::read(format!("/proc/{pid}/status")).map_err(|it| failed(&it))?;
-            let listed = status.lines().find_map(|line| line.strip_prefix("Groups:"));
-            let groups = listed.unwrap_or("").split_whitespace().filter_map(|it| it.parse().ok());
+        if !user.is_root() {
             // Only the effective ids: with the real ones, the user could signal this thread.
-            set_thread_groups(&groups.map(Gid::from_raw).collect::<Vec<_>>())
-                .and_then(|()| set_thread_res_gid(None, Gid::from_raw(gid), None))
-                .and_then(|()| set_thread_res_uid(None, Uid::from_raw(uid), None))
+            set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())
+                .and_then(|()| set_thread_res_gid(None, Gid::from_raw(*gid), None))
+                .and_then(|()| set_thread_res_uid(None, Uid::from_raw(user.0), None))
                 .map_err(|it| failed(&it))?;
         }
         Ok(Self { root, mounts })
@@ -64,14 +70,12 @@ impl View {
                 "{path} is not a full path; give one without .. or symbolic links"
             ));
         }
-        let (file, stat) = self.stat(path).map_err(|error| {
+        let (file, stat) = self.stat(path, ResolveFlags::NO_SYMLINKS).map_err(|error| {
             format!("cannot reach {path}: {}; check the path", reason(&error.into()))
         })?;
         if let Some(node) = devices::node(&stat) {
-            let flags = nix::fcntl::AtFlags::AT_EMPTY_PATH | nix::fcntl::AtFlags::AT_EACCESS;
-            let may = |mode| faccessat(&file, "", mode, flags).is_ok();
             let device = devices::device(path.to_owned(), node);
-            return Ok(match may(AccessFlags::R_OK) || may(AccessFlags::W_OK) {
+            return Ok(match may_open(&file) {
                 _ if devices::is_control(node) => Target::ControlNode,
                 true => Target::Device(device),
                 false => Target::Forbidden(device),
@@ -91,8 +95,15 @@ impl View {
         }
     }
 
-    fn stat(&self, path: &str) -> rustix::io::Result<(OwnedFd, Statx)> {
-        let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+    /// Whether the user could open a member of a class, by the path that the class has for it. Can block.
+    pub fn reaches(&self, member: &Device) -> bool {
+        self.stat(&member.path, ResolveFlags::empty()).is_ok_and(|(file, stat)| {
+            devices::node(&stat).is_some_and(|node| member.nodes.contains(&node)) && may_open(&file)
+        })
+    }
+
+    fn stat(&self, path: &str, links: ResolveFlags) -> rustix::io::Result<(OwnedFd, Statx)> {
+        let within = ResolveFlags::IN_ROOT | links;
         let open = |flags| {
             openat2(&self.root, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), within)
         };
@@ -101,4 +112,11 @@ impl View {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         statx(&file, "", flags, StatxFlags::TYPE | StatxFlags::MNT_ID).map(|stat| (file, stat))
     }
+}
+
+fn may_open(file: &OwnedFd) -> bool {
+    let flags = nix::fcntl::AtFlags::AT_EMPTY_PATH | nix::fcntl::AtFlags::AT_EACCESS;
+    [AccessFlags::R_OK, AccessFlags::W_OK]
+        .into_iter()
+        .any(|mode| faccessat(file, "", mode, flags).is_ok())
 }

@@ -85,6 +85,14 @@ pub fn stat(pid: u32) -> Result<procfs::process::Stat, ProcError> {
     procfs::process::Process::new(pid.cast_signed())?.stat()
 }
 
+/// Its real user id. Can block.
+pub fn real_user(pid: u32) -> Option<u32> {
+    let status = super::read(format!("/proc/{pid}/status")).ok()?;
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+}
+
 /// Its command name, or nothing if it has gone.
 pub fn comm(pid: u32) -> String {
     super::read(format!("/proc/{pid}/comm")).unwrap_or_default()
@@ -108,9 +116,16 @@ pub fn exited_with_zero(id: ProcessId) -> bool {
 /// A process's cgroup in each hierarchy.
 pub struct Membership(String);
 
+/// From the text of `/proc/PID/cgroup`.
+impl From<String> for Membership {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
 impl Membership {
     pub fn of(pid: u32) -> super::Result<Self> {
-        super::read(format!("/proc/{pid}/cgroup")).map(Self)
+        super::read(format!("/proc/{pid}/cgroup")).map(Self::from)
     }
 
     /// Its path in cgroup v2.

@@ -36,7 +36,7 @@ pub fn run(
     inherited.restore_mask();
     let began = Instant::now();
     // The exec is inside, so that the runtime is not torn down on the way to it.
-    crate::block_on(async {
+    crate::runtime::block_on(async {
         let wait = async {
             let id = receive_id(&launcher).await?;
             let start = Turn::new(client, args.patience(), began).wait(&id, &launcher).await?;

@@ -41,7 +41,7 @@ pub fn run(
 ) -> Result<Infallible, Failure> {
     let_go_of_files(link.as_raw_fd());
     let limit = request.memory_bytes;
-    let ending = crate::block_on(async {
+    let ending = crate::runtime::block_on(async {
         let mut child = Child::new(pid)?;
         let (api, id) = tokio::select! {
             ending = child.ending() => return Ok(ending),

@@ -6,9 +6,11 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use tokio::sync::Semaphore;
 
 use crate::api::v1::{Hold, Kubernetes, Phase, Source, Stage};
 use crate::api::{Named, Service};
+use crate::viewer::Viewer;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -17,9 +19,12 @@ const PHASES: [Phase; 5] =
 
 /// `None` if the agent is stopping.
 pub async fn page(agent: &Service) -> Option<String> {
-    let (status, sketches) = agent.snapshot().await.ok()?;
+    // Anybody who can reach the port can ask, and a page costs as much as there are holds.
+    static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
+    let _turn = ONE_AT_A_TIME.acquire().await;
+    let (status, sketches) = agent.snapshot(Viewer::ROOT).await.ok()?;
     let (oldest_wait, waits) =
-        agent.engine.call(|it| (it.waits().oldest(), it.waits().ended.clone())).await?;
+        agent.engine.looks.call(|it| (it.waits().oldest(), it.waits().ended.clone())).await?;
     let holds: Vec<Hold> = sketches.into_iter().map(|sketch| sketch.hold).collect();
     let (evidence, mut all) =
         (status.evidence.unwrap_or_default(), Registry::with_prefix("holdover"));

@@ -25,11 +25,11 @@ const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 8192;
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub struct Monitor(TcpListener);
+pub struct Monitor(std::net::TcpListener);
 
 impl Monitor {
-    pub async fn bind(address: SocketAddr) -> Result<Self, String> {
-        TcpListener::bind(address).await.map(Self).map_err(|error| {
+    pub fn bind(address: SocketAddr) -> Result<Self, String> {
+        std::net::TcpListener::bind(address).map(Self).map_err(|error| {
             format!(
                 "cannot listen on {address}: {}; choose another --metrics-address",
                 reason(&error)
@@ -37,11 +37,13 @@ impl Monitor {
         })
     }
 
-    /// Never returns. With no agent behind it, it only says that all is well.
-    pub async fn serve(self, agent: Option<Service>) {
+    /// Returns only on an error. With no agent behind it, it only says that all is well.
+    pub async fn serve(self, agent: Option<Service>) -> Result<(), String> {
+        let socket = self.0.set_nonblocking(true).and_then(|()| TcpListener::from_std(self.0));
+        let socket = socket.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
         let (agent, mut open) = (agent.map(Arc::new), VecDeque::<JoinHandle<()>>::new());
         loop {
-            match self.0.accept().await {
+            match socket.accept().await {
                 Ok((socket, _)) => {
                     open.retain(|task| !task.is_finished());
                     // The oldest makes way, so that idle connections cannot starve the kubelet's probe.
@@ -86,6 +88,7 @@ async fn page(path: &str, agent: Option<&Service>) -> (StatusCode, &'static str,
         ("/healthz" | "/readyz", Some(agent)) => {
             let synchronised = agent
                 .engine
+                .jobs
                 .call(|engine| engine.pods().is_none_or(|it| it.status().gate_connected));
             match synchronised.await {
                 None => unavailable("the agent is stopping"),

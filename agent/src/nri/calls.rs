@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use prost::Message;
 use resource_manager::Ledger;
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
@@ -14,7 +15,7 @@ use crate::config::{Kubernetes, Mode};
 use crate::engine::Handle;
 use crate::kernel::errand::{self, Kind};
 use crate::pods::{Moves, Occasion, Pin, Pods, Verdict};
-use crate::survey::Classes;
+use crate::survey::{Classes, Inventory};
 
 /// gRPC's status code. Others would make the runtime or the kubelet act on it.
 const UNKNOWN: i32 = 2;
@@ -28,14 +29,21 @@ pub struct Calls {
     pub config: Arc<Kubernetes>,
     mode: Mode,
     classes: Arc<Classes>,
+    inventory: watch::Receiver<Inventory>,
     pub engine: Handle,
     /// Its pid. Paths in a spec are as it sees them.
     pub runtime: u32,
 }
 
 impl Calls {
-    pub fn new(mode: Mode, config: Arc<Kubernetes>, classes: Arc<Classes>, engine: Handle) -> Self {
-        Self { config, mode, classes, engine, runtime: 1 }
+    pub fn new(
+        mode: Mode,
+        config: Arc<Kubernetes>,
+        classes: Arc<Classes>,
+        inventory: watch::Receiver<Inventory>,
+        engine: Handle,
+    ) -> Self {
+        Self { config, mode, classes, inventory, engine, runtime: 1 }
     }
 
     /// One reading for each container, in order. What the node does not tell in time is left out.
@@ -51,7 +59,7 @@ impl Calls {
                     .map(|(pod, it)| Reading::of(pod, it, config, mode, inventory))
                     .collect::<Vec<_>>()
             };
-        let mut quick = read(&all, &self.config, &self.engine.inventory().await);
+        let mut quick = read(&all, &self.config, &self.inventory.borrow());
         let Some(first) = quick.iter().find(|it| !it.is_complete()) else { return quick };
         let (this, mut readings) = (self.clone(), quick.clone());
         let completed = errand::run(Kind::Gate, &first.sandbox.id, move || {
@@ -78,6 +86,20 @@ impl Calls {
         act: impl FnOnce(&mut Pods, &Ledger) -> T + Send + 'static,
     ) -> T {
         self.engine.with_pods(act).await.unwrap_or_default()
+    }
+
+    /// What to answer if the engine has not in time. Silence would let the container through.
+    pub fn fallback(&self, event: Event, subject: &api::Subject) -> Answer {
+        let exempt =
+            subject.pod.as_ref().is_some_and(|it| self.config.exempts(&sandbox(it).label()));
+        match event {
+            Event::CreateContainer | Event::UpdateContainer
+                if self.mode != Mode::Observe && !exempt =>
+            {
+                Err(refusal("the agent is too busy to decide now; the kubelet tries again".into()))
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     pub async fn event(&self, event: Event, subject: api::Subject, deadline: Instant) -> Answer {

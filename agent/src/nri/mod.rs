@@ -4,11 +4,14 @@
 //! | --- | --- |
 //! | `wire.rs` | NRI's multiplexer, and ttrpc within it |
 //! | `session.rs` | One connection: registration, and the runtime's list |
-//! | `calls.rs` | Each other call's way to the engine and back |
+//! | `calls.rs`, `backlog.rs` | Each other call's way to the engine and back |
 //! | `reading.rs`, `volumes.rs`, `gpus.rs`, `load.rs`, `node_files.rs` | What a container's spec claims |
 //! | `runtime.rs` | What the runtime can do, and whether it is set up to fail closed |
 
+mod backlog;
 mod calls;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod gpus;
 mod load;
 mod node_files;
@@ -23,6 +26,7 @@ use std::time::Duration;
 use tokio::net::UnixStream;
 use tracing::warn;
 
+use self::backlog::Backlog;
 pub use self::calls::Calls;
 pub use self::node_files::NodeFiles;
 use self::session::Session;
@@ -41,13 +45,14 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 /// Keeps the plugin connected. Never returns.
-pub async fn serve(calls: Calls) {
+pub async fn serve<T>(calls: Calls) -> T {
+    let backlog = Backlog::start();
     let (mut pause, mut last) = (FIRST_PAUSE, String::new());
     loop {
         let (path, mut longest) = (&calls.config.nri_socket.0.0, LONGEST_PAUSE);
         let cause = match UnixStream::connect(path).await {
             Ok(socket) => {
-                let mut session = Session::new(socket, calls.clone());
+                let mut session = Session::new(socket, calls.clone(), backlog.clone());
                 let Err(cause) = session.run().await;
                 match session.was_synchronised() {
                     true => pause = FIRST_PAUSE,
@@ -67,7 +72,10 @@ pub async fn serve(calls: Calls) {
             warn!("the gate is down: {cause}");
             last.clone_from(&cause);
         }
-        calls.engine.with_pods(|pods, _| pods.gate = Gate::Down(cause)).await;
+        let engine = calls.engine.clone();
+        let note = async move { engine.with_pods(|pods, _| pods.gate = Gate::Down(cause)).await };
+        // Connecting to an engine that hangs would only fill the backlog again.
+        let _ = backlog.push(note).await.await;
         tokio::time::sleep(pause.min(longest)).await;
         pause = (pause * 2).min(longest);
     }

@@ -47,7 +47,7 @@ pub fn cgroup_of(container: &api::Container) -> Option<PathBuf> {
 }
 
 /// A cgroup's path from the top, given that path, systemd's `slice:prefix:id`, or a slice's name.
-fn cgroup(text: &str) -> Option<PathBuf> {
+pub fn cgroup(text: &str) -> Option<PathBuf> {
     let slice = |name: &str| {
         let stem = name.strip_suffix(".slice")?;
         let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]);

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use prost::Message;
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use super::api::{self, Event};
+use super::backlog::{Backlog, MAX_CALLS};
 use super::calls::{Answer, Calls, refusal};
 use super::reading::Reading;
 use super::runtime::{PLUGIN_NAME, Runtime};
@@ -39,24 +41,38 @@ const MAX_SYNCHRONISED: usize = 16384;
 /// gRPC's status code. A newer runtime then falls back to the older form of the call.
 const UNIMPLEMENTED: i32 = 12;
 
+/// How a call's time is spent.
+#[derive(Clone, Copy)]
+struct Time {
+    /// For reading the node, and waiting for a survey.
+    for_work: Duration,
+    /// When it is answered, whatever has become of that.
+    last_moment: Instant,
+}
+
+impl Time {
+    fn of(allowed: Duration) -> Self {
+        Self { for_work: allowed / 2, last_moment: Instant::now() + allowed * 3 / 4 }
+    }
+}
+
 pub struct Session {
     wire: Wire<UnixStream>,
     calls: Calls,
+    backlog: Backlog,
     /// With why it fails open, if it is meant to fail closed.
     runtime: Option<(Runtime, Option<String>)>,
     /// Of a `Synchronize`, so far.
     parts: api::Synchronize,
-    /// A whole list that is yet to be adopted.
-    listed: Option<Listed>,
     synchronised: bool,
 }
 
 impl Session {
-    pub fn new(socket: UnixStream, mut calls: Calls) -> Self {
+    pub fn new(socket: UnixStream, mut calls: Calls, backlog: Backlog) -> Self {
         calls.runtime =
             socket.peer_cred().ok().and_then(|it| it.pid()).map_or(1, i32::cast_unsigned);
         let (wire, parts) = (Wire::new(socket), api::Synchronize::default());
-        Self { wire, calls, runtime: None, parts, listed: None, synchronised: false }
+        Self { wire, calls, backlog, runtime: None, parts, synchronised: false }
     }
 
     pub fn was_synchronised(&self) -> bool {
@@ -86,26 +102,27 @@ impl Session {
                 }
                 Incoming::Reply(_) => continue,
             };
+            if self.backlog.is_full() {
+                return Err(format!("the agent is {MAX_CALLS} calls behind the runtime"));
+            }
             let answer = self.answer(&call).await;
             let reply = match answer {
                 Ok(payload) => api::Reply { status: Some(api::Status::default()), payload },
                 Err(status) => api::Reply { status: Some(status), payload: Vec::new() },
             };
             self.wire.reply(stream, &reply).await.map_err(lost)?;
-            // After the reply, whose deadline all the parts share. The next call waits for it.
-            if let Some(listed) = self.listed.take() {
-                self.adopt(listed).await;
-            }
         }
     }
 
     async fn answer(&mut self, call: &api::Call) -> Answer {
         let allowed = u64::try_from(call.timeout_nano).ok().filter(|it| *it > 0);
-        let deadline = Instant::now()
-            + allowed.map_or(USUAL_DEADLINE, Duration::from_nanos).min(USUAL_DEADLINE) / 2;
+        let time =
+            Time::of(allowed.map_or(USUAL_DEADLINE, Duration::from_nanos).min(USUAL_DEADLINE));
         match &*call.method {
-            "Configure" => Ok(self.configure(&decode(call)?, deadline).await.encode_to_vec()),
-            "Synchronize" => self.take_part(decode(call)?, deadline).await,
+            "Configure" => {
+                Ok(self.configure(&decode(call)?, time.last_moment).await.encode_to_vec())
+            }
+            "Synchronize" => self.take_part(decode(call)?, time).await,
             // It is enough to be asked: the runtime refuses a container when this call fails.
             "Shutdown" | "ValidateContainerAdjustment" => Ok(Vec::new()),
             "StateChange" => {
@@ -114,14 +131,26 @@ impl Session {
                     change.event(),
                     api::Subject { pod: change.pod, container: change.container, resources: None },
                 );
-                self.calls.event(event, subject, deadline).await
+                self.event(event, subject, time).await
             }
             method => match EVENTS.iter().find(|(_, name)| *name == method) {
-                Some((event, _)) => self.calls.event(*event, decode(call)?, deadline).await,
+                Some((event, _)) => self.event(*event, decode(call)?, time).await,
                 None => {
                     Err(api::Status { code: UNIMPLEMENTED, message: format!("no method {method}") })
                 }
             },
+        }
+    }
+
+    async fn event(&self, event: Event, subject: api::Subject, time: Time) -> Answer {
+        let (calls, fallback) = (self.calls.clone(), self.calls.fallback(event, &subject));
+        let work = async move { calls.event(event, subject, Instant::now() + time.for_work).await };
+        match timeout_at(time.last_moment, self.backlog.push(work).await).await {
+            Ok(Ok(answer)) => answer,
+            _ => {
+                warn!("the runtime's {event:?} was answered without the engine, which is late");
+                fallback
+            }
         }
     }
 
@@ -147,7 +176,7 @@ impl Session {
         api::Configured { events: events.map(|event| 1 << (event as i32 - 1)).sum() }
     }
 
-    async fn take_part(&mut self, part: api::Synchronize, deadline: Instant) -> Answer {
+    async fn take_part(&mut self, part: api::Synchronize, time: Time) -> Answer {
         self.parts.pods.extend(part.pods);
         self.parts.containers.extend(part.containers);
         if self.parts.pods.len().max(self.parts.containers.len()) > MAX_SYNCHRONISED {
@@ -157,44 +186,46 @@ impl Session {
             )));
         }
         if !part.more {
-            self.listed = Some(self.read_list(deadline).await);
+            self.adopt(time).await;
         }
         Ok(api::Updates { update: Vec::new(), more: part.more }.encode_to_vec())
     }
 
-    /// Reads the whole list. That comes before the reply, while no other call's time runs.
-    async fn read_list(&mut self, deadline: Instant) -> Listed {
-        let api::Synchronize { pods, containers, .. } = std::mem::take(&mut self.parts);
-        let pods: HashMap<_, _> =
-            pods.into_iter().map(|pod| (pod.id.clone(), Arc::new(pod))).collect();
-        let there = containers.into_iter().filter(|it| it.state() != api::State::Stopped);
-        let there: Vec<_> =
-            there.filter_map(|it| Some((pods.get(&it.pod_sandbox_id)?.clone(), it))).collect();
-        let started: Vec<_> =
-            there.iter().map(|(_, it)| it.state() != api::State::Created).collect();
-        let readings = self.calls.read_all(there, deadline).await.into_iter().zip(started);
-        let container = |(it, started): (Reading, _)| ListedContainer {
-            sandbox: it.sandbox,
-            sighting: it.sighting,
-            started,
+    /// Returns once the list has been read, while no other call's time runs. The engine has it after that.
+    async fn adopt(&mut self, time: Time) {
+        let (calls, list) = (self.calls.clone(), std::mem::take(&mut self.parts));
+        let (runtime, (is_read, read)) = (self.runtime.clone(), oneshot::channel());
+        self.synchronised = runtime.is_some();
+        let work = async move {
+            let listed = read_list(&calls, list, Instant::now() + time.for_work).await;
+            let (found, _) = (count(listed.containers.len(), "container"), is_read.send(()));
+            calls.engine.call(move |engine| engine.synchronise_pods(listed)).await;
+            let Some((runtime, open_because)) = runtime else { return };
+            info!("the gate is connected to {runtime}, which has {found}");
+            open_because.iter().for_each(|cause| warn!("the gate fails open: {cause}"));
+            let fails_closed = calls.config.fail_closed && open_because.is_none();
+            let gate = Gate::Up { runtime: runtime.to_string(), fails_closed, open_because };
+            calls.engine.with_pods(|pods, _| pods.gate = gate).await;
         };
-        Listed {
-            sandboxes: pods.into_keys().collect(),
-            containers: readings.map(container).collect(),
-        }
+        drop(self.backlog.push(work).await);
+        let _ = timeout_at(time.last_moment, read).await;
     }
+}
 
-    async fn adopt(&mut self, listed: Listed) {
-        let (found, engine) = (count(listed.containers.len(), "container"), &self.calls.engine);
-        engine.call(move |engine| engine.synchronise_pods(listed)).await;
-        let Some((runtime, open_because)) = self.runtime.clone() else { return };
-        info!("the gate is connected to {runtime}, which has {found}");
-        open_because.iter().for_each(|cause| warn!("the gate fails open: {cause}"));
-        let fails_closed = self.calls.config.fail_closed && open_because.is_none();
-        let gate = Gate::Up { runtime: runtime.to_string(), fails_closed, open_because };
-        engine.with_pods(|pods, _| pods.gate = gate).await;
-        self.synchronised = true;
-    }
+async fn read_list(calls: &Calls, list: api::Synchronize, deadline: Instant) -> Listed {
+    let pods: HashMap<_, _> =
+        list.pods.into_iter().map(|pod| (pod.id.clone(), Arc::new(pod))).collect();
+    let there = list.containers.into_iter().filter(|it| it.state() != api::State::Stopped);
+    let there: Vec<_> =
+        there.filter_map(|it| Some((pods.get(&it.pod_sandbox_id)?.clone(), it))).collect();
+    let started: Vec<_> = there.iter().map(|(_, it)| it.state() != api::State::Created).collect();
+    let readings = calls.read_all(there, deadline).await.into_iter().zip(started);
+    let container = |(it, started): (Reading, _)| ListedContainer {
+        sandbox: it.sandbox,
+        sighting: it.sighting,
+        started,
+    };
+    Listed { sandboxes: pods.into_keys().collect(), containers: readings.map(container).collect() }
 }
 
 fn decode<T: Message + Default>(call: &api::Call) -> Result<T, api::Status> {
@@ -212,19 +243,26 @@ mod tests {
     use crate::nri::wire::runtime;
     use crate::survey::Classes;
 
-    /// Makes each call in turn, and gives the replies and the session as it was at the end.
     async fn converse(fail_closed: bool, calls: &[(&str, Vec<u8>)]) -> (Vec<api::Reply>, Session) {
-        let (mut theirs, ours) = UnixStream::pair().unwrap();
         let mut config = Kubernetes::default();
         config.fail_closed = fail_closed;
+        converse_with(Mode::Guard, config, Handle::closed(), calls).await
+    }
+
+    /// Makes each call in turn, and gives the replies and the session as it was at the end.
+    async fn converse_with(
+        mode: Mode,
+        config: Kubernetes,
+        engine: Handle,
+        calls: &[(&str, Vec<u8>)],
+    ) -> (Vec<api::Reply>, Session) {
+        let (mut theirs, ours) = UnixStream::pair().unwrap();
+        let (classes, inventory) =
+            (Classes::new(Default::default()), tokio::sync::watch::channel(Default::default()).1);
         let mut session = Session::new(
             ours,
-            Calls::new(
-                Mode::Guard,
-                config.into(),
-                Classes::new(Default::default()),
-                Handle::closed(),
-            ),
+            Calls::new(mode, config.into(), classes, inventory, engine),
+            Backlog::start(),
         );
         let runtime = async move {
             let mut replies = Vec::new();
@@ -232,6 +270,7 @@ mod tests {
                 let call = api::Call {
                     method: (*method).into(),
                     payload: payload.clone(),
+                    timeout_nano: 200_000_000,
                     ..api::Call::default()
                 };
                 theirs.write_all(&runtime::call(1, &call, 4096)).await.unwrap();
@@ -278,6 +317,29 @@ mod tests {
             (more(&replies[1]), more(&replies[2]), session.was_synchronised()),
             (true, false, true)
         );
+    }
+
+    #[tokio::test]
+    async fn every_call_is_answered_though_the_engine_hangs_and_only_a_gated_container_is_refused()
+    {
+        let about = |namespace: &str| {
+            let pod = Some(api::Pod { namespace: namespace.into(), ..api::Pod::default() });
+            api::Subject { pod, ..api::Subject::default() }.encode_to_vec()
+        };
+        let calls = [
+            ("Synchronize", Vec::new()),
+            ("CreateContainer", about("default")),
+            ("CreateContainer", about("kube-system")),
+            ("StartContainer", about("default")),
+            ("StopPodSandbox", about("default")),
+        ];
+        for (mode, refuses) in [(Mode::Guard, true), (Mode::Observe, false)] {
+            let (engine, _hangs) = Handle::hung();
+            let (replies, _) = converse_with(mode, Kubernetes::default(), engine, &calls).await;
+            let refused: Vec<_> =
+                replies.into_iter().map(|it| it.status.unwrap().code != 0).collect();
+            assert_eq!(refused, [false, refuses, false, false, false]);
+        }
     }
 
     #[tokio::test]

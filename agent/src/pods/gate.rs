@@ -13,6 +13,7 @@ use super::{Container, Cpus, Gap, Moves, Pin, Pod, PodRecord, Pods, Sandbox, Sig
 use crate::cluster::Reason;
 use crate::config::Mode;
 use crate::kernel::cgroups::Cgroup;
+use crate::viewer::Viewer;
 use crate::{kernel, words};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -249,8 +250,8 @@ impl Pods {
         let (hold, own) = (ledger.hold(asked.id)?, self.own_cpus(asked.id, &sighting.id));
         let count =
             sighting.wants.filter(|count| asked.wanted != Some(*count) && own.len() != *count)?;
-        let cause =
-            Some(words::sentence(ledger, ledger.obstacles(hold.id))).filter(|it| !it.is_empty());
+        let cause = Some(words::sentence(ledger, &Viewer::ROOT, hold, ledger.obstacles(hold.id)))
+            .filter(|it| !it.is_empty());
         let cause = cause.unwrap_or("it could not be moved".to_owned());
         let reason = format!(
             "{} cannot have {} yet: {cause}",

@@ -6,6 +6,7 @@ use super::{Container, Pods, Sighting};
 use crate::cluster::Reason;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::memory;
+use crate::viewer::Viewer;
 use crate::words;
 
 /// Less than this in files is not worth keeping a hold for.
@@ -67,7 +68,7 @@ impl Pods {
         let reason = format!(
             "{} cannot have more memory yet: {}",
             known.name,
-            words::sentence(ledger, &obstacles)
+            words::sentence(ledger, &Viewer::ROOT, hold, &obstacles)
         );
         self.warn(hold.id, Reason::ResizeWaiting, reason.clone());
         Some(reason)

@@ -4,6 +4,7 @@ use resource_manager::{Finding, HoldId, Ledger, Obstacle, Outlook, Standing};
 
 use super::{Pods, Verdict};
 use crate::cluster::{Notice, Reason};
+use crate::viewer::Viewer;
 use crate::words;
 
 /// The most warnings that are remembered for one pod, so as not to repeat them.
@@ -42,7 +43,8 @@ impl Pods {
                 {
                     kind = Reason::CannotFit;
                 }
-                (words::sentence(ledger, all), all.iter().any(is_overlap))
+                let sentence = |hold| words::sentence(ledger, &Viewer::ROOT, hold, all);
+                (ledger.hold(id).map(sentence).unwrap_or_default(), all.iter().any(is_overlap))
             }
             Refusal::Lodger(reason) => (reason, true),
             Refusal::Unread => ("the node's files did not answer in time".to_owned(), false),

@@ -21,12 +21,11 @@ pub use self::classes::Classes;
 pub use self::reset::{Resets, remove_resets};
 pub use self::tracker::{Tracker, Trust};
 pub use self::users::Users;
-use crate::config::Require;
+use crate::config::{Parsed, Require};
 use crate::kernel::devices::Test;
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::{Membership, ProcessId};
 use crate::kernel::{conditions, devices};
-use crate::text::printable;
 
 /// What the adapters know that helps to tell whose an open file is.
 #[derive(Clone, Default)]
@@ -120,7 +119,7 @@ impl Surveyor {
             let hung = |_| Some(format!("the filesystem of {shown} does not answer"));
             unmet.extend(check.await.unwrap_or_else(hung));
         }
-        for name in &self.require.links {
+        for Parsed(name) in &self.require.links {
             let link = name.clone();
             let check = errand::run(Kind::Survey, format!("link {name}"), move || {
                 conditions::link_up(&link)
@@ -169,11 +168,7 @@ impl Surveyor {
         if self.classes.only_warns(inventory, device) && !self.resets.is_dirty(device) {
             for DeviceUser { pid, comm, .. } in users.extract_if(.., |user| user.hold.is_none()) {
                 if act {
-                    warn!(
-                        "{} is open in pid {pid} ({}); its class allows that",
-                        device.path,
-                        printable(comm)
-                    );
+                    warn!("{} is open in pid {pid} ({comm}); its class allows that", device.path);
                 }
             }
         }

@@ -15,7 +15,6 @@ use crate::config::{Reset, When};
 use crate::kernel::devices;
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::exited_with_zero;
-use crate::text::printable;
 use crate::units::brief;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -218,7 +217,7 @@ impl Resets {
     }
 
     fn attempt(&self, mark: Mark, command: &[String], timeout: Duration) {
-        let (key, began, path) = (key(&mark.member), Instant::now(), printable(&mark.member.path));
+        let (key, began, path) = (key(&mark.member), Instant::now(), mark.member.path.clone());
         let outcome = match devices::reachable(&mark.member) {
             Some(member) => reset_command::run(&self.cgroup.join(&key), command, &member, timeout),
             None => Err("no path leads to it".to_owned()),
@@ -232,7 +231,7 @@ impl Resets {
             }
             Err(report) => {
                 let pause = before.map_or(FIRST_PAUSE, |it| (it.pause * 2).min(LONGEST_PAUSE));
-                error!("{path} is not reset: {}; next try in {}", printable(&report), brief(pause));
+                error!("{path} is not reset: {report}; next try in {}", brief(pause));
                 tries.insert(
                     key,
                     Tries {

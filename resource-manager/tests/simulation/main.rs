@@ -13,7 +13,7 @@ mod truth;
 
 use std::panic::catch_unwind;
 
-const USUAL_SCHEDULES: u64 = 500;
+const USUAL_SCHEDULES: u64 = 5000;
 
 fn number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap())

@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use holdover_tests::{LoopDevice, Node, Signal, overlap};
+use holdover_tests::{GROUP, LoopDevice, Node, Plan, Signal, overlap};
 
 #[test]
 fn a_force_deleted_jobs_memory_counts_until_it_is_gone() {
@@ -51,21 +51,16 @@ fn memory_and_policies_that_cannot_be_are_refused_with_the_cause() {
 
 #[test]
 fn a_user_at_the_cap_of_a_class_waits_and_another_goes_first() {
-    const NOBODY: u32 = 65534;
     let disks = [LoopDevice::attach(), LoopDevice::attach()];
-    let paths = disks.each_ref().map(ToString::to_string);
-    let node = Node::with_config(format!(
-        "group = {NOBODY}\n[devices.disk]\npaths = {paths:?}\nper_user = 1"
-    ));
+    let mut node = Node::prepare(Plan::default());
+    let paths = [0, 1].map(|at| disks[at].node_at(&node.path(&format!("disk{at}")), 61001));
+    node.plan.config = format!("group = {GROUP}\n[devices.disk]\npaths = {paths:?}\nper_user = 1");
+    node.start_agent();
     node.holdover("run --device disk:2 -- true").assert_fails(125, "one user may have 1");
     let a = node.running("a", &format!("--device {}", paths[0]), "");
     let b = node.submit("b", "--device disk:1", "brief");
     b.assert_waits("one user may have 1 device of class disk");
-    holdover_tests::run(&mut node.command_as(
-        NOBODY,
-        NOBODY,
-        "run --no-wait --device disk:1 -- true",
-    ));
+    node.user(61001).holdover("run --no-wait --device disk:1 -- true").ok();
     a.finish();
     assert_eq!(overlap(&a, &b), Duration::ZERO);
 }

@@ -1,6 +1,8 @@
 //! The bare-metal product, tested through its command line on the kernel that runs the tests.
 
 mod bad_input;
+mod boundaries;
+mod churn;
 mod conditions;
 mod devices;
 mod enforcement;
@@ -9,6 +11,8 @@ mod handover;
 mod launcher;
 mod limits;
 mod looking;
+mod overload;
 mod queue;
 mod reset;
 mod restart;
+mod state;

@@ -9,11 +9,13 @@
 //! | `slow` | Writes its clock every 20 ms, which spares an emulated machine |
 //! | `on:N` | Writes its clock only while the kernel lets it run on CPU N |
 //! | `daemon` | Forks into a new session; the first process exits once the second is ready |
+//! | `count` | Adds a byte to a file each time that it is run |
 //! | `HOW=PATH` | Does something with a file first; see [`files`] |
-//! | `WHAT=AMOUNT` | Takes memory or a port first; see [`load`] |
+//! | `WHAT=AMOUNT` | Takes memory, a port or pids first; see [`load`] and [`pids`] |
 
 mod files;
 mod load;
+mod pids;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -34,6 +36,10 @@ fn main() {
     let noted = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
     let noted = SigSet::from_iter(noted);
     noted.thread_block().unwrap();
+    if has("count") {
+        let runs = File::options().create(true).append(true).open(trace.0.with_extension("runs"));
+        runs.unwrap().write_all(b"x").unwrap();
+    }
     if has("daemon") {
         // SAFETY: there is only one thread so far.
         if unsafe { fork() }.unwrap().is_parent() {
@@ -45,7 +51,7 @@ fn main() {
     args[1..]
         .iter()
         .filter_map(|arg| arg.split_once('='))
-        .filter(|(what, amount)| !load::act(what, amount))
+        .filter(|(what, amount)| !load::act(what, amount) && !pids::act(what, amount, &trace))
         .for_each(|(how, path)| files::act(how, path, &trace));
 
     let beats = File::create(trace.0.with_extension("beat")).unwrap();

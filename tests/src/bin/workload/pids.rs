@@ -1,0 +1,57 @@
+//! What a workload can do with pids.
+//!
+//! | Word | It |
+//! | --- | --- |
+//! | `pid=N` | Goes on in a child that has this pid |
+//! | `storm=N` | Starts N processes that each fork and exit without end, and write the time to the trace's `storm` file |
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use holdover_tests::{Trace, now};
+use nix::sys::prctl::set_child_subreaper;
+use nix::sys::wait::wait;
+use nix::unistd::fork;
+
+/// Returns whether `how` is one of these. There must be only one thread.
+pub fn act(how: &str, number: &str, trace: &Trace) -> bool {
+    match how {
+        "pid" => take(number.parse().unwrap()),
+        "storm" => storm(number.parse().unwrap(), trace),
+        _ => return false,
+    }
+    true
+}
+
+fn take(pid: libc::pid_t) {
+    let args: [u64; 10] = [0, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, &raw const pid as u64, 1];
+    // SAFETY: that is `clone_args` for a plain fork, with `set_tid`, and there is only one thread.
+    let child = unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) };
+    assert!(child >= 0, "{}", std::io::Error::last_os_error());
+    if child > 0 {
+        reap();
+    }
+}
+
+fn storm(count: usize, trace: &Trace) {
+    // SAFETY: there is only one thread.
+    let is_parent = || unsafe { fork() }.map(|it| it.is_parent());
+    let clock = File::create(trace.0.with_extension("storm")).unwrap();
+    if is_parent().unwrap() {
+        return;
+    }
+    // The dead are reaped here, so that the storm takes no more of the machine's pids than it has runners.
+    set_child_subreaper(true).unwrap();
+    if (0..count).all(|_| is_parent().unwrap()) {
+        reap();
+    }
+    while trace.0.parent().unwrap().exists() && is_parent() != Ok(true) {
+        clock.write_all_at(&now().to_le_bytes(), 0).unwrap();
+    }
+    std::process::exit(0);
+}
+
+fn reap() -> ! {
+    while wait().is_ok() {}
+    std::process::exit(0)
+}

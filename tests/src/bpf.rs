@@ -1,0 +1,75 @@
+//! The few BPF calls with which tests look at, or crowd, their own agent and cgroups.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::Path;
+
+const MAP_UPDATE: i32 = 2;
+const PROG_LOAD: i32 = 5;
+const PROG_ATTACH: i32 = 8;
+const MAP_BY_ID: i32 = 14;
+const PROG_QUERY: i32 = 16;
+const DEVICE_PROGRAM: u64 = 15;
+const DEVICE_HOOK: u64 = 6;
+const ALLOW_MULTI: u64 = 2;
+
+/// Gives the result, and `bpf_attr` as the kernel left it.
+///
+/// # Safety
+///
+/// Each address in `start` must be of as much memory as the command reads.
+unsafe fn bpf(command: i32, start: &[u64]) -> io::Result<(i32, [u64; 16])> {
+    let mut attr = [0; 16];
+    attr[..start.len()].copy_from_slice(start);
+    // SAFETY: the size is the array's, and the caller answers for the rest.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut attr, size_of_val(&attr)) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok((result as i32, attr)),
+    }
+}
+
+fn pair(first: u64, second: u64) -> u64 {
+    first | second << 32
+}
+
+/// Fills the map of watched cgroups that a process has, the one with values of one byte.
+pub fn fill_watched(pid: u32) {
+    let all = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    let mut all = all.filter_map(|fd| std::fs::read_to_string(fd.path()).ok());
+    let info = all.find(|it| it.contains("key_size:\t8\nvalue_size:\t1\n")).expect("no such map");
+    let id = info.lines().find_map(|line| line.strip_prefix("map_id:\t")).unwrap().parse().unwrap();
+    // SAFETY: the first call takes no address and gives a new descriptor. The second reads a key and a value.
+    unsafe {
+        let map = OwnedFd::from_raw_fd(bpf(MAP_BY_ID, &[id]).unwrap().0);
+        let insert = |key: u64| {
+            let address = &raw const key as u64;
+            bpf(MAP_UPDATE, &[map.as_raw_fd() as u64, address, address]).err()
+        };
+        assert_eq!((1 << 60..).find_map(insert).unwrap().raw_os_error(), Some(libc::E2BIG));
+    }
+}
+
+/// Keeps a cgroup from devices with this minor number, as systemd's `DevicePolicy` would.
+pub fn deny_minor(cgroup: &str, minor: u64) {
+    // r2 = the minor; r0 = 1; if r2 != minor, skip one; r0 = 0; exit.
+    let code = [0x8_1261, pair(0xb7, 1), pair(0x1_0255, minor), 0xb7, 0x95];
+    let cgroup = File::open(cgroup).unwrap();
+    let load =
+        [pair(DEVICE_PROGRAM, code.len() as u64), code.as_ptr() as u64, c"GPL".as_ptr() as u64];
+    // SAFETY: the first call reads that many instructions and a C string, and gives a new descriptor.
+    unsafe {
+        let program = OwnedFd::from_raw_fd(bpf(PROG_LOAD, &load).unwrap().0);
+        let both = pair(cgroup.as_raw_fd() as u64, program.as_raw_fd() as u64);
+        bpf(PROG_ATTACH, &[both, pair(DEVICE_HOOK, ALLOW_MULTI)]).unwrap();
+    }
+}
+
+/// How many device filters a directory of cgroup v2 has. `None` for one of v1.
+pub fn device_filters(cgroup: &Path) -> Option<u32> {
+    let cgroup = File::open(cgroup).unwrap();
+    // SAFETY: with no list to fill, it takes no address.
+    let (_, attr) =
+        unsafe { bpf(PROG_QUERY, &[pair(cgroup.as_raw_fd() as u64, DEVICE_HOOK)]) }.ok()?;
+    Some(attr[3] as u32)
+}
