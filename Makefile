@@ -41,6 +41,8 @@ test: build tools
 
 test-full: test sabotage simulate churn fuzz
 	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
+	deploy/static.sh $(TARGET)/holdover-static
+	HOLDOVER_BIN=$(TARGET)/holdover-static cargo test --locked --package holdover-tests $(AS_ROOT)
 	$(CLUSTER) --driver cgroupfs test
 	$(CLUSTER) --driver systemd test
 	$(CLUSTER) --driver systemd --mode manage test

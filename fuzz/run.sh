@@ -21,7 +21,7 @@ for name in "$@" "${all[@]}"; do
     mkdir -p "$out/corpus/$name"
     if ! "$out/$host/release/$name" -max_total_time="$seconds" -timeout=10 -max_len=16384 \
         -artifact_prefix="$out/$name-" "$out/corpus/$name" "fuzz/seeds/$name" 2>"$out/$name.log"; then
-        tail -n 40 "$out/$name.log"
+        grep -v '^#' "$out/$name.log" | tail -n 40
         echo "$name failed; once that is mended, add the input to fuzz/seeds/$name" >&2
         exit 1
     fi

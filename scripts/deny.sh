@@ -12,8 +12,11 @@ if ! command -v cargo-deny >/dev/null; then
         cargo install --locked --root "$prefix" cargo-deny@0.19.0
     fi
 fi
+unused=()
 for manifest in Cargo.toml ebpf/probes/Cargo.toml; do
     cargo fetch --locked --quiet --manifest-path $manifest
     cargo-deny --frozen --manifest-path $manifest check --config deny.toml --hide-inclusion-graph \
-        --allow license-not-encountered --allow unmatched-skip --allow unnecessary-skip licenses sources bans
+        "${unused[@]}" licenses sources bans
+    # The probes have few dependencies, and share the file.
+    unused=(--allow={license-not-encountered,license-exception-not-encountered,unmatched-skip,unnecessary-skip})
 done

@@ -3,11 +3,11 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::node::Reaped;
-use crate::{Job, Node, Outcome, Trace, beside, holdover, run, until_true, workload};
+use crate::{Job, Node, Outcome, Signal, Trace, beside, holdover, run, send, until_true, workload};
 
 /// The group of every [`User`]. A node's config has to name it.
 pub const GROUP: u32 = 61000;
@@ -28,7 +28,7 @@ impl Node {
     }
 
     /// A copy of a program, where every user can run it.
-    pub fn reachable(&self, program: &PathBuf) -> PathBuf {
+    pub fn reachable(&self, program: &Path) -> PathBuf {
         let copy = PathBuf::from(self.path("bin")).join(program.file_name().unwrap());
         if !copy.exists() {
             run(Command::new("install").arg("-D").arg(program).arg(&copy));
@@ -108,6 +108,10 @@ impl User<'_> {
 }
 
 impl Pest {
+    pub fn signal(&self, signal: Signal) {
+        send(self.0.0.id(), signal);
+    }
+
     #[track_caller]
     pub fn assert_alive(&mut self) {
         assert_eq!(self.0.0.try_wait().unwrap(), None, "the pest has ended");

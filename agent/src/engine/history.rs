@@ -207,3 +207,33 @@ impl std::fmt::Display for Event {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use resource_manager::{Grant, Phase, Request, Volume};
+    use tokio::sync::broadcast::error::TryRecvError;
+
+    use super::*;
+
+    #[test]
+    fn it_is_bounded_and_a_reader_that_falls_behind_is_told() {
+        let volumes = vec![Volume { path: "/long".repeat(1000), extents: Vec::new() }];
+        let hold = Hold {
+            id: HoldId(1),
+            seq: 0,
+            request: Request::new("a".parse().unwrap(), UserId(1), Duration::ZERO),
+            forgotten: false,
+            submitted: now(),
+            since: now(),
+            phase: Phase::Running(Grant { volumes, ..Grant::default() }),
+        };
+        let mut history = History::default();
+        let mut reader = history.follow();
+        (0..KEPT + 7).for_each(|_| history.recovered(&hold));
+        assert_eq!(history.recent().count(), KEPT);
+        assert!(history.recent().all(|it| it.event.detail.len() == MAX_DETAIL_CHARS + "...".len()));
+        assert_eq!(reader.try_recv().err(), Some(TryRecvError::Lagged(7)));
+    }
+}

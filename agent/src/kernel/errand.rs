@@ -90,11 +90,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_hung_errand_blocks_only_its_own_subject_until_it_returns() {
+    async fn a_hung_errand_blocks_only_its_own_kind_and_subject_until_it_returns() {
         let (release, hang) = std::sync::mpsc::channel::<()>();
         assert!(run(Kind::Process, "dead", move || hang.recv()).await.is_err());
         assert_eq!(run(Kind::Process, "dead", || 1).await, Err(Overdue));
         assert_eq!(run(Kind::Process, "well", || 1).await, Ok(1));
+        assert_eq!(run(Kind::Caller(UserId(1)), "dead", || 1).await, Ok(1));
         drop(release);
         while run(Kind::Process, "dead", || 1).await.is_err() {
             tokio::task::yield_now().await;

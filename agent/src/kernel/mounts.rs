@@ -1,5 +1,6 @@
 //! `/proc/PID/mountinfo`, read as bytes: anybody's mount can have a name that is not UTF-8.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -67,12 +68,13 @@ pub fn extents(mounts: &[Mount], id: u64, path: &Path) -> Option<Vec<Extent>> {
     };
     let home = mounts.iter().find(|mount| mount.id == id)?;
     let mut extents = vec![extent(home, &home.root.join(path.strip_prefix(&home.point).ok()?))];
-    let mut parents = vec![id];
+    // The table is no snapshot, and ids are reused while it is read, so it can have a cycle.
+    let (mut parents, mut seen) = (vec![id], HashSet::from([id]));
     while let Some(parent) = parents.pop() {
         let beneath =
             |it: &&Mount| it.parent == parent && it.id != id && it.point.starts_with(path);
         for mount in mounts.iter().filter(beneath) {
-            parents.push(mount.id);
+            parents.extend(seen.insert(mount.id).then_some(mount.id));
             let tree = extent(mount, &mount.root);
             if !is_kernel_view(mount) && !extents.iter().any(|known| known.contains(&tree)) {
                 extents.push(tree);

@@ -280,3 +280,24 @@ fn partitions_conflict_with_their_disk_and_not_with_each_other() {
     assert!(disk.conflicts_with(&first) && second.conflicts_with(&disk));
     assert!(!first.conflicts_with(&second));
 }
+
+#[test]
+fn a_full_node_rejects_a_job_and_still_takes_a_pod() {
+    let waiter = |n: u64| Hold {
+        id: HoldId(n),
+        seq: n,
+        request: request(&n.to_string(), count(1)),
+        forgotten: false,
+        submitted: Moment(0),
+        since: Moment(0),
+        phase: Phase::Waiting,
+    };
+    let most = MAX_HOLDS as u64;
+    let (mut ledger, _) = Ledger::open(node("1"), (1..most).map(waiter).collect(), Moment(0));
+    let mut submit =
+        |n| ledger.apply(Moment(0), Input::Submit(HoldId(n), waiter(n).request)).remove(0);
+    assert_eq!(submit(most), Effect::Changed(HoldId(most), Change::Submitted));
+    assert!(matches!(submit(most + 1), Effect::Finished(_, Outcome::Rejected(Rejection::Full))));
+    ledger.apply(Moment(0), Input::Assign(HoldId(0), request("pod", CpuRequest::Shared)));
+    assert!(ledger.hold(HoldId(0)).unwrap().grant().is_some());
+}

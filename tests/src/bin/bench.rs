@@ -5,7 +5,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use holdover_tests::{Job, LoopDevice, Node, Signal, proc_status, send, until_true};
+use holdover_tests::{GROUP, Job, LoopDevice, Node, Signal, proc_status, send, until_true};
 
 const ROUNDS: usize = 100;
 
@@ -17,12 +17,28 @@ fn main() {
         (LoopDevice::attach(), Node::start(), Node::with_config("ebpf = false"));
     let (volume, device) =
         (format!("--volume {}", node.directory("volume")), format!("--device {disk}"));
-    let cases: [(&str, Round); 5] = [
+    let beset = Node::with_config(format!("group = {GROUP}"));
+    let _stalled =
+        ["idle 200", "half 200", "deaf Events 60"].map(|words| beset.user(0).pest(words));
+    let flood = beset.user(61001).pest("flood Status 1000");
+    flood.signal(Signal::SIGSTOP);
+    let flooded = |case: &dyn Fn() -> Duration| {
+        flood.signal(Signal::SIGCONT);
+        let time = case();
+        flood.signal(Signal::SIGSTOP);
+        // The calls that are under way would run into the next contender's turn.
+        beset.user(61001).holdover("status").ok();
+        time
+    };
+    let cases: [(&str, Round); 8] = [
         ("flock + taskset", &|round| flock(&node, round)),
         ("CPU", &|round| holdover(&node, round, "--cpus 1")),
         ("CPU, without eBPF", &|round| holdover(&fallback, round, "--cpus 1")),
         ("volume", &|round| holdover(&node, round, &volume)),
         ("device", &|round| holdover(&node, round, &device)),
+        ("CPU, stalled clients", &|round| holdover(&beset, round, "--cpus 1")),
+        ("CPU, a flood", &|round| flooded(&|| holdover(&beset, round, "--cpus 1"))),
+        ("flock, same flood", &|round| flooded(&|| flock(&beset, round))),
     ];
     let mut times = cases.map(|_| Vec::new());
     for round in 0..ROUNDS {

@@ -96,9 +96,12 @@ fn prepare(options: &Options) -> Result<()> {
     let programs = programs::build_for_cluster()?;
     let busybox = Image::get(options.kernel, Role::Node)?.base.join("busybox");
     node::pack_images(dir.path(), &programs.workload, &busybox)?;
-    for (name, file) in
-        [("bin", binaries), ("suite", programs.suite), ("device-plugin", programs.device_plugin)]
-    {
+    for (name, file) in [
+        ("bin", binaries),
+        ("suite", programs.suite),
+        ("device-plugin", programs.device_plugin),
+        ("pest", programs.pest),
+    ] {
         std::os::unix::fs::symlink(file, dir.path().join(name))?;
     }
 

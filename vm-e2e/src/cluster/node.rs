@@ -52,6 +52,7 @@ impl Node {
             ("node", workspace().join("vm-e2e/image/node.sh")),
             ("kubelet", dir.join("bin/kubelet")),
             ("device-plugin", dir.join("device-plugin")),
+            ("pest", dir.join("pest")),
             ("workload", dir.join("workload/bin/workload")),
         ];
         if let Some(dir) = &options.containerd {

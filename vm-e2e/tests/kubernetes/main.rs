@@ -8,6 +8,7 @@ mod lifecycle;
 mod load;
 mod manage;
 mod manage_devices;
+mod overload;
 mod scene;
 mod sharing;
 mod stuck;

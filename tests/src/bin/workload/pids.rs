@@ -3,6 +3,7 @@
 //! | Word | It |
 //! | --- | --- |
 //! | `pid=N` | Goes on in a child that has this pid |
+//! | `halt=TID` | Keeps that one thread of another process from running |
 //! | `storm=N` | Starts N processes that each fork and exit without end, and write the time to the trace's `storm` file |
 
 use std::fs::File;
@@ -10,13 +11,15 @@ use std::os::unix::fs::FileExt;
 
 use holdover_tests::{Trace, now};
 use nix::sys::prctl::set_child_subreaper;
+use nix::sys::ptrace;
 use nix::sys::wait::wait;
-use nix::unistd::fork;
+use nix::unistd::{Pid, fork};
 
 /// Returns whether `how` is one of these. There must be only one thread.
 pub fn act(how: &str, number: &str, trace: &Trace) -> bool {
     match how {
         "pid" => take(number.parse().unwrap()),
+        "halt" => halt(Pid::from_raw(number.parse().unwrap())),
         "storm" => storm(number.parse().unwrap(), trace),
         _ => return false,
     }
@@ -31,6 +34,13 @@ fn take(pid: libc::pid_t) {
     if child > 0 {
         reap();
     }
+}
+
+fn halt(thread: Pid) {
+    ptrace::seize(thread, ptrace::Options::empty())
+        .and_then(|()| ptrace::interrupt(thread))
+        .unwrap();
+    wait().unwrap();
 }
 
 fn storm(count: usize, trace: &Trace) {

@@ -1,0 +1,93 @@
+//! The agent is flooded, hangs or is stopped. A reply that missed NRI's deadline would let a container through.
+
+use holdover_tests::until_true;
+use holdover_vm_e2e::cluster::{Pod, Spec};
+
+use crate::scene::{Scene, assert_handover};
+
+/// Programs in the background on the node, until this is dropped.
+struct Background<'a>(&'a Scene, Vec<String>);
+
+impl<'a> Background<'a> {
+    fn start(scene: &'a Scene, commands: &[&str]) -> Self {
+        let start =
+            |it| scene.guest(&format!("setsid {it} </dev/null >>/run/traces/said 2>&1 & echo $!"));
+        Self(scene, commands.iter().map(start).collect())
+    }
+}
+
+impl Drop for Background<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.try_guest(&format!("kill -KILL {}", self.1.join(" ")));
+    }
+}
+
+fn holdover(scene: &Scene) -> Pod {
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    a.force_delete();
+    a
+}
+
+/// By the runtime's own log.
+fn times_dropped(scene: &Scene) -> String {
+    scene.guest("grep -c 'closing plugin 90-holdover' /var/log/containerd.log || true")
+}
+
+#[test]
+fn core_while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
+    let scene = Scene::new();
+    let (a, before) = (holdover(&scene), times_dropped(&scene));
+    let halt = format!("workload /run/traces/halt slow halt={}", scene.agent_pid());
+    let hang = Background::start(&scene, &[&halt]);
+    until_true("the engine hangs", || scene.try_guest("test -s /run/traces/halt.start").is_ok());
+    let b = Spec::new("b").cpus(4).create(&scene);
+    b.assert_waits("too busy");
+    drop(hang);
+
+    b.assert_waits("default/a");
+    assert_handover(&a, &b);
+    assert_eq!(times_dropped(&scene), before);
+}
+
+#[test]
+fn no_flood_of_the_socket_or_the_metrics_port_makes_a_reply_late() {
+    let scene = Scene::new();
+    let (a, before) = (holdover(&scene), times_dropped(&scene));
+    let pests = ["flood Status 2000", "flood Why 200", "half 500", "deaf Events 60", "junk"]
+        .map(|words| format!("pest /run/holdover/holdover.sock {words}"));
+    let scrapes =
+        "sh -c 'while :; do busybox wget -qO/dev/null http://10.0.2.15:9477/metrics; done'";
+    let all: Vec<_> = pests.iter().map(String::as_str).chain([scrapes]).collect();
+    let flood = Background::start(&scene, &all);
+    until_true("all are at it", || scene.guest("grep -c ^ready /run/traces/said || true") == "5");
+
+    let b = Spec::new("b").cpus(4).create(&scene);
+    b.assert_waits("default/a");
+    assert_handover(&a, &b);
+    assert_eq!(scene.guest("pgrep -cx pest"), "5");
+    drop(flood);
+    assert_eq!(times_dropped(&scene), before);
+}
+
+#[test]
+fn a_stopped_agent_is_dropped_by_the_runtime_and_catches_up_when_it_goes_on() {
+    let scene = Scene::new();
+    let (a, before, agent) = (holdover(&scene), times_dropped(&scene), scene.agent_pid());
+    scene.guest(&format!("kill -STOP {agent}"));
+    a.finish();
+    until_true("it has ended", || a.pid().is_none());
+    let [ungated] = scene.run([Spec::new("ungated").cpus(4)]);
+    scene.guest(&format!("kill -CONT {agent}"));
+    assert_ne!(times_dropped(&scene), before);
+
+    until_true(
+        "only the newcomer is held",
+        || matches!(&scene.holds()[..], [it] if it["pod"]["name"] == "ungated" && it["cpus"] == "4-7"),
+    );
+    scene.await_gate();
+    ungated.force_delete();
+    let b = Spec::new("b").cpus(4).create(&scene);
+    b.assert_waits("default/ungated");
+    assert_handover(&ungated, &b);
+    assert_eq!(scene.agent_pid(), agent);
+}
