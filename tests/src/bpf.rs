@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const MAP_UPDATE: i32 = 2;
+const MAP_DELETE: i32 = 3;
 const PROG_LOAD: i32 = 5;
 const PROG_ATTACH: i32 = 8;
 const MAP_BY_ID: i32 = 14;
@@ -33,21 +35,31 @@ fn pair(first: u64, second: u64) -> u64 {
     first | second << 32
 }
 
-/// Fills the map of watched cgroups that a process has, the one with values of one byte.
-pub fn fill_watched(pid: u32) {
+/// An agent's map of watched cgroups, which is the one with values of one byte.
+fn watched(pid: u32) -> OwnedFd {
     let all = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     let mut all = all.filter_map(|fd| std::fs::read_to_string(fd.path()).ok());
     let info = all.find(|it| it.contains("key_size:\t8\nvalue_size:\t1\n")).expect("no such map");
     let id = info.lines().find_map(|line| line.strip_prefix("map_id:\t")).unwrap().parse().unwrap();
-    // SAFETY: the first call takes no address and gives a new descriptor. The second reads a key and a value.
-    unsafe {
-        let map = OwnedFd::from_raw_fd(bpf(MAP_BY_ID, &[id]).unwrap().0);
-        let insert = |key: u64| {
-            let address = &raw const key as u64;
-            bpf(MAP_UPDATE, &[map.as_raw_fd() as u64, address, address]).err()
-        };
-        assert_eq!((1 << 60..).find_map(insert).unwrap().raw_os_error(), Some(libc::E2BIG));
-    }
+    // SAFETY: the call takes no address, and gives a new descriptor.
+    unsafe { OwnedFd::from_raw_fd(bpf(MAP_BY_ID, &[id]).unwrap().0) }
+}
+
+pub fn fill_watched(pid: u32) {
+    let map = watched(pid);
+    let insert = |key: u64| {
+        let address = &raw const key as u64;
+        // SAFETY: it reads a key of 8 bytes, and a value of one.
+        unsafe { bpf(MAP_UPDATE, &[map.as_raw_fd() as u64, address, address]) }.err()
+    };
+    assert_eq!((1 << 60..).find_map(insert).unwrap().raw_os_error(), Some(libc::E2BIG));
+}
+
+/// Makes an agent's probe silent about a cgroup, behind its back.
+pub fn unwatch(pid: u32, cgroup: &str) {
+    let (map, key) = (watched(pid), std::fs::metadata(cgroup).unwrap().ino());
+    // SAFETY: it reads a key of 8 bytes.
+    unsafe { bpf(MAP_DELETE, &[map.as_raw_fd() as u64, &raw const key as u64]) }.unwrap();
 }
 
 /// Keeps a cgroup from devices with this minor number, as systemd's `DevicePolicy` would.

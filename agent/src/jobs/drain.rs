@@ -8,11 +8,11 @@ use rustix::process::Signal;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{Event, Jobs, cpus};
+use super::{Event, Jobs, SWEEP, cpus};
 use crate::kernel::cgroups::{Cgroup, Tasks};
 use crate::kernel::partition::{self, Partition};
 use crate::kernel::process::Process;
-use crate::kernel::{self, is_gone};
+use crate::kernel::{self, is_gone, now};
 
 /// The most pidfds open at once while signalling.
 const BATCH: usize = 512;
@@ -35,13 +35,20 @@ impl Jobs {
             }
             match job.occupancy.as_ref().map(|occupancy| occupancy.tasks()) {
                 None | Some(Ok(Tasks::None)) => {}
-                Some(Ok(Tasks::Some)) if self.watch.is_watching(id) => return true,
+                Some(Ok(Tasks::Some)) if self.watch.is_watching(id) => {
+                    self.awaited
+                        .get_or_insert_with(|| (now() + SWEEP, BTreeSet::new()))
+                        .1
+                        .insert(id);
+                    return true;
+                }
                 Some(Ok(Tasks::Some | Tasks::Strayed) | Err(_)) => {
                     self.doubt(id);
                     return true;
                 }
             }
         }
+        self.awaited.take_if(|(_, ids)| ids.remove(&id) && ids.is_empty());
         // An empty cgroup can still own its CPUs, or spoil the next job's partition by naming them.
         let mut cleared = partition::undo(&job.cgroup);
         let is_partition = |hold: &Hold| {
@@ -63,6 +70,14 @@ impl Jobs {
         self.inputs.extend(ownerless.then(|| Input::unwant(id, Cause::Exited)));
         self.inputs.push_back(Input::Vacated(id));
         false
+    }
+
+    pub(super) fn sweep(&mut self, ledger: &Ledger) {
+        for id in self.awaited.take().into_iter().flat_map(|(_, ids)| ids) {
+            if !self.look(ledger, id) && self.watch.uses_probe() {
+                warn!("job {id} was found gone before any event had told of it");
+            }
+        }
     }
 
     pub(super) fn terminate(&mut self, ledger: &Ledger, id: HoldId) {

@@ -42,6 +42,9 @@ use crate::survey::{Context, Inventory};
 /// How soon to ask again when the kernel gave no clear answer and will send no event.
 const RETRY: Duration = Duration::from_millis(250);
 
+/// How often to look at a draining job all the same. The kernel can skip a probe, and does not always say so.
+const SWEEP: Duration = Duration::from_secs(2);
+
 /// What is stored of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
@@ -65,6 +68,7 @@ pub enum Event {
     Terminated(HoldId),
     MaybeEmpty(Vec<HoldId>),
     Retry,
+    Sweep,
     News,
 }
 
@@ -102,6 +106,8 @@ pub struct Jobs {
     changed: BTreeSet<HoldId>,
     /// Jobs to look at again, and when.
     doubts: Option<(Moment, BTreeSet<HoldId>)>,
+    /// Draining jobs of whose end an event should tell, and when to look without one.
+    awaited: Option<(Moment, BTreeSet<HoldId>)>,
     /// Waiters whose reasons have changed, and when to tell them.
     news: Option<(Moment, BTreeSet<HoldId>)>,
 }
@@ -125,6 +131,7 @@ impl Jobs {
             inputs: VecDeque::new(),
             changed: BTreeSet::new(),
             doubts: None,
+            awaited: None,
             news: None,
         }
     }
@@ -136,6 +143,7 @@ impl Jobs {
             Some(event) = self.events.1.recv() => event,
             ids = self.watch.next() => Event::MaybeEmpty(ids),
             () = sleep_until(self.doubts.as_ref().map(|(at, _)| *at)) => Event::Retry,
+            () = sleep_until(self.awaited.as_ref().map(|(at, _)| *at)) => Event::Sweep,
             () = sleep_until(self.news.as_ref().map(|(at, _)| *at)) => Event::News,
         }
     }
@@ -174,6 +182,10 @@ impl Jobs {
                     self.start(ledger, inventory, id);
                     self.look(ledger, id);
                 }
+                return Source::Cgroupfs;
+            }
+            Event::Sweep => {
+                self.sweep(ledger);
                 return Source::Cgroupfs;
             }
         }

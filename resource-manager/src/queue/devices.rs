@@ -52,27 +52,26 @@ impl Walk<'_> {
                 None => free.push(member.clone()),
             }
         }
-        if free.len() >= wanted {
-            let (chosen, spread) = self.gathered(request.policy, &free, wanted);
+        // Whether these are enough, and as close together as its policy asks.
+        let suffice = |devices: Vec<&Device>| {
             let idle = || {
-                let all = free.iter().chain(
-                    busy.iter()
-                        .filter(|it| !matches!(it.1, Obstacle::Capped { .. }))
-                        .map(|it| &it.0),
-                );
-                self.gathered(request.policy, all, wanted).1
+                let held = busy.iter().filter(|it| !matches!(it.1, Obstacle::Capped { .. }));
+                self.gathered(request.policy, free.iter().chain(held.map(|it| &it.0)), wanted).1
             };
-            if !request.policy.insists_on_numa() || spread <= idle() {
-                attempt.wants.devices.extend(chosen);
-                return Vec::new();
-            }
+            devices.len() >= wanted
+                && (!request.policy.insists_on_numa()
+                    || self.gathered(request.policy, devices, wanted).1 <= idle())
+        };
+        if suffice(free.iter().collect()) {
+            attempt.wants.devices.extend(self.gathered(request.policy, &free, wanted).0);
+            return Vec::new();
         }
         let present = free.len() + busy.len();
         if present < wanted {
             attempt.stall(Obstacle::ClassShort { class: class.clone(), present, wanted });
         }
-        let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle)).count();
-        attempt.indefinite |= free.len() + coming < wanted;
+        let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle));
+        attempt.indefinite |= !suffice(free.iter().chain(coming.map(|it| &it.0)).collect());
         for (member, obstacle) in busy {
             free.extend((!matches!(obstacle, Obstacle::Capped { .. })).then_some(member));
             attempt.note(obstacle);

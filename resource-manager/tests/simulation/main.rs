@@ -12,8 +12,12 @@ mod schedule;
 mod truth;
 
 use std::panic::catch_unwind;
+use std::sync::Mutex;
 
 const USUAL_SCHEDULES: u64 = 5000;
+/// Later seeds that have found a fault. They are of use for as long as the schedules are made as they are.
+const ONCE_FAILED: [u64; 2] = [25_490, 84_507];
+const MOST_FAILURES: usize = 8;
 
 fn number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap())
@@ -27,17 +31,30 @@ fn nothing_is_granted_twice_freed_early_or_lost() {
     }
     let schedules = number("SCHEDULES").unwrap_or(USUAL_SCHEDULES);
     let threads = std::thread::available_parallelism().unwrap().get();
+    let failed = Mutex::new(Vec::new());
     let lane = |first: usize| {
         let run = |seed| {
-            catch_unwind(|| schedule::run(seed, false))
-                .unwrap_or_else(|_| panic!("replay it with SEED={seed}"))
+            let counts = catch_unwind(|| schedule::run(seed, false));
+            let note = |_: &_| {
+                println!("replay it with SEED={seed}");
+                failed.lock().unwrap().push(seed);
+            };
+            counts.inspect_err(note).unwrap_or_default()
         };
-        (first as u64..schedules).step_by(threads).map(run).fold([0; 3], add)
+        let seeds = (first as u64..schedules)
+            .step_by(threads)
+            .chain(ONCE_FAILED.into_iter().filter(|_| first == 0));
+        seeds
+            .take_while(|_| failed.lock().unwrap().len() < MOST_FAILURES)
+            .map(run)
+            .fold([0; 3], add)
     };
     let [starts, waits, crashes] = std::thread::scope(|scope| {
         let lanes: Vec<_> = (0..threads).map(|first| scope.spawn(move || lane(first))).collect();
         lanes.into_iter().map(|lane| lane.join().unwrap()).fold([0; 3], add)
     });
+    let failed = failed.into_inner().unwrap();
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     println!(
         "{schedules} schedules: {starts} starts, {waits} waits for a holdover, {crashes} crashes"
     );

@@ -183,8 +183,9 @@ fn a_killed_agent_loses_no_job_runs_none_twice_and_leaves_nothing() {
     assert_eq!(left, usual);
     assert!(heap[1] < heap[0] + 1024, "the heap grew from {} to {} KiB", heap[0], heap[1]);
     assert!(node.events().len() <= HISTORY);
+    let unannounced = node.log().matches("before any event").count();
     println!(
-        "{} jobs, {kills} kills, {:?} launches found no agent; heap {heap:?} KiB; {left:?}",
+        "{} jobs, {kills} kills, {:?} launches found no agent, {unannounced} ends had no event; heap {heap:?} KiB; {left:?}",
         spans.len(),
         churn.turned_away
     );

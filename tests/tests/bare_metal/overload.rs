@@ -48,6 +48,16 @@ fn an_exit_that_a_full_ring_drops_is_found() {
 }
 
 #[test]
+fn an_exit_of_which_the_kernel_says_nothing_is_found() {
+    let node = Node::start();
+    let (a, b) = holdover_and_waiter(&node);
+    bpf::unwatch(node.agent_pid(), &node.job_cgroup(&a));
+    a.finish();
+    assert_eq!(overlap(&a, &b), Duration::ZERO);
+    assert_eq!(node.event(&a.started().id, "released").unwrap()["via"], "cgroupfs");
+}
+
+#[test]
 fn a_job_that_does_not_fit_in_the_probes_map_is_polled() {
     let node = Node::start();
     bpf::fill_watched(node.agent_pid());
