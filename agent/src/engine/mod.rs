@@ -91,7 +91,7 @@ impl Engine {
             tokio::select! {
                 event = self.jobs.next() => {
                     // The adapters share one watch on cgroups.
-                    if let (jobs::Event::MaybeEmpty(ids), Some(pods)) = (&event, &mut self.pods) {
+                    if let (jobs::Event::MaybeEmpty(ids) | jobs::Event::Sweep(ids), Some(pods)) = (&event, &mut self.pods) {
                         ids.iter().for_each(|id| pods.look(&self.ledger, *id));
                     }
                     let via = self.jobs.handle(&self.ledger, self.outside.inventory(), event);

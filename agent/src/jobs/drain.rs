@@ -72,9 +72,10 @@ impl Jobs {
         false
     }
 
-    pub(super) fn sweep(&mut self, ledger: &Ledger) {
-        for id in self.awaited.take().into_iter().flat_map(|(_, ids)| ids) {
-            if !self.look(ledger, id) && self.watch.uses_probe() {
+    pub(super) fn sweep(&mut self, ledger: &Ledger, told: &[HoldId]) {
+        let awaited = self.awaited.take().map(|(_, ids)| ids).unwrap_or_default();
+        for id in awaited.union(&told.iter().copied().collect()) {
+            if !self.look(ledger, *id) && !told.contains(id) && self.watch.uses_probe() {
                 warn!("job {id} was found gone before any event had told of it");
             }
         }

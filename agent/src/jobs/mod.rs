@@ -68,7 +68,8 @@ pub enum Event {
     Terminated(HoldId),
     MaybeEmpty(Vec<HoldId>),
     Retry,
-    Sweep,
+    /// With the holds of any events that were waiting.
+    Sweep(Vec<HoldId>),
     News,
 }
 
@@ -143,7 +144,7 @@ impl Jobs {
             Some(event) = self.events.1.recv() => event,
             ids = self.watch.next() => Event::MaybeEmpty(ids),
             () = sleep_until(self.doubts.as_ref().map(|(at, _)| *at)) => Event::Retry,
-            () = sleep_until(self.awaited.as_ref().map(|(at, _)| *at)) => Event::Sweep,
+            () = sleep_until(self.awaited.as_ref().map(|(at, _)| *at)) => Event::Sweep(self.watch.take()),
             () = sleep_until(self.news.as_ref().map(|(at, _)| *at)) => Event::News,
         }
     }
@@ -184,8 +185,8 @@ impl Jobs {
                 }
                 return Source::Cgroupfs;
             }
-            Event::Sweep => {
-                self.sweep(ledger);
+            Event::Sweep(told) => {
+                self.sweep(ledger, &told);
                 return Source::Cgroupfs;
             }
         }

@@ -109,6 +109,11 @@ impl TaskWatch {
     /// The holds worth a look. After a lost event, all of them.
     pub async fn next(&self) -> Vec<HoldId> {
         self.readiness.edge().await;
+        self.take()
+    }
+
+    /// The same without waiting. A ring that has an unread event sends no more wake-ups.
+    pub fn take(&self) -> Vec<HoldId> {
         lock(&self.state).read()
     }
 }
