@@ -43,6 +43,7 @@ fn an_exit_that_a_full_ring_drops_is_found() {
 
     assert_eq!(overlap(&a, &b), Duration::ZERO);
     assert!(node.status()["evidence"]["lost_events"].as_u64().unwrap() > 0);
+    assert!(!node.log().contains("before any event"), "only the sweep found it");
     node.await_phase("noisy", "running");
     assert_eq!(noisy.signals(), [""; 0]);
 }
