@@ -112,7 +112,9 @@ impl Store {
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
         let bytes = read_own(&path).inspect_err(|error| {
             if error.kind() != ErrorKind::NotFound {
-                set_aside(&path, &format!("cannot be read ({})", reason(error)));
+                set_aside(&path, &format!("cannot be read ({})", reason(error)), |from, to| {
+                    fs::rename(from, to)
+                });
             }
         });
         let Replayed { records, whole } =
@@ -128,7 +130,8 @@ impl Store {
             ));
         }
         if !whole {
-            set_aside(&path, "is damaged or of a newer format");
+            // It stays until its successor is whole, which on a full disk can take long.
+            set_aside(&path, "is damaged or of a newer format", |from, to| fs::hard_link(from, to));
         }
         let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
         let live = records.iter().map(put).collect();
@@ -284,7 +287,7 @@ fn read_own(path: &Path) -> io::Result<Vec<u8>> {
     file.read_to_end(&mut bytes).map(|_| bytes)
 }
 
-fn set_aside(journal: &Path, fault: &str) {
+fn set_aside(journal: &Path, fault: &str, how: fn(&Path, &Path) -> io::Result<()>) {
     let entries = journal.parent().and_then(|dir| fs::read_dir(dir).ok()).into_iter().flatten();
     let mut earlier: Vec<_> = entries
         .flatten()
@@ -294,10 +297,10 @@ fn set_aside(journal: &Path, fault: &str) {
     earlier.iter().rev().skip(MAX_SET_ASIDE - 1).for_each(|it| drop(fs::remove_file(it.path())));
 
     let aside = journal.with_file_name(format!("{SET_ASIDE}{}", crate::kernel::now().0));
-    match fs::rename(journal, &aside) {
-        Ok(()) => warn!("{} {fault}; it is now {}", journal.display(), aside.display()),
+    match how(journal, &aside) {
+        Ok(()) => warn!("{} {fault}; it is kept as {}", journal.display(), aside.display()),
         Err(error) => {
-            warn!("{} {fault}, and cannot be moved: {}", journal.display(), reason(&error))
+            warn!("{} {fault}, and cannot be kept: {}", journal.display(), reason(&error))
         }
     }
 }
@@ -334,8 +337,12 @@ mod tests {
         let (dir, _store, records) = open(FORMAT_1, BOOT);
         assert_eq!(names(&records), ["draining", "running", "waiting"]);
         assert_eq!(kept_aside(dir.path()), None);
-        let stamp = records[0].clone().into_stamp();
-        assert_eq!(Record::from_stamp(&stamp).as_ref(), records.first());
+    }
+
+    #[test]
+    fn a_note_of_format_1_opens_whole() {
+        let note = include_bytes!("../fixtures/note-1.json");
+        assert_eq!(Record::from_stamp(note).unwrap().into_stamp(), note);
     }
 
     #[test]

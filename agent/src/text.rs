@@ -24,7 +24,8 @@ pub fn printable_json(json: &str) -> String {
 
 /// It is a control character, or it reorders a line.
 fn acts(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A long message quotes long input, so it loses its middle and keeps its cause and its remedy.

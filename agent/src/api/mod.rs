@@ -4,6 +4,7 @@ mod bystanders;
 mod connection;
 mod limits;
 mod listener;
+mod looks;
 mod peer;
 mod refusal;
 mod service;

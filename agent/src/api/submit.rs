@@ -28,6 +28,8 @@ const MAX_CLASS_BYTES: usize = 256;
 const LEAST_MEMORY: u64 = 4 << 20;
 /// The note on a job's cgroup has its request and its grant, and the kernel allows 64 KiB.
 const MAX_STORED_BYTES: usize = 24 << 10;
+/// Each step of the queue walks them.
+const MAX_DIRECTORIES: usize = 1024;
 
 /// What a job gets unless it says otherwise, and what this kernel can give it.
 #[derive(Clone)]
@@ -66,9 +68,9 @@ impl Terms {
 }
 
 /// Moving a process out of a job would hide it from whoever accounts for that job.
-pub fn refuse_nesting(membership: &Membership) -> Result<(), Status> {
+pub fn refuse_nesting(membership: &Membership, own: HoldId) -> Result<(), Status> {
     for path in membership.paths() {
-        if let Some(id) = path.split('/').find_map(hold_named) {
+        if let Some(id) = path.split('/').find_map(hold_named).filter(|id| *id != own) {
             return Err(invalid(format!(
                 "this is already inside job {id}; run the command directly, or from outside it"
             )));
@@ -121,18 +123,15 @@ pub async fn request(
                 .await
                 .ok_or_else(|| invalid("listing this node's devices hangs; see holdover doctor"))?,
         };
-    // What it may come to have, and has not named by a path that it can open.
+    // The members of classes that it may come to have, or to have reset.
     let mut members = Vec::new();
     let paths = [&sent.device_paths[..], &sent.volumes].concat();
     for (index, (path, target)) in paths.iter().zip(resolve(peer, paths.clone()).await?).enumerate()
     {
         match (index < sent.device_paths.len(), target) {
             (true, Target::Device(device)) => {
-                let whole = classes.complete(&inventory, device.clone());
-                if whole.within != device.within {
-                    members
-                        .extend(inventory.values().flatten().filter(|it| it.nodes == whole.nodes));
-                }
+                let whole = classes.complete(&inventory, device);
+                members.extend(classes.reset_with(&inventory, &whole).collect::<Vec<_>>());
                 request.devices.push(DeviceRequest::Exact(whole))
             }
             (false, Target::Volume(volume)) => request.volumes.push(volume),
@@ -187,7 +186,14 @@ pub async fn request(
         members.extend(inventory.get(&class).into_iter().flatten());
         request.devices.push(DeviceRequest::Class { class, count: positive(wanted.count)? });
     }
-    check_access(peer, members.into_iter().cloned().collect()).await?;
+    let noted = |it: &Device| (it.clone(), classes.reset_with(&inventory, it).next().is_some());
+    check_access(peer, members.into_iter().map(noted).collect()).await?;
+    let trees = request.volumes.iter().flat_map(|volume| &volume.extents);
+    if trees.map(|it| it.root.iter().count()).sum::<usize>() > MAX_DIRECTORIES {
+        return Err(invalid(format!(
+            "a job's volumes, with the mounts beneath them, can have at most {MAX_DIRECTORIES} directories in their paths; name fewer"
+        )));
+    }
     if serde_json::to_vec(&request).map_or(true, |stored| stored.len() > MAX_STORED_BYTES) {
         return Err(invalid(format!(
             "a job's paths, with the mounts beneath its volumes, can take at most {} KiB; name fewer, or shorter ones",
@@ -197,15 +203,19 @@ pub async fn request(
     Ok(request)
 }
 
-/// Whoever holds a device keeps it from others, and has it reset.
-async fn check_access(peer: &Peer, members: Vec<Device>) -> Result<(), Status> {
+/// Whoever holds a device keeps it from others, and has it reset if it comes with `true`.
+async fn check_access(peer: &Peer, members: Vec<(Device, bool)>) -> Result<(), Status> {
     if members.is_empty() || peer.user.is_root() {
         return Ok(());
     }
-    let shown = list(members.iter().map(|it| &it.path));
-    let check = move |view: View| match members.iter().find(|it| !view.reaches(it)) {
-        Some(Device { path, .. }) => Err(format!(
-            "this could give you {path}, which you may not open; ask its owner for access, or name by its path a device that you may"
+    let shown = list(members.iter().map(|it| &it.0.path));
+    let check = move |view: View| match members
+        .iter()
+        .find(|(it, is_reset)| !view.reaches(it, *is_reset))
+    {
+        Some((Device { path, .. }, is_reset)) => Err(format!(
+            "this could give you {path}, which you may not open{}; ask its owner for access, or name by its path a device that you may",
+            if *is_reset { " for writing" } else { "" }
         )),
         None => Ok(()),
     };

@@ -80,6 +80,7 @@ impl Outbox {
 
     /// Says which pods are stuck; with no text, that none is.
     pub fn set_stuck(&self, text: String) {
+        let text = crate::text::printable(text);
         self.stuck.send_if_modified(|old| std::mem::replace(old, text) != *old);
     }
 

@@ -11,6 +11,8 @@ use crate::kernel::now;
 const QUEUED: usize = 64;
 /// After a look that took longer than a timer's tick, the next waits this many times as long.
 const REST: u32 = 4;
+/// A look in which the agent was stopped seems to have taken for ever.
+const LONGEST_REST: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(1);
 
 type Call = Box<dyn FnOnce(&mut Engine) + Send>;
@@ -83,7 +85,7 @@ impl Engine {
         call(self);
         let cost = now().since(began);
         if is_look && cost > TICK {
-            self.calls.resting_until = Some(now() + cost * REST);
+            self.calls.resting_until = Some(now() + LONGEST_REST.min(cost * REST));
         }
         // The kernel's news is read only when this task lets go of the thread.
         tokio::task::yield_now().await;

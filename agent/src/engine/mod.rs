@@ -63,7 +63,9 @@ impl Engine {
                 }
             }
         }
+        let known: Vec<_> = of_jobs.iter().map(|(hold, _)| hold.id).collect();
         holds.extend(jobs.recover(of_jobs, &node.pool).await?);
+        known.into_iter().filter(|id| jobs.record(*id).is_none()).for_each(|id| store.remove(id));
         let (ledger, effects) = Ledger::open(node, holds, now());
         let (handles, calls) = calls::open();
         let (history, waits, trim) = Default::default();

@@ -20,6 +20,7 @@ const BATCH: usize = 512;
 impl Jobs {
     /// Tells the ledger if a draining job has no task left. Returns whether it may still have one.
     pub(super) fn look(&mut self, ledger: &Ledger, id: HoldId) -> bool {
+        self.awaited.take_if(|(_, ids)| ids.remove(&id) && ids.is_empty());
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else {
             return false;
         };
@@ -31,15 +32,13 @@ impl Jobs {
         if job.record.started {
             // As root it can leave its cgroup. Its pidfd will bring us back here.
             if job.main.as_ref().is_some_and(|main| !main.has_exited()) {
+                self.await_event(id);
                 return true;
             }
             match job.occupancy.as_ref().map(|occupancy| occupancy.tasks()) {
                 None | Some(Ok(Tasks::None)) => {}
                 Some(Ok(Tasks::Some)) if self.watch.is_watching(id) => {
-                    self.awaited
-                        .get_or_insert_with(|| (now() + SWEEP, BTreeSet::new()))
-                        .1
-                        .insert(id);
+                    self.await_event(id);
                     return true;
                 }
                 Some(Ok(Tasks::Some | Tasks::Strayed) | Err(_)) => {
@@ -48,7 +47,6 @@ impl Jobs {
                 }
             }
         }
-        self.awaited.take_if(|(_, ids)| ids.remove(&id) && ids.is_empty());
         // An empty cgroup can still own its CPUs, or spoil the next job's partition by naming them.
         let mut cleared = partition::undo(&job.cgroup);
         let is_partition = |hold: &Hold| {
@@ -70,6 +68,10 @@ impl Jobs {
         self.inputs.extend(ownerless.then(|| Input::unwant(id, Cause::Exited)));
         self.inputs.push_back(Input::Vacated(id));
         false
+    }
+
+    fn await_event(&mut self, id: HoldId) {
+        self.awaited.get_or_insert_with(|| (now() + SWEEP, BTreeSet::new())).1.insert(id);
     }
 
     pub(super) fn sweep(&mut self, ledger: &Ledger, told: &[HoldId]) {
@@ -122,7 +124,7 @@ fn signal_all(
     let send = |process: &Process| signals.iter().for_each(|signal| process.signal(*signal));
     // Listed before any signal, so that what a handler starts to clean up is left alone.
     let pids = cgroup.processes();
-    let main = main.filter(|main| !main.has_exited());
+    let main = main.filter(|main| !main.has_exited() && !main.doubtful);
     main.as_deref().into_iter().for_each(send);
     let others =
         pids?.into_iter().filter(|pid| main.as_ref().is_none_or(|main| main.pid() != *pid));

@@ -53,6 +53,10 @@ impl Jobs {
         for (id, (hold, record)) in records {
             let launcher = reopen(record.launcher).await?;
             let main = reopen(record.main).await?;
+            // Its cgroup is removed only once it has finished, so the store has missed that.
+            if record.started && main.is_none() && self.root.job(id).is_gone() {
+                continue;
+            }
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
             let job = self.adopt(id, hold.request.user, record, launcher);
             job.main = main;

@@ -66,7 +66,10 @@ impl Jobs {
     pub fn guard_devices(&mut self, ledger: &Ledger, inventory: &Inventory) {
         let members = inventory.values().flatten().flat_map(|device| &device.nodes);
         let mut owners: Owners = members.map(|node| (*node, None)).collect();
-        for hold in self.jobs.keys().filter_map(|id| ledger.hold(*id)) {
+        let mut holds: Vec<_> = self.jobs.keys().filter_map(|id| ledger.hold(*id)).collect();
+        // After a stale store, one that has ended can seem to have a running job's device.
+        holds.sort_by_key(|hold| !hold.is_vacated());
+        for hold in holds {
             for device in hold.grant().into_iter().flat_map(|grant| &grant.devices) {
                 let grown =
                     device.nodes.iter().filter_map(|node| self.partitions.get(node)).flatten();

@@ -9,7 +9,7 @@ use holdover_ebpf::DeviceFilter;
 
 use super::cgroups::Cgroup;
 use super::process::Membership;
-use super::{During, Result, read, write};
+use super::{During, Result, is_gone, read, write};
 
 const LIMITS: [&str; 4] = ["memory.max", "memory.high", "memory.swap.max", "pids.max"];
 
@@ -27,10 +27,14 @@ fn relative(path: Option<&str>) -> &Path {
 /// Gives `job` the tightest limits between a process's cgroup and the top.
 pub fn limits(job: &Cgroup, from: &Membership) -> Result<()> {
     for limit in LIMITS {
-        let value = |dir| read(job.hierarchy().unified.join(dir).join(limit)).ok()?.parse().ok();
-        if let Some(tightest) =
-            relative(from.unified()).ancestors().filter_map::<u64, _>(value).min()
-        {
+        // A limit that cannot be read must not pass for none.
+        let value = |dir| match read(job.hierarchy().unified.join(dir).join(limit)) {
+            Err(error) if is_gone(&error.source) => None,
+            text => text.map(|it| it.parse::<u64>().ok()).transpose(),
+        };
+        let values =
+            relative(from.unified()).ancestors().filter_map(value).collect::<Result<Vec<_>>>()?;
+        if let Some(tightest) = values.into_iter().min() {
             write(job.unified().join(limit), &tightest.to_string())?;
         }
     }

@@ -75,7 +75,7 @@ impl View {
         })?;
         if let Some(node) = devices::node(&stat) {
             let device = devices::device(path.to_owned(), node);
-            return Ok(match may_open(&file) {
+            return Ok(match may(&file, AccessFlags::R_OK) || may(&file, AccessFlags::W_OK) {
                 _ if devices::is_control(node) => Target::ControlNode,
                 true => Target::Device(device),
                 false => Target::Forbidden(device),
@@ -95,10 +95,19 @@ impl View {
         }
     }
 
-    /// Whether the user could open a member of a class, by the path that the class has for it. Can block.
-    pub fn reaches(&self, member: &Device) -> bool {
-        self.stat(&member.path, ResolveFlags::empty()).is_ok_and(|(file, stat)| {
-            devices::node(&stat).is_some_and(|node| member.nodes.contains(&node)) && may_open(&file)
+    /// Whether the user could open a member of a class, and if it is to be reset, write to it. Can block.
+    pub fn reaches(&self, member: &Device, is_reset: bool) -> bool {
+        // The agent's path can be a link that the caller lacks, or lead through the node's root.
+        let plain = member.path.rfind("/dev/").map(|at| member.path[at..].to_owned());
+        let kernels = devices::reachable(&Device { path: String::new(), ..member.clone() });
+        let mut paths =
+            [Some(member.path.clone()), plain, kernels.map(|it| it.path)].into_iter().flatten();
+        paths.any(|path| {
+            self.stat(&path, ResolveFlags::empty()).is_ok_and(|(file, stat)| {
+                devices::node(&stat).is_some_and(|node| member.nodes.contains(&node))
+                    && (may(&file, AccessFlags::W_OK)
+                        || (!is_reset && may(&file, AccessFlags::R_OK)))
+            })
         })
     }
 
@@ -114,9 +123,7 @@ impl View {
     }
 }
 
-fn may_open(file: &OwnedFd) -> bool {
+fn may(file: &OwnedFd, mode: AccessFlags) -> bool {
     let flags = nix::fcntl::AtFlags::AT_EMPTY_PATH | nix::fcntl::AtFlags::AT_EACCESS;
-    [AccessFlags::R_OK, AccessFlags::W_OK]
-        .into_iter()
-        .any(|mode| faccessat(file, "", mode, flags).is_ok())
+    faccessat(file, "", mode, flags).is_ok()
 }

@@ -27,22 +27,24 @@ pub struct ProcessId {
 pub struct Process {
     pid: u32,
     fd: OwnedFd,
+    /// It has a stored pid, and could not be told from a stranger. It is waited for, and never signalled.
+    pub doubtful: bool,
 }
 
 impl Process {
     /// Whichever process has this pid now.
     pub fn open(pid: u32) -> io::Result<Self> {
         let raw = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?;
-        Ok(Self { pid, fd: pidfd_open(raw, PidfdFlags::empty())? })
+        Ok(Self { pid, fd: pidfd_open(raw, PidfdFlags::empty())?, doubtful: false })
     }
 
     pub fn from_pidfd(pid: u32, fd: OwnedFd) -> Self {
-        Self { pid, fd }
+        Self { pid, fd, doubtful: false }
     }
 
     /// The stored process, unless it is known to have exited.
     pub async fn reopen(id: ProcessId) -> io::Result<Option<Self>> {
-        let process = match Self::open(id.pid) {
+        let mut process = match Self::open(id.pid) {
             // The pid has passed to a thread.
             Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => {
                 return Ok(None);
@@ -50,6 +52,7 @@ impl Process {
             opened => opened?,
         };
         let stat = errand::run(errand::Kind::Process, id.pid, move || stat(id.pid)).await;
+        process.doubtful = !matches!(stat, Ok(Ok(_)));
         let another = matches!(stat, Ok(Ok(stat)) if stat.starttime != id.started);
         Ok((!another && !process.has_exited()).then_some(process))
     }

@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use resource_manager::CpuSet;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, sleep, sleep_until};
+use tonic::Code;
 
 use super::cannot_launch;
 use super::signals::Inherited;
@@ -78,6 +79,8 @@ struct Turn<'a> {
     /// Why it waits now, and what was last said of that.
     reason: String,
     said: Option<(String, Instant)>,
+    /// The limit that kept its last call out.
+    crowded_out: Option<String>,
     reminders: Reminders,
     remind_at: Option<Instant>,
 }
@@ -91,6 +94,7 @@ impl<'a> Turn<'a> {
             began,
             reason: String::new(),
             said: None,
+            crowded_out: None,
             reminders,
             remind_at: None,
         }
@@ -103,8 +107,9 @@ impl<'a> Turn<'a> {
                 Err(lost) if lost.exit == Exit::Unreachable => {}
                 decided => return decided,
             }
+            let cause = self.crowded_out.take().unwrap_or("the agent is not running".to_owned());
             if self.patience.is_some_and(|patience| self.began.elapsed() >= patience) {
-                return Err(gave_up(self.began, "the agent is not running"));
+                return Err(gave_up(self.began, &cause));
             }
             if matches!(launcher.read(&mut [0]), Ok(0)) {
                 return Err(Failure::refused(format!(
@@ -112,7 +117,7 @@ impl<'a> Turn<'a> {
                     Cause::Orphaned.phrase()
                 )));
             }
-            "the agent is not running; the job keeps its place".clone_into(&mut self.reason);
+            self.reason = format!("{cause}; the job keeps its place");
             if self.due().is_some_and(|due| due <= Instant::now()) {
                 self.speak();
             }
@@ -123,6 +128,12 @@ impl<'a> Turn<'a> {
     async fn listen(&mut self, id: &str, backoff: &mut Backoff) -> Result<Start, Failure> {
         let mut api = self.client.connect().await?;
         let entered = api.enter(EnterRequest { id: id.to_owned() }).await;
+        if let Some(limit) =
+            entered.as_ref().err().filter(|it| it.code() == Code::ResourceExhausted)
+        {
+            self.crowded_out = Some(limit.message().to_owned());
+            return Err(self.client.lost());
+        }
         let mut steps = entered.map_err(|status| self.client.failure(&status))?.into_inner();
         *backoff = Backoff::default();
         loop {

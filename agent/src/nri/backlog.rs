@@ -1,7 +1,7 @@
 //! The runtime's calls, on their way to the engine. They are acted on in order, answered or not.
 
 use futures_util::future::BoxFuture;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 /// Beyond this the connection is dropped, and the runtime's list makes up for what was missed.
 pub const MAX_CALLS: usize = 1024;
@@ -24,13 +24,8 @@ impl Backlog {
         self.0.capacity() == 0
     }
 
-    /// Waits only for room. `work` is done even if its result is no longer awaited.
-    pub async fn push<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> oneshot::Receiver<T> {
-        let (done, result) = oneshot::channel();
-        let _ = self.0.send(Box::pin(async move { drop(done.send(work.await)) })).await;
-        result
+    /// Waits only for room.
+    pub async fn push(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let _ = self.0.send(Box::pin(work)).await;
     }
 }

@@ -1,10 +1,11 @@
 //! The runtime's calls about one pod or container: each one's way to the engine, and its answer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use prost::Message;
 use resource_manager::Ledger;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
@@ -12,13 +13,16 @@ use super::load::limit;
 use super::node_files::NodeFiles;
 use super::reading::{Reading, cgroup_of, sandbox};
 use crate::config::{Kubernetes, Mode};
-use crate::engine::Handle;
+use crate::engine::{Engine, Handle};
 use crate::kernel::errand::{self, Kind};
 use crate::pods::{Moves, Occasion, Pin, Pods, Verdict};
 use crate::survey::{Classes, Inventory};
+use crate::text::{clip, printable};
 
 /// gRPC's status code. Others would make the runtime or the kubelet act on it.
 const UNKNOWN: i32 = 2;
+/// A refusal goes into the pod's status, and the logs of the runtime and the kubelet.
+const MAX_REFUSAL_CHARS: usize = 4096;
 const NO_QUOTA: i64 = -1;
 const LEAST_SHARES: u64 = 2;
 
@@ -102,7 +106,39 @@ impl Calls {
         }
     }
 
-    pub async fn event(&self, event: Event, subject: api::Subject, deadline: Instant) -> Answer {
+    /// If `reply` is closed, the runtime has had the [`Self::fallback`], and what that refused has not happened.
+    pub async fn act(
+        &self,
+        event: Event,
+        subject: api::Subject,
+        time: Duration,
+        reply: oneshot::Sender<Answer>,
+    ) {
+        let unchanged = self.fallback(event, &subject).is_err().then(|| subject.clone());
+        if reply.is_closed() && unchanged.is_some() {
+            return;
+        }
+        let unheard = reply.send(self.event(event, subject, Instant::now() + time).await);
+        let (Err(Ok(_)), Some(api::Subject { pod: Some(pod), container: Some(container), .. })) =
+            (unheard, unchanged)
+        else {
+            return;
+        };
+        if event == Event::CreateContainer {
+            return self.with_pods(move |pods, ledger| pods.stopped(ledger, &container.id)).await;
+        }
+        // It is still on the CPUs that it had.
+        let Reading { sandbox, sighting, .. } =
+            self.read(pod, container, Instant::now() + time).await;
+        let restore = move |engine: &mut Engine| {
+            if engine.pods().is_some_and(|pods| pods.owner(&sighting.id).is_some()) {
+                engine.adopt_container(&sandbox, sighting, false);
+            }
+        };
+        self.engine.call(restore).await;
+    }
+
+    async fn event(&self, event: Event, subject: api::Subject, deadline: Instant) -> Answer {
         let (pod, mut container) =
             (subject.pod.unwrap_or_default(), subject.container.unwrap_or_default());
         let id = container.id.clone();
@@ -216,7 +252,10 @@ impl Calls {
 }
 
 pub fn refusal(why: String) -> api::Status {
-    api::Status { code: UNKNOWN, message: format!("holdover: {why}") }
+    api::Status {
+        code: UNKNOWN,
+        message: format!("holdover: {}", clip(&printable(why), MAX_REFUSAL_CHARS)),
+    }
 }
 
 fn resources(Pin { cpus, mems, exclusive }: &Pin) -> api::Resources {

@@ -24,6 +24,7 @@ mod wire;
 use std::time::Duration;
 
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 use tracing::warn;
 
 use self::backlog::Backlog;
@@ -72,10 +73,13 @@ pub async fn serve<T>(calls: Calls) -> T {
             warn!("the gate is down: {cause}");
             last.clone_from(&cause);
         }
-        let engine = calls.engine.clone();
-        let note = async move { engine.with_pods(|pods, _| pods.gate = Gate::Down(cause)).await };
+        let (engine, (is_noted, noted)) = (calls.engine.clone(), oneshot::channel());
+        let note = async move {
+            let _ = is_noted.send(engine.with_pods(|pods, _| pods.gate = Gate::Down(cause)).await);
+        };
+        backlog.push(note).await;
         // Connecting to an engine that hangs would only fill the backlog again.
-        let _ = backlog.push(note).await.await;
+        let _ = noted.await;
         tokio::time::sleep(pause.min(longest)).await;
         pause = (pause * 2).min(longest);
     }

@@ -144,8 +144,11 @@ impl Session {
 
     async fn event(&self, event: Event, subject: api::Subject, time: Time) -> Answer {
         let (calls, fallback) = (self.calls.clone(), self.calls.fallback(event, &subject));
-        let work = async move { calls.event(event, subject, Instant::now() + time.for_work).await };
-        match timeout_at(time.last_moment, self.backlog.push(work).await).await {
+        let (reply, answer) = oneshot::channel();
+        self.backlog
+            .push(async move { calls.act(event, subject, time.for_work, reply).await })
+            .await;
+        match timeout_at(time.last_moment, answer).await {
             Ok(Ok(answer)) => answer,
             _ => {
                 warn!("the runtime's {event:?} was answered without the engine, which is late");
@@ -207,7 +210,7 @@ impl Session {
             let gate = Gate::Up { runtime: runtime.to_string(), fails_closed, open_because };
             calls.engine.with_pods(|pods, _| pods.gate = gate).await;
         };
-        drop(self.backlog.push(work).await);
+        self.backlog.push(work).await;
         let _ = timeout_at(time.last_moment, read).await;
     }
 }

@@ -105,6 +105,15 @@ impl Classes {
         !policies.is_empty() && policies.iter().all(|policy| policy.0 == Foreign::Warn)
     }
 
+    /// The members that are reset when `device` is granted.
+    pub fn reset_with<'a>(
+        &'a self,
+        inventory: &'a Inventory,
+        device: &Device,
+    ) -> impl Iterator<Item = &'a Device> {
+        self.homes(inventory, device).filter(|(_, class)| class.reset.is_some()).map(|it| it.0)
+    }
+
     pub fn reset(&self, class: &ClassName) -> Option<&Reset> {
         self.0.get(class)?.reset.as_ref()
     }

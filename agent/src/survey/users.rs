@@ -205,8 +205,14 @@ impl Users {
 
     /// What a scan left out that could have a device. Jobs cannot open a `guarded` one that is not theirs.
     fn gap(&self, openers: &Openers, guarded: bool) -> Option<String> {
-        let is_job =
-            |pid: u32| Membership::of(pid).is_ok_and(|it| self.root.hold_of(&it).is_some());
+        // One that has stayed in its caller's v1 device cgroup is under no rule of the agent's.
+        let is_job = |pid: u32| {
+            let membership = Membership::of(pid);
+            membership.is_ok_and(|it| {
+                self.root.hold_of(&it).is_some()
+                    && it.v1("devices").is_none_or(|path| Some(path) == it.unified())
+            })
+        };
         let unread = openers.unread.iter().find(|pid| !(guarded && is_job(**pid)));
         let unread = unread.map(|pid| format!("procfs does not answer for pid {pid}"));
         unread.or_else(|| {

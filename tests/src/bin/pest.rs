@@ -8,6 +8,7 @@
 //! | `flood METHOD N` | Keeps N calls under way |
 //! | `junk` | Connects, sends what is not HTTP, and hangs up, over and over |
 //! | `call METHOD TEXT TIMES` | Makes one call with TEXT, repeated, as its first field, prints the status and exits |
+//! | `launch SCRIPT` | Submits a job, and runs a shell script as its child, with the job's id in `$1` |
 //! | `turncoat UID` | Connects as that user, becomes root again, and does the same with a `Submit` |
 
 use std::io::Write;
@@ -72,6 +73,15 @@ async fn main() {
             let message = [&[10, len[0] | 0x80, len[1] | 0x80, len[2]], text.as_bytes()].concat();
             let answer = call(&mut connect(dial()).await, method, &message).await;
             return println!("{}", status(answer).await);
+        }
+        ["launch", script] => {
+            let answer = call(&mut connect(dial()).await, "Submit", &[]).await.await.unwrap();
+            let reply = answer.into_body().data().await.unwrap().unwrap();
+            // After gRPC's five bytes, and the field's two.
+            let id = str::from_utf8(&reply[7..23]).unwrap();
+            return drop(
+                std::process::Command::new("sh").args(["-c", script, "sh", id]).status().unwrap(),
+            );
         }
         ["turncoat", uid] => {
             seteuid(Uid::from_raw(number(uid) as u32)).unwrap();

@@ -3,8 +3,11 @@
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::Command;
 
-use holdover_tests::{GROUP, LoopDevice, Node, Outcome, Signal, bpf, holdover, sh, until_true};
+use holdover_tests::{
+    GROUP, LoopDevice, Node, Outcome, Signal, beside, bpf, holdover, sh, until_true,
+};
 
 const ONE: u32 = 61001;
 const TWO: u32 = 61002;
@@ -49,11 +52,27 @@ fn a_user_can_neither_end_nor_enter_anothers_job_nor_leave_their_own() {
     for user in [one, two] {
         assert!(user.call(&format!("call Enter {id} 1")).starts_with("7 only the child"));
     }
+    // A job that nobody has entered yet, tried by a grandchild, another user, and a process of another job.
+    let (pest, socket) = (node.reachable(&beside("pest")), node.path("socket"));
+    let enter = format!("{} {socket} call Enter $1 1", pest.display());
+    for (script, refusal) in [
+        (format!("{enter}; true"), "7 only the child"),
+        (
+            format!("exec setpriv --reuid {TWO} --regid {GROUP} --clear-groups {enter}"),
+            "7 only the child",
+        ),
+        (
+            format!("echo $$ >{}/cgroup.procs; exec {enter}", node.job_cgroup(&job)),
+            "3 this is already inside",
+        ),
+    ] {
+        let said = Outcome::of(Command::new(&pest).args([&socket, "launch", &script])).ok();
+        assert!(said.starts_with(refusal), "{script}: {said}");
+    }
     for root in node.cgroups() {
-        let mut leave = one.command("run -- sh -c");
-        let left =
-            Outcome::of(leave.arg(format!("echo $$ >{}/hold-{id}/cgroup.procs", root.display())));
-        assert!(left.stderr.contains("Permission denied"), "{left:?}");
+        let join = format!("echo $$ >{}/hold-{id}/cgroup.procs", root.display());
+        let joined = Outcome::of(one.command("run -- sh -c").arg(join));
+        assert!(joined.stderr.contains("Permission denied"), "{joined:?}");
     }
     assert_eq!(node.await_phase("job", "running")["pid"], job.started().pid);
     assert_eq!(job.signals(), [""; 0]);
@@ -131,6 +150,12 @@ fn a_class_gives_nobody_a_device_that_they_could_not_open() {
         outsider
             .holdover(&format!("run --device {device} -- true"))
             .assert_fails(125, "you may not open");
+    }
+    sh(&format!("chmod o+r {own}"));
+    for device in ["disk", &own] {
+        outsider
+            .holdover(&format!("run --device {device} -- true"))
+            .assert_fails(125, "for writing");
     }
     assert!(!fs::exists(node.path("wiped")).unwrap());
     node.user(ONE).holdover("run --device disk -- true").ok();

@@ -81,10 +81,9 @@ fn a_job_that_forks_faster_than_it_can_be_listed_is_held_until_the_last_has_gone
     let b = node.submit("b", &wants, "brief");
     b.assert_waits("is running on");
     a.finish();
-    let since = holdover_tests::now();
-    assert!(last_fork(&a) < b.started().first, "it forked after its successor had started");
+    b.started();
     node.assert_nothing_left();
-    assert!(last_fork(&a) > since, "the storm did not outlive its main process");
+    assert!(last_fork(&a) > a.last(), "the storm did not outlive its main process");
     assert!(last_fork(&a) < b.started().first, "it forked after its successor had started");
 }
 
@@ -194,6 +193,24 @@ fn a_user_at_a_limit_is_told_so_at_once_and_others_are_served() {
 }
 
 #[test]
+fn a_waiter_that_comes_back_to_a_limit_keeps_its_place() {
+    let mut node = Node::with_config(format!("group = {GROUP}\nmax_jobs_per_user = 1"));
+    let holder = node.running("holder", "--cpus 1", "");
+    let waiter = node.user(61001).submit("waiter", "--cpus 1", "brief");
+    waiter.assert_waits("is running on");
+    let main = node.await_phase("waiter", "waiting")["pid"].as_u64().unwrap() as u32;
+    send(main, Signal::SIGSTOP);
+    node.stop_agent(Signal::SIGKILL);
+    node.start_agent();
+    let pest = node.user(61001).pest("idle 67");
+    send(main, Signal::SIGCONT);
+    waiter.assert_waits("67 connections to the agent");
+    drop(pest);
+    holder.finish();
+    assert_eq!(overlap(&holder, &waiter), Duration::ZERO);
+}
+
+#[test]
 fn users_cannot_take_the_descriptors_that_root_and_the_engine_need() {
     let wrapper = "ulimit -n 512; exec setpriv --bounding-set -sys_resource".into();
     let node = Node::with(Plan { config: format!("group = {GROUP}"), wrapper, pool: None });
@@ -215,6 +232,9 @@ fn a_request_that_is_too_large_is_refused_with_the_limit() {
     node.holdover(&volumes(3)).ok();
     node.holdover(&volumes(8)).assert_fails(125, "at most 24 KiB");
     node.holdover(&volumes(32)).assert_fails(125, "the limit is: 65536 bytes");
+    let deep = format!("--volume {} ", node.directory(&["d"; 600].join("/")));
+    node.holdover(&format!("run {deep}{deep} -- true"))
+        .assert_fails(125, "at most 1024 directories");
     let said = node.user(0).call("call Delete x 60000");
     assert!(said.starts_with("5 you have no job xxx") && said.len() < 1000, "{said}");
     node.assert_nothing_left();

@@ -28,6 +28,9 @@ impl Scene {
             format!("--volume {data}"),
             format!("--volume {old}"),
         ];
+        // A journal that is cut short brings this one back.
+        node.holdover(&format!("run {} -- true", wants.join(" "))).ok();
+        node.assert_nothing_left();
         let lives = node.running("lives", &wants[..3].join(" "), "");
         let drains = node.running("drains", &format!("{} --grace 1h", wants[3]), "stubborn");
         node.holdover("delete drains --force").ok();
@@ -47,6 +50,7 @@ impl Scene {
         for (wants, holder) in self.wants.iter().zip(holders) {
             self.node.holdover(&format!("run --no-wait {wants} -- true")).assert_fails(124, holder);
         }
+        assert_eq!(self.node.holds().len(), 2);
         assert_eq!(self.jobs[0].signals(), [""; 0]);
     }
 

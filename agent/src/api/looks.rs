@@ -1,0 +1,143 @@
+//! The answers to `status` and `why`, from the engine and from the kernel.
+
+use resource_manager::Grant;
+use tonic::Status;
+
+use super::peer::Peer;
+use super::refusal::invalid;
+use super::service::{Service, stopping};
+use super::v1::why_request::Subject;
+use super::{bystanders, submit, v1, view, why};
+use crate::engine::Engine;
+use crate::kernel::paths::Target;
+use crate::survey::{Inventory, Surveyor};
+use crate::viewer::Viewer;
+use crate::words;
+
+/// The most holds for which one `why` looks for bystanders.
+const MAX_SEARCHED: usize = 4;
+
+impl Service {
+    pub(super) async fn look<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        self.engine.looks.call(look).await.ok_or_else(stopping)
+    }
+
+    /// All of the status but the classes and the holds' blockers, which take a look at devices and processes.
+    pub async fn snapshot(
+        &self,
+        viewer: Viewer,
+    ) -> Result<(v1::StatusResponse, Vec<view::Sketch>), Status> {
+        let Surveyor { users, resets, .. } = &*self.surveyor;
+        let (caveats, lowered) = users.caveats().await;
+        let files =
+            if users.has_probes() && !lowered { v1::Source::Ebpf } else { v1::Source::Procfs };
+        let snapshot = move |engine: &mut Engine| {
+            engine.refresh_topology();
+            engine.retry_store();
+            let sketches =
+                engine.ledger().holds().into_iter().map(|hold| view::sketch(engine, &viewer, hold));
+            (view::node(engine, files), sketches.collect())
+        };
+        let (mut status, sketches) = self.look(snapshot).await?;
+        status.policy = self.terms.rules.policy.to_string();
+        status
+            .caveats
+            .splice(..0, self.caveats.iter().cloned().chain(caveats).chain(resets.caveats()));
+        Ok((status, sketches))
+    }
+
+    async fn why_path(
+        &self,
+        peer: &Peer,
+        inventory: &Inventory,
+        path: String,
+    ) -> Result<why::Answer, Status> {
+        let viewer = Viewer::of(peer.user).naming([path.clone()]);
+        match submit::resolve(peer, vec![path.clone()]).await?.pop() {
+            Some(Target::Device(device) | Target::Forbidden(device)) => {
+                let device = self.surveyor.classes.complete(inventory, device);
+                self.look(move |engine| why::devices(engine, &viewer, &path, vec![device])).await
+            }
+            Some(Target::Volume(volume)) => {
+                self.look(move |engine| why::volume(engine, &viewer, volume)).await
+            }
+            _ => Err(invalid(format!(
+                "{path} is nothing that a job can hold; give a device or a directory"
+            ))),
+        }
+    }
+
+    pub(super) async fn describe(self, peer: Peer) -> Result<v1::StatusResponse, Status> {
+        let classes = &self.surveyor.classes;
+        let inventory = match classes.inventory().await {
+            Some(fresh) => fresh,
+            None => self.engine.looks.inventory().await,
+        };
+        let (mut status, sketches) = self.snapshot(Viewer::of(peer.user)).await?;
+        let shown = inventory
+            .into_iter()
+            .filter(|(name, all)| !all.is_empty() || classes.is_configured(name));
+        status.classes = shown.map(view::class).collect();
+        status.holds = view::complete(sketches).await;
+        Ok(status)
+    }
+
+    pub(super) async fn explain(
+        self,
+        peer: Peer,
+        v1::WhyRequest { subject, quick }: v1::WhyRequest,
+    ) -> Result<v1::WhyResponse, Status> {
+        let user = peer.user;
+        let inventory = self.surveyor.classes.inventory().await.unwrap_or_default();
+        let answer = match subject {
+            Some(Subject::Word(word)) => {
+                let inventory = inventory.clone();
+                self.look(move |engine| why::word(engine, &inventory, user, &word)).await??
+            }
+            Some(Subject::Path(path)) => self.why_path(&peer, &inventory, path).await?,
+            None => return Err(invalid("name a job or a resource")),
+        };
+        let context = self.look(|engine| engine.context()).await?;
+
+        // The subject's own, and those of the drains that it waits for.
+        let holds = answer
+            .holds
+            .iter()
+            .enumerate()
+            .filter(|(index, it)| *index == 0 || it.hold.stage() != v1::Stage::Unspecified);
+        let grants =
+            holds.take(MAX_SEARCHED).map(|(_, it)| (it.hold.id.parse().ok(), it.grant.clone()));
+        let unheld = Grant {
+            devices: answer.unheld.clone(),
+            volumes: Vec::from_iter(answer.unheld_volume),
+            ..Grant::default()
+        };
+        let mut bystanders = Vec::new();
+        for (hold, grant) in grants.chain([(None, unheld)]).filter(|_| !quick).collect::<Vec<_>>() {
+            bystanders.extend(bystanders::of(&self.surveyor, &context, user, hold, grant).await);
+        }
+
+        let found =
+            self.surveyor.inspect(answer.unheld.into_iter().collect(), &inventory, context).await;
+        let explain = move |engine: &mut Engine| {
+            let ledger = engine.ledger();
+            for bystander in &mut bystanders {
+                let hold = bystander.holder.as_ref().and_then(|id| ledger.hold(id.parse().ok()?));
+                bystander.holder_name = hold.map(|hold| hold.request.name.to_string());
+            }
+            (
+                found
+                    .iter()
+                    .filter_map(|(device, it)| words::finding(ledger, &device.path, it))
+                    .collect(),
+                bystanders,
+            )
+        };
+        let ((obstacles, bystanders), holds) =
+            (self.look(explain).await?, view::complete(answer.holds).await);
+        Ok(v1::WhyResponse { summary: answer.summary, holds, obstacles, bystanders })
+    }
+}
