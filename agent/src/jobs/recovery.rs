@@ -54,7 +54,8 @@ impl Jobs {
             let launcher = reopen(record.launcher).await?;
             let main = reopen(record.main).await?;
             // Its cgroup is removed only once it has finished, so the store has missed that.
-            if record.started && main.is_none() && self.root.job(id).is_gone() {
+            let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
+            if ended && self.root.job(id).is_gone() {
                 continue;
             }
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
