@@ -117,8 +117,8 @@ mod tests {
     /// The fuzzers' seeds, and all that they have found, each whole and cut short.
     #[test]
     fn the_corpus_passes() {
-        let targets: [(_, fn(&[u8])); 7] = [
-            ("cgroup_path", cgroup_path),
+        let targets = [
+            ("cgroup_path", cgroup_path as fn(&[u8])),
             ("config", config),
             ("cpu_list", cpu_list),
             ("duration", duration),

@@ -79,9 +79,9 @@ async fn main() {
             let reply = answer.into_body().data().await.unwrap().unwrap();
             // After gRPC's five bytes, and the field's two.
             let id = str::from_utf8(&reply[7..23]).unwrap();
-            return drop(
-                std::process::Command::new("sh").args(["-c", script, "sh", id]).status().unwrap(),
-            );
+            let mut child = std::process::Command::new("sh");
+            child.args(["-c", script, "sh", id]).status().unwrap();
+            return;
         }
         ["turncoat", uid] => {
             seteuid(Uid::from_raw(number(uid) as u32)).unwrap();

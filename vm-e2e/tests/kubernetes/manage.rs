@@ -17,7 +17,7 @@ fn quotas(pod: &Pod) -> [String; 2] {
         .map(|file| pod.cgroup_file(file).split(' ').next().unwrap().to_owned())
 }
 
-fn resize(scene: &Scene, pod: &Pod, cpu: &str) {
+pub fn resize(scene: &Scene, pod: &Pod, cpu: &str) {
     let resources = json!({"requests": {"cpu": cpu}, "limits": {"cpu": cpu}});
     let patch = json!({"spec": {"containers": [{"name": "main", "resources": resources}]}});
     scene.kubectl(&format!("patch pod/{} --subresource=resize -p {patch}", pod.name));

@@ -3,6 +3,7 @@
 use holdover_tests::until_true;
 use holdover_vm_e2e::cluster::{Pod, Spec};
 
+use crate::manage::resize;
 use crate::scene::{Scene, assert_handover};
 
 /// Programs in the background on the node, until this is dropped.
@@ -22,6 +23,14 @@ impl Drop for Background<'_> {
     }
 }
 
+/// Halts the agent's first thread, which is the engine's.
+fn hang_engine(scene: &Scene) -> Background<'_> {
+    let halt = format!("workload /run/traces/halt slow halt={}", scene.agent_pid());
+    let hang = Background::start(scene, &[&halt]);
+    until_true("the engine hangs", || scene.try_guest("test -s /run/traces/halt.start").is_ok());
+    hang
+}
+
 fn holdover(scene: &Scene) -> Pod {
     let [a] = scene.run([Spec::new("a").cpus(4)]);
     a.force_delete();
@@ -37,9 +46,7 @@ fn times_dropped(scene: &Scene) -> String {
 fn core_while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
     let scene = Scene::new();
     let (a, before) = (holdover(&scene), times_dropped(&scene));
-    let halt = format!("workload /run/traces/halt slow halt={}", scene.agent_pid());
-    let hang = Background::start(&scene, &[&halt]);
-    until_true("the engine hangs", || scene.try_guest("test -s /run/traces/halt.start").is_ok());
+    let hang = hang_engine(&scene);
     let b = Spec::new("b").cpus(4).create(&scene);
     b.assert_waits("too busy");
     drop(hang);
@@ -47,6 +54,26 @@ fn core_while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through
     b.assert_waits("default/a");
     assert_handover(&a, &b);
     assert_eq!(times_dropped(&scene), before);
+}
+
+#[test]
+fn a_resize_that_was_refused_while_the_engine_hung_has_not_happened() {
+    let scene = Scene::managed(&[]);
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    let hang = hang_engine(&scene);
+    resize(&scene, &a, "2");
+    until_true("it is refused", || {
+        scene.try_guest("grep -rq 'UpdateContainer was answered without' /var/log/pods").is_ok()
+    });
+    // It would try again, and hide what the late call has done.
+    scene.guest("node stop kubelet");
+    drop(hang);
+    until_true("the engine has acted on it", || {
+        scene.try_guest("holdover events | grep -q ' freed .*default/a '").is_ok()
+    });
+    until_true("it has its four CPUs", || a.cpus().len() == 4 && a.holds()[0]["cpus"] == "4-7");
+    scene.guest("node start kubelet");
+    until_true("it has shrunk", || a.cpus().len() == 2);
 }
 
 #[test]
