@@ -27,7 +27,7 @@ pub fn keep_a_worker() {
     tokio::task::spawn_blocking(|| ());
 }
 
-/// Runs `work` on a new thread, until the process ends. The future that is returned tells how it failed.
+/// Runs `work` on a new thread. The future that is returned tells how it ended, and need not be awaited.
 pub fn aside(
     name: &'static str,
     work: impl Future<Output = Result<(), String>> + Send + 'static,

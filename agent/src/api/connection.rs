@@ -24,9 +24,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, peer: Peer, shares: Vec<Share>) -> Self {
+    pub fn new(
+        stream: std::os::unix::net::UnixStream,
+        peer: Peer,
+        shares: Vec<Share>,
+    ) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
         let expiry = peer.refusal.is_some().then(|| Box::pin(sleep(TIME_TO_REFUSE)));
-        Self { stream, peer, expiry, _shares: shares }
+        Ok(Self { stream: UnixStream::from_std(stream)?, peer, expiry, _shares: shares })
     }
 
     fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {

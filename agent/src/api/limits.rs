@@ -1,11 +1,13 @@
 //! What one user may have of the API at a time, so that nobody's load is at another's cost.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use resource_manager::{MAX_HOLDS, UserId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
+
+use super::server::Inbox;
 
 /// A job has two connections, and a third while it asks why it is not released.
 const CONNECTIONS_PER_JOB: usize = 3;
@@ -40,8 +42,9 @@ impl Limit {
     }
 }
 
-/// One user's.
+/// One user's, for as long as they have a connection or a call.
 pub struct Allowance {
+    pub inbox: OnceLock<Inbox>,
     connections: Limit,
     calls: Limit,
     followers: Limit,
@@ -88,8 +91,7 @@ impl Limits {
 
     /// What a new connection takes, or why it may not be served.
     pub fn connect(&mut self, user: UserId) -> (Arc<Allowance>, Result<Vec<Share>, Status>) {
-        let allowance = self.users.get(&user.0).and_then(Weak::upgrade);
-        let allowance = allowance.unwrap_or_else(|| self.enrol(user));
+        let allowance = self.allowance(user);
         let limits = [
             Some(&allowance.connections),
             (!user.is_root()).then_some(&self.but_root),
@@ -99,10 +101,14 @@ impl Limits {
         (allowance, shares)
     }
 
-    fn enrol(&mut self, user: UserId) -> Arc<Allowance> {
+    pub fn allowance(&mut self, user: UserId) -> Arc<Allowance> {
+        if let Some(known) = self.users.get(&user.0).and_then(Weak::upgrade) {
+            return known;
+        }
         let jobs = if user.is_root() { MAX_HOLDS } else { self.jobs_per_user.min(MAX_HOLDS) };
         let most = CONNECTIONS_PER_JOB * jobs + SPARE_CONNECTIONS;
         let allowance = Arc::new(Allowance {
+            inbox: OnceLock::new(),
             connections: Limit::new(most, "you have", "connections to the agent"),
             calls: Limit::new(most, "you have", "unfinished calls to the agent"),
             followers: Limit::new(MAX_FOLLOWERS, "you have", "readers of events"),

@@ -1,33 +1,17 @@
 //! The Unix socket. Its mode is the API's access control.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::fs::Mode;
 use rustix::process::umask;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Server;
-use tracing::warn;
 
-use super::connection::Connection;
 use super::limits::Limits;
-use super::peer::Peer;
+use super::server;
 use super::service::Service;
-use super::v1::holdover_server::HoldoverServer;
 use crate::text::reason;
-
-const MAX_REQUEST_BYTES: usize = 64 << 10;
-/// More wait in the client.
-const MAX_CALLS_PER_CONNECTION: u32 = 256;
-/// How many connections that are over a limit can be told so at a time. More are just closed.
-const MAX_REFUSED: usize = 64;
 
 /// Removes its socket when dropped.
 pub struct Listener {
@@ -75,52 +59,11 @@ impl Listener {
     pub fn server(
         &self,
         service: Service,
-        mut limits: Limits,
+        limits: Limits,
     ) -> impl Future<Output = Result<(), String>> + Send + use<> {
-        let socket = self.socket.try_clone();
-        async move {
-            let socket = socket.and_then(|it| it.set_nonblocking(true).map(|()| it));
-            let socket = socket.and_then(tokio::net::UnixListener::from_std);
-            let socket = socket.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
-            let (accepted, incoming) = mpsc::channel::<io::Result<Connection>>(1);
-            let service = HoldoverServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
-            let server = Server::builder()
-                .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-                .initial_connection_window_size(MAX_REQUEST_BYTES as u32)
-                .serve_with_incoming(
-                    InterceptedService::new(service, Peer::admit),
-                    ReceiverStream::new(incoming),
-                );
-            tokio::select! {
-                served = server => served.map_err(|error| format!("the API stopped: {error}")),
-                never = accept(socket, &mut limits, accepted) => never,
-            }
-        }
-    }
-}
-
-async fn accept<T>(
-    socket: tokio::net::UnixListener,
-    limits: &mut Limits,
-    accepted: mpsc::Sender<io::Result<Connection>>,
-) -> T {
-    let refused = Arc::new(Semaphore::new(MAX_REFUSED));
-    loop {
-        let stream = match socket.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                // Out of descriptors, most likely. Trying again at once would only spin.
-                warn!("cannot accept a connection: {}", reason(&error));
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                continue;
-            }
-        };
-        let Ok((peer, mut shares)) = Peer::new(&stream, limits) else { continue };
-        if peer.refusal.is_some() {
-            let Ok(share) = refused.clone().try_acquire_owned() else { continue };
-            shares.push(share);
-        }
-        let _ = accepted.send(Ok(Connection::new(stream, peer, shares))).await;
+        let socket =
+            self.socket.try_clone().map_err(|error| format!("cannot listen: {}", reason(&error)));
+        async move { server::serve(socket?, service, limits).await }
     }
 }
 

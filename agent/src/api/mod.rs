@@ -7,6 +7,7 @@ mod listener;
 mod looks;
 mod peer;
 mod refusal;
+mod server;
 mod service;
 mod submit;
 mod view;

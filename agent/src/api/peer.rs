@@ -2,11 +2,11 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use resource_manager::UserId;
-use tokio::net::UnixStream;
 use tonic::{Request, Status};
 
 use super::limits::{Allowance, Limits, Share};

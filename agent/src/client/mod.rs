@@ -4,10 +4,12 @@ mod commands;
 mod render;
 
 use std::io;
-use std::path::PathBuf;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
@@ -51,13 +53,15 @@ impl Client {
     async fn dial(&self) -> Result<UnixStream, Failure> {
         let socket = self.socket.display();
         let message = loop {
-            let error = match UnixStream::connect(&self.socket).await {
+            let error = match knock(&self.socket) {
                 Ok(stream) => return Ok(stream),
                 Err(error) => error,
             };
             match error.kind() {
                 // Its backlog is full.
-                io::ErrorKind::WouldBlock => tokio::time::sleep(Duration::from_millis(20)).await,
+                io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => {
+                    tokio::task::yield_now().await
+                }
                 io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                     break format!(
                         "no agent is listening on {socket}; start one with 'sudo holdover agent', or check --socket"
@@ -161,6 +165,16 @@ impl Client {
     }
 }
 
+/// If the agent's backlog is full, waits a moment in the kernel's queue. Only trying again would lose to a flood.
+fn knock(path: &Path) -> io::Result<UnixStream> {
+    let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    let stream = std::os::unix::net::UnixStream::from(fd);
+    stream.set_write_timeout(Some(Duration::from_millis(100)))?;
+    connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream)
+}
+
 /// Pauses between attempts to reach the agent.
 pub struct Backoff(Duration);
 
@@ -192,7 +206,7 @@ impl Reminders {
 }
 
 /// A path as the agent takes it: full, with no symbolic links, in UTF-8.
-pub fn full_path(path: &std::path::Path) -> Result<String, Failure> {
+pub fn full_path(path: &Path) -> Result<String, Failure> {
     let shown = path.display();
     let full = std::fs::canonicalize(path)
         .map_err(|it| format!("cannot reach {shown}: {}; check the path", reason(&it)));

@@ -189,7 +189,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         .for_each(|caveat| warn!("{caveat}"));
     let limits = Limits::new(terms.jobs_per_user, descriptors);
     let service = Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats };
-    let api = aside("api", listener.server(service.clone(), limits))?;
+    let api = aside("accept", listener.server(service.clone(), limits))?;
     let monitor = monitor.map(|it| aside("monitor", it.serve(Some(service)))).transpose()?;
     let sources =
         sources.map(|it| it.serve(handles.node, engine.follow_inventory(), surveyor.clone()));
