@@ -193,6 +193,9 @@ impl Agent {
         };
         let Some(grant) = hold.grant() else { return Ok(()) };
         let spare = &(&grant.cpus - &Part::cpus_of(&hold.request.parts)) - &claims.cpus;
+        if !spare.is_empty() {
+            self.tell(world, Input::Yield(id, spare))?;
+        }
         if let Some(next) = request.parts.first() {
             let Some(part) =
                 hold.request.parts.iter().find(|it| it.name == next.name && it.is_seated())
@@ -202,7 +205,6 @@ impl Agent {
             claims.cpus = part.cpus.clone();
         }
         if claims.without(grant).is_empty() {
-            self.tell(world, Input::Yield(id, spare))?;
             world.survive()?;
             world.truth.start(id, claims);
         }

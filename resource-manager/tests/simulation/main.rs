@@ -16,7 +16,7 @@ use std::sync::Mutex;
 
 const USUAL_SCHEDULES: u64 = 5000;
 /// Later seeds that have found a fault. They are of use for as long as the schedules are made as they are.
-const ONCE_FAILED: [u64; 2] = [25_490, 84_507];
+const ONCE_FAILED: [u64; 5] = [25_490, 84_507, 881_699, 984_923, 991_724];
 const MOST_FAILURES: usize = 8;
 
 fn number(name: &str) -> Option<u64> {
