@@ -2,7 +2,7 @@
 //! expects every test that is listed for it to notice.
 //!
 //! Its arguments, if any, are a command that gains root, such as `sudo`. `$ONLY` picks the entries
-//! whose description has that text.
+//! whose description has that text, or one of several that are joined with `|`.
 
 use std::fs;
 use std::path::Path;
@@ -58,7 +58,8 @@ fn main() -> ExitCode {
         .unwrap();
     }
     let List { mut sabotage } = toml::from_str(include_str!("../../sabotage.toml")).unwrap();
-    sabotage.retain(|it| it.without.contains(&std::env::var("ONLY").unwrap_or_default()));
+    let only = std::env::var("ONLY").unwrap_or_default();
+    sabotage.retain(|it| only.split('|').any(|text| it.without.contains(text)));
     for Sabotage { file, from, .. } in &sabotage {
         let times = fs::read_to_string(copy.join(file)).unwrap().matches(from).count();
         assert_eq!(times, 1, "{file} must have {from:?} once; update sabotage.toml");
