@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::node::Reaped;
-use crate::{Job, Node, Outcome, Signal, Trace, beside, holdover, run, send, until_true, workload};
+use crate::{Job, Node, Outcome, Trace, beside, holdover, run, until_true, workload};
 
 /// The group of every [`User`]. A node's config has to name it.
 pub const GROUP: u32 = 61000;
@@ -108,10 +108,6 @@ impl User<'_> {
 }
 
 impl Pest {
-    pub fn signal(&self, signal: Signal) {
-        send(self.0.0.id(), signal);
-    }
-
     #[track_caller]
     pub fn assert_alive(&mut self) {
         assert_eq!(self.0.0.try_wait().unwrap(), None, "the pest has ended");

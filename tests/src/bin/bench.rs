@@ -13,34 +13,44 @@ const ROUNDS: usize = 100;
 type Round<'a> = &'a dyn Fn(&str) -> Duration;
 
 fn main() {
+    quiet();
+    // Apart, because the clients' descriptors would lengthen each scan for a device.
+    beset();
+}
+
+fn quiet() {
     let (disk, node, fallback) =
         (LoopDevice::attach(), Node::start(), Node::with_config("ebpf = false"));
     let (volume, device) =
         (format!("--volume {}", node.directory("volume")), format!("--device {disk}"));
-    let beset = Node::with_config(format!("group = {GROUP}"));
-    let _stalled =
-        ["idle 200", "half 200", "deaf Events 60"].map(|words| beset.user(0).pest(words));
-    let flood = beset.user(61001).pest("flood Status 1000");
-    flood.signal(Signal::SIGSTOP);
-    let flooded = |case: &dyn Fn() -> Duration| {
-        flood.signal(Signal::SIGCONT);
-        let time = case();
-        flood.signal(Signal::SIGSTOP);
-        // The calls that are under way would run into the next contender's turn.
-        beset.user(61001).holdover("status").ok();
-        time
-    };
-    let cases: [(&str, Round); 8] = [
+    compare(&[
         ("flock + taskset", &|round| flock(&node, round)),
         ("CPU", &|round| holdover(&node, round, "--cpus 1")),
         ("CPU, without eBPF", &|round| holdover(&fallback, round, "--cpus 1")),
         ("volume", &|round| holdover(&node, round, &volume)),
         ("device", &|round| holdover(&node, round, &device)),
-        ("CPU, stalled clients", &|round| holdover(&beset, round, "--cpus 1")),
-        ("CPU, a flood", &|round| flooded(&|| holdover(&beset, round, "--cpus 1"))),
-        ("flock, same flood", &|round| flooded(&|| flock(&beset, round))),
-    ];
-    let mut times = cases.map(|_| Vec::new());
+    ]);
+    println!(
+        "the agent's resident memory afterwards: {}",
+        proc_status(node.agent_pid(), "VmRSS").unwrap()
+    );
+}
+
+/// The flood takes CPU time from both contenders.
+fn beset() {
+    let node = Node::with_config(format!("group = {GROUP}"));
+    let _stalled = ["idle 200", "half 200", "deaf Events 60"].map(|words| node.user(0).pest(words));
+    let _flood = node.user(61001).pest("flood Status 1000");
+    println!("\nwith 460 stalled clients, and a user who keeps 1000 calls under way:");
+    compare(&[
+        ("flock + taskset", &|round| flock(&node, round)),
+        ("CPU", &|round| holdover(&node, round, "--cpus 1")),
+    ]);
+}
+
+/// The first case is the peer.
+fn compare(cases: &[(&str, Round)]) {
+    let mut times = vec![Vec::new(); cases.len()];
     for round in 0..ROUNDS {
         for (index, (_, case)) in cases.iter().enumerate() {
             times[index].push(case(&format!("{round}-{index}")).as_secs_f64() * 1e3);
@@ -53,10 +63,6 @@ fn main() {
         let (median, p99) = (mine[ROUNDS / 2], mine[ROUNDS * 99 / 100 - 1]);
         println!("{name:20} {median:10.2} {p99:10.2} {:8.2}", median / times[0][ROUNDS / 2]);
     }
-    println!(
-        "the agent's resident memory afterwards: {}",
-        proc_status(node.agent_pid(), "VmRSS").unwrap()
-    );
 }
 
 fn holdover(node: &Node, round: &str, wants: &str) -> Duration {
