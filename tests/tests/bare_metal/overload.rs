@@ -190,6 +190,11 @@ fn a_user_at_a_limit_is_told_so_at_once_and_others_are_served() {
     holder.finish();
     assert_eq!(overlap(&holder, &waiter), Duration::ZERO);
     until_true("it may run more", || user.holdover("run -- true").status.success());
+    until_true("only root's thread is left", || {
+        let threads = fs::read_dir(format!("/proc/{}/task", node.agent_pid())).unwrap().flatten();
+        let names = threads.filter_map(|it| fs::read_to_string(it.path().join("comm")).ok());
+        names.filter(|name| name == "user\n").count() == 1
+    });
 }
 
 #[test]
