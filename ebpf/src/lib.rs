@@ -18,7 +18,7 @@ pub use cgroups::{CgroupEvent, CgroupProbe};
 pub use devices::{DeviceFilter, DeviceNumber};
 pub use files::{Closes, Doubt, FileProbe, OpenFile};
 pub use object::{Probes, Settings};
-pub use pins::unpin;
+pub use pins::{unpin, unpin_unattached};
 
 /// A cgroup v2 directory's inode number. It is not used again before a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -35,9 +35,15 @@ impl Pins {
 }
 
 impl Drop for Pins {
-    /// Maps without programs are of no use to the next agent.
     fn drop(&mut self) {
-        self.0.parent().filter(|_| !self.are_whole()).into_iter().for_each(unpin);
+        self.0.parent().into_iter().for_each(unpin_unattached);
+    }
+}
+
+/// Removes what is pinned in `dir` if that is maps without programs, which are of no use to the next agent.
+pub fn unpin_unattached(dir: &Path) {
+    if !dir.join(PIN_FORMAT).join(LAST).exists() {
+        unpin(dir);
     }
 }
 

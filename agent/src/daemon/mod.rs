@@ -147,7 +147,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
     let (probe, closes) = abilities.files.ok().unzip();
     let surveyor = Arc::new(Surveyor {
         classes: classes.clone(),
-        users: Users::new(config.allow, root_name, probe.map(Tracker::new)),
+        users: Users::new(config.allow, root_name.clone(), probe.map(Tracker::new)),
         resets: Resets::open(classes, &state_dir, &boot, resets_cgroup(&root)),
         require: config.require,
     });
@@ -204,6 +204,8 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
     };
     engine.jobs().tidy(engine.ledger());
     surveyor.resets.end_all();
+    // Other threads have the probes until the process ends, so nothing drops them.
+    abilities::pins(&root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin_unattached);
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().holds().len());
     outcome
 }
