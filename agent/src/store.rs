@@ -337,6 +337,8 @@ mod tests {
         let (dir, _store, records) = open(FORMAT_1, BOOT);
         assert_eq!(names(&records), ["draining", "running", "waiting"]);
         assert_eq!(kept_aside(dir.path()), None);
+        let stamp = records[0].clone().into_stamp();
+        assert_eq!(Record::from_stamp(&stamp).as_ref(), records.first());
     }
 
     #[test]

@@ -98,7 +98,7 @@ fn resets_cgroup(root: &Cgroup) -> PathBuf {
 pub fn run(args: AgentArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
     let config = load_config(&args.node, "the agent")?;
     let _flushed_on_drop = log::start();
-    crate::runtime::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
+    runtime::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
 }
 
 async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Result<(), String> {

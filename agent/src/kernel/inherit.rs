@@ -20,7 +20,8 @@ pub enum DevicesV1 {
     Stay,
 }
 
-fn relative(path: Option<&str>) -> &Path {
+/// A path from `/proc/PID/cgroup`, fit to join to its hierarchy's top.
+pub(super) fn relative(path: Option<&str>) -> &Path {
     Path::new(path.unwrap_or_default().trim_start_matches('/'))
 }
 

@@ -99,7 +99,7 @@ pub fn limit(job: &Cgroup, bytes: u64, pid: u32, caller: &Membership) -> Result<
         let swap = file.with_file_name("memory.swap.max");
         return if swap.exists() { write(swap, "0") } else { Ok(()) };
     };
-    let theirs = top.join(caller.v1("memory").unwrap_or("").trim_start_matches('/'));
+    let theirs = top.join(super::inherit::relative(caller.v1("memory")));
     fs::create_dir_all(&dir).during("create", &dir)?;
     // A limit that cannot be read must not pass for none.
     let stat = read(theirs.join("memory.stat"))?;

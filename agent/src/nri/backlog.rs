@@ -1,4 +1,4 @@
-//! The runtime's calls, on their way to the engine. They are acted on in order, answered or not.
+//! The runtime's calls, on their way to the engine. They are taken in order, answered or not.
 
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
