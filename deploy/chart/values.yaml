@@ -46,7 +46,9 @@ metrics:
   # These two need the Prometheus operator.
   podMonitor: false
   alerts: false
-  # For both.
+  # The Grafana dashboard, as a ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+  # For all three.
   labels: {}
 
 admission:

@@ -21,3 +21,15 @@ metadata: {{- include "holdover.metadata" . | nindent 2 }}
     {{- with .Values.metrics.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec: {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
+{{- if .Values.metrics.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: holdover-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "holdover.labels" . | nindent 4 }}
+    {{- merge (dict) (.Values.metrics.labels | default dict) (dict "grafana_dashboard" "1") | toYaml | nindent 4 }}
+data:
+  holdover.json: | {{- .Files.Get "dashboard.json" | nindent 4 }}
+{{- end }}
