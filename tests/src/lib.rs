@@ -4,6 +4,7 @@
 //! `workload` program, whose [`Trace`] of its own clock is what overlap is judged by.
 
 pub mod bpf;
+mod browser;
 mod device;
 mod job;
 mod node;
@@ -17,6 +18,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use device::LoopDevice;
 pub use job::Job;
 pub use nix::sys::signal::Signal;
