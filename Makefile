@@ -10,8 +10,8 @@ CHURN ?= 10000,200
 VM := cargo run --locked --quiet --package holdover-vm-e2e --
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
-.PHONY: build tools image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
-.PHONY: cluster-shell sabotage simulate churn fuzz bench bench-kubernetes lint probes
+.PHONY: build tools dist image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
+.PHONY: batch-test install-test cluster-shell sabotage simulate churn fuzz bench bench-kubernetes lint probes
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -19,6 +19,10 @@ build:
 
 tools:
 	@scripts/need.sh binutils e2fsprogs iproute2 mount openssl procps util-linux
+
+dist:
+	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
+	deploy/dist.sh $(TARGET)/dist $(REVISION)
 
 image:
 	deploy/image.sh $(TARGET)/holdover.tar $(IMAGE)
@@ -34,12 +38,14 @@ demo-kubernetes: tools
 	@$(CLUSTER) demo
 
 test: build tools
+	@command -v chromedriver >/dev/null || scripts/need.sh chromium chromium-driver
 	cargo test --locked --workspace --exclude holdover-tests --exclude holdover-fuzz
 	cargo test --locked --package holdover-tests $(AS_ROOT)
 	$(VM) test --kernel $(KERNEL)
+	$(VM) batch --kernel $(KERNEL)
 	$(CLUSTER) test core_
 
-test-full: test sabotage simulate churn fuzz
+test-full: test install-test sabotage simulate churn fuzz
 	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
 	deploy/static.sh $(TARGET)/holdover-static
 	HOLDOVER_BIN=$(TARGET)/holdover-static cargo test --locked --package holdover-tests $(AS_ROOT)
@@ -52,6 +58,12 @@ vm-test: build
 
 vm-shell: build
 	$(VM) shell --kernel $(KERNEL)
+
+batch-test: tools
+	$(VM) batch --kernel $(KERNEL) $(TESTS)
+
+install-test: tools
+	scripts/install-test.sh $(SUDO)
 
 cluster-test: tools
 	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) test $(TESTS)
@@ -85,9 +97,9 @@ lint:
 	cargo fmt --all --check
 	cargo check --locked --workspace --all-targets
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --package holdover-vm-e2e --test guest --test kubernetes -- -D warnings
+	cargo clippy --locked --package holdover-vm-e2e --test batch --test guest --test kubernetes -- -D warnings
 	cargo clippy --locked --package holdover-fuzz --features targets -- -D warnings
-	shellcheck .ci/run $$(git ls-files '*.sh')
+	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 	ebpf/probes.sh check
 	scripts/deny.sh
 

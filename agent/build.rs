@@ -1,7 +1,7 @@
 //! Generates the code of the API, NRI and the device plugin with `protox`, so that building needs no `protoc`.
 
 /// Each field of an enum type, and that type. prost stores them as integers; JSON gets their names.
-const ENUM_FIELDS: [(&str, &str); 10] = [
+const ENUM_FIELDS: [(&str, &str); 11] = [
     ("Evidence.tasks", "Source"),
     ("Evidence.files", "Source"),
     ("Enforcement.cpus", "Mechanism"),
@@ -12,6 +12,7 @@ const ENUM_FIELDS: [(&str, &str); 10] = [
     ("Event.kind", "Kind"),
     ("Event.cause", "Cause"),
     ("Event.via", "Source"),
+    ("Span.state", "State"),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

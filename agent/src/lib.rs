@@ -4,18 +4,21 @@
 //! | --- | --- |
 //! | `engine` | The one task that owns the ledger and carries out its effects |
 //! | `jobs` | The bare-metal adapter: launchers and their cgroups |
+//! | `acquired` | The adapter for workloads that Slurm or systemd runs |
 //! | `pods` | The Kubernetes adapter |
 //! | `nri`, `cluster` | Its two sources: the container runtime and the API server |
 //! | `kernel` | Evidence and enforcement: cgroups, processes, devices, mounts |
 //! | `survey` | Looks at the node for the ledger, and resets devices, off the decision path |
-//! | `store` | Holds, kept across restarts |
+//! | `store`, `archive` | Holds, and the history, kept across restarts |
 //! | `api`, `words`, `viewer` | The gRPC service, the sentences it explains with, and the paths it hides |
 //! | `monitor` | Metrics and health, over HTTP |
 //! | `daemon`, `config`, `runtime` | Start-up, threads and shutdown |
-//! | `launcher`, `client`, `doctor` | `run`, and the other commands |
+//! | `launcher`, `client`, `doctor`, `timeline` | `run`, and the other commands |
 
 mod accounts;
+mod acquired;
 mod api;
+mod archive;
 mod cli;
 mod client;
 mod cluster;
@@ -38,6 +41,7 @@ mod runtime;
 mod store;
 mod survey;
 mod text;
+mod timeline;
 mod units;
 mod viewer;
 mod words;
@@ -70,13 +74,20 @@ pub fn main() -> ExitCode {
 fn dispatch(Cli { socket, output, command }: Cli) -> Result<(), Failure> {
     let client = Client::new(socket.clone().unwrap_or_else(|| DEFAULT_SOCKET.into()));
     match command {
-        Command::Agent(args) => daemon::run(args, socket),
-        Command::Cleanup(args) => daemon::cleanup::run(args, socket),
+        Command::Agent(args) => daemon::run(args, socket, output),
+        Command::Cleanup(args) => daemon::cleanup::run(args, socket, output),
         Command::Run(args) => match launcher::run(&client, &args)? {},
         Command::Delete(args) => block_on(client::delete(&client, args, output)),
-        Command::Doctor => block_on(doctor::run(&client, output)),
-        Command::Status => block_on(client::status(&client, output)),
-        Command::Why { subject } => block_on(client::why(&client, subject, output)),
-        Command::Events { follow } => block_on(client::events(&client, follow, output)),
+        Command::Acquire(args) => block_on(client::acquire(&client, args, output)),
+        Command::Release { name } => block_on(client::release(&client, name, output)),
+        Command::Abandon { id, reason } => block_on(client::abandon(&client, id, reason, output)),
+        Command::Doctor { bundle } => block_on(doctor::run(&client, bundle, output)),
+        Command::Status { watch } => block_on(client::status(&client, watch, output)),
+        Command::Why { subject, all } => block_on(client::why(&client, &subject, all, output)),
+        Command::Wait(args) => block_on(client::wait(&client, args, output)),
+        Command::Events { follow, all } => block_on(client::events(&client, follow, all, output)),
+        Command::Timeline { since, file } => block_on(timeline::run(&client, since, file, output)),
+        Command::Completions { shell } => cli::manual::completions(shell),
+        Command::Manual { dir } => cli::manual::pages(&dir),
     }
 }

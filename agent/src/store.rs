@@ -12,6 +12,7 @@ use resource_manager::{Hold, HoldId};
 use serde::{Deserialize, Serialize};
 use tracing::{error, info, warn};
 
+use crate::acquired::Custody;
 use crate::jobs::JobRecord;
 use crate::kernel::cgroups::RootName;
 use crate::pods::PodRecord;
@@ -38,6 +39,7 @@ pub struct Record {
 pub enum Owner {
     Job(JobRecord),
     Pod(PodRecord),
+    Acquired(Custody),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -259,25 +261,25 @@ fn header_of(journal: &[u8]) -> Option<Header> {
     serde_json::from_slice(journal.split(|byte| *byte == b'\n').next()?).ok()
 }
 
-fn line(value: &impl Serialize) -> Vec<u8> {
+pub fn line(value: &impl Serialize) -> Vec<u8> {
     // These types have only string keys and UTF-8 paths, so this cannot fail.
     let mut bytes = serde_json::to_vec(value).unwrap_or_default();
     bytes.push(b'\n');
     bytes
 }
 
-fn make_dir(dir: &Path) -> io::Result<()> {
+pub fn make_dir(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(dir)
 }
 
-fn private_file() -> fs::OpenOptions {
+pub fn private_file() -> fs::OpenOptions {
     let mut options = File::options();
     options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
     options
 }
 
 /// A journal names processes that the agent will signal, so only its own will do.
-fn read_own(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_own(path: &Path) -> io::Result<Vec<u8>> {
     let mut file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
     let (about, mut bytes) = (file.metadata()?, Vec::new());
@@ -351,6 +353,11 @@ mod tests {
     fn format_1_with_pods_opens_whole() {
         assert_opens_whole(include_bytes!("../fixtures/holds-1-pods.jsonl"), 6);
         assert_opens_whole(include_bytes!("../fixtures/holds-1-managed.jsonl"), 5);
+    }
+
+    #[test]
+    fn acquired_and_abandoned_holds_open_whole() {
+        assert_opens_whole(include_bytes!("../fixtures/holds-1-acquired.jsonl"), 6);
     }
 
     fn assert_opens_whole(journal: &[u8], count: usize) {

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 
+const MAX_COMMAND_CHARS: usize = 256;
+
 /// Spells out what a terminal would act on, so that a name or a path stays one line of text.
 pub fn printable(text: impl Display) -> String {
     let mut safe = String::new();
@@ -37,6 +39,28 @@ pub fn clip(text: &str, most: usize) -> String {
     head.chain("...".chars()).chain(tail).collect()
 }
 
+/// As much of a command as is worth showing.
+pub fn clip_words(words: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
+    let (mut kept, mut room) = (Vec::new(), MAX_COMMAND_CHARS);
+    for word in words {
+        kept.push(word.as_ref().chars().take(room).collect());
+        room = room.saturating_sub(word.as_ref().chars().count() + 1);
+        if room == 0 {
+            break;
+        }
+    }
+    kept
+}
+
+/// One word for a shell, or for systemd's `EnvironmentFile=`.
+pub fn quoted(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./,:=@%+".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
 /// Prints one line on stderr, in one write. Nobody listening is no reason to fail a job.
 pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("holdover: {}\n", printable(message)).as_bytes());
@@ -58,20 +82,6 @@ pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
-/// Lays rows out in columns.
-pub fn table(rows: &[Vec<String>]) -> Vec<String> {
-    let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(printable).collect()).collect();
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
-    };
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,11 +89,5 @@ mod tests {
     #[test]
     fn escapes_and_line_breaks_are_spelled_out() {
         assert_eq!(printable("a\x1b[2J\nb\u{202e}é"), "a\\u{1b}[2J\\nb\\u{202e}é");
-    }
-
-    #[test]
-    fn columns_line_up() {
-        let rows = [vec!["é".to_owned(), "x".to_owned()], vec!["long".to_owned(), String::new()]];
-        assert_eq!(table(&rows), ["é     x", "long"]);
     }
 }

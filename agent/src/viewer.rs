@@ -3,6 +3,43 @@
 use std::path::Path;
 
 use resource_manager::{DeviceRequest, Grant, Hold, Request, UserId};
+use serde::{Deserialize, Serialize};
+
+use crate::text::clip;
+
+const MAX_TOLD_CHARS: usize = 2048;
+
+/// A sentence about a hold, as each kind of reader is shown it. This is a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Told {
+    /// As root is.
+    text: String,
+    /// For the hold's owner and for others, if it has paths.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    discreet: Option<[String; 2]>,
+}
+
+impl Told {
+    pub fn of(hold: &Hold, sentence: impl Fn(&Viewer) -> String) -> Self {
+        let sentence = |viewer| clip(&sentence(&viewer), MAX_TOLD_CHARS);
+        let text = sentence(Viewer::ROOT);
+        let readers = [Viewer::of(hold.request.user), Viewer::STRANGER];
+        let discreet = text.contains('/').then(|| readers.map(sentence));
+        Self { discreet: discreet.filter(|all| all.iter().any(|it| *it != text)), text }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty()
+    }
+
+    pub fn shown_to(&self, reader: UserId, owner: UserId) -> &str {
+        match self.discreet.as_ref().filter(|_| !reader.is_root()) {
+            Some([own, _]) if reader == owner => own,
+            Some([_, others]) => others,
+            None => &self.text,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Viewer {
@@ -22,6 +59,11 @@ impl Viewer {
 
     pub fn is_root(&self) -> bool {
         self.user.is_root()
+    }
+
+    /// For what is left of a finished hold of `owner`, whose paths are theirs to see.
+    pub fn reading(self, owner: UserId) -> Self {
+        if self.user == owner { Self::ROOT } else { self }
     }
 
     pub fn owns(&self, hold: &Hold) -> bool {
@@ -60,6 +102,16 @@ impl Viewer {
         grant.devices.iter_mut().for_each(|it| it.path = self.device(Some(hold), &it.path));
         grant.volumes.iter_mut().for_each(|it| it.path = self.volume(Some(hold), &it.path));
         grant
+    }
+
+    /// A job's arguments can have paths and secrets. Its program's name is in its processes' too.
+    pub fn command(&self, hold: &Hold, command: &[String]) -> Vec<String> {
+        let program = command.first().and_then(|path| path.rsplit('/').next());
+        if self.owns(hold) {
+            command.to_vec()
+        } else {
+            program.map(str::to_owned).into_iter().collect()
+        }
     }
 
     pub fn request(&self, hold: &Hold) -> Request {

@@ -37,6 +37,11 @@ pub fn memory(pages: Pages, bytes: u64) -> String {
     }
 }
 
+/// A job's name and id.
+pub fn hold(hold: &Hold) -> String {
+    label(hold.request.name.as_str(), &hold.id.to_string())
+}
+
 fn port(port: impl std::fmt::Display) -> String {
     format!("host port {port}")
 }
@@ -115,7 +120,7 @@ fn obstacle(
             let alike: Vec<_> = alike.collect();
             let reason = (alike.first() == Some(&resource))
                 .then(|| holder(ledger, viewer, &alike, *by, *standing))?;
-            return Some(v1::Obstacle { reason, holder: Some(by.to_string()) });
+            return Some(v1::Obstacle::held_by(*by, reason));
         }
         Obstacle::Device(device, found) => {
             return finding(ledger, &viewer.device(Some(hold), &device.path), found);
@@ -157,7 +162,20 @@ fn obstacle(
         Obstacle::Condition(condition) => condition.clone(),
         Obstacle::Checking => return None,
     };
-    Some(v1::Obstacle { reason, holder: None })
+    let remedy = match obstacle {
+        Obstacle::Condition(_) => {
+            Some("mend the condition, or take it out of [require] in the config")
+        }
+        Obstacle::ClassShort { .. } => {
+            Some("check the devices and their driver; holdover status lists the class")
+        }
+        Obstacle::CpusAway(_) => Some("bring the CPUs back online, or into the pool"),
+        Obstacle::MemoryShort(..) | Obstacle::Misfit { outlook: Outlook::Never, .. } => {
+            Some("ask for less, or give the node back what it had")
+        }
+        _ => None,
+    };
+    Some(v1::Obstacle { remedy: remedy.map(str::to_owned), ..v1::Obstacle::plain(reason) })
 }
 
 fn holder(
@@ -230,5 +248,26 @@ pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obs
         Finding::Missing => format!("{path} has left the node"),
         Finding::Unknown(cause) => format!("{path} may be in use: {cause}"),
     };
-    Some(v1::Obstacle { reason, holder })
+    Some(v1::Obstacle { reason, holder, remedy: remedy(path, finding) })
+}
+
+fn remedy(path: &str, finding: &Finding) -> Option<String> {
+    Some(match finding {
+        Finding::Clear | Finding::Resetting => return None,
+        Finding::Used(users) => match users.iter().find(|it| !it.unseen && it.hold.is_none()) {
+            Some(DeviceUser { pid, comm, .. }) => format!(
+                "end pid {pid} ({comm}) or have it close {path}; if it only monitors, put it in [allow] in the config"
+            ),
+            None if users.iter().all(|user| user.unseen) => {
+                format!("end the process to which {path} was sent, and which has yet to take it")
+            }
+            None => return None,
+        },
+        Finding::Dirty(_) => format!(
+            "if the reset of {path} fails, mend what the agent's log says; it is tried again by itself"
+        ),
+        Finding::Claimed(_) => format!("unmount or detach {path}"),
+        Finding::Missing => format!("bring {path} back, or ask for another device"),
+        Finding::Unknown(_) => format!("see holdover doctor and dmesg for what hangs on {path}"),
+    })
 }

@@ -47,7 +47,8 @@ impl Ledger {
         if !self.holds.contains_key(&id) {
             self.assign(id, request);
         }
-        let Some(hold) = self.hold(id).filter(|it| it.is_assigned() && !it.is_vacated()) else {
+        let may_grow = |it: &&Hold| it.is_assigned() && !it.is_vacated() && !it.is_abandoned();
+        let Some(hold) = self.hold(id).filter(may_grow) else {
             return;
         };
         let new = hold.grant().map_or(taken.clone(), |grant| taken.without(grant));

@@ -114,9 +114,11 @@ pub enum Cause {
     Failed,
     /// Whoever runs it has stopped it for good.
     Stopped,
+    /// Whoever acquired it has given it up.
+    Released,
 }
 
-/// The steps of a drain. Only evidence leads to the last two.
+/// The steps of a drain. Only evidence leads to `Vacated` and `Leaked`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -139,6 +141,8 @@ pub enum Stage {
     },
     /// Its tasks went long ago, and its devices are still not free.
     Leaked,
+    /// An operator has taken its resources, though it may still have tasks. It ends when they have gone.
+    Abandoned,
 }
 
 /// How a hold ended.
@@ -150,6 +154,8 @@ pub enum Outcome {
     Cancelled(Cause),
     /// It could never have fitted.
     Rejected(Rejection),
+    /// Its tasks were gone, and an operator took the rest.
+    Abandoned(Cause),
 }
 
 impl Hold {
@@ -182,9 +188,17 @@ impl Hold {
             .is_some_and(|drain| matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked))
     }
 
+    /// Whether an operator has taken its resources from its tasks.
+    pub fn is_abandoned(&self) -> bool {
+        self.drain().is_some_and(|drain| drain.stage == Stage::Abandoned)
+    }
+
     /// Whether it has, or is about to have, tasks on the shared CPUs.
     pub fn is_sharing(&self) -> bool {
-        self.request.cpus == CpuRequest::Shared && self.grant().is_some() && !self.is_vacated()
+        self.request.cpus == CpuRequest::Shared
+            && self.grant().is_some()
+            && !self.is_vacated()
+            && !self.is_abandoned()
     }
 
     /// The devices that it keeps although its tasks are gone.
@@ -226,7 +240,7 @@ impl Hold {
                 Stage::Terminating { kill_at: at }
                 | Stage::Killed { stuck_at: at }
                 | Stage::Vacated { leaked_at: at } => Some(at),
-                Stage::Stuck | Stage::Leaked => None,
+                Stage::Stuck | Stage::Leaked | Stage::Abandoned => None,
             },
         }
     }

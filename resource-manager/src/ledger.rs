@@ -52,7 +52,9 @@ impl Ledger {
             Phase::Reserved(_) => Some(Effect::Start(hold.id)),
             Phase::Draining(_, drain) => match drain.stage {
                 Stage::Terminating { .. } => Some(Effect::Terminate(hold.id)),
-                Stage::Killed { .. } | Stage::Stuck => Some(Effect::Kill(hold.id)),
+                Stage::Killed { .. } | Stage::Stuck | Stage::Abandoned => {
+                    Some(Effect::Kill(hold.id))
+                }
                 Stage::Vacated { .. } | Stage::Leaked => None,
             },
             Phase::Waiting | Phase::Running(_) => None,
@@ -76,6 +78,7 @@ impl Ledger {
             Input::Yield(id, cpus) => self.give_up(id, &cpus),
             Input::Started(id) => self.start(id),
             Input::Unwant { id, cause, grace, force } => self.unwant(id, cause, grace, force),
+            Input::Abandon(id) => self.abandon(id),
             Input::Vacated(id) => self.vacate(id, &Memory::default()),
             Input::Lingers(id, memory) => self.vacate(id, &memory),
             Input::Surveyed(survey) => fresh = self.surveyed(survey),
@@ -105,6 +108,11 @@ impl Ledger {
         let mut holds: Vec<_> = self.holds.values().collect();
         holds.sort_by_key(|hold| hold.seq);
         holds
+    }
+
+    /// The holds that have been granted, in no order.
+    pub fn granted(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.values().filter(|hold| hold.grant().is_some())
     }
 
     /// Why a hold waits. For one that gave up in the last step, why it waited.
@@ -209,6 +217,22 @@ impl Ledger {
         }
         if forget {
             self.effects.push(Effect::Changed(id, Change::Forgotten));
+        }
+    }
+
+    fn abandon(&mut self, id: HoldId) {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let Phase::Draining(grant, drain) = &mut hold.phase else { return };
+        match drain.stage {
+            Stage::Abandoned => {}
+            Stage::Vacated { .. } | Stage::Leaked => {
+                let outcome = Outcome::Abandoned(drain.cause);
+                self.finish(id, outcome);
+            }
+            Stage::Terminating { .. } | Stage::Killed { .. } | Stage::Stuck => {
+                (*grant, drain.stage, hold.forgotten) = (Grant::default(), Stage::Abandoned, true);
+                self.effects.extend([Effect::Changed(id, Change::Abandoned), Effect::Kill(id)]);
+            }
         }
     }
 

@@ -25,7 +25,8 @@
 //! ledger only keeps the hold off what an earlier one still has. With [`Input::Plan`], such a hold
 //! joins the queue for its CPUs alone.
 //!
-//! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck.
+//! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck. The one way past the evidence is an
+//! operator's [`Input::Abandon`].
 //!
 //! | File | Job |
 //! | --- | --- |

@@ -40,6 +40,8 @@ pub enum Input {
         /// Frees its name at once, and nothing else.
         force: bool,
     },
+    /// An operator frees all of a draining workload's resources, without evidence.
+    Abandon(HoldId),
     /// The kernel, asked after the drain began, shows no task of this workload.
     Vacated(HoldId),
     /// The same, but this much memory is still charged to it, as for files in memory. Report again when
@@ -124,4 +126,6 @@ pub enum Change {
     Stuck,
     /// These resources left it, and it goes on.
     Freed(Grant),
+    /// All its resources were taken from it. Move its tasks out of the way, if that can be done.
+    Abandoned,
 }

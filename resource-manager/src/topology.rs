@@ -73,6 +73,11 @@ impl Topology {
         self
     }
 
+    /// Each core's NUMA node and online CPUs, by node.
+    pub fn cores(&self) -> impl Iterator<Item = (u32, CpuSet)> {
+        self.cores.iter().map(|core| (core.node, core.cpus.iter().copied().collect()))
+    }
+
     /// Every online CPU.
     pub fn online(&self) -> &CpuSet {
         &self.online

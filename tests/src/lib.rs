@@ -12,6 +12,7 @@ mod terminal;
 mod trace;
 mod user;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
@@ -135,6 +136,21 @@ pub fn cpus(list: &str) -> Vec<u32> {
         first.parse().unwrap()..=last.parse().unwrap()
     };
     list.trim().split(',').filter(|part| !part.is_empty()).flat_map(range).collect()
+}
+
+/// The metrics that a text names. A histogram's series count as one.
+pub fn metrics_in(text: &str) -> BTreeSet<String> {
+    let words = text.split(|c: char| c != '_' && !c.is_ascii_lowercase());
+    let family = |name: &str| {
+        let stem = ["_bucket", "_sum", "_count"].iter().find_map(|end| name.strip_suffix(end));
+        stem.unwrap_or(name).to_owned()
+    };
+    words.filter(|word| word.starts_with("holdover_")).map(family).collect()
+}
+
+/// The metrics that have a sample on a page that the agent served.
+pub fn metrics_served(page: &str) -> BTreeSet<String> {
+    page.lines().filter(|line| !line.starts_with('#')).flat_map(metrics_in).collect()
 }
 
 /// `CLOCK_MONOTONIC`, in nanoseconds.

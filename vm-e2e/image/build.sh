@@ -2,7 +2,7 @@
 # Builds one part of the test machine from Debian's packages. The harness runs it, as root.
 #
 #   build.sh base DIR                 QEMU, and the guest's disk
-#   build.sh node DIR                 another disk, with containerd and systemd
+#   build.sh node DIR                 another disk, with containerd, systemd and Slurm
 #   build.sh kernel DIR BASE SUITE    that suite's kernel, its modules and an initramfs
 #
 # HOLDOVER_DEBIAN_MIRROR replaces mmdebstrap's mirror.
@@ -12,6 +12,7 @@ SUITE=trixie
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 GUEST_PACKAGES=busybox-static,debian-archive-keyring,e2fsprogs,fdisk,iproute2,kmod,mount,procps,psmisc,strace
 NODE_PACKAGES=containerd,containernetworking-plugins,dbus,iptables,runc,systemd
+BATCH_PACKAGES=man-db,munge,slurm-client,slurmctld,slurmd
 
 here=$(dirname "$(realpath "$0")")
 dir=$2
@@ -73,7 +74,7 @@ PATH=$PATH:/usr/sbin
 rm -rf "$dir.part" && mkdir -p "$dir.part" && cd "$dir.part"
 case $1 in
 base) base ;;
-node) disk 6G $GUEST_PACKAGES,$NODE_PACKAGES ;;
+node) disk 6G $GUEST_PACKAGES,$NODE_PACKAGES,$BATCH_PACKAGES ;;
 kernel) kernel "$3" "$4" ;;
 *) echo "build.sh: no part $1" >&2 && exit 2 ;;
 esac

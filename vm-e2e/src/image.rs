@@ -34,7 +34,9 @@ impl Kernel {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     BareMetal,
-    /// It has containerd and systemd, and a network card.
+    /// It has systemd and Slurm.
+    Batch,
+    /// It has containerd too, and a network card.
     Node,
 }
 
@@ -66,7 +68,7 @@ impl Image {
         build("kernel", &dir.join(suite), &[base.as_ref(), suite.as_ref()])?;
         let disk = match role {
             Role::BareMetal => base.join("root.img"),
-            Role::Node => {
+            Role::Batch | Role::Node => {
                 build("node", &dir.join("node"), &[])?;
                 dir.join("node/root.img")
             }

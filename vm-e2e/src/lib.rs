@@ -3,8 +3,9 @@
 //!
 //! [`Guest::boot`] builds what is missing of it and starts it. A test then drives it with
 //! [`Guest::run`], or is itself one of the [`programs`] that are copied in. [`cluster`] makes such a
-//! machine a Kubernetes node.
+//! machine a Kubernetes node, and [`batch`] a batch node with systemd, Slurm and the package.
 
+pub mod batch;
 pub mod cluster;
 mod guest;
 mod image;

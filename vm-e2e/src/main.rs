@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use holdover_vm_e2e::{Guest, Kernel, cluster, programs};
+use holdover_vm_e2e::{Guest, Kernel, batch, cluster, programs};
 
 /// Runs holdover's tests on Debian's kernels in QEMU.
 #[derive(Parser)]
@@ -35,6 +35,13 @@ enum Cli {
         #[command(subcommand)]
         task: cluster::Task,
     },
+    /// Build the package, and run its tests under systemd and Slurm
+    Batch {
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+        /// Run only the tests whose names have one of these in them
+        filters: Vec<String>,
+    },
     /// Put the programs and `suites.sh`, which runs them, in a directory for another machine
     Stage { dir: PathBuf },
 }
@@ -44,6 +51,9 @@ const SUITES_SCRIPT: &str = include_str!("../image/suites.sh");
 fn main() -> Result<()> {
     match Cli::parse() {
         Cli::Cluster { options, task } => cluster::run(&options, &task),
+        Cli::Batch { kernel, filters } => {
+            run_suite(batch::boot(kernel)?, "exec ./batch --test-threads 1 \"$@\"", &filters)
+        }
         Cli::Shell { kernel } => holdover_vm_e2e::shell(kernel, &programs::build()?),
         Cli::Run { kernel, script } => {
             let status = Guest::boot(kernel, &programs::build()?, "")?
@@ -75,15 +85,17 @@ fn main() -> Result<()> {
 
 fn test(kernel: Kernel, programs: &[(&str, PathBuf)], filters: &[String]) -> Result<()> {
     // The scenarios expect the last CPU but one to be isolated.
-    let mut guest = Guest::boot(kernel, programs, "isolcpus=6")?;
+    run_suite(Guest::boot(kernel, programs, "isolcpus=6")?, SUITES_SCRIPT, filters)
+}
+
+fn run_suite(mut guest: Guest, script: &str, filters: &[String]) -> Result<()> {
     let quoted: Vec<_> =
         filters.iter().map(|it| format!("'{}'", it.replace('\'', r"'\''"))).collect();
     let patience =
         std::env::var("HOLDOVER_TEST_PATIENCE").map_or(Ok(120), |it| it.parse::<u32>())?;
     let settings =
         format!("export HOLDOVER_TEST_LOGS=/share/logs HOLDOVER_TEST_PATIENCE={patience}");
-    let script =
-        format!("{settings}; set -- {}; cd /opt/holdover\n{SUITES_SCRIPT}", quoted.join(" "));
+    let script = format!("{settings}; set -- {}; cd /opt/holdover\n{script}", quoted.join(" "));
     match guest.stream(&script, &mut std::io::stdout())? {
         0 => Ok(()),
         _ => Err(guest.fail("tests failed")),

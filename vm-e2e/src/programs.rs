@@ -38,6 +38,13 @@ pub fn build_for_cluster() -> Result<ForCluster> {
     })
 }
 
+/// Builds the suite for the package, and its `workload`.
+pub fn build_for_batch() -> Result<Vec<(&'static str, PathBuf)>> {
+    let built =
+        cargo("test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test batch")?;
+    ["workload", "batch"].into_iter().map(|name| Ok((name, executable(&built, name)?))).collect()
+}
+
 pub struct ForCluster {
     pub workload: PathBuf,
     pub pest: PathBuf,

@@ -1,13 +1,13 @@
 //! The answers to `status` and `why`, from the engine and from the kernel.
 
-use resource_manager::Grant;
+use resource_manager::{Finding, Grant};
 use tonic::Status;
 
 use super::peer::Peer;
 use super::refusal::invalid;
 use super::service::{Service, stopping};
 use super::v1::why_request::Subject;
-use super::{bystanders, submit, v1, view, why};
+use super::{advice, bystanders, submit, v1, view, why};
 use crate::engine::Engine;
 use crate::kernel::paths::Target;
 use crate::survey::{Inventory, Surveyor};
@@ -34,12 +34,16 @@ impl Service {
         let (caveats, lowered) = users.caveats().await;
         let files =
             if users.has_probes() && !lowered { v1::Source::Ebpf } else { v1::Source::Procfs };
+        let config =
+            self.config.as_ref().filter(|_| viewer.is_root()).map(|it| it.display().to_string());
         let snapshot = move |engine: &mut Engine| {
             engine.refresh_topology();
             engine.retry_store();
-            let sketches =
-                engine.ledger().holds().into_iter().map(|hold| view::sketch(engine, &viewer, hold));
-            (view::node(engine, files), sketches.collect())
+            let holds = engine.ledger().holds().into_iter();
+            let mut sketches: Vec<_> =
+                holds.map(|hold| view::sketch(engine, &viewer, hold)).collect();
+            view::number(engine, &mut sketches);
+            (v1::StatusResponse { config, ..view::node(engine, files) }, sketches)
         };
         let (mut status, sketches) = self.look(snapshot).await?;
         status.policy = self.terms.rules.policy.to_string();
@@ -80,8 +84,8 @@ impl Service {
         let shown = inventory
             .into_iter()
             .filter(|(name, all)| !all.is_empty() || classes.is_configured(name));
-        status.classes = shown.map(view::class).collect();
-        status.holds = view::complete(sketches).await;
+        status.classes = shown.map(|class| view::class(class, &sketches)).collect();
+        status.holds = view::complete(sketches, false).await;
         Ok(status)
     }
 
@@ -122,7 +126,11 @@ impl Service {
 
         let found =
             self.surveyor.inspect(answer.unheld.into_iter().collect(), &inventory, context).await;
+        let unused = |it: &Finding| matches!(it, Finding::Clear | Finding::Dirty(_));
+        let free = answer.holds.is_empty() && found.values().all(unused);
+        let mut sketches = answer.holds;
         let explain = move |engine: &mut Engine| {
+            view::number(engine, &mut sketches);
             let ledger = engine.ledger();
             for bystander in &mut bystanders {
                 let hold = bystander.holder.as_ref().and_then(|id| ledger.hold(id.parse().ok()?));
@@ -134,10 +142,21 @@ impl Service {
                     .filter_map(|(device, it)| words::finding(ledger, &device.path, it))
                     .collect(),
                 bystanders,
+                sketches,
             )
         };
-        let ((obstacles, bystanders), holds) =
-            (self.look(explain).await?, view::complete(answer.holds).await);
-        Ok(v1::WhyResponse { summary: answer.summary, holds, obstacles, bystanders })
+        let (obstacles, bystanders, sketches) = self.look(explain).await?;
+        let (summary, subjects, holds) =
+            (answer.summary, answer.subjects, view::complete(sketches, true).await);
+        let whole = v1::WhyResponse {
+            summary,
+            holds,
+            obstacles,
+            bystanders,
+            subjects,
+            free,
+            next: Vec::new(),
+        };
+        Ok(v1::WhyResponse { next: advice::next(&whole), ..whole })
     }
 }

@@ -1,7 +1,11 @@
 //! The gRPC API. Its messages are also the command line's JSON.
 
+mod abandon;
+mod acquire;
+mod advice;
 mod bystanders;
 mod connection;
+mod history;
 mod limits;
 mod listener;
 mod looks;
@@ -39,7 +43,7 @@ macro_rules! named {
         }
     )*};
 }
-named!(Cause, Kind, Mechanism, Phase, Source, Stage);
+named!(Cause, Kind, Mechanism, Phase, Source, Stage, State);
 
 /// Serialises an enum field as its word, and an unspecified or unknown value as null.
 fn by_name<E: Named, S: serde::Serializer>(value: &i32, serializer: S) -> Result<S::Ok, S::Error> {
@@ -58,6 +62,7 @@ impl From<resource_manager::Cause> for v1::Cause {
             Cause::GaveUp => Self::GaveUp,
             Cause::Failed => Self::Failed,
             Cause::Stopped => Self::Stopped,
+            Cause::Released => Self::Released,
         }
     }
 }
@@ -73,6 +78,33 @@ impl v1::Cause {
             Self::GaveUp => "it gave up waiting",
             Self::Failed => "the agent could not start it",
             Self::Stopped => "its sandbox stopped",
+            Self::Released => "its manager gave it up",
+        }
+    }
+}
+
+impl v1::Obstacle {
+    /// One that is no hold's, and needs nobody to act.
+    pub fn plain(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), ..Self::default() }
+    }
+
+    pub fn held_by(holder: resource_manager::HoldId, reason: String) -> Self {
+        Self { holder: Some(holder.to_string()), ..Self::plain(reason) }
+    }
+}
+
+impl v1::Hold {
+    /// Why it drains.
+    pub fn because(&self) -> &'static str {
+        match self.cause() {
+            v1::Cause::Orphaned if self.acquired => {
+                "its cgroup, or whoever was acquiring it, is gone"
+            }
+            _ if self.forgotten && !self.acquired && self.stage() != v1::Stage::Abandoned => {
+                "it was force-deleted"
+            }
+            cause => cause.phrase(),
         }
     }
 }

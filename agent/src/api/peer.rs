@@ -59,6 +59,13 @@ impl Peer {
         request.extensions().get().cloned().ok_or_else(|| Status::internal("no credentials"))
     }
 
+    /// `what` is the command, which is root's alone.
+    pub fn root<T>(request: &Request<T>, what: &str) -> Result<Self, Status> {
+        Some(Self::of(request)?).filter(|peer| peer.user.is_root()).ok_or_else(|| {
+            Status::permission_denied(format!("only root may {what}; run it with sudo"))
+        })
+    }
+
     pub fn process(&self) -> Result<Arc<Process>, Status> {
         let unseen = "the agent cannot see your process; run the agent in the host's pid namespace";
         self.process.clone().ok_or_else(|| Status::failed_precondition(unseen))

@@ -1,12 +1,13 @@
 //! The RPCs. Each does what can block out here, and calls the engine only to decide.
 
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use resource_manager::{Cause, HoldId, Input};
-use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
-use tokio_stream::wrappers::{BroadcastStream, WatchStream};
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Code, Request, Response, Status};
 
@@ -15,14 +16,15 @@ use super::peer::Peer;
 use super::refusal::{invalid, refuse};
 use super::v1::enter_response::Step;
 use super::v1::holdover_server::Holdover;
-use super::{submit, v1, why};
-use crate::engine::{Engine, Entry, Handles};
+use super::{acquire, submit, v1, why};
+use crate::engine::{Engine, Handles};
 use crate::jobs::{Progress, Refusal};
 use crate::kernel;
 use crate::survey::Surveyor;
+use crate::text::clip_words;
 
 type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+pub(super) type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
 pub struct Service {
@@ -31,10 +33,11 @@ pub struct Service {
     pub terms: submit::Terms,
     /// What this kernel lacks.
     pub caveats: Vec<String>,
+    pub config: Option<PathBuf>,
 }
 
 impl Service {
-    async fn call<T: Send + 'static>(
+    pub(super) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<T, Status> {
@@ -43,7 +46,7 @@ impl Service {
 }
 
 /// The work goes on if its call is cancelled, as its threads would, and keeps its turn until it has ended.
-async fn in_turn<T: Send + 'static>(
+pub(super) async fn in_turn<T: Send + 'static>(
     turn: Option<Share>,
     work: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Result<T, Status> {
@@ -66,8 +69,22 @@ impl From<Refusal> for Status {
     }
 }
 
-fn parse_id(id: &str) -> Result<HoldId, Status> {
+pub(super) fn parse_id(id: &str) -> Result<HoldId, Status> {
     id.parse().map_err(|error: resource_manager::BadHoldId| invalid(error))
+}
+
+/// What a waiter is told. Its call counts against `peer` for as long as it listens.
+pub(super) fn steps(progress: watch::Receiver<Progress>, peer: Peer) -> Replies<v1::EnterResponse> {
+    Box::pin(WatchStream::new(progress).map(move |progress| {
+        let _counted = &peer;
+        let step = match progress {
+            Progress::Waiting(obstacles) => Step::Waiting(v1::Waiting { obstacles }),
+            Progress::Running(start) => Step::Start(start),
+            Progress::Draining(over) | Progress::Finished(over) => Step::Over(over),
+            Progress::Rejected(why) => return Err(refuse(Code::FailedPrecondition, why)),
+        };
+        Ok(v1::EnterResponse { step: Some(step) })
+    }))
 }
 
 #[tonic::async_trait]
@@ -78,15 +95,17 @@ impl Holdover for Service {
         let read = async move {
             let (launcher, membership) = peer.identify().await?;
             submit::refuse_nesting(&membership, id)?;
-            let (sent, classes) = (request.into_inner(), &this.surveyor.classes);
-            Ok((launcher, submit::request(id, &peer, sent, &this.terms, classes).await?))
+            let (mut sent, classes) = (request.into_inner(), &this.surveyor.classes);
+            let command = clip_words(std::mem::take(&mut sent.command));
+            Ok((launcher, submit::request(id, &peer, sent, &this.terms, classes).await?, command))
         };
-        let (launcher, request) = in_turn(turn, read).await?;
+        let (launcher, request, command) = in_turn(turn, read).await?;
         let policy = Some(request.policy.to_string());
         let most = self.terms.jobs_per_user;
         let submit = move |engine: &mut Engine| {
             engine.refresh_topology();
-            let id = engine.with_jobs(|jobs, _| jobs.submit(id, launcher, request, most))?;
+            let id =
+                engine.with_jobs(|jobs, _| jobs.submit(id, launcher, request, command, most))?;
             Ok::<_, Refusal>((id, engine.jobs().progress(id).map(|it| it.borrow().clone())))
         };
         match self.call(submit).await?? {
@@ -107,25 +126,14 @@ impl Holdover for Service {
         let entered = self.call(move |engine| {
             engine.with_jobs(|jobs, ledger| jobs.enter(ledger, id, caller, keeps_rules))
         });
-        let progress = entered.await??;
-        let steps = WatchStream::new(progress).map(move |progress| {
-            let _counted = &peer;
-            let step = match progress {
-                Progress::Waiting(obstacles) => Step::Waiting(v1::Waiting { obstacles }),
-                Progress::Running(start) => Step::Start(start),
-                Progress::Draining(over) | Progress::Finished(over) => Step::Over(over),
-                Progress::Rejected(why) => return Err(refuse(Code::FailedPrecondition, why)),
-            };
-            Ok(v1::EnterResponse { step: Some(step) })
-        });
-        Ok(Response::new(Box::pin(steps)))
+        Ok(Response::new(steps(entered.await??, peer)))
     }
 
     async fn wait(&self, request: Request<v1::WaitRequest>) -> Reply<v1::WaitResponse> {
         let id = parse_id(&request.get_ref().id)?;
         let mut response = v1::WaitResponse::default();
         let turn = Peer::of(&request)?.allowance.turn_to_act().await;
-        let progress = self.call(move |engine| engine.jobs().progress(id)).await?;
+        let progress = self.call(move |engine| engine.progress(id)).await?;
         drop(turn);
         if let Some(mut progress) = progress {
             let ended =
@@ -148,6 +156,11 @@ impl Holdover for Service {
             if hold.is_assigned() {
                 return Err(invalid(format!(
                     "{job} is a pod, and only the kubelet stops those; use kubectl"
+                )));
+            }
+            if engine.acquired().has(hold.id) {
+                return Err(invalid(format!(
+                    "{job} is Slurm's or systemd's to stop; do that, or give its hold up with holdover release"
                 )));
             }
             if hold.request.user != peer.user && !peer.user.is_root() {
@@ -179,26 +192,35 @@ impl Holdover for Service {
     type EventsStream = Replies<v1::Event>;
 
     async fn events(&self, request: Request<v1::EventsRequest>) -> Reply<Self::EventsStream> {
+        self.replay(Peer::of(&request)?, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn timeline(&self, request: Request<v1::TimelineRequest>) -> Reply<v1::TimelineResponse> {
         let peer = Peer::of(&request)?;
-        let share = peer.allowance.follower()?;
-        let read = |engine: &mut Engine| {
-            (Vec::from_iter(engine.history().recent().cloned()), engine.history().follow())
-        };
-        let (recent, feed) = self.look(read).await?;
-        let feed =
-            BroadcastStream::new(feed).take(if request.get_ref().follow { usize::MAX } else { 0 });
-        let events = tokio_stream::iter(recent).map(Ok).chain(feed).map(
-            move |entry: Result<Arc<Entry>, _>| match entry {
-                Ok(entry) => {
-                    let _counted = (&peer, &share);
-                    Ok(entry.shown_to(peer.user))
-                }
-                Err(BroadcastStreamRecvError::Lagged(count)) => Ok(v1::Event {
-                    detail: format!("{count} events"),
-                    ..v1::Event::now(v1::Kind::Skipped)
-                }),
-            },
-        );
-        Ok(Response::new(Box::pin(events)))
+        let turn = peer.allowance.turn_to_look().await;
+        in_turn(turn, self.clone().spans(peer, request.into_inner())).await.map(Response::new)
+    }
+
+    type AcquireStream = Replies<v1::EnterResponse>;
+
+    async fn acquire(&self, request: Request<v1::AcquireRequest>) -> Reply<Self::AcquireStream> {
+        let peer = Peer::root(&request, "acquire")?;
+        let turn = peer.allowance.turn_to_act().await;
+        in_turn(turn, self.clone().reserve(peer, request.into_inner())).await.map(Response::new)
+    }
+
+    async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
+        Peer::root(&request, "acquire")?;
+        self.call(|engine| acquire::bind(engine, request.into_inner())).await?.map(Response::new)
+    }
+
+    async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
+        Peer::root(&request, "release")?;
+        self.call(|engine| acquire::release(engine, request.into_inner())).await?.map(Response::new)
+    }
+
+    async fn abandon(&self, request: Request<v1::AbandonRequest>) -> Reply<v1::AbandonResponse> {
+        let peer = Peer::root(&request, "abandon a hold")?;
+        self.overrule(peer, request.into_inner()).await.map(Response::new)
     }
 }

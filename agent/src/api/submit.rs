@@ -75,12 +75,11 @@ pub fn refuse_nesting(membership: &Membership, own: HoldId) -> Result<(), Status
                 "this is already inside job {id}; run the command directly, or from outside it"
             )));
         }
-        let mut below_slurm = path.split('/').skip_while(|part| !part.contains("slurm")).skip(1);
-        if below_slurm.any(|part| part.starts_with("job_") || part.starts_with("step_")) {
-            return Err(invalid(
-                "this is inside a Slurm job, which would lose track of it; run the command directly",
-            ));
-        }
+    }
+    if membership.is_in_slurm_job() {
+        return Err(invalid(
+            "this is inside a Slurm job, which would lose track of it; run the command directly",
+        ));
     }
     Ok(())
 }

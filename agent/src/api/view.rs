@@ -1,5 +1,7 @@
 //! The ledger and the kernel, as the API shows them.
 
+use std::collections::BTreeMap;
+
 use resource_manager::{ClassName, Device, Finding, Grant, Hold, Memory, Pages, Phase, Stage};
 use tokio::task::JoinSet;
 
@@ -8,8 +10,8 @@ use crate::engine::Engine;
 use crate::jobs::Progress;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::errand::{self, Kind};
-use crate::kernel::now;
 use crate::kernel::process::Portrait;
+use crate::kernel::{self, now};
 use crate::pods::{Pods, Sandbox};
 use crate::units::millis;
 use crate::viewer::Viewer;
@@ -48,8 +50,15 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
             free: free.to_string(),
             shared: shared.to_string(),
             isolated_pool: node.isolated_pool.to_string(),
+            cores: node
+                .topology
+                .cores()
+                .map(|(numa, cpus)| v1::Core { numa, cpus: cpus.to_string() })
+                .collect(),
         }),
         policy: String::new(),
+        node: kernel::host_name().unwrap_or_default(),
+        config: None,
         memory_pool: Some((&node.memory).into()),
         memory_held: Some((&held.collect::<Memory>()).into()),
         classes: Vec::new(),
@@ -76,9 +85,19 @@ impl From<&v1::Memory> for Memory {
     }
 }
 
-pub fn class((name, members): (ClassName, Vec<Device>)) -> v1::Class {
+pub fn class((name, members): (ClassName, Vec<Device>), holds: &[Sketch]) -> v1::Class {
     let ids = members.iter().map(|it| it.names.first().unwrap_or(&it.path).clone()).collect();
-    v1::Class { name: name.0, devices: members.into_iter().map(|it| it.path).collect(), ids }
+    let holder = |member: &Device| {
+        let has = |it: &&Sketch| it.grant.devices.iter().any(|held| held.conflicts_with(member));
+        holds.iter().find(has).map(|it| it.hold.id.clone()).unwrap_or_default()
+    };
+    let holders = members.iter().map(holder).collect();
+    v1::Class {
+        name: name.0,
+        devices: members.into_iter().map(|it| it.path).collect(),
+        ids,
+        holders,
+    }
 }
 
 pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
@@ -106,6 +125,9 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         age_ms: millis(now.since(hold.submitted)),
         phase_age_ms: millis(now.since(hold.since)),
         pid: jobs.main_pid(hold.id),
+        command: viewer.command(hold, jobs.command(hold.id)),
+        acquired: engine.acquired().has(hold.id),
+        cgroup: engine.acquired().bound(hold.id).map(ToString::to_string),
         pod: engine.pods().and_then(|pods| pods.record(hold.id)).map(|record| {
             let Sandbox { id, uid, namespace, name, .. } = record.sandbox.clone();
             v1::Pod { namespace, name, uid, sandbox: id }
@@ -117,7 +139,7 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         engine.pods().and_then(|pods| pods.refusal(hold.id)).filter(|_| hold.is_live_tenant());
     if let Some(reason) = refusal.filter(|_| shown.obstacles.is_empty()) {
         let reason = if viewer.is_root() { reason } else { "the gate has refused it" };
-        shown.obstacles.push(v1::Obstacle { reason: reason.to_owned(), holder: None });
+        shown.obstacles.push(v1::Obstacle::plain(reason));
     }
     let dirty =
         |device| matches!(ledger.finding(device), Some(Finding::Resetting | Finding::Dirty(_)));
@@ -137,13 +159,14 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         Phase::Draining(..) => v1::Phase::Draining,
     });
     // Only the adapter knows what keeps a reserved job from starting.
-    if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, jobs.progress(hold.id))
+    if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, engine.progress(hold.id))
         && let Progress::Waiting(obstacles) = &*progress.borrow()
     {
         shown.obstacles.clone_from(obstacles);
     }
+    let foreign = Vec::from_iter(engine.acquired().cgroup(hold.id));
     let Some(drain) = hold.drain() else {
-        return Sketch { hold: shown, grant, cgroups: Vec::new(), pids: Vec::new() };
+        return Sketch { hold: shown, grant, cgroups: foreign, pids: Vec::new() };
     };
 
     shown.set_cause(drain.cause.into());
@@ -153,8 +176,9 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         Stage::Stuck => v1::Stage::Stuck,
         Stage::Vacated { .. } => v1::Stage::Vacated,
         Stage::Leaked => v1::Stage::Leaked,
+        Stage::Abandoned => v1::Stage::Abandoned,
     });
-    if let Stage::Terminating { kill_at } = drain.stage {
+    if let (Stage::Terminating { kill_at }, false) = (drain.stage, shown.acquired) {
         shown.kill_in_ms = Some(millis(kill_at.since(now)));
     }
     let mut pids = Vec::from_iter(shown.pid);
@@ -166,17 +190,30 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
     let cgroups = match engine.pods().filter(|_| hold.is_assigned()) {
         _ if hold.is_vacated() => Vec::new(),
         Some(pods) => pods.cgroups(hold.id),
+        None if shown.acquired => foreign,
         None => vec![jobs.cgroup(hold.id)],
     };
     Sketch { hold: shown, grant, cgroups, pids }
 }
 
-/// Adds each draining hold's blockers.
-pub async fn complete(sketches: Vec<Sketch>) -> Vec<v1::Hold> {
+/// Gives each of these holds that waits its place among all that do.
+pub fn number(engine: &Engine, sketches: &mut [Sketch]) {
+    let ledger = engine.ledger();
+    let waits = |hold: &&Hold| hold.grant().is_none() || !ledger.obstacles(hold.id).is_empty();
+    let places: BTreeMap<_, _> =
+        ledger.holds().into_iter().filter(waits).map(|it| it.id).zip(1..).collect();
+    for Sketch { hold, .. } in sketches {
+        hold.position = hold.id.parse().ok().and_then(|id| places.get(&id).copied());
+    }
+}
+
+/// Adds each draining hold's blockers and, with `live`, the processes of others that a kill would not end.
+pub async fn complete(sketches: Vec<Sketch>, live: bool) -> Vec<v1::Hold> {
     let (mut holds, mut reading, mut read) = (Vec::new(), JoinSet::new(), Vec::new());
     for (index, Sketch { hold, cgroups, pids, .. }) in sketches.into_iter().enumerate() {
+        let drains = hold.stage() != v1::Stage::Unspecified;
         holds.push(hold);
-        if !cgroups.is_empty() || !pids.is_empty() {
+        if (drains || live) && (!cgroups.is_empty() || !pids.is_empty()) {
             reading.spawn(async move { (index, blockers(cgroups, pids).await) });
         }
         if reading.len() >= PARALLEL {
@@ -184,7 +221,9 @@ pub async fn complete(sketches: Vec<Sketch>) -> Vec<v1::Hold> {
         }
     }
     for (index, blockers) in read.into_iter().chain(reading.join_all().await) {
-        holds[index].blockers = blockers;
+        let drains = holds[index].stage() != v1::Stage::Unspecified;
+        holds[index].blockers =
+            blockers.into_iter().filter(|it| drains || it.state == "D").collect();
     }
     holds
 }

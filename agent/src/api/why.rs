@@ -20,6 +20,8 @@ use crate::words;
 pub struct Answer {
     pub summary: String,
     pub holds: Vec<Sketch>,
+    /// The ids of those that the subject names.
+    pub subjects: Vec<String>,
     /// The subject's devices that no hold has. Something else may.
     pub unheld: Vec<Device>,
     /// The subject, if it is a directory that no hold has.
@@ -85,12 +87,17 @@ pub fn word(
         return self::cpus(engine, viewer, &cpus);
     }
     let last =
-        engine.history().recent().rev().find(|it| it.event.name == word || it.event.id == word);
+        engine.history().recent().rev().find(|it| it.name == word || word.parse() == Ok(it.id));
     let last = last.map(|entry| entry.shown_to(user));
-    match last.filter(|it| matches!(it.kind(), Kind::Released | Kind::Cancelled | Kind::Rejected)) {
+    let is_end =
+        |kind| matches!(kind, Kind::Released | Kind::Cancelled | Kind::Rejected | Kind::Abandoned);
+    match last.filter(|it| is_end(it.kind())) {
         Some(event) => {
-            let why =
-                if event.kind() == Kind::Rejected { &event.detail } else { event.cause().phrase() };
+            let why = match (event.kind(), &event.reason) {
+                (Kind::Rejected, _) => &event.detail,
+                (_, Some(reason)) => reason,
+                (_, None) => event.cause().phrase(),
+            };
             let who = words::label(&event.name, &event.id);
             let summary = format!("{who} was {} at {}: {why}", event.kind().word(), event.time);
             Ok(Answer { summary, ..Answer::default() })
@@ -118,7 +125,8 @@ fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
         }
         next += 1;
     }
-    Answer { summary, holds, ..Answer::default() }
+    let subjects = subjects.iter().map(|hold| hold.id.to_string()).collect();
+    Answer { summary, holds, subjects, ..Answer::default() }
 }
 
 fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Status> {

@@ -1,48 +1,48 @@
-//! `status`, `why`, `events` and `delete`.
+//! `events`, `delete` and `abandon`, and how every command prints.
 
 use std::io::{self, Write};
-use std::path::Path;
 
 use serde::Serialize;
 
-use super::{Client, full_path, render};
-use crate::api::v1::why_request::Subject;
-use crate::api::v1::{DeleteRequest, EventsRequest, WhyRequest};
+use super::Client;
+use crate::api::v1::{AbandonRequest, DeleteRequest, EventsRequest};
 use crate::cli::{DeleteArgs, Output};
-use crate::failure::{Exit, Failure};
+use crate::failure::Failure;
 use crate::text::{printable, printable_json, reason};
 use crate::units::millis;
 use crate::words::label;
 
-pub async fn status(client: &Client, output: Output) -> Result<(), Failure> {
-    print(output, &client.status().await?, render::status)
-}
-
-pub async fn why(client: &Client, subject: String, output: Output) -> Result<(), Failure> {
-    let ask = async |subject| {
-        client
-            .ask(async |api| api.why(WhyRequest { subject: Some(subject), quick: false }).await)
-            .await
-    };
-    // A job's name can have a slash too, and comes first.
-    let answer = match ask(Subject::Word(subject.clone())).await {
-        Err(unknown)
-            if unknown.exit == Exit::Refused
-                && (subject.contains('/') || Path::new(&subject).exists()) =>
-        {
-            ask(Subject::Path(full_path(Path::new(&subject))?)).await
-        }
-        answer => answer,
-    };
-    print(output, &answer?, render::why)
-}
-
-pub async fn events(client: &Client, follow: bool, output: Output) -> Result<(), Failure> {
-    let mut events = client.ask(async |api| api.events(EventsRequest { follow }).await).await?;
+pub async fn events(
+    client: &Client,
+    follow: bool,
+    all: bool,
+    output: Output,
+) -> Result<(), Failure> {
+    let request = EventsRequest { follow, all, only_new: false };
+    let mut events = client.ask(async |api| api.events(request).await).await?;
     while let Some(event) = events.message().await.map_err(|status| client.failure(&status))? {
         print(output, &event, |event| vec![format!("{} {event}", event.time)])?;
     }
     if follow { Err(client.lost()) } else { Ok(()) }
+}
+
+pub async fn abandon(
+    client: &Client,
+    id: String,
+    reason: String,
+    output: Output,
+) -> Result<(), Failure> {
+    let request =
+        AbandonRequest { id, reason, operator: std::env::var("SUDO_USER").unwrap_or_default() };
+    let done = client.ask(async |api| api.abandon(request).await).await?;
+    print(output, &done, |it| {
+        let freed = if it.freed.is_empty() { "anything" } else { &it.freed };
+        vec![format!(
+            "{} is abandoned by {}, and no longer holds {freed}",
+            label(&it.name, &it.id),
+            it.by
+        )]
+    })
 }
 
 pub async fn delete(client: &Client, args: DeleteArgs, output: Output) -> Result<(), Failure> {
@@ -76,7 +76,12 @@ pub fn print<T: Serialize>(
         }
         Output::Text => lines(value).iter().map(|line| printable(line) + "\n").collect(),
     };
-    match io::stdout().write_all(text.as_bytes()) {
+    write_out(text.as_bytes())
+}
+
+/// Writes what is already fit for a terminal.
+pub fn write_out(bytes: &[u8]) -> Result<(), Failure> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         // Whoever read it has had enough, as `head` does.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
         written => written

@@ -1,7 +1,15 @@
 //! The commands that ask the agent, and the connection they share with the launcher.
 
+mod acquire;
 mod commands;
+mod cpu_map;
 mod render;
+mod screen;
+mod status;
+mod turn;
+mod wait;
+mod wants;
+mod why;
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -14,10 +22,15 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
-pub use self::commands::{delete, events, print, status, why};
+pub use self::acquire::{acquire, release};
+pub use self::commands::{abandon, delete, events, print, write_out};
+pub use self::status::status;
+pub use self::turn::Turn;
+pub use self::wait::wait;
+pub use self::why::why;
 use crate::api::v1::holdover_client::HoldoverClient;
 use crate::api::v1::why_request::Subject;
-use crate::api::v1::{Cause, StatusRequest, StatusResponse, WaitRequest, WhyRequest};
+use crate::api::v1::{Cause, StatusRequest, StatusResponse, WaitRequest, WhyRequest, WhyResponse};
 use crate::failure::{Exit, Failure};
 use crate::text::{reason, say};
 use crate::units::brief;
@@ -111,7 +124,7 @@ impl Client {
     }
 
     /// One call that should be answered promptly.
-    async fn ask<T>(
+    pub async fn ask<T>(
         &self,
         call: impl AsyncFnOnce(&mut Api) -> Result<tonic::Response<T>, Status>,
     ) -> Result<T, Failure> {
@@ -128,6 +141,33 @@ impl Client {
 
     pub async fn status(&self) -> Result<StatusResponse, Failure> {
         self.ask(async |api| api.status(StatusRequest {}).await).await
+    }
+
+    /// What the agent says of a word, or else of the path that it may be. The inner error says that it knows neither.
+    pub async fn explain(
+        &self,
+        subject: &str,
+        quick: bool,
+    ) -> Result<Result<WhyResponse, Failure>, Failure> {
+        let ask = async |subject| {
+            let why = async |api: &mut Api| match api
+                .why(WhyRequest { subject: Some(subject), quick })
+                .await
+            {
+                Err(unknown) if unknown.code() == Code::NotFound => {
+                    Ok(tonic::Response::new(Err(self.failure(&unknown))))
+                }
+                answer => answer.map(|it| it.map(Ok)),
+            };
+            self.ask(why).await
+        };
+        // A job's name can have a slash too, and comes first.
+        match ask(Subject::Word(subject.to_owned())).await? {
+            Err(_) if subject.contains('/') || Path::new(subject).exists() => {
+                ask(Subject::Path(full_path(Path::new(subject))?)).await
+            }
+            answer => Ok(answer),
+        }
     }
 
     /// Returns when a hold has finished, through any restarts of the agent.

@@ -20,6 +20,7 @@ use toml::de::{DeTable, DeValue};
 pub use self::kubernetes::{Kubernetes, Mode};
 pub use self::rules::Rules;
 pub use self::values::*;
+use crate::cli::Output;
 use crate::kernel::cgroups::RootName;
 use crate::kernel::discovery::Builtin;
 use crate::kernel::partition::Partition;
@@ -33,6 +34,8 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 pub struct Config {
     pub socket: Option<Parsed<AbsolutePath>>,
     pub state_dir: Option<Parsed<AbsolutePath>>,
+    pub history_dir: Option<Parsed<AbsolutePath>>,
+    pub log_format: Option<Parsed<Output>>,
     pub cgroup_root: Option<Parsed<RootName>>,
     pub cpu_pool: Option<Parsed<CpuSet>>,
     pub reserved_cpus: Option<Parsed<CpuSet>>,
@@ -241,6 +244,35 @@ mod tests {
             let error = Config::parse(CLEAN.replace(from, to).as_bytes()).unwrap_err();
             assert!(error.0 == line && error.1.contains(cause), "{to}: {error:?}");
         }
+    }
+
+    /// The keys of a table, as the error for one that is not among them lists them.
+    fn keys(table: &str) -> Vec<String> {
+        let (_, error) = Config::parse(format!("{table}nonesuch = 1").as_bytes()).unwrap_err();
+        let (_, known) = error.split_once("expected").unwrap_or_else(|| panic!("{table}: {error}"));
+        known.split('`').skip(1).step_by(2).map(|key| format!("{table}{key}")).collect()
+    }
+
+    #[test]
+    fn the_manual_has_every_key_and_no_other() {
+        let tables =
+            ["", "require.", "allow.", "kubernetes.", "devices.gpu.", "devices.gpu.reset."];
+        let mut real: BTreeSet<_> = tables.into_iter().flat_map(keys).collect();
+        real.retain(|key| !tables.iter().any(|table| table.starts_with(&format!("{key}."))));
+        let rows = include_str!("../../../docs/configuration.md").lines();
+        let listed = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        let listed = listed.map(|key| key.replace("CLASS", "gpu").replace(".KEY", ""));
+        assert_eq!(listed.collect::<BTreeSet<_>>(), real);
+    }
+
+    #[test]
+    fn the_packaged_config_is_valid_with_all_its_examples() {
+        let text = include_str!("../../../deploy/systemd/config.toml").replace("\"holdover\"", "0");
+        let uncommented = text
+            .lines()
+            .map(|it| it.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(it));
+        let config = Config::parse(uncommented.collect::<Vec<_>>().join("\n").as_bytes()).unwrap();
+        assert!(config.devices.len() == 1 && config.log_format.is_some());
     }
 
     #[test]

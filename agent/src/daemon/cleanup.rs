@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use resource_manager::CpuSet;
 
 use super::{Places, abilities, load_config, resets_cgroup, stopped};
-use crate::cli::CleanupArgs;
+use crate::archive::Archive;
+use crate::cli::{CleanupArgs, Output};
+use crate::client::print;
 use crate::failure::Failure;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::hierarchy::Hierarchy;
@@ -13,11 +15,11 @@ use crate::kernel::{self, is_gone, partition, topology};
 use crate::monitor::Monitor;
 use crate::nri::NodeFiles;
 use crate::pods::{Cpus, PodRecord};
-use crate::store::{Owner, Store};
+use crate::store::{Owner, Record, Store};
 use crate::text::{list, say};
 use crate::{cluster, survey};
 
-pub fn run(args: CleanupArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
+pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     let mut config = load_config(&args.node, "cleanup")?;
     let places = Places::new(&args.node, socket, &mut config);
     crate::runtime::block_on(async {
@@ -30,6 +32,7 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
             cluster::clear(name).await.map_err(failed)?;
         }
         say("this node is clean");
+        print(output, &serde_json::json!({ "clean": true }), |_| Vec::new())?;
         if args.stay {
             let stopped = stopped().map_err(Failure::refused)?;
             let monitor = async {
@@ -49,7 +52,7 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
 
 /// Changes nothing if an agent or a job is still there.
 fn clean(
-    Places { socket, state_dir, root_name }: &Places,
+    Places { socket, state_dir, history_dir, root_name }: &Places,
     shared: Option<CpuSet>,
 ) -> Result<(), String> {
     let words = |error: kernel::Error| error.to_string();
@@ -76,6 +79,10 @@ fn clean(
     let (store, records) =
         Store::open(state_dir, kernel::boot_id().map_err(words)?, root_name.to_string())?;
 
+    let is_acquired = |it: &&Record| matches!(it.owner, Owner::Acquired(_));
+    for it in records.iter().filter(is_acquired) {
+        say(format!("the hold of {} is forgotten", crate::words::hold(&it.hold)));
+    }
     for record in records {
         if let Owner::Pod(pod) = record.owner {
             widen(&hierarchy, pod, shared.as_ref()).map_err(words)?;
@@ -92,6 +99,7 @@ fn clean(
     {
         let _ = std::fs::remove_file(socket);
     }
+    Archive::destroy(history_dir);
     store.destroy()
 }
 

@@ -42,9 +42,7 @@ impl Kubernetes {
         host::look_outward()?;
         let node_name = match node_name {
             Some(name) => name,
-            None => parse_node_name(
-                &kernel::read("/proc/sys/kernel/hostname").map_err(|it| it.to_string())?,
-            )?,
+            None => parse_node_name(&kernel::host_name().map_err(|it| it.to_string())?)?,
         };
         if mode == Mode::Observe {
             config

@@ -14,14 +14,17 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use resource_manager::{CpuSet, MAX_HOLDS, Node};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use self::abilities::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
 use self::pools::Pools;
+use crate::acquired::Acquired;
 use crate::api::{DESCRIPTORS, Limits, Listener, Service, Terms};
-use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs};
+use crate::archive::Archive;
+use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs, Output};
 use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Outside};
@@ -38,6 +41,7 @@ use crate::pods::{Pods, Site};
 use crate::runtime::{self, aside};
 use crate::store::Store;
 use crate::survey::{Classes, Resets, Surveyor, Tracker, Users};
+use crate::text::reason;
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
@@ -47,17 +51,20 @@ const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;
 struct Places {
     socket: PathBuf,
     state_dir: PathBuf,
+    history_dir: PathBuf,
     root_name: RootName,
 }
 
 impl Places {
     fn new(args: &NodeArgs, socket: Option<PathBuf>, config: &mut Config) -> Self {
         let state_dir = args.state_dir.clone().or(config.state_dir.take().map(|it| it.0.0));
+        let state_dir = state_dir.unwrap_or(DEFAULT_STATE_DIR.into());
         Self {
             socket: socket
                 .or(config.socket.take().map(|it| it.0.0))
                 .unwrap_or(DEFAULT_SOCKET.into()),
-            state_dir: state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
+            history_dir: config.history_dir.take().map_or(state_dir.clone(), |it| it.0.0),
+            state_dir,
             root_name: args
                 .cgroup_root
                 .clone()
@@ -95,16 +102,19 @@ fn resets_cgroup(root: &Cgroup) -> PathBuf {
     PathBuf::from(format!("{}.resets", root.unified().display()))
 }
 
-pub fn run(args: AgentArgs, socket: Option<PathBuf>) -> Result<(), Failure> {
+pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     let config = load_config(&args.node, "the agent")?;
-    let _flushed_on_drop = log::start();
+    let asked = args.log_format.or((output == Output::Json).then_some(output));
+    let _flushed_on_drop =
+        log::start(asked.or(config.log_format.as_ref().map(|it| it.0)).unwrap_or(output));
     runtime::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
 }
 
 async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Result<(), String> {
     let (stopped, descriptors) = (stopped()?, raise_descriptor_limit());
     runtime::keep_a_worker();
-    let Places { socket, state_dir, root_name } = Places::new(&args.node, socket, &mut config);
+    let Places { socket, state_dir, history_dir, root_name } =
+        Places::new(&args.node, socket, &mut config);
     let kubernetes = match args.kubernetes {
         Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
         None => None,
@@ -176,9 +186,12 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
     let site = Site { rules, partitions, memory_pool, exclusive_cpus };
     let (pods, sources) =
         kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
+    let (acquired, archive) =
+        (Acquired::new(root.hierarchy().clone(), watch.clone()), Archive::open(history_dir)?);
     let (jobs, outside) =
         (Jobs::new(root, watch, guard, partitions), Outside::new(surveyor.clone(), closes).await);
-    let (mut engine, handles) = Engine::open(node, stored, jobs, pods, outside).await?;
+    let (mut engine, handles) =
+        Engine::open(node, stored, archive, jobs, acquired, pods, outside).await?;
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.pods().map(Pods::caveats).unwrap_or_default();
@@ -188,13 +201,18 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         .chain(engine.caveats().filter(|it| !of_pods.contains(it)))
         .for_each(|caveat| warn!("{caveat}"));
     let limits = Limits::new(terms.jobs_per_user, descriptors);
-    let service = Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats };
+    let config = args.node.config.and_then(|path| std::path::absolute(path).ok());
+    let service =
+        Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats, config };
     let api = aside("accept", listener.server(service.clone(), limits))?;
     let monitor = monitor.map(|it| aside("monitor", it.serve(Some(service)))).transpose()?;
     let sources =
         sources.map(|it| it.serve(handles.node, engine.follow_inventory(), surveyor.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
+    if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+        warn!("cannot tell systemd that the agent is ready: {}", reason(&error));
+    }
     let outcome = tokio::select! {
         () = engine.run() => Ok(()),
         failed = api => failed,
@@ -202,6 +220,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
     };
+    engine.history().archive().close();
     engine.jobs().tidy(engine.ledger());
     surveyor.resets.end_all();
     // Other threads have the probes until the process ends, so nothing drops them.

@@ -1,64 +1,39 @@
-//! What happened: the log, the recent events, and the feed of new ones.
+//! What happened: the log, the recent events, the feed of new ones, and the timeline's samples.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use resource_manager::{
     Change, Effect, Hold, HoldId, Ledger, Obstacle, Outcome, Rejection, UserId,
 };
 use tokio::sync::broadcast;
-use tracing::{error, info, warn};
+use tracing::Level;
 
+use super::Entry;
 use crate::api::Named;
-use crate::api::v1::{Cause, Event, Kind, Source};
-use crate::kernel::now;
-use crate::text::clip;
-use crate::viewer::Viewer;
+use crate::api::v1::{Cause, Kind, Source};
+use crate::archive::{Archive, Sample};
+use crate::kernel::{now, wall_micros};
+use crate::viewer::{Told, Viewer};
 use crate::words;
 
-/// How many events are kept, and how far a follower may fall behind.
+/// How many events are kept in memory, and how far a follower may fall behind.
 const KEPT: usize = 4096;
-const MAX_DETAIL_CHARS: usize = 2048;
-
-/// An event, as each kind of reader is shown it.
-pub struct Entry {
-    /// As root is.
-    pub event: Event,
-    /// Its details for the hold's owner and for others, if it has paths.
-    discreet: Option<[String; 2]>,
-}
-
-impl Entry {
-    pub fn shown_to(&self, user: UserId) -> Event {
-        match self.discreet.as_ref().filter(|_| !user.is_root()) {
-            Some([own, others]) => {
-                let detail = if user.0 == self.event.uid { own } else { others }.clone();
-                Event { detail, ..self.event.clone() }
-            }
-            None => self.event.clone(),
-        }
-    }
-}
 
 pub struct History {
     recent: VecDeque<Arc<Entry>>,
     feed: broadcast::Sender<Arc<Entry>>,
     /// Waiters whose wait for other holds has been recorded. Each step of a queue is not news.
     queued: BTreeSet<HoldId>,
-}
-
-impl Default for History {
-    fn default() -> Self {
-        Self {
-            recent: VecDeque::new(),
-            feed: broadcast::Sender::new(KEPT),
-            queued: BTreeSet::new(),
-        }
-    }
+    archive: Archive,
 }
 
 impl History {
+    pub fn new(archive: Archive) -> Self {
+        let (recent, queued) = Default::default();
+        Self { recent, feed: broadcast::Sender::new(KEPT), queued, archive }
+    }
+
     /// Oldest first.
     pub fn recent(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> {
         self.recent.iter()
@@ -69,33 +44,54 @@ impl History {
         self.feed.subscribe()
     }
 
-    pub(super) fn recovered(&mut self, hold: &Hold) {
-        self.push(hold, |viewer| {
-            Some(Event { detail: held(viewer, hold), ..about(hold, Kind::Recovered) })
-        });
+    pub fn archive(&self) -> &Archive {
+        &self.archive
+    }
+
+    pub(super) fn recovered(&mut self, ledger: &Ledger, hold: &Hold) {
+        self.push(Entry::about(hold, Kind::Recovered, held(hold)));
+        let age = u64::try_from(now().since(hold.since).as_micros()).unwrap_or(u64::MAX);
+        self.sample(ledger, hold, wall_micros().saturating_sub(age));
+    }
+
+    pub(super) fn abandoned(&mut self, hold: &Hold, by: &str, reason: &str) {
+        let overruled = Some((by.to_owned(), reason.to_owned()));
+        self.push(Entry { overruled, ..Entry::about(hold, Kind::Abandoned, held(hold)) });
     }
 
     pub(super) fn record(&mut self, ledger: &Ledger, effect: &Effect, via: Source) {
-        let told = |hold, kind, obstacles, viewer: &Viewer| {
-            let detail = words::sentence(ledger, viewer, hold, obstacles);
-            Some(Event { detail, ..about(hold, kind) })
+        let told = |hold, kind, obstacles| {
+            Entry::about(
+                hold,
+                kind,
+                Told::of(hold, |viewer| words::sentence(ledger, viewer, hold, obstacles)),
+            )
         };
         match (effect, effect.hold().and_then(|id| ledger.hold(id))) {
             (Effect::Changed(_, change), Some(hold)) => {
-                self.push(hold, |viewer| changed(viewer, hold, change, via))
+                changed(hold, change, via).into_iter().for_each(|entry| self.push(entry));
+                self.sample(ledger, hold, wall_micros());
             }
             (Effect::Explain(id), Some(hold)) if self.is_news(*id, ledger.obstacles(*id)) => {
-                self.push(hold, |viewer| told(hold, Kind::Waiting, ledger.obstacles(*id), viewer))
+                self.push(told(hold, Kind::Waiting, ledger.obstacles(*id)));
+                self.sample(ledger, hold, wall_micros());
             }
             (Effect::Overlap(_, obstacles), Some(hold)) => {
-                self.push(hold, |viewer| told(hold, Kind::Overlap, obstacles, viewer))
+                self.push(told(hold, Kind::Overlap, obstacles))
             }
             (Effect::Finished(hold, outcome), _) => {
                 self.queued.remove(&hold.id);
-                self.push(hold, |viewer| Some(finished(viewer, hold, outcome, via)));
+                finished(hold, outcome, via).into_iter().for_each(|entry| self.push(entry));
+                self.archive.finished(hold.id);
             }
             _ => {}
         }
+    }
+
+    /// A reset begins and ends with no change to its hold.
+    pub(super) fn surveyed(&mut self, ledger: &Ledger) {
+        let keeping = ledger.granted().filter(|hold| !hold.kept_devices().is_empty());
+        keeping.for_each(|hold| self.sample(ledger, hold, wall_micros()));
     }
 
     fn is_news(&mut self, id: HoldId, all: &[Obstacle]) -> bool {
@@ -103,21 +99,15 @@ impl History {
         all != [Obstacle::Checking] && (!only_holds || self.queued.insert(id))
     }
 
-    fn push(&mut self, hold: &Hold, event: impl Fn(&Viewer) -> Option<Event>) {
-        let clipped = |it: Event| Event { detail: clip(&it.detail, MAX_DETAIL_CHARS), ..it };
-        let event = |viewer| event(&viewer).map(clipped);
-        let Some(whole) = event(Viewer::ROOT) else { return };
-        let discreet = whole.detail.contains('/').then(|| {
-            [Viewer::of(hold.request.user), Viewer::STRANGER]
-                .map(|viewer| event(viewer).unwrap_or_default().detail)
-        });
-        match whole.kind() {
-            Kind::Stuck => error!("{whole}"),
-            Kind::Killed | Kind::Overlap => warn!("{whole}"),
-            _ => info!("{whole}"),
-        }
-        let entry = Arc::new(Entry { event: whole, discreet });
+    fn sample(&mut self, ledger: &Ledger, hold: &Hold, since_us: u64) {
+        self.archive.sample(Sample::of(ledger, hold, since_us));
+    }
+
+    fn push(&mut self, entry: Entry) {
+        log(&entry);
+        let entry = Arc::new(entry);
         let _ = self.feed.send(entry.clone());
+        self.archive.event(entry.clone());
         if self.recent.len() == KEPT {
             self.recent.pop_front();
         }
@@ -125,87 +115,89 @@ impl History {
     }
 }
 
-fn held(viewer: &Viewer, hold: &Hold) -> String {
-    words::grant(&viewer.grant(hold, hold.grant()))
+fn log(entry: &Entry) {
+    let it = entry.shown_to(UserId(0));
+    let cause = (it.cause() != Cause::Unspecified).then(|| it.cause().word());
+    let via = (it.via() != Source::Unspecified).then(|| it.via().word());
+    macro_rules! at {
+        ($level:expr) => {
+            tracing::event!(
+                $level,
+                event = it.kind().word(),
+                id = it.id,
+                name = it.name,
+                uid = it.uid,
+                cause,
+                via,
+                by = it.by,
+                reason = it.reason,
+                "{it}"
+            )
+        };
+    }
+    match it.kind() {
+        Kind::Stuck => at!(Level::ERROR),
+        Kind::Killed | Kind::Overlap | Kind::Abandoned => at!(Level::WARN),
+        _ => at!(Level::INFO),
+    }
 }
 
-fn changed(viewer: &Viewer, hold: &Hold, change: &Change, via: Source) -> Option<Event> {
-    let (held, part) = (|| held(viewer, hold), |it| words::grant(&viewer.grant(hold, Some(it))));
+fn held(hold: &Hold) -> Told {
+    Told::of(hold, |viewer| words::grant(&viewer.grant(hold, hold.grant())))
+}
+
+fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
+    let part = |grant| Told::of(hold, |viewer| words::grant(&viewer.grant(hold, Some(grant))));
+    let plain = |text: &str| Told::of(hold, |_| text.to_owned());
+    let why = format_args!("see: holdover why {}", hold.id);
     let (kind, detail) = match change {
-        Change::Submitted => (Kind::Submitted, words::request(&viewer.request(hold))),
-        Change::Reserved => (Kind::Reserved, held()),
+        Change::Submitted => {
+            (Kind::Submitted, Told::of(hold, |it| words::request(&it.request(hold))))
+        }
+        Change::Reserved => (Kind::Reserved, held(hold)),
         Change::Extended(more) => (Kind::Reserved, part(more)),
-        Change::Running => (Kind::Running, String::new()),
-        Change::Draining(_) => (Kind::Draining, String::new()),
-        Change::Hurried | Change::Amended => return None,
-        Change::Forgotten => {
-            (Kind::Forgotten, "its name is free; its resources are not".to_owned())
-        }
-        Change::Killed => (Kind::Killed, "its grace period ended".to_owned()),
+        Change::Running => (Kind::Running, Told::default()),
+        Change::Draining(_) => (Kind::Draining, Told::default()),
+        Change::Hurried | Change::Amended | Change::Abandoned => return None,
+        Change::Forgotten => (Kind::Forgotten, plain("its name is free; its resources are not")),
+        Change::Killed => (Kind::Killed, plain("its grace period ended")),
         Change::Stuck if hold.is_vacated() => {
-            (Kind::Stuck, format!("{} is still not free; see: holdover why {}", held(), hold.id))
+            let held = |viewer: &Viewer| words::grant(&viewer.grant(hold, hold.grant()));
+            (
+                Kind::Stuck,
+                Told::of(hold, |viewer| format!("{} is still not free; {why}", held(viewer))),
+            )
         }
-        Change::Stuck => {
-            (Kind::Stuck, format!("it outlived the kill; see: holdover why {}", hold.id))
-        }
+        Change::Stuck => (Kind::Stuck, plain(&format!("it outlived the kill; {why}"))),
         Change::Freed(freed) => {
             let detail = Some(part(freed)).filter(|detail| !detail.is_empty())?;
-            return Some(Event { detail, via: via.into(), ..about(hold, Kind::Freed) });
+            return Some(Entry { via: via.into(), ..Entry::about(hold, Kind::Freed, detail) });
         }
     };
-    Some(Event { detail, ..about(hold, kind) })
+    Some(Entry::about(hold, kind, detail))
 }
 
-fn finished(viewer: &Viewer, hold: &Hold, outcome: &Outcome, via: Source) -> Event {
-    match outcome {
+fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
+    Some(match outcome {
         Outcome::Released(_) => {
-            Event { detail: held(viewer, hold), via: via.into(), ..about(hold, Kind::Released) }
+            Entry { via: via.into(), ..Entry::about(hold, Kind::Released, held(hold)) }
         }
         Outcome::Cancelled(cause) => {
-            Event { cause: Cause::from(*cause).into(), ..about(hold, Kind::Cancelled) }
+            let cause = Cause::from(*cause).into();
+            Entry { cause, ..Entry::about(hold, Kind::Cancelled, Told::default()) }
         }
-        Outcome::Rejected(Rejection::DeviceTwice(..)) if !viewer.owns(hold) => {
-            Event { detail: "it named a device twice".to_owned(), ..about(hold, Kind::Rejected) }
+        Outcome::Rejected(why) => {
+            let detail = Told::of(hold, |viewer| match why {
+                Rejection::DeviceTwice(..) if !viewer.owns(hold) => {
+                    "it named a device twice".to_owned()
+                }
+                _ => why.to_string(),
+            });
+            Entry::about(hold, Kind::Rejected, detail)
         }
-        Outcome::Rejected(why) => Event { detail: why.to_string(), ..about(hold, Kind::Rejected) },
-    }
-}
-
-fn about(hold: &Hold, kind: Kind) -> Event {
-    Event {
-        id: hold.id.to_string(),
-        name: hold.request.name.to_string(),
-        uid: hold.request.user.0,
-        cause: hold.drain().map_or(Cause::Unspecified, |drain| drain.cause.into()).into(),
-        ..Event::now(kind)
-    }
-}
-
-impl Event {
-    /// An event of this moment that is about no hold yet.
-    pub fn now(kind: Kind) -> Self {
-        // The formatter panics before 1970, and a node's clock can be anything.
-        let time = SystemTime::now().max(SystemTime::UNIX_EPOCH);
-        let time = humantime::format_rfc3339_micros(time).to_string();
-        Self { time, monotonic_ns: now().0, kind: kind.into(), ..Self::default() }
-    }
-}
-
-/// All but the time.
-impl std::fmt::Display for Event {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:9} {}", self.kind().word(), words::label(&self.name, &self.id))?;
-        if matches!(self.kind(), Kind::Draining | Kind::Cancelled) {
-            write!(f, ": {}", self.cause().phrase())?;
-        }
-        if !self.detail.is_empty() {
-            write!(f, ": {}", self.detail)?;
-        }
-        match self.via() {
-            Source::Unspecified => Ok(()),
-            via => write!(f, " [{}]", via.word()),
-        }
-    }
+        // That has an event of its own, with who and why.
+        Outcome::Abandoned(_) => return None,
+    })
 }
 
 #[cfg(test)]
@@ -229,11 +221,15 @@ mod tests {
             since: now(),
             phase: Phase::Running(Grant { volumes, ..Grant::default() }),
         };
-        let mut history = History::default();
+        let dir = tempfile::tempdir().unwrap();
+        let mut history = History::new(Archive::open(dir.path().to_owned()).unwrap());
         let mut reader = history.follow();
-        (0..KEPT + 7).for_each(|_| history.recovered(&hold));
+        (0..KEPT + 7).for_each(|_| history.push(Entry::about(&hold, Kind::Recovered, held(&hold))));
         assert_eq!(history.recent().count(), KEPT);
-        assert!(history.recent().all(|it| it.event.detail.len() == MAX_DETAIL_CHARS + "...".len()));
+        assert!(
+            history.recent().all(|it| it.shown_to(UserId(0)).detail.len() == 2048 + "...".len())
+        );
         assert_eq!(reader.try_recv().err(), Some(TryRecvError::Lagged(7)));
+        history.archive.close();
     }
 }

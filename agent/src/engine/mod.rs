@@ -4,23 +4,30 @@
 //! effects are stored and carried out before anything else runs, so no reply can precede its record.
 
 mod calls;
+mod entry;
 mod history;
+mod later;
 mod outside;
 mod pods;
 pub mod trim;
 mod waits;
 
 use resource_manager::{Cause, Change, Effect, HoldId, Input, Ledger, Moment, Node};
+use tokio::sync::watch;
 use tracing::warn;
 
 use self::calls::Calls;
 pub use self::calls::{Handle, Handles};
-pub use self::history::{Entry, History};
+pub use self::entry::{Entry, timestamp};
+pub use self::history::History;
+pub use self::later::Later;
 pub use self::outside::Outside;
 use self::trim::Trim;
 use self::waits::Waits;
+use crate::acquired::Acquired;
 use crate::api::v1::Source;
-use crate::jobs::{self, Jobs};
+use crate::archive::Archive;
+use crate::jobs::{self, Jobs, Progress};
 use crate::kernel::hotplug::Hotplug;
 use crate::kernel::{now, topology};
 use crate::pods::Pods;
@@ -30,6 +37,7 @@ use crate::survey::Context;
 pub struct Engine {
     ledger: Ledger,
     jobs: Jobs,
+    acquired: Acquired,
     pods: Option<Pods>,
     store: Store,
     history: History,
@@ -45,7 +53,9 @@ impl Engine {
     pub async fn open(
         node: Node,
         (mut store, stored): (Store, Vec<Record>),
+        archive: Archive,
         mut jobs: Jobs,
+        mut acquired: Acquired,
         mut pods: Option<Pods>,
         outside: Outside,
     ) -> Result<(Self, Handles), String> {
@@ -53,6 +63,10 @@ impl Engine {
         for Record { hold, owner } in stored {
             match (owner, &mut pods) {
                 (Owner::Job(record), _) => of_jobs.push((hold, record)),
+                (Owner::Acquired(custody), _) => {
+                    acquired.recover(hold.id, custody).await?;
+                    holds.push(hold);
+                }
                 (Owner::Pod(record), Some(pods)) => {
                     pods.recover(&hold, record);
                     holds.push(hold);
@@ -68,15 +82,27 @@ impl Engine {
         known.into_iter().filter(|id| jobs.record(*id).is_none()).for_each(|id| store.remove(id));
         let (ledger, effects) = Ledger::open(node, holds, now());
         let (handles, calls) = calls::open();
-        let (history, waits, trim) = Default::default();
+        let (history, (waits, trim)) = (History::new(archive), Default::default());
         let hotplug = Hotplug::listen().map_err(|it| format!("cannot listen for hotplug: {it}"))?;
-        let mut engine =
-            Self { ledger, jobs, pods, store, history, waits, outside, hotplug, calls, trim };
+        let mut engine = Self {
+            ledger,
+            jobs,
+            acquired,
+            pods,
+            store,
+            history,
+            waits,
+            outside,
+            hotplug,
+            calls,
+            trim,
+        };
         for hold in engine.ledger.holds() {
-            engine.history.recovered(hold);
+            engine.history.recovered(&engine.ledger, hold);
             // In case a mark could not be erased at its grant.
             engine.outside.soil(Some(hold).filter(|hold| !hold.is_vacated()));
             engine.jobs.resume(&engine.ledger, hold.id);
+            engine.acquired.resume(&engine.ledger, hold.id);
         }
         engine.jobs.follow_cpus(&engine.ledger);
         engine.jobs.follow_devices(&engine.ledger);
@@ -93,13 +119,23 @@ impl Engine {
             tokio::select! {
                 event = self.jobs.next() => {
                     // The adapters share one watch on cgroups.
-                    if let (jobs::Event::MaybeEmpty(ids) | jobs::Event::Sweep(ids), Some(pods)) = (&event, &mut self.pods) {
-                        ids.iter().for_each(|id| pods.look(&self.ledger, *id));
+                    if let jobs::Event::MaybeEmpty(ids) | jobs::Event::Sweep(ids) = &event {
+                        for id in ids {
+                            self.acquired.look(&self.ledger, *id);
+                            self.pods.iter_mut().for_each(|pods| pods.look(&self.ledger, *id));
+                        }
                     }
                     let via = self.jobs.handle(&self.ledger, self.outside.inventory(), event);
                     self.settle(via);
                 }
-                (input, via) = self.outside.next() => self.apply(input, via),
+                event = self.acquired.next() => {
+                    self.acquired.handle(&self.ledger, &mut self.jobs, event);
+                    self.settle(Source::Cgroupfs);
+                }
+                (input, via) = self.outside.next() => {
+                    self.apply(input, via);
+                    self.history.surveyed(&self.ledger);
+                }
                 () = sleep_until(self.ledger.next_deadline()) => self.tell(Input::Tick),
                 () = sleep_until(self.pods.as_ref().and_then(Pods::next_tick)) => drop(self.with_pods(Pods::tick)),
                 () = self.hotplug.next() => {
@@ -121,6 +157,15 @@ impl Engine {
         &self.jobs
     }
 
+    pub fn acquired(&self) -> &Acquired {
+        &self.acquired
+    }
+
+    /// Where a job or an acquired hold stands, now and as that changes.
+    pub fn progress(&self, id: HoldId) -> Option<watch::Receiver<Progress>> {
+        self.jobs.progress(id).or_else(|| self.acquired.progress(id))
+    }
+
     pub fn history(&self) -> &History {
         &self.history
     }
@@ -132,6 +177,7 @@ impl Engine {
     /// What a survey needs to know of the workloads.
     pub fn context(&self) -> Context {
         let mut context = self.jobs.context(&self.ledger);
+        self.acquired.add_context(&self.ledger, &mut context);
         self.pods.iter().for_each(|pods| pods.add_context(&self.ledger, &mut context));
         context
     }
@@ -149,6 +195,19 @@ impl Engine {
         let result = act(&mut self.jobs, &self.ledger);
         self.settle(self.jobs.evidence());
         result
+    }
+
+    /// The same for acquired holds.
+    pub fn with_acquired<T>(&mut self, act: impl FnOnce(&mut Acquired, &Ledger) -> T) -> T {
+        let result = act(&mut self.acquired, &self.ledger);
+        self.settle(Source::Cgroupfs);
+        result
+    }
+
+    /// Records who overrides the kernel and why, and then does.
+    pub fn abandon(&mut self, id: HoldId, by: &str, reason: &str) {
+        self.ledger.hold(id).into_iter().for_each(|hold| self.history.abandoned(hold, by, reason));
+        self.tell(Input::Abandon(id));
     }
 
     /// Gives the ledger an intent.
@@ -184,16 +243,21 @@ impl Engine {
     /// Goes on until the adapter has nothing more to tell. `via` is what set this off.
     fn settle(&mut self, via: Source) {
         loop {
-            let input = self.jobs.take_input().or_else(|| {
-                let pods = self.pods.as_mut()?;
-                pods.take_input().or_else(|| {
-                    pods.follow(&self.ledger);
-                    pods.take_input()
-                })
-            });
+            let input =
+                self.jobs.take_input().or_else(|| self.acquired.take_input()).or_else(|| {
+                    let pods = self.pods.as_mut()?;
+                    pods.take_input().or_else(|| {
+                        pods.follow(&self.ledger);
+                        pods.take_input()
+                    })
+                });
             let mut changed = self.jobs.take_changed();
             changed.extend(self.pods.iter_mut().flat_map(Pods::take_changed));
             changed.into_iter().for_each(|id| self.save(id));
+            for id in self.acquired.take_changed() {
+                self.save(id);
+                self.acquired.publish(&self.ledger, id);
+            }
             let Some(input) = input else { break };
             let effects = self.ledger.apply(now(), input);
             self.carry_out(effects, via);
@@ -226,7 +290,13 @@ impl Engine {
                 pods.carry_out(&self.ledger, effect);
                 continue;
             }
+            if let Effect::Explain(id) = effect {
+                self.acquired.check_holders(&self.ledger, id);
+            }
             match effect {
+                _ if effect.hold().is_some_and(|id| self.acquired.has(id)) => {
+                    self.acquired.carry_out(&self.ledger, &mut self.jobs, effect)
+                }
                 Effect::Survey(order) => self.outside.order(order, self.context()),
                 Effect::Changed(id, ref change) if outlasts_the_store(change) => {
                     if let Some(record) = self.record(id) {
@@ -240,8 +310,9 @@ impl Engine {
     }
 
     fn record(&self, id: HoldId) -> Option<Record> {
+        let acquired = || self.acquired.custody(id).cloned().map(Owner::Acquired);
         let pod = || self.pods.as_ref()?.record(id).cloned().map(Owner::Pod);
-        let owner = self.jobs.record(id).map(Owner::Job).or_else(pod)?;
+        let owner = self.jobs.record(id).map(Owner::Job).or_else(acquired).or_else(pod)?;
         Some(Record { hold: self.ledger.hold(id)?.clone(), owner })
     }
 
@@ -256,7 +327,10 @@ impl Engine {
 fn outlasts_the_store(change: &Change) -> bool {
     match change {
         Change::Draining(cause) => *cause != Cause::Exited,
-        _ => matches!(change, Change::Running | Change::Forgotten | Change::Hurried),
+        _ => matches!(
+            change,
+            Change::Running | Change::Forgotten | Change::Hurried | Change::Abandoned
+        ),
     }
 }
 

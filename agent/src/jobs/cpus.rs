@@ -47,7 +47,7 @@ pub(super) fn localise(
 
 impl Jobs {
     /// A job that the kernel still lets run on `cpus`, after one more try to move it.
-    pub(super) fn lodger(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Option<v1::Obstacle> {
+    pub fn lodger(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Option<v1::Obstacle> {
         let on_them =
             |pinned: &Option<CpuSet>| pinned.as_ref().is_some_and(|it| it.intersects(cpus));
         let lodgers = self.jobs.iter().filter(|(_, job)| on_them(&job.pinned)).map(|it| *it.0);
@@ -55,10 +55,10 @@ impl Jobs {
             self.reseat(ledger, *id);
             self.jobs.get(id).is_some_and(|job| on_them(&job.pinned))
         })?;
-        let who = words::label(ledger.hold(id)?.request.name.as_str(), &id.to_string());
+        let who = words::hold(ledger.hold(id)?);
         let reason =
             format!("{who} could not be moved off {}; see the agent's log", words::cpus(cpus));
-        Some(v1::Obstacle { reason, holder: Some(id.to_string()) })
+        Some(v1::Obstacle::held_by(id, reason))
     }
 
     /// Moves a started job to where it now belongs. One that has not started is seated when it does.

@@ -8,11 +8,11 @@ use rustix::process::Signal;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{Event, Jobs, SWEEP, cpus};
+use super::{Event, Jobs, cpus};
 use crate::kernel::cgroups::{Cgroup, Tasks};
 use crate::kernel::partition::{self, Partition};
 use crate::kernel::process::Process;
-use crate::kernel::{self, is_gone, now};
+use crate::kernel::{self, is_gone};
 
 /// The most pidfds open at once while signalling.
 const BATCH: usize = 512;
@@ -20,7 +20,7 @@ const BATCH: usize = 512;
 impl Jobs {
     /// Tells the ledger if a draining job has no task left. Returns whether it may still have one.
     pub(super) fn look(&mut self, ledger: &Ledger, id: HoldId) -> bool {
-        self.awaited.take_if(|(_, ids)| ids.remove(&id) && ids.is_empty());
+        self.awaited.remove(id);
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else {
             return false;
         };
@@ -32,13 +32,13 @@ impl Jobs {
         if job.record.started {
             // As root it can leave its cgroup. Its pidfd will bring us back here.
             if job.main.as_ref().is_some_and(|main| !main.has_exited()) {
-                self.await_event(id);
+                self.awaited.add(id);
                 return true;
             }
             match job.occupancy.as_ref().map(|occupancy| occupancy.tasks()) {
                 None | Some(Ok(Tasks::None)) => {}
                 Some(Ok(Tasks::Some)) if self.watch.is_watching(id) => {
-                    self.await_event(id);
+                    self.awaited.add(id);
                     return true;
                 }
                 Some(Ok(Tasks::Some | Tasks::Strayed) | Err(_)) => {
@@ -70,12 +70,8 @@ impl Jobs {
         false
     }
 
-    fn await_event(&mut self, id: HoldId) {
-        self.awaited.get_or_insert_with(|| (now() + SWEEP, BTreeSet::new())).1.insert(id);
-    }
-
     pub(super) fn sweep(&mut self, ledger: &Ledger, told: &[HoldId]) {
-        let awaited = self.awaited.take().map(|(_, ids)| ids).unwrap_or_default();
+        let awaited = self.awaited.take();
         for id in awaited.union(&told.iter().copied().collect()) {
             if !self.look(ledger, *id) && !told.contains(id) && self.watch.uses_probe() {
                 warn!("job {id} was found gone before any event had told of it");

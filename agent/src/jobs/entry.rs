@@ -42,6 +42,7 @@ impl Jobs {
         id: HoldId,
         launcher: Caller,
         request: Request,
+        command: Vec<String>,
         most: usize,
     ) -> Result<HoldId, Refusal> {
         if let Some((&earlier, _)) =
@@ -59,6 +60,7 @@ impl Jobs {
             started: false,
             terminated: false,
             untidy: false,
+            command,
         };
         self.adopt(id, user, record, Some(launcher.process));
         self.inputs.push_back(Input::Submit(id, request));

@@ -18,8 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use resource_manager::{
-    Cause, Change, CpuSet, DeviceNode, Effect, Hold, HoldId, Input, Ledger, Moment, Outcome, Phase,
-    UserId,
+    Cause, Change, CpuSet, DeviceNode, Effect, Hold, HoldId, Input, Ledger, Outcome, Phase, UserId,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -27,26 +26,26 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 
 pub use self::entry::{Caller, Refusal};
-pub use self::progress::Progress;
+pub use self::progress::{NEWS_DELAY, Progress, start as start_of};
 use crate::api::v1::{self, Mechanism, Source};
-use crate::engine::sleep_until;
+use crate::engine::Later;
+use crate::kernel;
 use crate::kernel::cgroups::{Cgroup, Occupancy};
 use crate::kernel::device_guard::{DeviceGuard, Owners};
 use crate::kernel::partition::Partitions;
 use crate::kernel::process::{Process, ProcessId};
 use crate::kernel::task_watch::TaskWatch;
-use crate::kernel::{self, now};
 use crate::store::Record;
 use crate::survey::{Context, Inventory};
 
 /// How soon to ask again when the kernel gave no clear answer and will send no event.
-const RETRY: Duration = Duration::from_millis(250);
+pub const RETRY: Duration = Duration::from_millis(250);
 
 /// How often to look at a draining job all the same. The kernel can skip a probe, and does not always say so.
-const SWEEP: Duration = Duration::from_secs(2);
+pub const SWEEP: Duration = Duration::from_secs(2);
 
 /// What is stored of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     /// Absent for a job that only the kernel remembers. It ends when its cgroup is empty.
     launcher: Option<ProcessId>,
@@ -57,6 +56,9 @@ pub struct JobRecord {
     terminated: bool,
     /// Its main process left others behind, which had to be signalled.
     untidy: bool,
+    /// What it runs, for people to read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    command: Vec<String>,
 }
 
 pub enum Event {
@@ -105,12 +107,12 @@ pub struct Jobs {
     events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
-    /// Jobs to look at again, and when.
-    doubts: Option<(Moment, BTreeSet<HoldId>)>,
-    /// Draining jobs of whose end an event should tell, and when to look without one.
-    awaited: Option<(Moment, BTreeSet<HoldId>)>,
-    /// Waiters whose reasons have changed, and when to tell them.
-    news: Option<(Moment, BTreeSet<HoldId>)>,
+    /// Jobs to look at again.
+    doubts: Later,
+    /// Draining jobs of whose end an event should tell, to be looked at without one.
+    awaited: Later,
+    /// Waiters whose reasons have changed.
+    news: Later,
 }
 
 impl Jobs {
@@ -131,9 +133,9 @@ impl Jobs {
             events: mpsc::unbounded_channel(),
             inputs: VecDeque::new(),
             changed: BTreeSet::new(),
-            doubts: None,
-            awaited: None,
-            news: None,
+            doubts: Later::by(RETRY),
+            awaited: Later::by(SWEEP),
+            news: Later::by(NEWS_DELAY),
         }
     }
 
@@ -143,9 +145,9 @@ impl Jobs {
             // First, so that a signal is known of before the exit that it causes.
             Some(event) = self.events.1.recv() => event,
             ids = self.watch.next() => Event::MaybeEmpty(ids),
-            () = sleep_until(self.doubts.as_ref().map(|(at, _)| *at)) => Event::Retry,
-            () = sleep_until(self.awaited.as_ref().map(|(at, _)| *at)) => Event::Sweep(self.watch.take()),
-            () = sleep_until(self.news.as_ref().map(|(at, _)| *at)) => Event::News,
+            () = self.doubts.due() => Event::Retry,
+            () = self.awaited.due() => Event::Sweep(self.watch.take()),
+            () = self.news.due() => Event::News,
         }
     }
 
@@ -173,13 +175,13 @@ impl Jobs {
                 return self.evidence();
             }
             Event::News => {
-                let ids = self.news.take().into_iter().flat_map(|(_, ids)| ids);
+                let ids = self.news.take().into_iter();
                 let waits =
                     |id: &HoldId| ledger.hold(*id).is_some_and(|it| it.phase == Phase::Waiting);
                 ids.filter(waits).for_each(|id| self.publish(ledger, id));
             }
             Event::Retry => {
-                for id in self.doubts.take().into_iter().flat_map(|(_, ids)| ids) {
+                for id in self.doubts.take() {
                     self.start(ledger, inventory, id);
                     self.look(ledger, id);
                 }
@@ -199,7 +201,9 @@ impl Jobs {
             Effect::Changed(id, Change::Running | Change::Draining(_)) => {
                 self.publish(ledger, id);
             }
-            Effect::Repin(id, _) => self.reseat(ledger, id),
+            Effect::Repin(id, _) | Effect::Changed(id, Change::Abandoned) => {
+                self.reseat(ledger, id)
+            }
             Effect::Start(id) => self.start(ledger, inventory, id),
             Effect::Terminate(id) => self.terminate(ledger, id),
             Effect::Kill(id) => self.kill(ledger, id),
@@ -235,6 +239,10 @@ impl Jobs {
 
     pub fn progress(&self, id: HoldId) -> Option<watch::Receiver<Progress>> {
         self.jobs.get(&id).map(|job| job.progress.subscribe())
+    }
+
+    pub fn command(&self, id: HoldId) -> &[String] {
+        self.jobs.get(&id).map_or(&[], |job| &job.record.command)
     }
 
     pub fn main_pid(&self, id: HoldId) -> Option<u32> {
@@ -328,7 +336,7 @@ impl Jobs {
     }
 
     fn doubt(&mut self, id: HoldId) {
-        self.doubts.get_or_insert_with(|| (now() + RETRY, BTreeSet::new())).1.insert(id);
+        self.doubts.add(id);
     }
 
     fn launcher_exited(&mut self, ledger: &Ledger, id: HoldId) {

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use resource_manager::{Cause, Hold, HoldId, Ledger, Outcome, Phase};
+use resource_manager::{Cause, Grant, Hold, HoldId, Ledger, Outcome, Phase};
 
 use super::Jobs;
 use crate::api::v1;
-use crate::kernel::now;
 use crate::viewer::Viewer;
 use crate::words;
 
 /// Each handover changes every waiter's reason. Told at once, they would delay the start.
-const NEWS_DELAY: Duration = Duration::from_millis(500);
+pub const NEWS_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Progress {
@@ -23,7 +22,16 @@ pub enum Progress {
 }
 
 impl Progress {
-    pub(super) fn finished(
+    /// Where an unfinished hold stands. `failure` is why it could not be started.
+    pub fn of(ledger: &Ledger, hold: &Hold, failure: Option<String>) -> Self {
+        match &hold.phase {
+            Phase::Waiting | Phase::Reserved(_) => Self::Waiting(obstacles(ledger, hold)),
+            Phase::Running(grant) => Self::Running(start(ledger, hold, grant)),
+            Phase::Draining(_, drain) => Self::Draining(over(drain.cause, failure)),
+        }
+    }
+
+    pub fn finished(
         ledger: &Ledger,
         hold: &Hold,
         outcome: Outcome,
@@ -35,7 +43,7 @@ impl Progress {
                     obstacles(ledger, hold).into_iter().map(|it| it.reason).collect();
                 Self::Finished(over(cause, Some(reasons.join("; "))))
             }
-            Outcome::Released(cause) | Outcome::Cancelled(cause) => {
+            Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) => {
                 Self::Finished(over(cause, failure))
             }
             Outcome::Rejected(rejection) => Self::Rejected(rejection.to_string()),
@@ -53,26 +61,26 @@ impl Jobs {
         {
             return self.publish(ledger, id);
         }
-        self.news.get_or_insert_with(|| (now() + NEWS_DELAY, Default::default())).1.insert(id);
+        self.news.add(id);
     }
 
     /// Tells the job's processes where its hold stands.
     pub(super) fn publish(&self, ledger: &Ledger, id: HoldId) {
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get(&id)) else { return };
-        job.progress.send_replace(match &hold.phase {
-            Phase::Waiting | Phase::Reserved(_) => Progress::Waiting(obstacles(ledger, hold)),
-            Phase::Running(grant) => Progress::Running(v1::Start {
-                cpus: ledger.cpus_of(hold).unwrap_or_default().to_string(),
-                exclusive: !grant.cpus.is_empty(),
-                devices: grant.devices.iter().map(|device| device.path.clone()).collect(),
-                device_ids: grant
-                    .devices
-                    .iter()
-                    .filter_map(|it| it.names.first().cloned())
-                    .collect(),
-            }),
-            Phase::Draining(_, drain) => Progress::Draining(over(drain.cause, job.failure.clone())),
-        });
+        job.progress.send_replace(Progress::of(ledger, hold, job.failure.clone()));
+    }
+}
+
+/// What a granted hold is told that it has.
+pub fn start(ledger: &Ledger, hold: &Hold, grant: &Grant) -> v1::Start {
+    v1::Start {
+        cpus: ledger.cpus_of(hold).unwrap_or_default().to_string(),
+        exclusive: !grant.cpus.is_empty(),
+        devices: grant.devices.iter().map(|device| device.path.clone()).collect(),
+        device_ids: grant.devices.iter().filter_map(|it| it.names.first().cloned()).collect(),
+        id: hold.id.to_string(),
+        name: hold.request.name.to_string(),
+        cgroup: None,
     }
 }
 

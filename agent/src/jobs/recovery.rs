@@ -94,6 +94,9 @@ impl Jobs {
         } else if !job.launcher_lives {
             self.inputs.push_back(Input::unwant(id, Cause::Orphaned));
         }
+        if ledger.hold(id).is_some_and(Hold::is_abandoned) {
+            self.reseat(ledger, id);
+        }
         self.changed.insert(id);
         self.publish(ledger, id);
     }
@@ -121,7 +124,11 @@ fn follows(
             == (noted_job.launcher, noted_job.main, &noted.request)
         && (hold.forgotten || !noted.forgotten)
         && (hold.drain().is_some() || noted.drain().is_none())
-        && if hold.is_vacated() { !occupied } else { hold.grant() == noted.grant() }
+        && if hold.is_vacated() {
+            !occupied
+        } else {
+            hold.is_abandoned() || hold.grant() == noted.grant()
+        }
 }
 
 /// A hold for a cgroup that has tasks and no record that can be read. Only its CPUs are known.
@@ -138,8 +145,7 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord),
     let phase = Phase::Running(Grant { cpus: own.unwrap_or_default(), ..Grant::default() });
     let hold =
         Hold { id, seq: 0, request, forgotten: false, submitted: now(), since: now(), phase };
-    let job =
-        JobRecord { launcher: None, main: None, started: true, terminated: false, untidy: false };
+    let job = JobRecord { started: true, ..JobRecord::default() };
     Ok((hold, job))
 }
 

@@ -28,14 +28,14 @@ impl Jobs {
             outcome => {
                 let reason =
                     outcome.err().map_or("its CPUs are offline".to_owned(), |it| it.to_string());
-                return self.postpone(hold, v1::Obstacle { reason, holder: None });
+                return self.postpone(hold, v1::Obstacle::plain(reason));
             }
         }
         self.guarded = Err(None);
         self.guard_devices(ledger, inventory);
         if let Some(reason) = self.caveat() {
             self.jobs.entry(id).and_modify(|job| job.pinned = None);
-            return self.postpone(hold, v1::Obstacle { reason, holder: None });
+            return self.postpone(hold, v1::Obstacle::plain(reason));
         }
         self.jobs.entry(id).and_modify(|job| job.record.started = true);
         self.inputs.push_back(Input::Started(id));
@@ -66,7 +66,7 @@ impl Jobs {
     pub fn guard_devices(&mut self, ledger: &Ledger, inventory: &Inventory) {
         let members = inventory.values().flatten().flat_map(|device| &device.nodes);
         let mut owners: Owners = members.map(|node| (*node, None)).collect();
-        let mut holds: Vec<_> = self.jobs.keys().filter_map(|id| ledger.hold(*id)).collect();
+        let mut holds: Vec<_> = ledger.granted().filter(|hold| !hold.is_assigned()).collect();
         // After a stale store, one that has ended can seem to have a running job's device.
         holds.sort_by_key(|hold| !hold.is_vacated());
         for hold in holds {

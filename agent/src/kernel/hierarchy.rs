@@ -41,6 +41,12 @@ impl Hierarchy {
         Ok(hierarchy)
     }
 
+    /// The same without cgroup v1.
+    pub fn unified_only(&self) -> Self {
+        let unified = self.unified.clone();
+        Self { unified, cpuset_v1: None, devices_v1: None, memory_v1: None, cpu_v1: None }
+    }
+
     /// Whether cgroup v2 has a controller.
     pub fn offers(&self, controller: &str) -> bool {
         let listed = super::read(self.unified.join("cgroup.controllers")).unwrap_or_default();

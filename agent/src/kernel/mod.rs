@@ -98,6 +98,16 @@ pub fn boot_id() -> Result<String> {
     read("/proc/sys/kernel/random/boot_id")
 }
 
+pub fn host_name() -> Result<String> {
+    read("/proc/sys/kernel/hostname")
+}
+
+/// Microseconds since 1970, or none on a node whose clock is before that.
+pub fn wall_micros() -> u64 {
+    let since = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    u64::try_from(since.as_micros()).unwrap_or(u64::MAX)
+}
+
 /// The running kernel's major and minor version.
 pub fn version() -> (u32, u32) {
     let release = read("/proc/sys/kernel/osrelease").unwrap_or_default();

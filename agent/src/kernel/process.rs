@@ -2,6 +2,8 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Duration;
 
 use procfs::ProcError;
@@ -96,6 +98,11 @@ pub fn real_user(pid: u32) -> Option<u32> {
         .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
 }
 
+/// Who logged in to start its session, if the kernel knows. `sudo` does not change that. Can block.
+pub fn login_user(pid: u32) -> Option<u32> {
+    super::read(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)
+}
+
 /// Its command name, or nothing if it has gone.
 pub fn comm(pid: u32) -> String {
     super::read(format!("/proc/{pid}/comm")).unwrap_or_default()
@@ -142,10 +149,47 @@ impl Membership {
         lines.find(|(names, _)| names.split(',').any(|it| it == controller)).map(|it| it.1)
     }
 
+    /// The cgroup v2 of the whole workload that it is part of: a Slurm job, a systemd unit, or else its own.
+    pub fn workload(&self) -> Result<&Path, &'static str> {
+        let own = Path::new(self.unified().ok_or("it is in no cgroup v2; mount that")?);
+        let whole = match slurm_job(own) {
+            Some(job) => job,
+            None if self.is_in_slurm_job() => {
+                return Err("Slurm keeps its jobs in cgroup v1; set CgroupPlugin=cgroup/v2");
+            }
+            // Where systemd puts the ExecStartPre= of a unit that has Delegate=.
+            None if own.ends_with(".control") => own.parent().unwrap_or(own),
+            None => own,
+        };
+        match whole.parent() {
+            Some(_) => Ok(whole),
+            None => Err(
+                "it is in the root cgroup, which is never empty; start it in a cgroup of its own",
+            ),
+        }
+    }
+
+    pub fn is_in_slurm_job(&self) -> bool {
+        self.paths().any(|path| slurm_job(Path::new(path)).is_some())
+    }
+
     /// Its path in every hierarchy.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.0.lines().filter_map(|line| line.splitn(3, ':').nth(2))
     }
+}
+
+/// Releases of Slurm differ in what they call a job's cgroup, but it has one for each step beneath it.
+fn slurm_job(path: &Path) -> Option<&Path> {
+    let is = |dir: &Path, prefix: &[u8]| {
+        dir.file_name().is_some_and(|it| it.as_bytes().starts_with(prefix))
+    };
+    let mut dirs: Vec<_> = path.ancestors().collect();
+    dirs.retain(|dir| dir.parent().is_some_and(|above| above.to_string_lossy().contains("slurm")));
+    dirs.into_iter().rev().find_map(|dir| match is(dir, b"step_") {
+        true => dir.parent(),
+        false => is(dir, b"job_").then_some(dir),
+    })
 }
 
 /// What an operator needs to know of a process that will not go.
@@ -175,5 +219,27 @@ impl Portrait {
             state,
             wchan: wchan.filter(|name| name != "0").unwrap_or_default(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_stands_for_its_whole_job_or_unit() {
+        let scope = "/system.slice/slurmstepd.scope";
+        for (listed, whole) in [
+            (format!("0::{scope}/job_7/step_batch/user/task_0"), Some(format!("{scope}/job_7"))),
+            (format!("0::{scope}/s5K1Q0T/step_extern/slurm"), Some(format!("{scope}/s5K1Q0T"))),
+            (format!("0::{scope}/job_7/step_0/user/job_9/step_1"), Some(format!("{scope}/job_7"))),
+            ("0::/system.slice/a.service/.control".into(), Some("/system.slice/a.service".into())),
+            ("0::/batch/step_1".into(), Some("/batch/step_1".into())),
+            ("7:freezer:/slurm/uid_1/job_7/step_0\n0::/system.slice/slurmd.service".into(), None),
+            ("0::/".into(), None),
+        ] {
+            let membership = Membership::from(listed.clone());
+            assert_eq!(membership.workload().ok(), whole.as_deref().map(Path::new), "{listed}");
+        }
     }
 }

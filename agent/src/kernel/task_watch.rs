@@ -28,7 +28,8 @@ enum Key {
 
 struct State {
     channel: Channel,
-    holds: HashMap<Key, HoldId>,
+    /// A unit that is restarted can have one cgroup for an old hold and a new one.
+    holds: HashMap<Key, Vec<HoldId>>,
     keys: HashMap<HoldId, Vec<(CgroupId, Key)>>,
     lost: u64,
 }
@@ -83,7 +84,7 @@ impl TaskWatch {
         };
         match key {
             Ok(key) => {
-                state.holds.insert(key, id);
+                state.holds.entry(key).or_default().push(id);
                 state.keys.entry(id).or_default().push((cgroup.id, key));
             }
             Err(error) => tracing::warn!("{id} will be polled while it drains: {error}"),
@@ -92,7 +93,7 @@ impl TaskWatch {
 
     pub fn unwatch(&self, id: HoldId) {
         let state = &mut *lock(&self.state);
-        state.keys.remove(&id).into_iter().flatten().for_each(|(_, key)| state.remove(key));
+        state.keys.remove(&id).into_iter().flatten().for_each(|(_, key)| state.remove(id, key));
     }
 
     /// Takes one cgroup from a hold's.
@@ -103,7 +104,7 @@ impl TaskWatch {
             .get_mut(&id)
             .into_iter()
             .flat_map(|keys| keys.extract_if(.., |it| it.0 == cgroup));
-        keys.collect::<Vec<_>>().into_iter().for_each(|(_, key)| state.remove(key));
+        keys.collect::<Vec<_>>().into_iter().for_each(|(_, key)| state.remove(id, key));
     }
 
     /// The holds worth a look. After a lost event, all of them.
@@ -119,7 +120,12 @@ impl TaskWatch {
 }
 
 impl State {
-    fn remove(&mut self, key: Key) {
+    fn remove(&mut self, id: HoldId, key: Key) {
+        let holds = self.holds.entry(key).or_default();
+        holds.retain(|other| *other != id);
+        if !holds.is_empty() {
+            return;
+        }
         self.holds.remove(&key);
         match (&mut self.channel, key) {
             (Channel::Probe(probe), Key::Cgroup(cgroup)) => probe.unwatch(cgroup),
@@ -153,6 +159,6 @@ impl State {
         if lost > 0 {
             return self.keys.keys().copied().collect();
         }
-        keys.iter().filter_map(|key| self.holds.get(key)).copied().collect()
+        keys.iter().filter_map(|key| self.holds.get(key)).flatten().copied().collect()
     }
 }

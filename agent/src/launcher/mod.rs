@@ -12,12 +12,11 @@ use std::io;
 
 use nix::unistd::{ForkResult, fork};
 
-use crate::api::v1::submit_request::Cpus;
-use crate::api::v1::{ClassCount, SubmitRequest};
-use crate::cli::{DeviceArg, RunArgs};
-use crate::client::{Client, full_path};
+use crate::api::v1::SubmitRequest;
+use crate::cli::RunArgs;
+use crate::client::Client;
 use crate::failure::Failure;
-use crate::text::reason;
+use crate::text::{clip_words, reason};
 use crate::units::millis;
 
 /// Returns only on a failure of holdover's own, in either process.
@@ -47,28 +46,12 @@ fn cannot_launch(error: impl Into<io::Error>) -> Failure {
 }
 
 fn request(args: &RunArgs) -> Result<SubmitRequest, Failure> {
-    let count = args.cpus.map(|count| Cpus::CpuCount(count.get()));
-    let mut request = SubmitRequest {
+    Ok(SubmitRequest {
         name: args.name.as_ref().map(ToString::to_string),
-        cpus: count.or(args.cpuset.as_ref().map(|cpus| Cpus::CpuList(cpus.to_string()))),
-        volumes: args.volume.iter().map(|path| full_path(path)).collect::<Result<_, _>>()?,
         grace_ms: args.grace.map(millis),
-        wait_ms: args.patience().map(millis),
         max_runtime_ms: args.max_runtime.map(millis),
         memory_bytes: args.memory,
-        policy: args.policy.join(","),
-        ..SubmitRequest::default()
-    };
-    for device in &args.device {
-        match device {
-            DeviceArg::Path(path) => request.device_paths.push(full_path(path)?),
-            DeviceArg::Name(name) => request.device_names.push(name.clone()),
-            DeviceArg::Class(class, count) => {
-                request
-                    .device_classes
-                    .push(ClassCount { class: class.clone(), count: count.get() });
-            }
-        }
-    }
-    Ok(request)
+        command: clip_words(args.command.iter().map(|word| word.to_string_lossy())),
+        ..args.wants.request()?
+    })
 }

@@ -35,8 +35,10 @@ pub async fn page(agent: &Service) -> Option<String> {
     gauges(&mut all, "holds", "Unfinished jobs and pods", PHASES.map(in_phase));
     let stuck = holds.iter().filter(|it| matches!(it.stage(), Stage::Stuck | Stage::Leaked));
     gauge(&mut all, "stuck_holds", "Holds that have drained for too long", stuck.count() as f64);
-    let drains =
-        holds.iter().filter(|it| it.stage() != Stage::Unspecified).map(|it| it.phase_age_ms);
+    let drains = holds
+        .iter()
+        .filter(|it| !matches!(it.stage(), Stage::Unspecified | Stage::Abandoned))
+        .map(|it| it.phase_age_ms);
     gauge(
         &mut all,
         "oldest_drain_seconds",

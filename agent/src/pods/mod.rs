@@ -31,7 +31,7 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
-use resource_manager::{CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle};
+use resource_manager::{Change, CpuSet, Effect, Grant, HoldId, Input, Ledger, Moment, Obstacle};
 use tokio::sync::watch;
 
 pub use self::fate::{Listing, Member, News, Spec};
@@ -167,6 +167,12 @@ impl Pods {
     pub fn carry_out(&mut self, ledger: &Ledger, effect: Effect) {
         match effect {
             Effect::Terminate(id) | Effect::Kill(id) => self.look(ledger, id),
+            Effect::Changed(id, Change::Abandoned) => {
+                let containers = self.record(id).into_iter().flat_map(|it| &it.containers);
+                for container in containers.map(|it| it.id.clone()).collect::<Vec<_>>() {
+                    self.undo_partition(id, &container);
+                }
+            }
             Effect::Overlap(id, obstacles) => {
                 self.tally.overlap(id, obstacles.iter().filter_map(Obstacle::holder))
             }

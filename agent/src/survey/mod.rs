@@ -33,11 +33,11 @@ pub struct Context {
     /// By pid. A launcher opens what its caller redirects, and keeps stderr.
     pub launchers: BTreeMap<u32, HoldId>,
     pub cgroups: BTreeMap<CgroupId, HoldId>,
-    /// The cgroups of pods' containers, from the top of the hierarchy.
+    /// The cgroups of pods' containers and of acquired holds, from the top of the hierarchy.
     pub containers: BTreeMap<PathBuf, HoldId>,
     /// Pods that are wanted. What they have open is in no other pod's way.
     pub tenants: BTreeSet<HoldId>,
-    /// Those of them that count as on the allow-list.
+    /// Those of them that count as on the allow-list, and abandoned holds.
     pub exempt: BTreeSet<HoldId>,
     /// A device may be taken at any moment without a grant, so it is neither opened nor reset.
     pub passive: bool,
@@ -59,11 +59,12 @@ impl Context {
             self.waiting.insert(hold.id);
             return;
         };
+        self.exempt.extend(hold.is_abandoned().then_some(hold.id));
         self.held.extend(grant.devices.iter().cloned());
         self.live.extend(grant.devices.iter().filter(|_| !hold.is_vacated()).cloned());
     }
 
-    /// The pod that a process belongs to.
+    /// The pod or acquired hold that a process belongs to.
     fn pod_of(&self, membership: &Membership) -> Option<HoldId> {
         let path = Path::new(membership.unified()?.trim_start_matches('/'));
         path.ancestors().find_map(|cgroup| self.containers.get(cgroup)).copied()

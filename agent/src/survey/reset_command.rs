@@ -48,7 +48,8 @@ pub fn run(
         Ok(Some(status)) => format!("its reset command ended with {status}"),
         Ok(None) => format!("its reset command timed out after {}", brief(timeout)),
         Err(error) => {
-            format!("its reset command, {}, could not run: {}", command.join(" "), reason(&error))
+            let program = command.first().map_or("", String::as_str);
+            format!("its reset command, {program}, could not run: {}", reason(&error))
         }
     };
     Err(match String::from_utf8_lossy(&output).trim() {

@@ -196,7 +196,7 @@ impl Users {
                 })
             };
             let gap = self
-                .gap(&openers, guarded)
+                .gap(&openers, guarded, context)
                 .filter(|_| !found.iter().any(blocks) && !vouched(&nodes));
             (device, gap.map_or(Ok(found), Err))
         };
@@ -204,7 +204,7 @@ impl Users {
     }
 
     /// What a scan left out that could have a device. Jobs cannot open a `guarded` one that is not theirs.
-    fn gap(&self, openers: &Openers, guarded: bool) -> Option<String> {
+    fn gap(&self, openers: &Openers, guarded: bool, context: &Context) -> Option<String> {
         // One that has stayed in its caller's v1 device cgroup is under no rule of the agent's.
         let is_job = |pid: u32| {
             let membership = Membership::of(pid);
@@ -213,7 +213,10 @@ impl Users {
                     && it.v1("devices").is_none_or(|path| Some(path) == it.unified())
             })
         };
-        let unread = openers.unread.iter().find(|pid| !(guarded && is_job(**pid)));
+        let is_exempt =
+            |pid| self.hold_of(pid, context).is_some_and(|id| context.exempt.contains(&id));
+        let unread =
+            openers.unread.iter().find(|pid| !(is_exempt(**pid) || guarded && is_job(**pid)));
         let unread = unread.map(|pid| format!("procfs does not answer for pid {pid}"));
         unread.or_else(|| {
             openers.outrun.then(|| "processes start faster than procfs can be scanned".to_owned())

@@ -301,3 +301,23 @@ fn a_full_node_rejects_a_job_and_still_takes_a_pod() {
     ledger.apply(Moment(0), Input::Assign(HoldId(0), request("pod", CpuRequest::Shared)));
     assert!(ledger.hold(HoldId(0)).unwrap().grant().is_some());
 }
+
+#[test]
+fn only_a_draining_hold_can_be_abandoned_and_it_ends_with_its_tasks() {
+    let (mut ledger, _) = Ledger::open(node("2"), Vec::new(), Moment(0));
+    let (a, b) = (HoldId(1), HoldId(2));
+    let mut tell = |input| ledger.apply(Moment(0), input);
+    tell(Input::Submit(a, request("a", count(1))));
+    tell(Input::Submit(b, request("b", count(1))));
+    assert_eq!([a, b].map(|id| tell(Input::Abandon(id))), [[], []]);
+    tell(Input::unwant(a, Cause::Deleted));
+    let effects = tell(Input::Abandon(a));
+    assert!(
+        effects.contains(&Effect::Kill(a)) && effects.contains(&Effect::Start(b)),
+        "{effects:?}"
+    );
+    assert_eq!(tell(Input::Abandon(a)), []);
+    let ended = tell(Input::Vacated(a));
+    assert!(matches!(&ended[..], [Effect::Finished(hold, Outcome::Released(_))] if hold.id == a));
+    assert_eq!(ledger.held_cpus(), "2".parse().unwrap());
+}

@@ -1,6 +1,6 @@
 //! `status`, `why` and `events`.
 
-use holdover_tests::{Job, LoopDevice, Node, Outcome, Signal};
+use holdover_tests::{Job, LoopDevice, Node, Outcome, Signal, metrics_in, metrics_served};
 use serde_json::{Value, json};
 
 #[test]
@@ -161,6 +161,8 @@ fn metrics_and_health_are_served_past_idle_connections() {
     let page = get(0, "/metrics");
     assert!(page.contains("holdover_holds{phase=\"running\"} 1\n"), "{page}");
     assert!(!page.contains("holdover_gate_connected"), "{page}");
+    let everywhere = include_str!("../../../docs/metrics.md").split("## Only with").next().unwrap();
+    assert_eq!(metrics_served(&page), metrics_in(everywhere));
     assert!(get(300, "/readyz").contains("200 OK"));
     assert!(get(0, "/other").contains("404"));
 }

@@ -1,5 +1,7 @@
 //! The bare-metal product, tested through its command line on the kernel that runs the tests.
 
+mod abandon;
+mod acquire;
 mod bad_input;
 mod boundaries;
 mod churn;
@@ -8,6 +10,8 @@ mod devices;
 mod enforcement;
 mod evidence;
 mod handover;
+mod history;
+mod json;
 mod launcher;
 mod limits;
 mod looking;
@@ -15,4 +19,6 @@ mod overload;
 mod queue;
 mod reset;
 mod restart;
+mod screens;
 mod state;
+mod waiting;

@@ -106,6 +106,40 @@ fn a_job_stuck_on_one_gpu_and_the_control_nodes_does_not_keep_another() {
 }
 
 #[test]
+fn an_abandoned_job_is_moved_aside_and_its_resources_go_on() {
+    for config in ["", "file_probes = false\npartition = 'root'"] {
+        let (_mounted, disk) = (mount(), LoopDevice::attach());
+        let mut node = node(&format!("stuck_after = 1\n{config}"), "4-5");
+        let wants = format!("--cpuset 4 --device {disk}");
+        let mut a = node.running(
+            "a",
+            &format!("{wants} --grace 1"),
+            &format!("open={disk} jam={MOUNT}/file"),
+        );
+        let (id, pid, frozen) = (a.started().id, a.started().pid, freeze());
+        await_jam(pid);
+        node.holdover("delete a --force").ok();
+        let mut b = node.submit("b", &wants, "brief");
+        b.assert_waits("was killed but is stuck");
+        assert!(node.holdover("why b").ok().contains(&format!("holdover abandon {id} --reason")));
+
+        node.holdover(&format!("abandon {id} --reason frozen")).ok();
+        assert!(b.returned().success());
+        let cpus = sh(&format!("cat {}/cpuset.cpus.effective", node.job_cgroup(&a)));
+        assert_eq!(cpus, "0-3,7");
+        // Not even the loss of the journal gives them back to it.
+        node.stop_agent(Signal::SIGKILL);
+        sh(&format!("rm {}", node.path("state/holds.jsonl")));
+        node.start_agent();
+        node.holdover(&format!("run {wants} --no-wait -- true")).ok();
+        assert!(!a.has_returned());
+        drop(frozen);
+        a.returned();
+        node.assert_nothing_left();
+    }
+}
+
+#[test]
 fn a_mounted_disk_is_not_free() {
     let (mounted, node) = (mount(), node("", ""));
     let job = node.submit("job", &format!("--device {SPARE_DISK}"), "");

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use holdover_tests::{run, until, until_true};
+use holdover_tests::{metrics_in, metrics_served, run, until, until_true};
 use holdover_vm_e2e::cluster::Spec;
 use serde_json::json;
 
@@ -19,17 +19,7 @@ fn core_the_agent_has_the_full_guarantee_in_its_pod() {
     );
     assert_eq!(scene.metric(r#"holdover_evidence{kind="files",source="ebpf"}"#), 1.0);
     let page = scene.guest("busybox wget -qO- http://10.0.2.15:9477/metrics");
-    let (alerts, manual) = (
-        include_str!("../../../deploy/chart/alerts.yaml"),
-        include_str!("../../../docs/kubernetes.md"),
-    );
-    let names = |text: &'static str| {
-        text.split(|c: char| c != '_' && !c.is_ascii_lowercase())
-            .filter(|it| it.starts_with("holdover_"))
-    };
-    names(alerts)
-        .chain(names(manual))
-        .for_each(|name| assert!(page.contains(name), "there is no metric {name}"));
+    assert_eq!(metrics_served(&page), metrics_in(include_str!("../../../docs/metrics.md")));
 }
 
 #[test]

@@ -2,7 +2,10 @@
 //!
 //! It tries what the agent would, leaves nothing behind, and needs no agent.
 
+mod bundle;
+
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -38,6 +41,7 @@ struct Check {
 #[derive(Serialize)]
 struct Report {
     checks: Vec<Check>,
+    bundle: Option<PathBuf>,
 }
 
 fn ok(name: &'static str, detail: impl Display) -> Check {
@@ -52,7 +56,7 @@ fn fail(name: &'static str, detail: impl Display, remedy: impl Display) -> Check
     Check { verdict: Verdict::Fail, ..weak(name, detail, remedy) }
 }
 
-pub async fn run(client: &Client, output: Output) -> Result<(), Failure> {
+pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     if !rustix::process::geteuid().is_root() {
         return Err(Failure::refused(
             "doctor tries what the agent would, so it must be root; run it with sudo",
@@ -88,7 +92,11 @@ pub async fn run(client: &Client, output: Output) -> Result<(), Failure> {
     });
 
     let failed = checks.iter().any(|check| check.verdict == Verdict::Fail);
-    print(output, &Report { checks }, lines)?;
+    let report = Report { checks, bundle };
+    if let Some(path) = &report.bundle {
+        bundle::write(client, path, &report).await?;
+    }
+    print(output, &report, lines)?;
     if failed {
         Err(Failure::refused("the agent cannot run on this node; mend what failed above"))
     } else {
@@ -190,5 +198,11 @@ fn lines(report: &Report) -> Vec<String> {
         lines.push(format!("{verdict:4}  {name:10}  {detail}"));
         lines.extend(remedy.iter().map(|remedy| format!("{:18}to mend: {remedy}", "")));
     }
+    lines.extend(report.bundle.iter().map(|path| {
+        format!(
+            "The bundle is {}. It has names, user ids and paths; read it before you send it.",
+            path.display()
+        )
+    }));
     lines
 }

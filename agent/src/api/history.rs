@@ -1,0 +1,99 @@
+//! `Events` and `Timeline`.
+
+use std::sync::Arc;
+
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::BroadcastStream;
+use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
+use tonic::{Code, Status};
+
+use super::peer::Peer;
+use super::refusal::refuse;
+use super::service::{Replies, Service, in_turn};
+use super::v1;
+use crate::archive::{Copy, Line, Spans};
+use crate::engine::trim::trim;
+use crate::engine::{Engine, Entry};
+use crate::kernel::errand::{self, Kind};
+use crate::kernel::{self, wall_micros};
+
+impl Service {
+    pub(super) async fn replay(
+        &self,
+        peer: Peer,
+        v1::EventsRequest { follow, all, only_new }: v1::EventsRequest,
+    ) -> Result<Replies<v1::Event>, Status> {
+        let share = peer.allowance.follower()?;
+        let (this, reader) = (self.clone(), peer.clone());
+        let read = async move {
+            let read = move |engine: &mut Engine| {
+                let history = engine.history();
+                let recent = history.recent().filter(|_| !all && !only_new).cloned();
+                (Vec::from_iter(recent), all.then(|| history.archive().copy()), history.follow())
+            };
+            let (recent, copy, feed) = this.look(read).await?;
+            let event = |line| if let Line::Event(entry) = line { Some(entry) } else { None };
+            match copy {
+                Some(copy) => Ok((
+                    digest(&reader, copy, move |lines| lines.filter_map(event).collect()).await?,
+                    feed,
+                )),
+                None => Ok((recent, feed)),
+            }
+        };
+        let turn = if all { peer.allowance.turn_to_look().await } else { None };
+        let (earlier, feed) = in_turn(turn, read).await?;
+        let feed = BroadcastStream::new(feed).take(if follow { usize::MAX } else { 0 });
+        let show = move |entry: Result<Arc<Entry>, _>| match entry {
+            Ok(entry) => {
+                let _counted = (&peer, &share);
+                Ok(entry.shown_to(peer.user))
+            }
+            Err(BroadcastStreamRecvError::Lagged(count)) => Ok(v1::Event {
+                detail: format!("{count} events"),
+                ..v1::Event::now(v1::Kind::Skipped)
+            }),
+        };
+        Ok(Box::pin(tokio_stream::iter(earlier).map(Ok).chain(feed).map(show)))
+    }
+
+    pub(super) async fn spans(
+        self,
+        peer: Peer,
+        v1::TimelineRequest { since_ms }: v1::TimelineRequest,
+    ) -> Result<v1::TimelineResponse, Status> {
+        let copy = self.look(|engine| engine.history().archive().copy()).await?;
+        let (user, now_us) = (peer.user, wall_micros());
+        let from_us = since_ms.map(|ms| now_us.saturating_sub(ms.saturating_mul(1000)));
+        let spans = digest(&peer, copy, move |lines| {
+            lines.collect::<Spans>().shown_to(user, from_us, now_us)
+        });
+        Ok(v1::TimelineResponse {
+            node: kernel::host_name().unwrap_or_default(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            ..spans.await?
+        })
+    }
+}
+
+/// Reads a copy of the history, on a thread of its own.
+async fn digest<T: Send + 'static>(
+    peer: &Peer,
+    copy: Copy,
+    read: impl FnOnce(&mut dyn Iterator<Item = Line>) -> T + Send + 'static,
+) -> Result<T, Status> {
+    let silent = || {
+        refuse(
+            Code::FailedPrecondition,
+            "the history cannot be read in time; check the disk of history_dir",
+        )
+    };
+    let text = copy.text().await.ok_or_else(silent)?;
+    let read = move || {
+        let digest = read(&mut Line::all_in(&text));
+        drop(text);
+        trim();
+        digest
+    };
+    errand::run(Kind::Path(peer.user), "history", read).await.map_err(|_| silent())
+}

@@ -1,0 +1,60 @@
+//! Man pages and shell completions, from the same definitions as `--help`.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+
+use super::Cli;
+use crate::client::write_out;
+use crate::failure::Failure;
+use crate::text::reason;
+
+const SEE_ALSO: &str = "holdover(1). The manual is in /usr/share/doc/holdover, and the config in /etc/holdover/config.toml.";
+
+pub fn completions(shell: Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "holdover", &mut script);
+    write_out(&script)
+}
+
+pub fn pages(dir: &Path) -> Result<(), Failure> {
+    let mut top = Cli::command().disable_help_subcommand(true);
+    top.build();
+    let mut commands = top.get_subcommands().filter(|it| !it.is_hide_set()).chain([&top]);
+    std::fs::create_dir_all(dir)
+        .and_then(|()| commands.try_for_each(|command| page(command, dir)))
+        .map_err(|it| {
+            Failure::refused(format!("cannot write in {}: {}", dir.display(), reason(&it)))
+        })
+}
+
+fn page(command: &Command, dir: &Path) -> io::Result<()> {
+    let source = concat!("holdover ", env!("CARGO_PKG_VERSION"));
+    let man = Man::new(command.clone()).source(source).manual("holdover");
+    let page = &mut std::fs::File::create(dir.join(man.get_filename()))?;
+    man.render_title(page)?;
+    man.render_name_section(page)?;
+    man.render_synopsis_section(page)?;
+    man.render_description_section(page)?;
+    man.render_options_section(page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(page)?;
+    }
+    // The generator would run the examples' lines together.
+    let mut rest = Roff::new();
+    rest.control("SH", ["EXAMPLES"]);
+    for line in command.get_after_help().map(ToString::to_string).unwrap_or_default().lines() {
+        match line.trim_end_matches(':') {
+            "Example" | "Examples" => &mut rest,
+            _ if line.starts_with(' ') => {
+                rest.control("nf", []).text([roman(line)]).control("fi", [])
+            }
+            _ => rest.text([roman(line)]),
+        };
+    }
+    page.write_all(rest.control("SH", ["SEE ALSO"]).text([roman(SEE_ALSO)]).to_roff().as_bytes())
+}

@@ -1,0 +1,16 @@
+# shellcheck shell=bash disable=SC2034
+# Settings for holdover's Slurm scripts, which read this as bash, as root. It belongs in /etc/holdover.
+
+# The most seconds that a job waits in its Prolog. Less is used if PrologTimeout is shorter.
+#WAIT=300
+
+# What becomes of a job after that: requeue, or run it unguarded. One that Slurm will not requeue runs.
+#ON_TIMEOUT=requeue
+
+# The device of each of Slurm's GPUs, in the order of its indices. The default is what slurmd -G lists.
+#GPUS=(/dev/nvidia0 /dev/nvidia1)
+
+# More flags for holdover acquire. It has the Prolog's environment.
+#more_flags() {
+#    [ "$SLURM_JOB_PARTITION" != scratch ] || flags+=(--volume /scratch)
+#}

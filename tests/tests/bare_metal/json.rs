@@ -1,0 +1,57 @@
+//! `-o json` is stable.
+
+use std::collections::BTreeSet;
+
+use holdover_tests::{LoopDevice, Node, Signal};
+use serde_json::Value;
+
+/// Each field that has a value, as `path type`.
+fn fields(path: &str, value: &Value, all: &mut BTreeSet<String>) {
+    let kind = match value {
+        Value::Object(map) => {
+            return map.iter().for_each(|(key, it)| fields(&format!("{path}.{key}"), it, all));
+        }
+        Value::Array(items) => {
+            return items.iter().for_each(|it| fields(&format!("{path}[]"), it, all));
+        }
+        Value::Null => return,
+        Value::Bool(_) => "bool",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+    };
+    all.insert(format!("{path} {kind}"));
+}
+
+#[test]
+fn every_command_keeps_its_fields_and_their_types() {
+    let disk = LoopDevice::attach();
+    let mut node = Node::with_config(format!("devices.disk.paths = ['{disk}']"));
+    let wants = format!("--cpus 1 --device disk --volume {}", node.directory("data"));
+    let mut all = BTreeSet::new();
+    let mut note = |node: &Node, args: &str| {
+        for line in node.holdover(&format!("{args} -o json")).ok().lines() {
+            fields(args.split(' ').next().unwrap(), &serde_json::from_str(line).unwrap(), &mut all);
+        }
+    };
+    let mut a = node.running("a", &format!("{wants} --grace 10m"), "stubborn");
+    let _stranger = node.stranger("stranger", &format!("open={disk}"));
+    note(&node, "delete a --force");
+    let _b = node.submit("b", &wants, "");
+    node.await_phase("b", "waiting");
+    for args in
+        ["acquire c", "status", "why b", "release c", "wait c", "doctor", "timeline", "delete b"]
+    {
+        note(&node, args);
+    }
+    note(&node, &format!("abandon {} --reason test", a.started().id));
+    a.returned();
+    note(&node, "events");
+    node.stop_agent(Signal::SIGTERM);
+    note(
+        &node,
+        &format!("cleanup --state-dir {} --cgroup-root {}", node.path("state"), node.cgroup_root()),
+    );
+
+    let promised = include_str!("../../json-fields.txt").lines();
+    assert_eq!(Vec::from_iter(promised.filter(|field| !all.contains(*field))), [""; 0]);
+}

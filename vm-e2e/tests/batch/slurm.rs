@@ -1,0 +1,231 @@
+//! The Prolog, the Epilog and the rest, under Debian's Slurm. Two loop devices are its GPUs.
+
+use std::process::Command;
+use std::time::Duration;
+
+use holdover_tests::{
+    Job, Outcome, Signal, Trace, is_alive, now, overlap, send, sh, until, until_true,
+};
+
+use crate::machine::{Machine, await_phase, command_as, holds, try_sh};
+
+const GPU: &str = "/dev/loop6";
+const SETTINGS: &str = "/etc/holdover/slurm.sh";
+
+fn cluster() -> Machine {
+    let mut machine = Machine::new();
+    machine.change(
+        "batch-node slurm",
+        "scancel --user bob; batch-node no-slurm; rm -rf /run/holdover/slurm/drains",
+    );
+    machine
+}
+
+/// A batch job of bob's, who is not in holdover's group.
+struct Batch {
+    id: String,
+    hold: String,
+    trace: Trace,
+}
+
+fn sbatch(machine: &Machine, label: &str, gpus: u32, behaviour: &str) -> Batch {
+    let mut sbatch = command_as(
+        "bob",
+        &format!("sbatch --parsable --output /dev/null --gres gpu:{gpus} --wrap"),
+    );
+    let id =
+        Outcome::of(sbatch.arg(format!("exec workload {} slow {behaviour}", machine.path(label))))
+            .ok();
+    let id = id.trim().to_owned();
+    Batch { hold: format!("slurm-{id}"), id, trace: machine.trace(label) }
+}
+
+impl Batch {
+    /// Waits until it gives `reason` for waiting, and fails at once if it starts instead.
+    #[track_caller]
+    fn assert_waits(&self, reason: &str) {
+        until_true(&format!("job {} waits, saying {reason:?}", self.id), || {
+            assert!(self.trace.start().is_none(), "it started, and should wait for {reason:?}");
+            let obstacles =
+                |hold: &serde_json::Value| hold["obstacles"].to_string().contains(reason);
+            holds().iter().any(|hold| hold["name"] == self.hold && obstacles(hold))
+        });
+    }
+
+    #[track_caller]
+    fn await_state(&self, state: &str) {
+        let shown = format!("squeue --noheader --states all --jobs {} --format %T", self.id);
+        until_true(&format!("job {} is {state}", self.id), || sh(&shown) == state);
+    }
+
+    #[track_caller]
+    fn await_log(&self, text: &str) {
+        await_log(&format!("job {}: {text}", self.id));
+    }
+}
+
+#[track_caller]
+fn await_log(text: &str) {
+    let log = "journalctl --identifier holdover-slurm --since \"$(systemctl show --value -p ActiveEnterTimestamp slurmctld)\"";
+    until_true(&format!("the log has {text:?}"), || sh(log).contains(text));
+}
+
+/// Its state, and its reason.
+fn node() -> String {
+    sh("sinfo --noheader --format '%T: %E'")
+}
+
+#[track_caller]
+fn await_node(state: &str) {
+    until_true(&format!("the node is {state}"), || node().starts_with(state));
+}
+
+fn assert_never_drained() {
+    await_node("idle");
+    assert_eq!(sh("grep -ci drain /var/log/slurm/slurmctld.log || true"), "0");
+}
+
+fn stranger(machine: &Machine, behaviour: &str) -> Job {
+    let job =
+        Job::spawn(Command::new("env"), machine.trace("stranger"), &format!("slow {behaviour}"));
+    job.started();
+    job
+}
+
+#[test]
+fn a_job_leaks_its_gpu_to_a_process_outside_and_the_next_waits_for_that() {
+    let machine = cluster();
+    let daemon = stranger(&machine, "mailbox=open");
+    sh(&format!("chmod 777 {}", machine.path("mailbox")));
+    let a = sbatch(&machine, "a", 1, &format!("send={GPU}"));
+    a.trace.started();
+    let hold = await_phase(&a.hold, "running");
+    assert_eq!(hold["devices"], serde_json::json!([GPU]));
+    let own = sh(&format!("cut -d: -f3 /proc/{}/cgroup", a.trace.started().pid));
+    assert!(
+        own.starts_with(&format!("{}/step_batch/", hold["cgroup"].as_str().unwrap())),
+        "{own} {hold}"
+    );
+    a.trace.finish();
+    a.await_state("COMPLETED");
+
+    let b = sbatch(&machine, "b", 1, &format!("open={GPU}"));
+    b.assert_waits(&format!("{GPU} is open in pid {}", daemon.started().pid));
+    // The other GPU is in nobody's way.
+    sbatch(&machine, "c", 1, "brief open=/dev/loop7").await_state("COMPLETED");
+    assert!(b.trace.start().is_none());
+    daemon.finish();
+    assert_eq!(overlap(&daemon, &b.trace), Duration::ZERO);
+    b.trace.finish();
+    b.await_state("COMPLETED");
+    assert_never_drained();
+}
+
+/// Leaves a cancelled job in D state, and the node drained for it.
+fn jam(machine: &Machine, label: &str, meanwhile: &str) -> Batch {
+    let job = sbatch(machine, label, 1, &format!("open={GPU} jam=/mnt/{label}"));
+    let pid = job.trace.started().pid;
+    sh("fsfreeze --freeze /mnt");
+    until_true("it is stuck", || sh(&format!("cat /proc/{pid}/task/*/stat")).contains(") D "));
+    sh(&format!("{meanwhile}\nscancel {}", job.id));
+    await_node("drained: Kill task failed");
+    job
+}
+
+#[test]
+fn a_job_in_d_state_drains_the_node_which_comes_back_by_itself_but_not_from_an_operators_drain() {
+    let mut machine = cluster();
+    machine.change(
+        "mke2fs -qFt ext4 /dev/vdb; mount /dev/vdb /mnt; chmod 777 /mnt",
+        "fsfreeze --unfreeze /mnt; umount -l /mnt",
+    );
+    machine.change(
+        "systemctl enable --now holdover-slurm-resume.path",
+        "systemctl disable --quiet --now holdover-slurm-resume.path",
+    );
+    let a = jam(&machine, "a", "");
+    let (pid, report) =
+        (a.trace.started().pid, sh(&format!("cat /var/log/holdover/unkillable-{}.txt", a.id)));
+    assert!(
+        report.contains(&format!("pid {pid} (workload)")) && report.contains("state D at "),
+        "{report}"
+    );
+    await_phase(&a.hold, "draining");
+    let b = sbatch(&machine, "b", 2, "brief");
+    assert_eq!(sh("systemctl is-active holdover-slurm-resume.service"), "active");
+    assert!(node().starts_with("drained") && b.trace.start().is_none());
+    let thawed = now();
+    sh("fsfreeze --unfreeze /mnt");
+    assert!(b.trace.started().first > thawed);
+    b.await_state("COMPLETED");
+    await_log("the node is resumed");
+
+    // Slurm writes over the operator's reason.
+    let c = jam(&machine, "c", "scontrol update NodeName=node State=DRAIN Reason=maintenance");
+    sh("fsfreeze --unfreeze /mnt");
+    c.trace.await_end();
+    await_log("the node stays drained: the node was drained already: maintenance");
+    assert!(node().starts_with("drained"));
+}
+
+#[test]
+fn a_wait_is_bounded_and_neither_it_nor_an_absent_agent_drains_the_node() {
+    let mut machine = cluster();
+    let daemon = stranger(&machine, &format!("open={GPU}"));
+    let cancelled = sbatch(&machine, "cancelled", 2, "");
+    cancelled.assert_waits("is open in pid");
+    sh(&format!("scancel {}", cancelled.id));
+    cancelled.await_state("CANCELLED");
+
+    // As an editor on Windows saves it.
+    machine.change(
+        &format!("cp {SETTINGS} /tmp; printf '\\357\\273\\277WAIT=1\\r\\n' >{SETTINGS}"),
+        &format!("mv /tmp/slurm.sh {SETTINGS}"),
+    );
+    let requeued = sbatch(&machine, "requeued", 2, "");
+    requeued.await_log("is requeued");
+    requeued.await_state("PENDING");
+    sh(&format!("scancel {}; echo ON_TIMEOUT=run >>{SETTINGS}", requeued.id));
+    let run = sbatch(&machine, "run", 2, "brief");
+    run.await_state("COMPLETED");
+    run.await_log("is let through, unguarded");
+    assert!(requeued.trace.start().is_none() && cancelled.trace.start().is_none());
+    daemon.finish();
+
+    machine.change(&format!("echo 'exit 3' >{SETTINGS}"), "");
+    sbatch(&machine, "mistaken", 1, "brief").await_state("COMPLETED");
+    machine.change(&format!(": >{SETTINGS}; systemctl stop holdover"), "systemctl start holdover");
+    let alone = sbatch(&machine, "alone", 1, "brief");
+    alone.await_state("COMPLETED");
+    alone.await_log("runs unguarded: holdover: no agent is listening");
+    assert_never_drained();
+}
+
+#[test]
+fn a_hold_whose_epilog_never_ran_is_released() {
+    let mut machine = cluster();
+    let refused = try_sh("dpkg --remove holdover");
+    assert!(refused.stderr.contains("Slurm drains a node whose Prolog is missing"), "{refused:?}");
+    sh("sed -i /^Epilog/d /etc/slurm/slurm.conf; scontrol reconfigure");
+    let a = sbatch(&machine, "a", 2, "");
+    let id = await_phase(&a.hold, "running")["id"].clone();
+    let pid = a.trace.started().pid;
+    send(pid, Signal::SIGKILL);
+    let released = until("it is released", || {
+        let events = sh("holdover events -o json");
+        let mut events =
+            events.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        events.find(|it| it["id"] == id && it["kind"] == "released")
+    });
+    assert!(released["cause"] == "orphaned" && !is_alive(pid), "{released}");
+
+    // One that never had a cgroup either, as when slurmd dies right after the Prolog.
+    machine.change(
+        &format!("holdover acquire slurm-9999 --device {GPU}"),
+        "holdover release slurm-9999",
+    );
+    let b = sbatch(&machine, "b", 2, "brief");
+    b.await_state("COMPLETED");
+    b.await_log("released the hold of job 9999");
+    assert_never_drained();
+}
