@@ -32,6 +32,7 @@ enum Place {
     Host,
     Simulation,
     Vm,
+    Batch,
     Cluster,
 }
 
@@ -65,7 +66,7 @@ fn main() -> ExitCode {
         assert_eq!(times, 1, "{file} must have {from:?} once; update sabotage.toml");
     }
 
-    for on in [Place::Host, Place::Simulation, Place::Vm, Place::Cluster] {
+    for on in [Place::Host, Place::Simulation, Place::Vm, Place::Batch, Place::Cluster] {
         let tests: Vec<_> =
             sabotage.iter().filter(|it| it.on == on).flat_map(|it| it.fails.clone()).collect();
         assert_eq!(passing(&copy, &tests, on), tests, "some fail with nothing taken out");
@@ -99,13 +100,17 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     let build =
         "build --locked --package holdover --config profile.dev.package.aya-obj.opt-level=2";
     // The cluster builds its own image.
-    if matches!(on, Place::Host | Place::Vm) {
+    if matches!(on, Place::Host | Place::Vm | Place::Batch) {
         run(&mut cargo(build));
     }
     let mut suite = if on == Place::Cluster {
         cargo("run --locked --package holdover-vm-e2e -- cluster test")
     } else if on == Place::Simulation {
         cargo("test --locked --package holdover-resource-manager --test simulation --")
+    } else if on == Place::Batch {
+        let mut cargo = cargo("run --locked --package holdover-vm-e2e -- batch");
+        cargo.env("HOLDOVER_STATIC_BIN", copy.join("target/debug/holdover"));
+        cargo
     } else if on == Place::Vm {
         cargo("run --locked --package holdover-vm-e2e -- test --kernel 6.12")
     } else {
@@ -119,9 +124,10 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
         ]);
         cargo
     };
-    suite
-        .env("HOLDOVER_BIN", copy.join("target/debug/holdover"))
-        .env("HOLDOVER_TEST_PATIENCE", if on == Place::Cluster { "90" } else { "10" });
+    suite.env("HOLDOVER_BIN", copy.join("target/debug/holdover")).env(
+        "HOLDOVER_TEST_PATIENCE",
+        if matches!(on, Place::Batch | Place::Cluster) { "90" } else { "10" },
+    );
     let output = suite.args(tests).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     let passed = |test: &&String| {
