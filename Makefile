@@ -11,7 +11,7 @@ VM := cargo run --locked --quiet --package holdover-vm-e2e --
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
 .PHONY: build tools dist image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
-.PHONY: batch-test install-test cluster-shell sabotage simulate churn fuzz bench bench-kubernetes lint probes
+.PHONY: batch-test install-test cluster-shell sabotage simulate churn fuzz bench bench-host bench-vm bench-kubernetes lint probes
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -84,10 +84,20 @@ fuzz:
 sabotage: tools
 	cargo run --locked --package holdover-tests --bin sabotage -- $(SUDO)
 
-bench: build tools
+# The binary that is measured is the one that is shipped. PARTS= picks among the host's parts.
+bench: bench-host bench-vm bench-kubernetes
+
+bench-host: tools
+	@scripts/need.sh psmisc
+	deploy/static.sh $(TARGET)/holdover-static
 	@cargo build --locked --quiet --release --package holdover-tests
-	@$(SUDO) $(TARGET)/release/bench
+	@HOLDOVER_BIN=$(TARGET)/holdover-static CHART=$(TARGET)/handover.svg $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
+
+bench-vm: tools
+	deploy/static.sh $(TARGET)/holdover-static
+	@HOLDOVER_BIN=$(TARGET)/holdover-static $(VM) bench --kernel $(KERNEL) devices cost
+	@$(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
 
 bench-kubernetes: tools
 	@$(CLUSTER) bench

@@ -1,8 +1,8 @@
 //! The ledger's reasons, in sentences. The agent words them, so that every client says the same.
 
 use resource_manager::{
-    CpuRequest, CpuSet, DeviceRequest, DeviceUser, Finding, Grant, Hold, HoldId, Ledger, Memory,
-    Obstacle, Outlook, Pages, Part, Policy, Request, Resource, Standing,
+    Cause, CpuRequest, CpuSet, DeviceRequest, DeviceUser, Finding, Grant, Hold, HoldId, Ledger,
+    Memory, Obstacle, Outlook, Pages, Part, Phase, Policy, Request, Resource, Standing,
 };
 
 use crate::api::v1;
@@ -40,6 +40,11 @@ pub fn memory(pages: Pages, bytes: u64) -> String {
 /// A job's name and id.
 pub fn hold(hold: &Hold) -> String {
     label(hold.request.name.as_str(), &hold.id.to_string())
+}
+
+/// Its manager ends it, and the agent has killed nothing.
+pub fn was_given_up(hold: &Hold) -> bool {
+    hold.drain().is_some_and(|drain| drain.cause == Cause::Released)
 }
 
 fn port(port: impl std::fmt::Display) -> String {
@@ -192,16 +197,25 @@ fn holder(
         Resource::Memory(pages, bytes) => memory(*pages, *bytes),
         Resource::Port(held) => port(held),
     }));
-    let who = label_of(ledger, by);
+    let (who, hold) = (label_of(ledger, by), ledger.hold(by));
     match standing {
         Standing::Live if resources.iter().all(|it| matches!(it, Resource::Memory(..))) => {
             format!("{who} has {what}")
+        }
+        Standing::Live
+            if hold
+                .is_some_and(|it| !it.is_assigned() && matches!(it.phase, Phase::Reserved(_))) =>
+        {
+            format!("{who} has reserved {what}")
         }
         Standing::Live => format!("{who} is running on {what}"),
         Standing::Unconfirmed => {
             format!("{who} has {what}, and the API server has yet to show whether it is deleted")
         }
         Standing::Draining => format!("{who} is draining and still holds {what}"),
+        Standing::Stuck if hold.is_some_and(was_given_up) => {
+            format!("{who} was given up but is stuck, and still holds {what}")
+        }
         Standing::Stuck => format!("{who} was killed but is stuck, and still holds {what}"),
         Standing::Ahead => format!("{who} is ahead in the queue for {what}"),
         Standing::Sharing => {

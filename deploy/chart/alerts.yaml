@@ -14,6 +14,12 @@ groups:
         annotations:
           summary: "A job or pod on {{ or $labels.node $labels.instance }} has waited for over 15 minutes. See: holdover why NAME"
           runbook: "docs/troubleshooting.md#holdoverlongwait"
+      - alert: HoldoverWaitsRunOut
+        expr: increase(holdover_waits_given_up_total[30m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs on {{ or $labels.node $labels.instance }} keep giving up their waits. See: holdover events"
+          runbook: "docs/troubleshooting.md#holdoverwaitsrunout"
       - alert: HoldoverGateDown
         expr: holdover_gate_connected == 0 or up{job="holdover"} == 0
         for: 5m

@@ -2,7 +2,7 @@
 set -e
 [ "$1" = remove ] || exit 0
 
-if named=$(grep -rlsiE '^\s*(Prolog|Epilog|UnkillableStepProgram)\s*=\s*/usr/lib/holdover/' /etc/slurm /run/slurm/conf/) || [ -n "$named" ]; then
+if named=$(grep -Rls '^[^#]*/usr/lib/holdover/slurm/' /etc/slurm /run/slurm/conf/) || [ -n "$named" ]; then
     echo "holdover: Slurm drains a node whose Prolog is missing; take holdover's scripts out of: $named" >&2
     exit 1
 fi

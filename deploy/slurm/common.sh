@@ -7,7 +7,7 @@ RUN=/run/holdover/slurm
 DRAINS=$RUN/drains
 REPORTS=/var/log/holdover
 KILL_FAILED='Kill task failed'
-WAIT=300
+WAIT=120
 ON_TIMEOUT=requeue
 more_flags() { :; }
 
@@ -22,7 +22,7 @@ prompt() { timeout --kill-after 1 10 "$@"; }
 read_settings() {
     # shellcheck source=/dev/null
     [ ! -e $SETTINGS ] || source <(sed 's/\r$//; 1s/^\xef\xbb\xbf//' $SETTINGS) || log "$SETTINGS has an error"
-    [[ $WAIT =~ ^(0|[1-9][0-9]{0,5})$ ]] || { log "WAIT in $SETTINGS is not a number of seconds; using 300" && WAIT=300; }
+    [[ $WAIT =~ ^(0|[1-9][0-9]{0,5})$ ]] || { log "WAIT in $SETTINGS is not a number of seconds; using 120" && WAIT=120; }
     [[ ${ON_TIMEOUT,,} =~ ^(requeue|run)$ ]] || { log "ON_TIMEOUT in $SETTINGS is not requeue or run; using requeue" && ON_TIMEOUT=requeue; }
 }
 
@@ -45,8 +45,10 @@ release_ended() {
     local holds running job
     # In this order, so that a job that starts meanwhile is not taken for one that has ended.
     holds=$(prompt holdover status -o json | grep -oP '"name":"slurm-\K[0-9]+(?=")') || return 0
-    running=$(prompt squeue --all --noheader --nodelist "$(node_name)" --format %A \
-        --states CONFIGURING,RUNNING,SUSPENDED,STOPPED,RESIZING) || return 0
+    running=$(prompt squeue --all --noheader --nodelist "$(node_name)" --format '%A %T' \
+        --states CONFIGURING,RUNNING,SUSPENDED,STOPPED,RESIZING,SIGNALING,COMPLETING) || return 0
+    # Another job that is being killed still has its Epilog to come. This one cannot end until its Prolog has.
+    running=$(grep -vx "$SLURM_JOB_ID COMPLETING" <<<"$running" | cut -d' ' -f1)
     for job in $holds; do
         if ! grep -qx "$job" <<<"$running" && prompt holdover release "slurm-$job" -o json | grep -q '"id":"'; then
             log "released the hold of job $job, which Slurm no longer runs here"

@@ -35,11 +35,14 @@ add_gpus() {
     done
 }
 
-# WAIT, or less if slurmd would kill this script first, and drain the node.
+# WAIT, or less. slurmd drains the node when it has to kill this script. It also answers no ping while a
+# reconfigure waits for this script, and the controller would then set the node down.
 patience() {
     local limit
-    limit=$(prompt scontrol show config | awk '/^Prolog(Epilog)?Timeout *= [0-9]/ {print $3; exit}')
-    limit=$((${limit:-65534} - SECONDS - 25))
+    limit=$(prompt scontrol show config | awk '
+        /^Prolog(Epilog)?Timeout *= [0-9]/ {print $3 - 25}
+        /^SlurmdTimeout *= [1-9]/ {print int($3 / 2)}' | sort -n | head -1)
+    limit=$((${limit:-$WAIT} - SECONDS))
     echo $((limit < 0 ? 0 : limit < WAIT ? limit : WAIT))
 }
 

@@ -30,7 +30,7 @@ done
 read_node || exit
 [[ $state = *DRAIN* ]] || finish "the node is no longer drained"
 ! doubt=$(grep -h -m1 '^unknown' "${records[@]}") || finish "the node stays drained: ${doubt#unknown }"
-[[ $state != *DOWN* && $reason = "$KILL_FAILED"* ]] || finish "the node stays $state: $reason"
+[[ $state != *DOWN* && $state != *REBOOT* && $reason = "$KILL_FAILED"* ]] || finish "the node stays $state: $reason"
 # Later releases of Slurm name the job.
 if [[ $reason =~ JobId=([0-9]+) ]] && ! compgen -G "$DRAINS/${BASH_REMATCH[1]}.*" >/dev/null; then
     finish "the node stays drained for a job that was not recorded: $reason"

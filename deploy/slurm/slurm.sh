@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034
 # Settings for holdover's Slurm scripts, which read this as bash, as root. It belongs in /etc/holdover.
 
-# The most seconds that a job waits in its Prolog. Less is used if PrologTimeout is shorter.
-#WAIT=300
+# The most seconds that a job waits in its Prolog. Less is used if Slurm's timeouts call for it.
+#WAIT=120
 
 # What becomes of a job after that: requeue, or run it unguarded. One that Slurm will not requeue runs.
 #ON_TIMEOUT=requeue

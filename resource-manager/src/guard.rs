@@ -111,14 +111,10 @@ impl Ledger {
     /// Grants what it can, and returns the holds that wait.
     pub(crate) fn serve_assigned(&mut self, fresh: bool) -> Vec<(HoldId, Verdict)> {
         self.pass_on_shared_devices();
-        let wanting = self.holds.values().filter(|hold| hold.is_live_tenant());
-        let mut wanting: Vec<_> = wanting
-            .map(|hold| (hold.seq, hold.id, hold.phase == Phase::Waiting, hold.outstanding()))
-            .filter(|(_, _, new, wanted)| *new || !wanted.is_empty())
-            .collect();
-        wanting.sort_by_key(|(seq, ..)| *seq);
+        let wanting: Vec<_> =
+            self.holds.lacking_assigned().map(|hold| (hold.id, hold.outstanding())).collect();
         let mut waiting = Vec::new();
-        for (_, id, _, wanted) in wanting {
+        for (id, wanted) in wanting {
             match self.hold(id).map(|hold| self.obstacles_to(hold, &wanted, fresh)) {
                 Some(obstacles) if !obstacles.is_empty() => {
                     waiting.push((id, Verdict::Wait(obstacles)))
@@ -144,7 +140,7 @@ impl Ledger {
             (!devices.is_empty()).then_some((hold.id, devices))
         };
         let shared: Vec<_> =
-            self.holds.values().filter(|it| it.is_assigned()).filter_map(shared).collect();
+            self.holds.claimants().filter(|it| it.is_assigned()).filter_map(shared).collect();
         for (id, devices) in shared {
             self.free(id, Grant { devices, ..Grant::default() });
         }
@@ -171,7 +167,7 @@ impl Ledger {
     /// The other holds that keep `hold` from `wanted`.
     fn conflicts(&self, hold: &Hold, wanted: &Grant) -> Vec<Obstacle> {
         let mut obstacles = Vec::new();
-        for other in self.holds.values().filter(|other| other.id != hold.id) {
+        for other in self.holds.claimants().filter(|other| other.id != hold.id) {
             let Some(theirs) = other.grant() else { continue };
             let standing = self.outside.standing(other, |user| self.excuses(hold, user));
             let obstacle = |resource, standing| Obstacle::Hold { resource, by: other.id, standing };
@@ -216,6 +212,9 @@ impl Ledger {
 
     /// The holds that the other allocator may not have counted, if it takes them to leave too little memory.
     fn crowders(&self, hold: &Hold, pages: Pages, bytes: u64) -> Vec<Obstacle> {
+        if self.holds.memory(pages) + u128::from(bytes) <= self.node().memory.of(pages).into() {
+            return Vec::new();
+        }
         let (mut counted, mut unsure, mut uncounted) = (0_u64, Vec::new(), Vec::new());
         for other in self.holds.values().filter(|other| other.id != hold.id) {
             match (
@@ -259,7 +258,7 @@ impl Ledger {
     /// The holds, other than `id`, that have some of a device.
     fn holders<'a>(&'a self, id: HoldId, device: &'a Device) -> impl Iterator<Item = &'a Hold> {
         let has = |grant: &Grant| grant.devices.iter().any(|it| it.conflicts_with(device));
-        self.holds.values().filter(move |other| other.id != id && other.grant().is_some_and(has))
+        self.holds.claimants().filter(move |other| other.id != id && other.grant().is_some_and(has))
     }
 
     fn extend(&mut self, id: HoldId, new: Grant) {

@@ -5,12 +5,12 @@ use std::mem::take;
 use std::time::Duration;
 
 use crate::admission::{admit, admit_members};
-use crate::queue::{Verdict, Walk};
+use crate::holds::Holds;
+use crate::serve::{Reach, Reasons};
 use crate::survey::Outside;
 use crate::{
     Cause, Change, ClassName, CpuRequest, CpuSet, Device, Drain, Effect, Finding, Grant, Hold,
-    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Standing,
-    Survey,
+    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Survey,
 };
 
 /// Zero grace is not force: every workload gets this long to stop.
@@ -19,15 +19,17 @@ const MIN_GRACE: Duration = Duration::from_secs(1);
 /// The node's holds and its queue.
 #[derive(Clone, Debug)]
 pub struct Ledger {
-    node: Node,
-    pub(crate) holds: BTreeMap<HoldId, Hold>,
+    pub(crate) node: Node,
+    pub(crate) holds: Holds,
     next_seq: u64,
-    obstacles: BTreeMap<HoldId, Vec<Obstacle>>,
+    pub(crate) reasons: Reasons,
+    /// When to walk the whole queue, if the last walk was cut short.
+    pub(crate) catch_up: Option<Moment>,
     pub(crate) outside: Outside,
     /// The CPUs that shared workloads were last told to use.
-    shared: CpuSet,
+    pub(crate) shared: CpuSet,
     /// The time and the output of the step under way.
-    now: Moment,
+    pub(crate) now: Moment,
     pub(crate) effects: Vec<Effect>,
 }
 
@@ -39,13 +41,16 @@ impl Ledger {
         let mut ledger = Self {
             node,
             next_seq: stored.iter().map(|hold| hold.seq.saturating_add(1)).max().unwrap_or(0),
-            holds: stored.into_iter().map(|hold| (hold.id, hold)).collect(),
-            obstacles: BTreeMap::new(),
+            holds: Holds::default(),
+            reasons: Reasons::default(),
+            catch_up: None,
             outside: Outside::default(),
             shared: CpuSet::default(),
             now,
             effects: Vec::new(),
         };
+        stored.into_iter().for_each(|hold| ledger.holds.insert(hold));
+        ledger.holds.tidy();
         ledger.outside.wanted = true;
         ledger.repin_shared();
         let unfinished = ledger.holds.values().filter_map(|hold| match hold.phase {
@@ -66,6 +71,29 @@ impl Ledger {
 
     /// Takes one step.
     pub fn apply(&mut self, now: Moment, input: Input) -> Vec<Effect> {
+        self.step(now, input, Reach::Whole)
+    }
+
+    /// The same, but a handover does not wait for a long queue. Those far back in it may get their reasons,
+    /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds. None loses its turn.
+    pub fn hurry(&mut self, now: Moment, input: Input) -> Vec<Effect> {
+        let reach = match &input {
+            Input::Started(_) => Reach::Head,
+            Input::Unwant { id, .. } if self.hold(*id).is_none_or(|it| it.grant().is_some()) => {
+                Reach::Head
+            }
+            Input::Vacated(_) | Input::Surveyed(_) => Reach::FirstGrant,
+            _ => Reach::Whole,
+        };
+        self.step(now, input, reach)
+    }
+
+    /// Whether [`Self::hurry`] has left some waiters' obstacles out of date.
+    pub fn is_behind(&self) -> bool {
+        self.catch_up.is_some()
+    }
+
+    fn step(&mut self, now: Moment, input: Input, reach: Reach) -> Vec<Effect> {
         self.now = now;
         let mut fresh = false;
         match input {
@@ -87,7 +115,7 @@ impl Ledger {
             Input::Capacity(memory) => self.node.memory = memory,
             Input::Tick => self.escalate(),
         }
-        self.serve_queue(fresh);
+        self.serve_queue(fresh, reach);
         let order = self.outside.order(self.holds.values(), self.next_seq);
         self.effects.extend(order.map(Effect::Survey));
         take(&mut self.effects)
@@ -112,12 +140,22 @@ impl Ledger {
 
     /// The holds that have been granted, in no order.
     pub fn granted(&self) -> impl Iterator<Item = &Hold> {
-        self.holds.values().filter(|hold| hold.grant().is_some())
+        self.holds.granted()
+    }
+
+    /// Those of them that drain, or have more than memory.
+    pub fn claimants(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.claimants()
+    }
+
+    /// Every unfinished hold, in no order.
+    pub fn unsorted(&self) -> impl ExactSizeIterator<Item = &Hold> {
+        self.holds.values()
     }
 
     /// Why a hold waits. For one that gave up in the last step, why it waited.
     pub fn obstacles(&self, id: HoldId) -> &[Obstacle] {
-        self.obstacles.get(&id).map_or(&[], Vec::as_slice)
+        self.reasons.of(id)
     }
 
     /// The online CPUs that are not isolated, and that no hold has to itself. With strict reservation,
@@ -130,7 +168,8 @@ impl Ledger {
 
     /// The CPUs that some hold has to itself.
     pub fn held_cpus(&self) -> CpuSet {
-        let grants = self.holds.values().filter_map(Hold::grant).filter(|it| !it.cpus.is_empty());
+        let grants =
+            self.holds.claimants().filter_map(Hold::grant).filter(|it| !it.cpus.is_empty());
         grants.fold(CpuSet::default(), |held, grant| &held | &grant.cpus)
     }
 
@@ -153,15 +192,15 @@ impl Ledger {
 
     /// Whether some hold waits on the world outside, so that [`Input::Recheck`] is due when it changes.
     pub fn awaits_outside(&self) -> bool {
-        let waiters = self.obstacles.iter().filter(|(id, _)| self.holds.contains_key(id));
-        self.holds.values().any(|hold| !hold.kept_devices().is_empty())
-            || waiters.flat_map(|(_, obstacles)| obstacles).any(Obstacle::is_outside)
+        self.holds.claimants().any(|hold| !hold.kept_devices().is_empty())
+            || self.reasons.any_outside()
     }
 
     /// When [`Input::Tick`] is next due.
     pub fn next_deadline(&self) -> Option<Moment> {
-        let decided = |hold: &&Hold| self.obstacles(hold.id) != [Obstacle::Checking];
-        self.holds.values().filter(decided).filter_map(Hold::deadline).min()
+        let decided =
+            self.holds.deadlines().find(|(_, id)| self.obstacles(*id) != [Obstacle::Checking]);
+        decided.map(|(at, _)| at).into_iter().chain(self.catch_up).min()
     }
 
     fn submit(&mut self, id: HoldId, request: Request) {
@@ -183,7 +222,7 @@ impl Ledger {
     }
 
     pub(crate) fn insert(&mut self, id: HoldId, request: Request) {
-        self.holds.insert(id, self.newcomer(id, request));
+        self.holds.insert(self.newcomer(id, request));
         self.next_seq = self.next_seq.saturating_add(1);
         self.effects.push(Effect::Changed(id, Change::Submitted));
     }
@@ -238,9 +277,8 @@ impl Ledger {
 
     /// Moves on every granted hold whose time has come. Frees nothing.
     fn escalate(&mut self) {
-        let due = |hold: &&Hold| hold.deadline().is_some_and(|deadline| deadline <= self.now);
-        let due: Vec<_> = self.holds.values().filter(due).map(|hold| hold.id).collect();
-        for id in due {
+        let due: Vec<_> = self.holds.deadlines().take_while(|(at, _)| *at <= self.now).collect();
+        for (_, id) in due {
             match self.holds.get_mut(&id).map(|hold| &mut hold.phase) {
                 Some(Phase::Running(_)) => self.unwant(id, Cause::Overran, None, false),
                 Some(Phase::Draining(
@@ -342,63 +380,6 @@ impl Ledger {
         self.effects.push(Effect::Changed(id, Change::Freed(freed)));
     }
 
-    fn serve_queue(&mut self, fresh: bool) {
-        // These come first: what another allocator has assigned has no substitute.
-        let mut verdicts = self.serve_assigned(fresh);
-        let mut walk = Walk::new(&self.node, &self.outside, fresh, self.holds.values());
-        for (id, verdict) in &verdicts {
-            if let (Some(hold), Verdict::Wait(obstacles)) = (self.hold(*id), verdict) {
-                walk.earmark_memory(hold, obstacles);
-            }
-        }
-        for hold in self.holds() {
-            if hold.phase == Phase::Waiting && !hold.is_assigned() {
-                verdicts.push((hold.id, walk.serve(hold, self.now)));
-            } else if hold.wants_seats() && !verdicts.iter().any(|(id, _)| *id == hold.id) {
-                verdicts.push((hold.id, walk.seat(hold)));
-            }
-        }
-
-        let before = take(&mut self.obstacles);
-        let mut starts = Vec::new();
-        for (id, verdict) in verdicts {
-            match verdict {
-                Verdict::Grant(grant) => {
-                    self.enter(id, Phase::Reserved(grant), Change::Reserved);
-                    starts.push(Effect::Start(id));
-                }
-                Verdict::Seat(parts) => self.seat(id, parts),
-                Verdict::GiveUp(obstacles) => {
-                    self.obstacles.insert(id, obstacles);
-                    self.finish(id, Outcome::Cancelled(Cause::GaveUp));
-                }
-                Verdict::Wait(obstacles) => {
-                    self.outside.wanted |= obstacles == [Obstacle::Checking];
-                    // What keeps a leaked device can change while the obstacle stays the same.
-                    let leak = |it: &Obstacle| {
-                        matches!(it, Obstacle::Hold { standing: Standing::Leaked, .. })
-                    };
-                    if before.get(&id) != Some(&obstacles) || (fresh && obstacles.iter().any(leak))
-                    {
-                        self.effects.push(Effect::Explain(id));
-                    }
-                    self.obstacles.insert(id, obstacles);
-                }
-            }
-        }
-        self.repin_shared();
-        self.effects.append(&mut starts);
-    }
-
-    fn repin_shared(&mut self) {
-        let shared = self.shared_cpus();
-        if shared != self.shared && !shared.is_empty() {
-            let sharers = self.holds.values().filter(|hold| hold.is_sharing());
-            self.effects.extend(sharers.map(|hold| Effect::Repin(hold.id, shared.clone())));
-        }
-        self.shared = shared;
-    }
-
     pub(crate) fn enter(&mut self, id: HoldId, phase: Phase, change: Change) {
         if let Some(hold) = self.holds.get_mut(&id) {
             (hold.phase, hold.since) = (phase, self.now);
@@ -406,7 +387,7 @@ impl Ledger {
         }
     }
 
-    fn finish(&mut self, id: HoldId, outcome: Outcome) {
+    pub(crate) fn finish(&mut self, id: HoldId, outcome: Outcome) {
         let hold = self.holds.remove(&id);
         self.effects.extend(hold.map(|hold| Effect::Finished(hold.into(), outcome)));
     }

@@ -30,11 +30,11 @@
 //!
 //! | File | Job |
 //! | --- | --- |
-//! | `ledger.rs` | The transitions |
+//! | `ledger.rs`, `holds.rs` | The transitions, and the holds with their indexes |
 //! | `message.rs` | Inputs and effects |
 //! | `hold.rs`, `grant.rs`, `request.rs` | What is stored, and what is asked for |
 //! | `admission.rs` | Rejects what can never fit |
-//! | `queue/`, `obstacle.rs` | Grants what fits now, and says why the rest waits |
+//! | `serve.rs`, `queue/`, `obstacle.rs` | Grants what fits now, and says why the rest waits |
 //! | `guard.rs` | The same for what another allocator has assigned |
 //! | `placement/`, `policy.rs` | Which CPUs, of those that are free |
 //! | `steering.rs` | Which devices another allocator had better choose |
@@ -50,6 +50,7 @@ mod device;
 mod grant;
 mod guard;
 mod hold;
+mod holds;
 mod ledger;
 mod memory;
 mod message;
@@ -60,6 +61,7 @@ mod policy;
 mod port;
 mod queue;
 mod request;
+mod serve;
 mod steering;
 mod survey;
 mod time;

@@ -5,6 +5,7 @@
 
 pub mod bpf;
 mod browser;
+mod crowd;
 mod device;
 mod job;
 mod node;
@@ -20,6 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
+pub use crowd::Crowd;
 pub use device::LoopDevice;
 pub use job::Job;
 pub use nix::sys::signal::Signal;

@@ -49,7 +49,7 @@ GresTypes=gpu
 NodeName=node NodeAddr=127.0.0.1 Sockets=2 CoresPerSocket=2 ThreadsPerCore=2 Gres=gpu:2
 PartitionName=all Nodes=node Default=YES
 EOF
-    grep -E '^(Prolog|Epilog|Unkillable)\w*=' /usr/share/doc/holdover/docs/bare-metal.md >>/etc/slurm/slurm.conf
+    grep -E '^(Prolog|Epilog|Unkillable|BatchStart)\w*=' /usr/share/doc/holdover/docs/bare-metal.md >>/etc/slurm/slurm.conf
     printf 'Name=gpu File=/dev/loop%d\n' 6 7 >/etc/slurm/gres.conf
     echo ConstrainDevices=yes >/etc/slurm/cgroup.conf
     for unit in munge slurmctld slurmd; do systemctl start $unit; done

@@ -39,8 +39,14 @@ enum Cli {
     Batch {
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
-        /// Run only the tests whose names have one of these in them
+        /// Run only the tests whose names have one of these in them. What follows -- goes to them too
         filters: Vec<String>,
+    },
+    /// Run these parts of the benchmark in the guest, whose kernel allows the file probes
+    Bench {
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+        parts: Vec<String>,
     },
     /// Put the programs and `suites.sh`, which runs them, in a directory for another machine
     Stage { dir: PathBuf },
@@ -53,6 +59,10 @@ fn main() -> Result<()> {
         Cli::Cluster { options, task } => cluster::run(&options, &task),
         Cli::Batch { kernel, filters } => {
             run_suite(batch::boot(kernel)?, "exec ./batch --test-threads 1 \"$@\"", &filters)
+        }
+        Cli::Bench { kernel, parts } => {
+            let guest = Guest::boot(kernel, &programs::build_for_bench()?, "")?;
+            run_suite(guest, "ROUNDS=20 exec ./bench \"$@\"", &parts)
         }
         Cli::Shell { kernel } => holdover_vm_e2e::shell(kernel, &programs::build()?),
         Cli::Run { kernel, script } => {

@@ -11,17 +11,28 @@ pub const SUITES: [&str; 2] = ["guest", "bare_metal"];
 
 /// Builds `holdover` (unless `$HOLDOVER_BIN` names it), `workload`, `pest` and the [`SUITES`].
 pub fn build() -> Result<Vec<(&'static str, PathBuf)>> {
-    let holdover = match std::env::var_os("HOLDOVER_BIN") {
-        Some(binary) => binary.into(),
-        None => executable(&cargo("build --release --package holdover")?, "holdover")?,
-    };
     let built =
         cargo("test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test guest")?;
-    let mut programs = vec![("holdover", holdover)];
+    let mut programs = vec![("holdover", holdover()?)];
     for name in ["workload", "pest"].into_iter().chain(SUITES) {
         programs.push((name, executable(&built, name)?));
     }
     Ok(programs)
+}
+
+fn holdover() -> Result<PathBuf> {
+    match std::env::var_os("HOLDOVER_BIN") {
+        Some(binary) => Ok(binary.into()),
+        None => executable(&cargo("build --release --package holdover")?, "holdover"),
+    }
+}
+
+/// Builds the benchmark and what it runs, all optimised.
+pub fn build_for_bench() -> Result<Vec<(&'static str, PathBuf)>> {
+    let built = cargo("build --release --package holdover-tests")?;
+    let ours =
+        ["bench", "workload", "pest"].into_iter().map(|name| Ok((name, executable(&built, name)?)));
+    ours.chain([holdover().map(|it| ("holdover", it))]).collect()
 }
 
 /// Builds the Kubernetes suite, and gives it with the programs that it needs.

@@ -7,6 +7,7 @@
 mod bound;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 
 use resource_manager::{Cause, Change, Effect, Hold, HoldId, Input, Ledger, Phase, Request};
@@ -27,7 +28,7 @@ use crate::survey::Context;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Custody {
-    /// These processes wait for it. It ends with the last, or it would be granted to nobody for ever.
+    /// These processes wait for it, or have yet to accept it. It ends with the last, or it would be nobody's for ever.
     Awaited(Vec<ProcessId>),
     /// Its manager has it, and must release it.
     Handed,
@@ -43,6 +44,8 @@ pub enum Event {
 
 struct Entry {
     custody: Custody,
+    /// It is granted, nothing is in its way, and its callers have been told so.
+    offered: bool,
     progress: watch::Sender<Progress>,
 }
 
@@ -149,6 +152,35 @@ impl Acquired {
         Some(progress)
     }
 
+    /// A caller has heard of the grant, so the hold is its manager's. Returns whether it is there to be had.
+    pub fn accept(&mut self, ledger: &Ledger, id: HoldId) -> bool {
+        let is_wanted = ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
+        let Some(entry) = self.entries.get_mut(&id).filter(|it| it.offered && is_wanted) else {
+            return false;
+        };
+        if matches!(entry.custody, Custody::Awaited(_)) {
+            entry.custody = Custody::Handed;
+            self.changed.insert(id);
+        }
+        true
+    }
+
+    /// The hold of this name that drains until a process in this cgroup has gone.
+    pub fn waiting_for<'a>(
+        &self,
+        ledger: &'a Ledger,
+        name: &str,
+        cgroup: &Path,
+    ) -> Option<&'a Hold> {
+        let mut draining = ledger
+            .claimants()
+            .filter(|it| it.drain().is_some() && !it.is_vacated() && !it.is_abandoned());
+        draining.find(|hold| {
+            hold.request.name.as_str() == name
+                && self.bound(hold.id).is_some_and(|it| cgroup.starts_with(&it.path))
+        })
+    }
+
     /// Takes up a stored hold.
     pub async fn recover(&mut self, id: HoldId, mut custody: Custody) -> Result<(), String> {
         if let Custody::Awaited(callers) = &mut custody {
@@ -210,7 +242,8 @@ impl Acquired {
 
     fn adopt(&mut self, id: HoldId, custody: Custody) {
         let progress = watch::Sender::new(Progress::Waiting(Vec::new()));
-        self.entries.insert(id, Entry { custody, progress });
+        let offered = !matches!(custody, Custody::Awaited(_));
+        self.entries.insert(id, Entry { custody, offered, progress });
     }
 
     fn on_exit(&mut self, id: HoldId, caller: ProcessId, process: Arc<Process>) {
@@ -234,8 +267,8 @@ impl Acquired {
             entry.progress.send_replace(Progress::Waiting(vec![obstacle]));
             return self.postponed.add(id);
         }
-        entry.custody = Custody::Handed;
-        self.changed.insert(id);
+        entry.offered = true;
+        self.publish(ledger, id);
     }
 
     fn is_untold(&self, id: HoldId) -> bool {
@@ -247,11 +280,8 @@ impl Acquired {
     /// Tells a hold's callers where it stands. A change of its custody must be stored first.
     pub fn publish(&self, ledger: &Ledger, id: HoldId) {
         let (Some(hold), Some(entry)) = (ledger.hold(id), self.entries.get(&id)) else { return };
-        entry.progress.send_replace(match (&hold.phase, &entry.custody) {
-            (
-                Phase::Reserved(grant) | Phase::Running(grant),
-                Custody::Handed | Custody::Bound(_),
-            ) => {
+        entry.progress.send_replace(match &hold.phase {
+            Phase::Reserved(grant) | Phase::Running(grant) if entry.offered => {
                 let cgroup = self.bound(id).map(Bound::to_string);
                 Progress::Running(v1::Start { cgroup, ..start_of(ledger, hold, grant) })
             }

@@ -29,16 +29,15 @@ impl Service {
                 "an acquired hold's limits on time and memory are its manager's to set",
             ));
         }
-        let (id, (caller, _)) = (kernel::new_id(), peer.identify().await?);
+        let (id, (caller, membership)) = (kernel::new_id(), peer.identify().await?);
         let request = submit::request(id, &peer, sent, &self.terms, &self.surveyor.classes).await?;
         let reserve = move |engine: &mut Engine| {
             engine.refresh_topology();
             let name = request.name.clone();
-            // Its cgroup may have been removed a moment ago, and then the name is free.
+            // A cgroup of that name may have been removed a moment ago.
             engine.with_acquired(|all, ledger| {
-                all.find(ledger, name.as_str())
-                    .into_iter()
-                    .for_each(|hold| all.look(ledger, hold.id))
+                let namesakes = ledger.granted().filter(|hold| hold.request.name == name);
+                namesakes.for_each(|hold| all.look(ledger, hold.id))
             });
             let known = match engine.acquired().find(engine.ledger(), name.as_str()) {
                 Some(hold) if !fits(&request, &hold.request) => {
@@ -52,7 +51,20 @@ impl Service {
                         "nothing is acquired as {name}; acquire it first"
                     )));
                 }
-                hold => hold.map(|hold| hold.id),
+                None => {
+                    let own =
+                        Path::new(membership.unified().unwrap_or_default().trim_start_matches('/'));
+                    if let Some(old) =
+                        engine.acquired().waiting_for(engine.ledger(), name.as_str(), own)
+                    {
+                        return Err(invalid(format!(
+                            "{} drains until its cgroup is empty, and this command is in it; try again from outside, or later",
+                            words::hold(old)
+                        )));
+                    }
+                    None
+                }
+                Some(hold) => Some(hold.id),
             };
             let attend = engine.with_acquired(|all, _| {
                 if known.is_none() {

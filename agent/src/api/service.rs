@@ -209,6 +209,20 @@ impl Holdover for Service {
         in_turn(turn, self.clone().reserve(peer, request.into_inner())).await.map(Response::new)
     }
 
+    async fn accept(&self, request: Request<v1::AcceptRequest>) -> Reply<v1::AcceptResponse> {
+        Peer::root(&request, "acquire")?;
+        let id = parse_id(&request.get_ref().id)?;
+        match self
+            .call(move |engine| engine.with_acquired(|all, ledger| all.accept(ledger, id)))
+            .await?
+        {
+            true => Ok(Response::new(v1::AcceptResponse {})),
+            false => Err(invalid(format!(
+                "the hold {id} is not granted, or has been released; acquire it again"
+            ))),
+        }
+    }
+
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {
         Peer::root(&request, "acquire")?;
         self.call(|engine| acquire::bind(engine, request.into_inner())).await?.map(Response::new)

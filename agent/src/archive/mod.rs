@@ -108,9 +108,9 @@ impl Archive {
         self.latest.insert(sample.id, sample);
     }
 
-    pub fn finished(&mut self, id: HoldId) {
+    pub fn finished(&mut self, at_us: u64, id: HoldId) {
         if self.latest.contains_key(&id) {
-            self.write(Line::Finished(wall_micros(), id));
+            self.write(Line::Finished(at_us, id));
             self.latest.remove(&id);
         }
     }

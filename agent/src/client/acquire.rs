@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::{Api, Client, Turn, print};
-use crate::api::v1::{AcquireRequest, BindRequest, ReleaseRequest, Start, SubmitRequest};
+use crate::api::v1::{
+    AcceptRequest, AcquireRequest, BindRequest, ReleaseRequest, Start, SubmitRequest,
+};
 use crate::cli::{AcquireArgs, Output};
-use crate::failure::Failure;
+use crate::failure::{Exit, Failure};
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::is_gone;
@@ -29,7 +31,15 @@ pub async fn acquire(client: &Client, args: AcquireArgs, output: Output) -> Resu
     // An agent that goes away is waited for, and one that was never there is not.
     let wait = async {
         client.connect().await?;
-        turn.wait(ask, || false).await
+        loop {
+            let start = turn.wait(&ask, || false).await?;
+            let accept =
+                async |api: &mut Api| api.accept(AcceptRequest { id: start.id.clone() }).await;
+            match client.ask(accept).await {
+                Err(lost) if lost.exit == Exit::Unreachable => {}
+                accepted => return accepted.map(|_| start),
+            }
+        }
     };
     let mut start = limit.on(wait).await?;
     if let Some(cgroup) = cgroup {

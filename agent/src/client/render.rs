@@ -37,6 +37,7 @@ pub fn reasons(hold: &Hold) -> String {
 
 pub fn state(hold: &Hold) -> String {
     match hold.stage() {
+        Stage::Killed if hold.acquired => hold.phase().word(),
         Stage::Killed | Stage::Stuck | Stage::Leaked | Stage::Abandoned => {
             format!("{} ({})", hold.phase().word(), hold.stage().word())
         }

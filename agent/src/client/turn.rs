@@ -125,7 +125,9 @@ impl<'a> Turn<'a> {
         *backoff = Backoff::default();
         loop {
             let due = self.due();
+            // Later than the agent would decide, so that it is the one to count a wait that runs out.
             let overdue = self.left().filter(|_| self.shared && !self.reason.is_empty());
+            let overdue = overdue.map(|left| left.saturating_add(QUIET));
             let reply = tokio::select! {
                 biased;
                 reply = steps.message() => reply.map_err(|status| self.client.failure(&status))?,

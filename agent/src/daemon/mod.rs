@@ -220,12 +220,13 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
         Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
     };
+    engine.do_chores();
     engine.history().archive().close();
     engine.jobs().tidy(engine.ledger());
     surveyor.resets.end_all();
     // Other threads have the probes until the process ends, so nothing drops them.
     abilities::pins(&root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin_unattached);
-    info!("stopped; {} unfinished jobs are left as they are", engine.ledger().holds().len());
+    info!("stopped; {} unfinished jobs are left as they are", engine.ledger().unsorted().len());
     outcome
 }
 

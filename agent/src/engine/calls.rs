@@ -82,6 +82,9 @@ impl Calls {
 impl Engine {
     pub(super) async fn answer(&mut self, Taken { call, is_look }: Taken) {
         let began = now();
+        if is_look {
+            self.catch_up();
+        }
         call(self);
         let cost = now().since(began);
         if is_look && cost > TICK {

@@ -26,12 +26,20 @@ pub struct History {
     /// Waiters whose wait for other holds has been recorded. Each step of a queue is not news.
     queued: BTreeSet<HoldId>,
     archive: Archive,
+    /// What has yet to be passed on to the log, the feed and the archive.
+    unsent: Vec<News>,
+}
+
+enum News {
+    Event(Arc<Entry>),
+    Sample(Sample),
+    Finished(u64, HoldId),
 }
 
 impl History {
     pub fn new(archive: Archive) -> Self {
         let (recent, queued) = Default::default();
-        Self { recent, feed: broadcast::Sender::new(KEPT), queued, archive }
+        Self { recent, feed: broadcast::Sender::new(KEPT), queued, archive, unsent: Vec::new() }
     }
 
     /// Oldest first.
@@ -46,6 +54,25 @@ impl History {
 
     pub fn archive(&self) -> &Archive {
         &self.archive
+    }
+
+    pub(super) fn has_chores(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Call before [`Self::follow`], or a follower would get these twice.
+    pub(super) fn pass_on(&mut self) {
+        for news in std::mem::take(&mut self.unsent) {
+            match news {
+                News::Event(entry) => {
+                    log(&entry);
+                    let _ = self.feed.send(entry.clone());
+                    self.archive.event(entry);
+                }
+                News::Sample(sample) => self.archive.sample(sample),
+                News::Finished(at, id) => self.archive.finished(at, id),
+            }
+        }
     }
 
     pub(super) fn recovered(&mut self, ledger: &Ledger, hold: &Hold) {
@@ -82,7 +109,7 @@ impl History {
             (Effect::Finished(hold, outcome), _) => {
                 self.queued.remove(&hold.id);
                 finished(hold, outcome, via).into_iter().for_each(|entry| self.push(entry));
-                self.archive.finished(hold.id);
+                self.unsent.push(News::Finished(wall_micros(), hold.id));
             }
             _ => {}
         }
@@ -90,7 +117,7 @@ impl History {
 
     /// A reset begins and ends with no change to its hold.
     pub(super) fn surveyed(&mut self, ledger: &Ledger) {
-        let keeping = ledger.granted().filter(|hold| !hold.kept_devices().is_empty());
+        let keeping = ledger.claimants().filter(|hold| !hold.kept_devices().is_empty());
         keeping.for_each(|hold| self.sample(ledger, hold, wall_micros()));
     }
 
@@ -100,14 +127,12 @@ impl History {
     }
 
     fn sample(&mut self, ledger: &Ledger, hold: &Hold, since_us: u64) {
-        self.archive.sample(Sample::of(ledger, hold, since_us));
+        self.unsent.push(News::Sample(Sample::of(ledger, hold, since_us)));
     }
 
     fn push(&mut self, entry: Entry) {
-        log(&entry);
         let entry = Arc::new(entry);
-        let _ = self.feed.send(entry.clone());
-        self.archive.event(entry.clone());
+        self.unsent.push(News::Event(entry.clone()));
         if self.recent.len() == KEPT {
             self.recent.pop_front();
         }
@@ -160,6 +185,7 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
         Change::Draining(_) => (Kind::Draining, Told::default()),
         Change::Hurried | Change::Amended | Change::Abandoned => return None,
         Change::Forgotten => (Kind::Forgotten, plain("its name is free; its resources are not")),
+        Change::Killed if words::was_given_up(hold) => return None,
         Change::Killed => (Kind::Killed, plain("its grace period ended")),
         Change::Stuck if hold.is_vacated() => {
             let held = |viewer: &Viewer| words::grant(&viewer.grant(hold, hold.grant()));
@@ -167,6 +193,9 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
                 Kind::Stuck,
                 Told::of(hold, |viewer| format!("{} is still not free; {why}", held(viewer))),
             )
+        }
+        Change::Stuck if words::was_given_up(hold) => {
+            (Kind::Stuck, plain(&format!("its cgroup is still not empty; {why}")))
         }
         Change::Stuck => (Kind::Stuck, plain(&format!("it outlived the kill; {why}"))),
         Change::Freed(freed) => {
@@ -225,6 +254,7 @@ mod tests {
         let mut history = History::new(Archive::open(dir.path().to_owned()).unwrap());
         let mut reader = history.follow();
         (0..KEPT + 7).for_each(|_| history.push(Entry::about(&hold, Kind::Recovered, held(&hold))));
+        history.pass_on();
         assert_eq!(history.recent().count(), KEPT);
         assert!(
             history.recent().all(|it| it.shown_to(UserId(0)).detail.len() == 2048 + "...".len())

@@ -20,8 +20,12 @@ impl Later {
     }
 
     pub fn add(&mut self, id: HoldId) {
+        self.add_within(id, self.delay);
+    }
+
+    pub fn add_within(&mut self, id: HoldId, delay: Duration) {
         if self.ids.is_empty() {
-            self.at = now() + self.delay;
+            self.at = now() + delay;
         }
         self.ids.insert(id);
     }

@@ -12,6 +12,8 @@ mod pods;
 pub mod trim;
 mod waits;
 
+use std::time::Duration;
+
 use resource_manager::{Cause, Change, Effect, HoldId, Input, Ledger, Moment, Node};
 use tokio::sync::watch;
 use tracing::warn;
@@ -34,6 +36,9 @@ use crate::pods::Pods;
 use crate::store::{Owner, Record, Store};
 use crate::survey::Context;
 
+/// About as long as it takes a job to reach its first instruction, once it is told to start.
+const HEAD_START: Duration = Duration::from_millis(2);
+
 pub struct Engine {
     ledger: Ledger,
     jobs: Jobs,
@@ -46,6 +51,8 @@ pub struct Engine {
     hotplug: Hotplug,
     calls: Calls,
     trim: Trim,
+    /// When to do what was put off so as not to compete with a start.
+    chores_at: Option<Moment>,
 }
 
 impl Engine {
@@ -96,6 +103,7 @@ impl Engine {
             hotplug,
             calls,
             trim,
+            chores_at: None,
         };
         for hold in engine.ledger.holds() {
             engine.history.recovered(&engine.ledger, hold);
@@ -135,6 +143,7 @@ impl Engine {
                 (input, via) = self.outside.next() => {
                     self.apply(input, via);
                     self.history.surveyed(&self.ledger);
+                    self.plan_chores();
                 }
                 () = sleep_until(self.ledger.next_deadline()) => self.tell(Input::Tick),
                 () = sleep_until(self.pods.as_ref().and_then(Pods::next_tick)) => drop(self.with_pods(Pods::tick)),
@@ -144,6 +153,7 @@ impl Engine {
                     self.tell(Input::Recheck);
                 }
                 () = self.trim.due() => {}
+                () = sleep_until(self.chores_at) => self.do_chores(),
                 Some(call) = self.calls.next() => self.answer(call).await,
             }
         }
@@ -215,6 +225,27 @@ impl Engine {
         self.apply(input, self.jobs.evidence());
     }
 
+    /// Each of these wakes another thread or process, which would take a CPU from a job that is starting.
+    pub fn do_chores(&mut self) {
+        self.chores_at = None;
+        self.jobs.do_chores();
+        self.history.pass_on();
+    }
+
+    fn plan_chores(&mut self) {
+        if self.history.has_chores() || self.jobs.has_chores() {
+            self.chores_at.get_or_insert_with(|| now() + HEAD_START);
+        }
+    }
+
+    /// Leaves nothing put off, so that what is shown is up to date.
+    fn catch_up(&mut self) {
+        if self.ledger.is_behind() {
+            self.tell(Input::Tick);
+        }
+        self.history.pass_on();
+    }
+
     /// Writes the store anew if the last write failed.
     pub fn retry_store(&mut self) {
         self.store.retry();
@@ -235,7 +266,7 @@ impl Engine {
     }
 
     fn apply(&mut self, input: Input, via: Source) {
-        let effects = self.ledger.apply(now(), input);
+        let effects = self.ledger.hurry(now(), input);
         self.carry_out(effects, via);
         self.settle(via);
     }
@@ -259,9 +290,11 @@ impl Engine {
                 self.acquired.publish(&self.ledger, id);
             }
             let Some(input) = input else { break };
-            let effects = self.ledger.apply(now(), input);
+            let effects = self.ledger.hurry(now(), input);
             self.carry_out(effects, via);
         }
+        self.jobs.end_step();
+        self.plan_chores();
         self.jobs.guard_devices(&self.ledger, self.outside.inventory());
         self.outside.follow(&self.ledger);
         self.trim.follow(self.jobs.len() + self.pods.as_ref().map_or(0, Pods::len));

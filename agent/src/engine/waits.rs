@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prometheus_client::metrics::histogram::Histogram;
-use resource_manager::{Change, Effect, HoldId, Ledger, Moment, Obstacle};
+use resource_manager::{Cause, Change, Effect, HoldId, Ledger, Moment, Obstacle, Outcome};
 
 use crate::kernel::now;
 
@@ -14,11 +14,13 @@ pub struct Waits {
     since: BTreeMap<HoldId, Moment>,
     /// In seconds, of those that ended in a grant.
     pub ended: Histogram,
+    /// How many ran out. A look with no patience is none.
+    pub given_up: u64,
 }
 
 impl Default for Waits {
     fn default() -> Self {
-        Self { since: BTreeMap::new(), ended: Histogram::new(BUCKETS) }
+        Self { since: BTreeMap::new(), ended: Histogram::new(BUCKETS), given_up: 0 }
     }
 }
 
@@ -42,7 +44,11 @@ impl Waits {
                     .into_iter()
                     .for_each(|it| self.ended.observe(now().since(it).as_secs_f64()));
             }
-            Effect::Finished(hold, _) => drop(self.since.remove(&hold.id)),
+            Effect::Finished(hold, outcome) => {
+                self.since.remove(&hold.id);
+                let waited = hold.request.patience.is_some_and(|it| !it.is_zero());
+                self.given_up += u64::from(waited && *outcome == Outcome::Cancelled(Cause::GaveUp));
+            }
             _ => {}
         }
     }

@@ -3,7 +3,7 @@
 use resource_manager::{CpuSet, Hold, HoldId, Ledger};
 use tracing::warn;
 
-use super::Jobs;
+use super::{Job, Jobs};
 use crate::api::v1;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::partition::{self, Partitions};
@@ -46,11 +46,23 @@ pub(super) fn localise(
 }
 
 impl Jobs {
+    /// The jobs that have been put on CPUs, and may still have tasks.
+    pub(super) fn seated<'a>(
+        &'a self,
+        ledger: &'a Ledger,
+    ) -> impl Iterator<Item = (HoldId, &'a Job)> {
+        let granted = ledger.granted().filter_map(|hold| Some((hold.id, self.jobs.get(&hold.id)?)));
+        granted.filter(|(_, job)| job.pinned.is_some())
+    }
+
     /// A job that the kernel still lets run on `cpus`, after one more try to move it.
     pub fn lodger(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Option<v1::Obstacle> {
+        if cpus.is_empty() {
+            return None;
+        }
         let on_them =
             |pinned: &Option<CpuSet>| pinned.as_ref().is_some_and(|it| it.intersects(cpus));
-        let lodgers = self.jobs.iter().filter(|(_, job)| on_them(&job.pinned)).map(|it| *it.0);
+        let lodgers = self.seated(ledger).filter(|(_, job)| on_them(&job.pinned)).map(|it| it.0);
         let id = lodgers.collect::<Vec<_>>().into_iter().find(|id| {
             self.reseat(ledger, *id);
             self.jobs.get(id).is_some_and(|job| on_them(&job.pinned))

@@ -54,7 +54,8 @@ impl Jobs {
         };
         let lasts =
             self.partitioning.supported && hold.grant().is_some_and(|it| !it.devices.is_empty());
-        if (lasts || ledger.holds().into_iter().any(is_partition)) && job.occupancy.is_some() {
+        let spoils = || self.partitioning.supported && ledger.unsorted().any(is_partition);
+        if (lasts || spoils()) && job.occupancy.is_some() {
             cleared = cleared.and_then(|()| job.cgroup.confine(&cpus::parking(ledger)));
         }
         if let Some(error) = cleared.err().filter(|error| !is_gone(&error.source)) {

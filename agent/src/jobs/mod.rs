@@ -6,6 +6,7 @@
 //! The engine hands this adapter its [`Event`]s and the ledger's effects, and takes from it inputs
 //! for the ledger and the ids of records to store.
 
+mod chores;
 mod cpus;
 mod drain;
 mod entry;
@@ -113,6 +114,7 @@ pub struct Jobs {
     awaited: Later,
     /// Waiters whose reasons have changed.
     news: Later,
+    chores: chores::Chores,
 }
 
 impl Jobs {
@@ -136,6 +138,7 @@ impl Jobs {
             doubts: Later::by(RETRY),
             awaited: Later::by(SWEEP),
             news: Later::by(NEWS_DELAY),
+            chores: Default::default(),
         }
     }
 
@@ -352,12 +355,13 @@ impl Jobs {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return };
         // A crash can leave a cgroup of which its record knows nothing.
         let may_have_cgroup = !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some();
-        job.progress.send_replace(Progress::finished(ledger, hold, outcome, job.failure.take()));
+        let last = Progress::finished(ledger, hold, outcome, job.failure.take());
+        self.chores.farewells.push((job.progress.clone(), last));
         self.watch.unwatch(hold.id);
         (job.occupancy, job.pinned) = (None, None);
         if may_have_cgroup {
             let (cgroup, main, placing) = (job.cgroup.clone(), job.main.take(), job.placing.take());
-            tokio::spawn(drain::remove(cgroup, main, placing));
+            self.chores.removals.push((cgroup, main, placing));
         }
         if !job.launcher_lives {
             self.jobs.remove(&hold.id);

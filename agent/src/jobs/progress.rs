@@ -11,6 +11,7 @@ use crate::words;
 
 /// Each handover changes every waiter's reason. Told at once, they would delay the start.
 pub const NEWS_DELAY: Duration = Duration::from_millis(500);
+const NEWS_EACH: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Progress {
@@ -61,7 +62,8 @@ impl Jobs {
         {
             return self.publish(ledger, id);
         }
-        self.news.add(id);
+        // Each waiter that is told wakes up, so a long queue is told less often.
+        self.news.add_within(id, NEWS_DELAY.max(NEWS_EACH * self.jobs.len() as u32));
     }
 
     /// Tells the job's processes where its hold stands.

@@ -38,6 +38,7 @@ impl Jobs {
             return self.postpone(hold, v1::Obstacle::plain(reason));
         }
         self.jobs.entry(id).and_modify(|job| job.record.started = true);
+        self.chores.started = true;
         self.inputs.push_back(Input::Started(id));
     }
 
@@ -66,7 +67,7 @@ impl Jobs {
     pub fn guard_devices(&mut self, ledger: &Ledger, inventory: &Inventory) {
         let members = inventory.values().flatten().flat_map(|device| &device.nodes);
         let mut owners: Owners = members.map(|node| (*node, None)).collect();
-        let mut holds: Vec<_> = ledger.granted().filter(|hold| !hold.is_assigned()).collect();
+        let mut holds: Vec<_> = ledger.claimants().filter(|hold| !hold.is_assigned()).collect();
         // After a stale store, one that has ended can seem to have a running job's device.
         holds.sort_by_key(|hold| !hold.is_vacated());
         for hold in holds {
@@ -81,9 +82,9 @@ impl Jobs {
         if self.guarded.as_ref() == Ok(&owners) {
             return;
         }
-        let running = self.jobs.iter().filter(|(_, job)| job.pinned.is_some());
+        let running = self.seated(ledger);
         let running =
-            running.filter_map(|(id, job)| Some((*id, job.occupancy.as_ref()?.id))).collect();
+            running.filter_map(|(id, job)| Some((id, job.occupancy.as_ref()?.id))).collect();
         self.guarded = match self.guard.sync(&self.root, &owners, &running) {
             Ok(()) => Ok(owners),
             Err(error) => Err(Some(error.to_string())),

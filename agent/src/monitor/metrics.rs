@@ -23,8 +23,11 @@ pub async fn page(agent: &Service) -> Option<String> {
     static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
     let _turn = ONE_AT_A_TIME.acquire().await;
     let (status, sketches) = agent.snapshot(Viewer::ROOT).await.ok()?;
-    let (oldest_wait, waits) =
-        agent.engine.looks.call(|it| (it.waits().oldest(), it.waits().ended.clone())).await?;
+    let (oldest_wait, waits, given_up) = agent
+        .engine
+        .looks
+        .call(|it| (it.waits().oldest(), it.waits().ended.clone(), it.waits().given_up))
+        .await?;
     let holds: Vec<Hold> = sketches.into_iter().map(|sketch| sketch.hold).collect();
     let (evidence, mut all) =
         (status.evidence.unwrap_or_default(), Registry::with_prefix("holdover"));
@@ -47,6 +50,7 @@ pub async fn page(agent: &Service) -> Option<String> {
     );
     gauge(&mut all, "oldest_wait_seconds", "Age of the oldest wait", oldest_wait.as_secs_f64());
     all.register("wait_seconds", "Waits that ended in a grant", waits);
+    all.register("waits_given_up", "Waits that ran out", ConstCounter::new(given_up));
 
     let sources = [
         ("tasks", evidence.tasks(), Source::Cgroupfs),

@@ -62,9 +62,11 @@ impl Pods {
         but: HoldId,
         cpus: &'a CpuSet,
     ) -> impl Iterator<Item = (&'a Hold, &'a Pod)> {
-        let others = self.pods.iter().filter(move |(id, _)| **id != but && !cpus.is_empty());
-        let holds = others.filter_map(|(id, pod)| Some((ledger.hold(*id)?, pod)));
-        holds.filter(|(hold, _)| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus)))
+        let others =
+            ledger.claimants().take_while(|_| !cpus.is_empty()).filter(move |it| it.id != but);
+        let holders =
+            others.filter(|hold| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus)));
+        holders.filter_map(|hold| Some((hold, self.pods.get(&hold.id)?)))
     }
 
     /// When [`Self::tick`] is due.
@@ -87,7 +89,7 @@ impl Pods {
                 awaits_kernel(hold) && (hold.drain().is_some() || pod.occupancy.is_empty())
             })
         };
-        self.pods.iter().filter(move |(id, pod)| doubtful(**id, pod)).map(|(id, _)| *id)
+        self.pods.restless().filter(move |(id, pod)| doubtful(*id, pod)).map(|(id, _)| id)
     }
 
     pub(super) fn plan_sweep(&mut self, ledger: &Ledger) {

@@ -21,7 +21,7 @@ const AUDIT: Duration = Duration::from_secs(5);
 impl Pods {
     /// Moves the containers whose parts have changed under them, and yields what nothing needs.
     pub(super) fn follow_parts(&mut self, ledger: &Ledger) {
-        let holds = self.pods.keys().filter_map(|id| ledger.hold(*id));
+        let holds = ledger.claimants().filter(|hold| self.has(hold.id));
         let holds: Vec<_> =
             holds.filter(|it| it.grant().is_some_and(|it| !it.cpus.is_empty())).collect();
         self.audit = (!holds.is_empty()).then(|| self.audit.unwrap_or(now() + AUDIT));
@@ -132,9 +132,9 @@ impl Pods {
                 known.cpus = Cpus::Own(seat.clone());
                 known.partitioned |= kind != Partition::None;
             }
-            self.pods
-                .entry(hold.id)
-                .and_modify(|pod| pod.unrecorded.extend(moves.then_some(found.id)));
+            if let Some(pod) = self.pods.get_mut(&hold.id) {
+                pod.unrecorded.extend(moves.then_some(found.id));
+            }
         }
         self.unthrottle(hold);
         if let Err(error) = partition::make(&cgroup, seat, kind) {

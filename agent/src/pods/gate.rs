@@ -285,7 +285,7 @@ impl Pods {
             // A kubelet that has lost its state can swap two live pods' CPUs, and each would wait for the other.
             Occasion::Update => {
                 !managed
-                    && ledger.holds().into_iter().any(|hold| {
+                    && ledger.claimants().any(|hold| {
                         !hold.is_live_tenant()
                             && hold.grant().is_some_and(|it| it.cpus.intersects(&claims.cpus))
                     })
@@ -298,10 +298,8 @@ impl Pods {
     /// A hold whose tasks are gone takes no more containers, so a late one starts another.
     fn hold_for(&mut self, ledger: &Ledger, sandbox: &Sandbox) -> HoldId {
         let open = |id: &HoldId| ledger.hold(*id).is_some_and(|hold| !hold.is_vacated());
-        let known =
-            self.pods.iter().find(|(id, pod)| pod.record.sandbox.id == sandbox.id && open(id));
-        if let Some((id, _)) = known {
-            return *id;
+        if let Some(id) = self.pods.of_sandbox(&sandbox.id).find(open) {
+            return id;
         }
         // What the kernel shows of the sandbox later is news only if it showed the sandbox at all.
         let mut sandbox = sandbox.clone();

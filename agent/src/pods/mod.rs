@@ -14,6 +14,7 @@
 //! | `fate.rs` | The API server's news: which pods are unwanted |
 //! | `drain.rs` | The kernel's word that a container is gone |
 //! | `shared.rs` | Keeps shared containers off held CPUs |
+//! | `roster.rs` | The pods, and which of them need a look |
 //! | `report.rs` | What is told to the cluster, to `status` and to surveys |
 
 mod drain;
@@ -25,6 +26,7 @@ mod load;
 mod plan;
 mod record;
 mod report;
+mod roster;
 mod shared;
 mod waits;
 
@@ -85,7 +87,7 @@ pub struct Pods {
     watch: TaskWatch,
     outbox: Outbox,
     pub gate: Gate,
-    pods: BTreeMap<HoldId, Pod>,
+    pods: roster::Roster,
     api: fate::Api,
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
@@ -123,7 +125,7 @@ impl Pods {
             watch,
             outbox,
             gate: Gate::Down("it has yet to connect".to_owned()),
-            pods: BTreeMap::new(),
+            pods: Default::default(),
             api: fate::Api::default(),
             inputs: VecDeque::new(),
             changed: BTreeSet::new(),
@@ -165,6 +167,9 @@ impl Pods {
     }
 
     pub fn carry_out(&mut self, ledger: &Ledger, effect: Effect) {
+        if let Effect::Changed(id, _) = &effect {
+            self.pods.get_mut(id);
+        }
         match effect {
             Effect::Terminate(id) | Effect::Kill(id) => self.look(ledger, id),
             Effect::Changed(id, Change::Abandoned) => {
@@ -193,6 +198,8 @@ impl Pods {
         }
         self.plan_sweep(ledger);
         self.report(ledger);
+        let is_wanted = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
+        self.pods.calm(|id, pod| pod.wait.is_none() && !pod.occupancy.is_empty() && is_wanted(id));
         self.steps.send_replace(());
     }
 
@@ -207,7 +214,9 @@ impl Pods {
     /// The hold of the pod that has this container.
     pub fn owner(&self, container: &str) -> Option<HoldId> {
         let has = |pod: &Pod| pod.record.containers.iter().any(|it| it.id == container);
-        self.pods.iter().find(|(_, pod)| has(pod)).map(|(id, _)| *id)
+        let all = self.pods.iter().map(|(id, pod)| (*id, pod));
+        // The runtime mostly speaks of what has just changed.
+        self.pods.restless().chain(all).find(|(_, pod)| has(pod)).map(|(id, _)| id)
     }
 
     fn container(&self, id: HoldId, container: &str) -> Option<&Container> {

@@ -50,7 +50,7 @@ impl Tally {
 impl Pods {
     pub(super) fn report(&mut self, ledger: &Ledger) {
         self.tally.follow(ledger);
-        let holds = self.pods.keys().filter_map(|id| ledger.hold(*id));
+        let holds = self.pods.restless().filter_map(|(id, _)| ledger.hold(id));
         let stuck = holds.filter(|hold| {
             hold.drain().is_some_and(|it| matches!(it.stage, Stage::Stuck | Stage::Leaked))
         });

@@ -55,6 +55,7 @@ impl Pods {
         };
         if self.held.as_ref() != Some(&held) {
             self.held = Some(held);
+            self.pods.all_are_unmoved();
             let all: Vec<_> = self.containers().map(|(id, it)| (id, it.id.clone())).collect();
             all.iter().for_each(|(id, container)| self.seat(ledger, *id, container));
         }
@@ -111,6 +112,9 @@ impl Pods {
     /// The shared containers that the kernel still lets run on `cpus`, after one more try to move
     /// them: each one's pod, and a sentence. The ledger speaks for CPUs that are a container's own.
     pub(super) fn lodgers(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Vec<(HoldId, String)> {
+        if cpus.is_empty() {
+            return Vec::new();
+        }
         // Doubt means that it is on them.
         let on_them = |this: &Self, container: &Container| {
             this.cgroup(container).is_some_and(|cgroup| match cgroup.cpus() {
@@ -118,8 +122,7 @@ impl Pods {
                 Err(error) => !is_gone(&error.source),
             })
         };
-        let shared =
-            self.containers().filter(|(_, it)| !cpus.is_empty() && it.cpus.own().is_none());
+        let shared = self.containers().filter(|(_, it)| it.cpus.own().is_none());
         let suspects: Vec<_> =
             shared.filter(|(_, it)| on_them(self, it)).map(|(id, it)| (id, it.clone())).collect();
         let stays = |(id, container): (HoldId, Container)| {
@@ -168,8 +171,8 @@ impl Pods {
     pub fn take_moves(&mut self, ledger: &Ledger, but: &str) -> Moves {
         let Some(held) = self.held.clone() else { return Moves::new() };
         let mut moves = Moves::new();
-        for (id, pod) in &mut self.pods {
-            let deleted = ledger.hold(*id).is_some_and(|hold| hold.drain().is_some());
+        self.pods.move_each(|id, pod| {
+            let deleted = ledger.hold(id).is_some_and(|hold| hold.drain().is_some());
             for container in pod.record.containers.iter_mut().filter(|it| it.id != but) {
                 let (requested, recorded) = match &mut container.cpus {
                     Cpus::Shared { requested, recorded, .. } => (requested, recorded),
@@ -189,10 +192,11 @@ impl Pods {
                 {
                     recorded.clone_from(&target);
                     moves.push((container.id.clone(), Pin::shared(target)));
-                    self.changed.insert(*id);
+                    self.changed.insert(id);
                 }
             }
-        }
+            pod.record.containers.iter().all(|it| it.id != but)
+        });
         moves
     }
 }

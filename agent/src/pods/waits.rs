@@ -81,7 +81,7 @@ impl Pods {
     /// Frees what waiters were assigned and nobody is on, and has the kubelet retry those that can start.
     pub(super) fn follow_waits(&mut self, ledger: &Ledger) {
         let waiting: Vec<_> =
-            self.pods.iter().filter(|(_, pod)| pod.wait.is_some()).map(|it| *it.0).collect();
+            self.pods.restless().filter(|(_, pod)| pod.wait.is_some()).map(|it| it.0).collect();
         for hold in waiting.into_iter().filter_map(|id| ledger.hold(id)) {
             self.give_up_idle(ledger, hold.id, &hold.outstanding().cpus);
             let Some(pod) = self.pods.get_mut(&hold.id) else { continue };

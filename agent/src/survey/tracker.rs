@@ -24,6 +24,9 @@ struct State {
     relevant: BTreeSet<DeviceNode>,
     /// Why a node could not be followed.
     failures: BTreeMap<DeviceNode, String>,
+    /// Followed nodes that a whole scan has found with no opener, not even an excused one. Whatever has
+    /// one of them open since is on the probes' list.
+    bare: BTreeSet<DeviceNode>,
     /// When each doubtful file, known by the time of its open, was first all that kept its node.
     alone_since: HashMap<Duration, Instant>,
 }
@@ -34,6 +37,7 @@ impl Tracker {
             probe,
             relevant: BTreeSet::new(),
             failures: BTreeMap::new(),
+            bare: BTreeSet::new(),
             alone_since: HashMap::new(),
         }))
     }
@@ -44,7 +48,7 @@ impl Tracker {
 
     /// Follows `nodes` too. Returns those that have yet to be checked for earlier opens.
     pub fn follow(&self, nodes: &BTreeSet<DeviceNode>) -> BTreeSet<DeviceNode> {
-        let State { probe, relevant, failures, .. } = &mut *self.state();
+        let State { probe, relevant, failures, bare, .. } = &mut *self.state();
         relevant.clone_from(nodes);
         let open: BTreeSet<_> =
             probe.files().unwrap_or_default().into_iter().map(|file| file.node).collect();
@@ -52,6 +56,7 @@ impl Tracker {
             let node = from_number(followed);
             if !nodes.contains(&node) && !open.contains(&followed) && !devices::exists(node) {
                 probe.forget(followed);
+                bare.remove(&node);
             }
         }
         let failure =
@@ -68,6 +73,26 @@ impl Tracker {
         let probe = &mut self.state().probe;
         probe.set_doubt(number(node), Doubt::OpenedBefore, in_use)?;
         probe.set_doubt(number(node), Doubt::Unchecked, false)
+    }
+
+    /// Records the nodes in which a whole scan found nobody. It counts for those that were followed all along.
+    pub fn found_bare<'a>(&self, nodes: impl Iterator<Item = &'a DeviceNode>) {
+        let State { probe, bare, .. } = &mut *self.state();
+        bare.extend(
+            nodes.filter(|node| probe.doubts(number(**node)).is_ok_and(|it| it.is_empty())),
+        );
+    }
+
+    /// Whether the probes alone prove that no file of these nodes is open, so that no scan is needed.
+    pub fn vouches_for_closed(&self, nodes: &BTreeSet<DeviceNode>) -> bool {
+        let State { probe, bare, .. } = &mut *self.state();
+        let is_closed =
+            |files: Vec<OpenFile>| files.iter().all(|it| !nodes.contains(&from_number(it.node)));
+        // The list first: a run that was missed while it was read then still counts against it.
+        nodes.is_subset(bare)
+            && probe.files().is_ok_and(is_closed)
+            && probe.count_misses().is_ok()
+            && nodes.iter().all(|node| probe.doubts(number(*node)).is_ok_and(|it| it.is_empty()))
     }
 
     /// The open files. `unseen` says, for each node just scanned, whether only they could be keeping it.

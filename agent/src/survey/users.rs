@@ -157,6 +157,13 @@ impl Users {
             return Ok((Found::new(), false));
         }
 
+        if self.tracker.as_ref().is_some_and(|it| it.vouches_for_closed(&nodes)) {
+            return Ok((
+                wanted.into_iter().map(|(_, device)| (device, Ok(Vec::new()))).collect(),
+                true,
+            ));
+        }
+
         let launchers = context.launchers.keys().copied().collect();
         let openers = Scan { wanted: &nodes, launchers: &launchers, skip, position }
             .run()
@@ -236,6 +243,7 @@ impl Users {
             users.iter().filter(|(_, users)| users.is_empty()).map(|it| *it.0).collect();
         if openers.unread.is_empty() && !openers.outrun {
             unchecked.iter().try_for_each(|node| tracker.checked(*node, !unseen.contains(node)))?;
+            tracker.found_bare(users.keys().filter(|node| !openers.by_node.contains_key(node)));
         }
         let is_live = |node| context.live.iter().any(|device| device.nodes.contains(node));
         let alone =

@@ -118,7 +118,7 @@ impl Walk<'_> {
             Some(Obstacle::Hold { resource, by: *by, standing: *standing })
         });
         let usable = |finding: &Finding| {
-            *finding != Finding::Missing && finding.is_unused(|user| self.waiting.contains(&user))
+            *finding != Finding::Missing && finding.is_unused(|user| self.is_waiting(user))
         };
         let finding = self.finding(device).filter(|finding| !usable(finding));
         held.or_else(|| Some(Obstacle::Device(device.clone(), finding?.clone())))

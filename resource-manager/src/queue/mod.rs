@@ -10,9 +10,10 @@ mod homes;
 mod volumes;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 pub(crate) use self::homes::Home;
+use crate::holds::Holds;
 use crate::survey::Outside;
 use crate::{
     ClassName, CpuRequest, CpuSet, Device, Finding, Grant, Hold, HoldId, Memory, Moment, Node,
@@ -96,19 +97,11 @@ pub(crate) struct Walk<'a> {
     queued: BTreeMap<(u32, ClassName), usize>,
     /// A hold that needs at least one spare CPU to stay so.
     sharer: Option<HoldId>,
-    /// Waiters have run nothing yet, so a device that one inherited from its caller is in nobody's way.
-    waiting: BTreeSet<HoldId>,
+    holds: &'a Holds,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new<'h>(
-        node: &'a Node,
-        outside: &'a Outside,
-        fresh: bool,
-        holds: impl Iterator<Item = &'h Hold> + Clone,
-    ) -> Self {
-        let waiting =
-            holds.clone().filter(|it| it.phase == Phase::Waiting).map(|it| it.id).collect();
+    pub fn new(node: &'a Node, outside: &'a Outside, fresh: bool, holds: &'a Holds) -> Self {
         let mut walk = Self {
             node,
             outside,
@@ -119,17 +112,22 @@ impl<'a> Walk<'a> {
             spare_memory: node.memory.clone(),
             queued: BTreeMap::new(),
             sharer: None,
-            waiting,
+            holds,
         };
-        for hold in holds {
+        for hold in holds.granted() {
             let Some(grant) = hold.grant() else { continue };
-            let standing = outside.standing(hold, |user| walk.waiting.contains(&user));
+            let standing = outside.standing(hold, |user| walk.is_waiting(user));
             walk.claim(hold, standing, grant.clone());
             if hold.is_sharing() {
                 walk.sharer.get_or_insert(hold.id);
             }
         }
         walk
+    }
+
+    /// Waiters have run nothing yet, so a device that one inherited from its caller is in nobody's way.
+    fn is_waiting(&self, id: HoldId) -> bool {
+        self.holds.get(&id).is_some_and(|hold| hold.phase == Phase::Waiting)
     }
 
     /// Decides for the next waiter in order of arrival.

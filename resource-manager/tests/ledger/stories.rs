@@ -321,3 +321,26 @@ fn only_a_draining_hold_can_be_abandoned_and_it_ends_with_its_tasks() {
     assert!(matches!(&ended[..], [Effect::Finished(hold, Outcome::Released(_))] if hold.id == a));
     assert_eq!(ledger.held_cpus(), "2".parse().unwrap());
 }
+
+#[test]
+fn a_hurried_handover_leaves_the_back_of_the_queue_to_the_next_tick_and_nobody_loses_a_turn() {
+    let (mut ledger, _) = Ledger::open(node("2-3"), Vec::new(), Moment(0));
+    let wants = ["2-3", "2", "2", "2", "2", "2", "3", "3"];
+    for (id, cpus) in (0..).zip(wants) {
+        ledger.hurry(Moment(0), Input::Submit(HoldId(id), request(&format!("j{id}"), exact(cpus))));
+    }
+    ledger.hurry(Moment(0), Input::unwant(HoldId(0), Cause::Exited));
+    let mut whole = ledger.clone();
+    whole.apply(Moment(0), Input::Vacated(HoldId(0)));
+    let effects = ledger.hurry(Moment(0), Input::Vacated(HoldId(0)));
+    assert!(effects.contains(&Effect::Start(HoldId(1))) && effects.len() < 8 && ledger.is_behind());
+
+    // Even a newcomer that comes before the tick.
+    let mut sooner = ledger.clone();
+    sooner.hurry(Moment(0), Input::Submit(HoldId(9), request("late", exact("3"))));
+    assert!(sooner.hold(HoldId(6)).unwrap().grant().is_some());
+    assert!(ledger.next_deadline().unwrap() < Moment(0) + SECOND / 100);
+    ledger.hurry(Moment(0), Input::Tick);
+    assert!(ledger.holds() == whole.holds() && !ledger.is_behind());
+    assert!((0..8).map(HoldId).all(|id| ledger.obstacles(id) == whole.obstacles(id)));
+}

@@ -69,7 +69,7 @@ impl Agent {
             if world.verbose {
                 println!("{input:?}");
             }
-            let effects = self.ledger.apply(world.now, input);
+            let effects = self.ledger.hurry(world.now, input);
             self.carry_out(world, effects)?;
         }
         Ok(())

@@ -46,7 +46,7 @@ fn a_released_workload_keeps_all_that_it_has_until_it_is_gone_and_gets_no_signal
     assert_eq!(json(&node, "release job")["id"], id);
     let b = acquiring(&node, "b", &format!("job {wants}"));
     b.assert_waits("is draining");
-    until_true("its grace period is over", || node.event(id.as_str().unwrap(), "killed").is_some());
+    until_true("its grace period is over", || node.holds()[0]["stage"] == "killed");
     node.stop_agent(Signal::SIGKILL);
     node.start_agent();
     assert_eq!(node.holds()[0]["blockers"][0]["pid"], a.started().pid);
@@ -140,6 +140,16 @@ fn a_waiter_that_is_killed_or_gives_up_leaves_nothing_to_be_granted() {
     kill(&killed);
     until_true("it has left the queue", || node.holds().len() == 1);
 
+    // Nor does one that is granted its hold and never hears of it.
+    let other = node.running("other", "--volume /usr", "");
+    let deaf = acquiring(&node, "deaf", "deaf --volume /usr");
+    deaf.assert_waits("other (");
+    send(sh(&format!("pgrep -P {}", deaf.launcher())).parse().unwrap(), Signal::SIGSTOP);
+    other.finish();
+    node.await_phase("deaf", "reserved");
+    kill(&deaf);
+    until_true("it has ended", || node.holds().len() == 1);
+
     let [mut unseen, kept] = ["unseen", "kept"].map(|name| {
         let job = acquiring(&node, name, &format!("{name} --cpus 1"));
         job.assert_waits("holder (");
@@ -181,4 +191,7 @@ fn mistakes_are_refused_with_their_cause() {
         node.user(61001).holdover(args).assert_fails(125, "only root may");
     }
     assert_eq!(node.holds().len(), 2);
+    let again = "$H acquire own --volume /usr --cgroup-of self";
+    node.bash(&format!("echo $$ >{spare}/b/cgroup.procs; {again}; $H release own; {again}"))
+        .assert_fails(125, "this command is in it");
 }

@@ -1,4 +1,4 @@
-//! From a holdover's last instruction to its successor's container, beside the kubelet's own retry.
+//! A pod's start beside that with no agent, and a handover beside the kubelet's own retry.
 
 use anyhow::Result;
 
@@ -7,6 +7,37 @@ use super::{Cluster, Spec};
 const ROUNDS: usize = 5;
 
 pub fn run(cluster: &Cluster) -> Result<()> {
+    handover(cluster)?;
+    start(cluster)
+}
+
+/// The agent is installed and removed in turns, so that both meet the same machine.
+fn start(cluster: &Cluster) -> Result<()> {
+    let mut times = [Vec::new(), Vec::new()];
+    for turn in 0..4 {
+        if turn % 2 == 0 {
+            cluster.install(&[])
+        } else {
+            cluster.uninstall()
+        }
+        for round in 0..ROUNDS {
+            let began: f64 = cluster.guest("sleep 2; cut -d' ' -f1 /proc/uptime").parse()?;
+            let pod = Spec::new(&format!("start-{turn}-{round}")).cpus(1).create(cluster);
+            cluster
+                .guest(&format!("until [ -s /run/traces/{}.start ]; do sleep 1; done", pod.name));
+            times[turn % 2].push(pod.started().first as f64 / 1e9 - began);
+            pod.finish();
+        }
+    }
+    let [with, without] = times.map(spread);
+    println!(
+        "Seconds from creating a pod to its first instruction, with no conflict: least, median, most"
+    );
+    println!("with the agent {with:5.2?}, without {without:5.2?}: {:.2} x", with[1] / without[1]);
+    Ok(())
+}
+
+fn handover(cluster: &Cluster) -> Result<()> {
     println!(
         "Seconds after the holder's last instruction, in {ROUNDS} rounds: least, median, most"
     );
@@ -56,5 +87,5 @@ fn creation(cluster: &Cluster, pod: &str) -> Result<f64> {
 
 fn spread(mut seconds: Vec<f64>) -> [f64; 3] {
     seconds.sort_by(f64::total_cmp);
-    [0, ROUNDS / 2, ROUNDS - 1].map(|index| seconds[index])
+    [0, seconds.len() / 2, seconds.len() - 1].map(|index| seconds[index])
 }

@@ -72,7 +72,7 @@ impl Drop for Machine {
         self.undo
             .iter()
             .rev()
-            .for_each(|undo| drop(Command::new("sh").args(["-c", undo]).status()));
+            .for_each(|undo| drop(Command::new("sh").args(["-c", undo]).output()));
         if !std::thread::panicking() && Path::new("/usr/bin/holdover").exists() {
             until_true("no hold is left", || holds().is_empty());
         }

@@ -229,3 +229,36 @@ fn a_hold_whose_epilog_never_ran_is_released() {
     b.await_log("released the hold of job 9999");
     assert_never_drained();
 }
+
+#[test]
+#[ignore = "a benchmark: make bench-vm runs it"]
+fn handover_beside_slurm() {
+    let machine = cluster();
+    // With the scripts, Slurm would be slower than it need be.
+    sh("sed -i '/^Prolog/d; /^Epilog/d' /etc/slurm/slurm.conf; scontrol reconfigure");
+    let hand_over = |holder: &Trace, next: &Trace| {
+        let pid = holder.started().pid;
+        std::thread::sleep(Duration::from_secs(2));
+        send(pid, Signal::SIGUSR1);
+        std::thread::sleep(Duration::from_secs(1));
+        (next.started().first - holder.last()) as f64 / 1e6
+    };
+    let mut times = [Vec::new(), Vec::new()];
+    for round in 0..7 {
+        let holder = sbatch(&machine, &format!("a{round}"), 2, "").trace;
+        times[0]
+            .push(hand_over(&holder, &sbatch(&machine, &format!("b{round}"), 2, "brief").trace));
+        let holder = machine.submit(&format!("c{round}"), "--cpuset 4", "");
+        holder.started();
+        times[1]
+            .push(hand_over(&holder, &machine.submit(&format!("d{round}"), "--cpuset 4", "brief")));
+    }
+    let [slurm, ours] = times.map(|mut times| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2]
+    });
+    println!(
+        "\nmedian handover: Slurm {slurm:.0} ms, holdover {ours:.1} ms, {:.3} x",
+        ours / slurm
+    );
+}

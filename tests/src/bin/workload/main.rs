@@ -1,4 +1,5 @@
 //! A job that keeps a record of its own life: `workload TRACE [BEHAVIOUR]...`.
+//! As `workload --after PID COMMAND...` it only waits for a process's exit, and execs.
 //!
 //! It writes its clock every 2 ms, notes each signal, and exits with 0 on SIGUSR1. Behaviours:
 //!
@@ -7,6 +8,7 @@
 //! | `stubborn` | Lives through SIGTERM, SIGINT and SIGHUP |
 //! | `brief` | Exits after one beat |
 //! | `slow` | Writes its clock every 20 ms, which spares an emulated machine |
+//! | `still` | Writes it every 10 s, so that there can be thousands |
 //! | `on:N` | Writes its clock only while the kernel lets it run on CPU N |
 //! | `daemon` | Forks into a new session; the first process exits once the second is ready |
 //! | `count` | Adds a byte to a file each time that it is run |
@@ -32,6 +34,9 @@ use nix::unistd::{Pid, fork, setsid};
 fn main() {
     let first = now();
     let args: Vec<_> = std::env::args().skip(1).collect();
+    if args[0] == "--after" {
+        pids::exec_after(args[1].parse().unwrap(), &args[2..]);
+    }
     let (trace, has) = (Trace(args[0].clone().into()), |word| args.iter().any(|arg| arg == word));
     let noted = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
     let noted = SigSet::from_iter(noted);
@@ -65,7 +70,13 @@ fn main() {
     fs::write(trace.0.with_extension("start"), serde_json::to_vec(&start).unwrap()).unwrap();
 
     let signals = SignalFd::with_flags(&noted, SfdFlags::SFD_NONBLOCK).unwrap();
-    let pause: u8 = if has("slow") { 20 } else { 2 };
+    let pause: u16 = if has("still") {
+        10_000
+    } else if has("slow") {
+        20
+    } else {
+        2
+    };
     let on: Option<usize> = args.iter().find_map(|arg| arg.strip_prefix("on:")?.parse().ok());
     let may_use = |cpu| sched_getaffinity(Pid::this()).unwrap().is_set(cpu).unwrap();
     // It ends with its test's directory, whatever became of the test.

@@ -7,13 +7,17 @@
 //! | `storm=N` | Starts N processes that each fork and exit without end, and write the time to the trace's `storm` file |
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 
 use holdover_tests::{Trace, now};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::ptrace;
 use nix::sys::wait::wait;
 use nix::unistd::{Pid, fork};
+use rustix::process::{PidfdFlags, pidfd_open};
 
 /// Returns whether `how` is one of these. There must be only one thread.
 pub fn act(how: &str, number: &str, trace: &Trace) -> bool {
@@ -24,6 +28,15 @@ pub fn act(how: &str, number: &str, trace: &Trace) -> bool {
         _ => return false,
     }
     true
+}
+
+pub fn exec_after(pid: libc::pid_t, command: &[String]) -> ! {
+    let mut next = std::process::Command::new(&command[0]);
+    next.args(&command[1..]);
+    let pidfd =
+        pidfd_open(rustix::process::Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
+    poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
+    panic!("{}", next.exec())
 }
 
 fn take(pid: libc::pid_t) {

@@ -1,0 +1,55 @@
+//! The handover of a device, by the number of processes on the node.
+
+use std::process::Command;
+use std::time::Duration;
+
+use holdover_tests::{Crowd, Job, LoopDevice, Node};
+
+use crate::handover::hand_over;
+use crate::stats::{case, compare, rounds};
+
+const CROWD: usize = 2000;
+
+pub fn run() {
+    let (disk, usual, fallback) =
+        (LoopDevice::attach(), Node::start(), Node::with_config("file_probes = false"));
+    let has_probes = usual.status()["evidence"]["files"] == "ebpf";
+    if !has_probes {
+        println!(
+            "\nNOT MEASURED: this kernel refuses the file probes; make bench-vm has one that allows them"
+        );
+    }
+    for crowd in [0, CROWD] {
+        let _crowd = Crowd::of(crowd);
+        let ours = |node: &Node, round: &str| {
+            let (wants, [a, b]) =
+                (format!("--device {disk}"), ["a", "b"].map(|it| format!("{it}{crowd}-{round}")));
+            let holder = node.running(&a, &wants, &format!("slow open={disk}"));
+            let next = node.submit(&b, &wants, "brief");
+            next.assert_waits("waiting");
+            hand_over(holder, next)
+        };
+        let mut cases = vec![
+            case("a fuser loop", |round| fuser(&usual, &format!("{crowd}-{round}"), &disk)),
+            case("holdover, through procfs", |round| ours(&fallback, round)),
+        ];
+        cases.extend(
+            has_probes.then(|| case("holdover, with the file probes", |round| ours(&usual, round))),
+        );
+        compare(&format!("Handover of a device with {crowd} more processes"), rounds() / 4, cases);
+    }
+}
+
+/// With no pause, so that it is as quick as such a loop can be.
+fn fuser(node: &Node, round: &str, disk: &LoopDevice) -> Duration {
+    let holder = node.stranger(&format!("a{round}"), &format!("slow open={disk}"));
+    let mut shell = Command::new("sh");
+    shell.args([
+        "-c",
+        &format!("while fuser -s {disk}; do echo waiting >&2; done; exec \"$@\""),
+        "sh",
+    ]);
+    let next = Job::spawn(shell, node.trace(&format!("b{round}")), "brief");
+    next.assert_waits("waiting");
+    hand_over(holder, next)
+}

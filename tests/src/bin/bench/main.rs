@@ -1,0 +1,36 @@
+//! Measures holdover beside its peers: `bench [PART]...`, or every part.
+//!
+//! The contenders take turns, so that all meet the same machine. `$ROUNDS` sets how many turns, and
+//! `$CHART` names a file for a picture of the handovers.
+
+mod chart;
+mod cost;
+mod devices;
+mod footprint;
+mod gate;
+mod handover;
+mod rate;
+mod runtime;
+mod stats;
+
+const PARTS: [(&str, fn()); 8] = [
+    ("handover", handover::quiet),
+    ("load", handover::beset),
+    ("waiters", handover::long_queue),
+    ("devices", devices::run),
+    ("rate", rate::run),
+    ("cost", cost::run),
+    ("footprint", footprint::run),
+    ("gate", gate::run),
+];
+
+fn main() {
+    let asked: Vec<_> = std::env::args().skip(1).collect();
+    let names = PARTS.map(|it| it.0);
+    assert!(asked.iter().all(|it| names.contains(&it.as_str())), "the parts are {names:?}");
+    for (name, part) in PARTS {
+        if asked.is_empty() || asked.iter().any(|it| it == name) {
+            part();
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Processes that only sleep.
+
+use std::process::{Command, Stdio};
+
+use crate::node::Reaped;
+
+/// They end when this is dropped, or else after an hour.
+pub struct Crowd(Vec<Reaped>);
+
+impl Crowd {
+    pub fn of(count: usize) -> Self {
+        let sleep = |_| Command::new("sleep").arg("3600").stdin(Stdio::null()).spawn().unwrap();
+        Self((0..count).map(sleep).map(Reaped).collect())
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().map(|child| child.0.id())
+    }
+}
