@@ -41,6 +41,7 @@ pub fn gave_up(began: Instant, why: &str) -> Failure {
 /// One wait, over as many connections as it takes.
 pub struct Turn<'a> {
     client: &'a Client,
+    early: Option<Api>,
     patience: Option<Duration>,
     began: Instant,
     /// The hold may be an earlier caller's, and then the agent keeps to that one's patience.
@@ -59,6 +60,7 @@ impl<'a> Turn<'a> {
         let reminders = Reminders::after(Duration::from_secs(10));
         Self {
             client,
+            early: None,
             patience,
             began: Instant::now(),
             shared: false,
@@ -76,6 +78,11 @@ impl<'a> Turn<'a> {
 
     pub fn limit(&self) -> Limit {
         Limit { patience: self.patience, began: self.began }
+    }
+
+    /// Makes the first connection before it is needed. If that fails, the wait tries again and says why.
+    pub async fn connect_early(&mut self) {
+        self.early = self.client.connect().await.ok();
     }
 
     /// `ask` makes the call on each new connection, and is told how much patience is left.
@@ -113,7 +120,10 @@ impl<'a> Turn<'a> {
         ask: impl AsyncFn(&mut Api, Option<Duration>) -> Steps,
         backoff: &mut Backoff,
     ) -> Result<Start, Failure> {
-        let mut api = self.client.connect().await?;
+        let mut api = match self.early.take() {
+            Some(api) => api,
+            None => self.client.connect().await?,
+        };
         let entered = ask(&mut api, self.left()).await;
         if let Some(limit) =
             entered.as_ref().err().filter(|it| it.code() == Code::ResourceExhausted)

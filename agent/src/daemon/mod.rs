@@ -104,14 +104,22 @@ fn resets_cgroup(root: &Cgroup) -> PathBuf {
 
 pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     let config = load_config(&args.node, "the agent")?;
+    let descriptors = make_room_for_descriptors();
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
         log::start(asked.or(config.log_format.as_ref().map(|it| it.0)).unwrap_or(output));
-    runtime::block_on(async { serve(args, socket, config).await.map_err(Failure::refused) })
+    runtime::block_on(async {
+        serve(args, socket, config, descriptors).await.map_err(Failure::refused)
+    })
 }
 
-async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Result<(), String> {
-    let (stopped, descriptors) = (stopped()?, raise_descriptor_limit());
+async fn serve(
+    args: AgentArgs,
+    socket: Option<PathBuf>,
+    mut config: Config,
+    descriptors: u64,
+) -> Result<(), String> {
+    let stopped = stopped()?;
     runtime::keep_a_worker();
     let Places { socket, state_dir, history_dir, root_name } =
         Places::new(&args.node, socket, &mut config);
@@ -231,12 +239,17 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> 
 }
 
 /// Each job costs a few descriptors. Returns the limit.
-fn raise_descriptor_limit() -> u64 {
+///
+/// Call before any thread is started. After that, each growth of the table waits for an RCU grace period.
+fn make_room_for_descriptors() -> u64 {
     let hard = getrlimit(Resource::Nofile).maximum.unwrap_or(DESCRIPTORS);
     for most in [hard, hard.max(DESCRIPTORS)].map(Some) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     }
-    getrlimit(Resource::Nofile).current.unwrap_or(DESCRIPTORS)
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(DESCRIPTORS);
+    let last = limit.min(8 * MAX_HOLDS as u64).saturating_sub(1);
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), last as i32);
+    limit
 }
 
 fn claim_root(name: &RootName, pool: &CpuSet) -> Result<(Cgroup, std::fs::File), String> {

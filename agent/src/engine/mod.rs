@@ -37,7 +37,7 @@ use crate::store::{Owner, Record, Store};
 use crate::survey::Context;
 
 /// About as long as it takes a job to reach its first instruction, once it is told to start.
-const HEAD_START: Duration = Duration::from_millis(2);
+pub const HEAD_START: Duration = Duration::from_millis(2);
 
 pub struct Engine {
     ledger: Ledger,

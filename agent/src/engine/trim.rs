@@ -10,18 +10,17 @@ use crate::kernel::now;
 /// Fewer jobs than this leave nothing worth giving back.
 const MANY: usize = 32;
 
-/// Trims soon after a long queue has gone.
+/// Trims once many jobs have come or gone, and that has stopped.
 #[derive(Default)]
 pub struct Trim {
-    peak: usize,
+    level: usize,
     at: Option<Moment>,
 }
 
 impl Trim {
     pub fn follow(&mut self, jobs: usize) {
-        self.peak = self.peak.max(jobs);
-        if self.peak >= MANY && jobs <= self.peak / 4 {
-            (self.peak, self.at) = (jobs, Some(now() + Duration::from_secs(1)));
+        if jobs.abs_diff(self.level) >= MANY.max(self.level / 8) {
+            (self.level, self.at) = (jobs, Some(now() + Duration::from_secs(1)));
         }
     }
 

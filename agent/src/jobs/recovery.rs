@@ -1,6 +1,7 @@
 //! Finds jobs again after a restart: from the store, and from the notes on their cgroups.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use resource_manager::{
@@ -20,19 +21,24 @@ impl Jobs {
         stored: Vec<(Hold, JobRecord)>,
         pool: &CpuSet,
     ) -> Result<Vec<Hold>, String> {
+        let processes = stored.iter().flat_map(|(_, job)| [job.launcher, job.main]).flatten();
+        let reopening = tokio::spawn(Process::reopen_all(processes.collect()));
+        // So that its thread starts, and works while the cgroups are read.
+        tokio::task::yield_now().await;
         let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
         for id in self.root.jobs().map_err(|error| error.to_string())? {
             let cgroup = self.root.job(id);
-            let occupied = cgroup.processes().map_or(true, |pids| !pids.is_empty());
+            let occupied =
+                LazyCell::new(|| cgroup.processes().map_or(true, |pids| !pids.is_empty()));
             let note = cgroup.stamped();
             let noted = note.as_deref().and_then(Record::from_stamp).and_then(|it| match it {
                 Record { hold, owner: Owner::Job(job) } if hold.id == id => Some((hold, job)),
                 _ => None,
             });
             let record = match (records.remove(&id), noted) {
-                (Some(stored), Some(noted)) if follows(&stored, &noted, occupied) => stored,
+                (Some(stored), Some(noted)) if follows(&stored, &noted, || *occupied) => stored,
                 // The store is behind, damaged or lost. A job that runs must stay protected all the same.
-                (stored, Some(noted)) if occupied || stored.is_some() => noted,
+                (stored, Some(noted)) if stored.is_some() || *occupied => noted,
                 (Some((hold, job)), _) => {
                     // A crash came between the store and the note.
                     if job.started && note.is_none() {
@@ -41,18 +47,18 @@ impl Jobs {
                     }
                     (hold, job)
                 }
-                _ if occupied => unknown(id, cgroup.cpus().map_err(|it| it.to_string())?, pool)?,
+                _ if *occupied => unknown(id, cgroup.cpus().map_err(|it| it.to_string())?, pool)?,
                 _ => {
-                    tokio::spawn(drain::remove(cgroup, None, None));
+                    tokio::spawn(drain::remove(cgroup.clone(), None, None));
                     continue;
                 }
             };
             records.insert(id, record);
         }
-        let mut holds = Vec::new();
+        let (mut holds, mut reopened) = (Vec::new(), reopening.await.unwrap_or_default());
         for (id, (hold, record)) in records {
-            let launcher = reopen(record.launcher).await?;
-            let main = reopen(record.main).await?;
+            let launcher = reopen(record.launcher, &mut reopened).await?;
+            let main = reopen(record.main, &mut reopened).await?;
             // Its cgroup is removed only once it has finished, so the store has missed that.
             let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
             if ended && self.root.job(id).is_gone() {
@@ -117,7 +123,7 @@ impl Jobs {
 fn follows(
     (hold, job): &(Hold, JobRecord),
     (noted, noted_job): &(Hold, JobRecord),
-    occupied: bool,
+    occupied: impl Fn() -> bool,
 ) -> bool {
     job.started
         && (job.launcher, job.main, &hold.request)
@@ -125,7 +131,7 @@ fn follows(
         && (hold.forgotten || !noted.forgotten)
         && (hold.drain().is_some() || noted.drain().is_none())
         && if hold.is_vacated() {
-            !occupied
+            !occupied()
         } else {
             hold.is_abandoned() || hold.grant() == noted.grant()
         }
@@ -149,9 +155,15 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord),
     Ok((hold, job))
 }
 
-async fn reopen(id: Option<ProcessId>) -> Result<Option<Arc<Process>>, String> {
+async fn reopen(
+    id: Option<ProcessId>,
+    reopened: &mut HashMap<ProcessId, Option<Process>>,
+) -> Result<Option<Arc<Process>>, String> {
     let Some(id) = id else { return Ok(None) };
-    let process = Process::reopen(id).await;
+    let process = match reopened.remove(&id) {
+        Some(process) => Ok(process),
+        None => Process::reopen(id).await,
+    };
     process
         .map(|it| it.map(Arc::new))
         .map_err(|error| format!("cannot watch pid {}: {error}", id.pid))

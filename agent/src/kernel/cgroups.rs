@@ -14,6 +14,7 @@ use cgroups_rs::fs::Controller;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use holdover_ebpf::CgroupId;
 use resource_manager::{CpuSet, HoldId, NumaSet};
+use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 
 use super::hierarchy::Hierarchy;
@@ -25,6 +26,7 @@ use super::{During, Result, is_gone, read, write};
 const PREFIX: &str = "hold-";
 /// Only root can read or write a `trusted` attribute.
 const STAMP: &str = "trusted.holdover";
+const USUAL_STAMP: usize = 2 << 10;
 const MAX_STAMP: usize = 64 << 10;
 
 /// The root's path within each hierarchy.
@@ -292,10 +294,12 @@ impl Cgroup {
 
     /// The note that [`Self::stamp`] left.
     pub fn stamped(&self) -> Option<Vec<u8>> {
-        let mut note = vec![0; MAX_STAMP];
-        let len = rustix::fs::getxattr(self.unified(), STAMP, &mut note[..]).ok()?;
-        note.truncate(len);
-        Some(note)
+        // The kernel allocates and clears as much as it is offered.
+        [USUAL_STAMP, MAX_STAMP].into_iter().find_map(|size| {
+            let mut note = Vec::with_capacity(size);
+            rustix::fs::getxattr(self.unified(), STAMP, spare_capacity(&mut note)).ok()?;
+            Some(note)
+        })
     }
 
     /// Starts to follow whether it has tasks.

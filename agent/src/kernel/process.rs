@@ -1,12 +1,14 @@
 //! Processes, known by a pidfd and never by a bare pid.
 
-use std::io;
+use std::collections::HashMap;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use procfs::ProcError;
+use procfs::process::Stat;
+use procfs::{FromRead, ProcError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::time::{ClockId, clock_gettime};
@@ -17,7 +19,7 @@ use super::readiness::Readiness;
 use super::{errand, is_gone};
 
 /// One incarnation of a pid, in a form that can be stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
     /// Clock ticks after boot.
@@ -46,17 +48,33 @@ impl Process {
 
     /// The stored process, unless it is known to have exited.
     pub async fn reopen(id: ProcessId) -> io::Result<Option<Self>> {
-        let mut process = match Self::open(id.pid) {
-            // The pid has passed to a thread.
-            Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => {
-                return Ok(None);
-            }
-            opened => opened?,
+        let Some(process) = Self::open_unless_gone(id.pid)? else { return Ok(None) };
+        let started = errand::run(errand::Kind::Process, id.pid, move || started(id.pid)).await;
+        Ok(process.checked(id, started.ok().flatten()))
+    }
+
+    /// The same for many, in one errand. It leaves out those that fail, and all if one hangs.
+    pub async fn reopen_all(ids: Vec<ProcessId>) -> HashMap<ProcessId, Option<Self>> {
+        let reopen = |id: ProcessId| {
+            let process = Self::open_unless_gone(id.pid).ok()?;
+            Some((id, process.and_then(|it| it.checked(id, started(id.pid)))))
         };
-        let stat = errand::run(errand::Kind::Process, id.pid, move || stat(id.pid)).await;
-        process.doubtful = !matches!(stat, Ok(Ok(_)));
-        let another = matches!(stat, Ok(Ok(stat)) if stat.starttime != id.started);
-        Ok((!another && !process.has_exited()).then_some(process))
+        let all = move || ids.into_iter().filter_map(reopen).collect();
+        errand::run(errand::Kind::Process, "stored", all).await.unwrap_or_default()
+    }
+
+    fn open_unless_gone(pid: u32) -> io::Result<Option<Self>> {
+        match Self::open(pid) {
+            // The pid has passed to a thread.
+            Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    /// `started` must have been read after this was opened.
+    fn checked(self, id: ProcessId, started: Option<u64>) -> Option<Self> {
+        let another = started.is_some_and(|it| it != id.started);
+        (!another && !self.has_exited()).then_some(Self { doubtful: started.is_none(), ..self })
     }
 
     pub fn pid(&self) -> u32 {
@@ -86,8 +104,15 @@ impl Process {
 }
 
 /// `/proc/PID/stat`. Can block.
-pub fn stat(pid: u32) -> Result<procfs::process::Stat, ProcError> {
-    procfs::process::Process::new(pid.cast_signed())?.stat()
+pub fn stat(pid: u32) -> Result<Stat, ProcError> {
+    // The line is far shorter than this, and the kernel gives it whole.
+    let mut line = [0; 4096];
+    let len = std::fs::File::open(format!("/proc/{pid}/stat"))?.read(&mut line)?;
+    Stat::from_read(&line[..len])
+}
+
+fn started(pid: u32) -> Option<u64> {
+    Some(stat(pid).ok()?.starttime)
 }
 
 /// Its real user id. Can block.

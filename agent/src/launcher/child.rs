@@ -29,7 +29,8 @@ pub fn run(
         let mut turn = Turn::new(client, args.wants.patience());
         let limit = turn.limit();
         let wait = async {
-            let id = receive_id(&launcher).await?;
+            let (id, ()) = tokio::join!(receive_id(&launcher), turn.connect_early());
+            let id = id?;
             let enter = async |api: &mut Api, _| api.enter(EnterRequest { id: id.clone() }).await;
             let is_orphaned = || matches!((&launcher).read(&mut [0]), Ok(0));
             // An older agent leaves the id out.

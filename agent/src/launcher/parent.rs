@@ -15,16 +15,20 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, dup2_stdin, dup2_stdout, getpgid, getpgrp, getpid, getsid, tcgetpgrp};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions, set_dumpable_behavior, waitid};
 use tokio::io::Interest;
+use tokio::time::{sleep, timeout};
 
 use super::{cannot_launch, signals};
 use crate::api::v1::{Cause, SubmitRequest, WaitRequest};
 use crate::client::{Api, Backoff, Client};
+use crate::engine::HEAD_START;
 use crate::failure::{Exit, Failure};
 use crate::kernel::readiness::Readiness;
 use crate::text::say;
 
 /// How often an agent that is there may drop the request before the launcher gives up.
 const MAX_LOSSES: u32 = 5;
+/// A connection costs the agent more memory than a job does, so only a brief job keeps its launcher's.
+const BRIEF: Duration = Duration::from_millis(30);
 
 /// How the child ended.
 #[derive(Clone, Copy)]
@@ -55,17 +59,29 @@ pub fn run(
             },
         };
         let _ = link.write_all(id.as_bytes());
-        let ending = child.ending().await;
+        let (ending, kept) = match timeout(BRIEF, child.ending()).await {
+            Ok(ending) => (ending, Some(api)),
+            Err(_) => {
+                drop(api);
+                (child.ending().await, None)
+            }
+        };
+        let api = async {
+            if kept.is_some() {
+                return kept;
+            }
+            sleep(HEAD_START).await;
+            client.connect().await.ok()
+        };
         let started = link.set_nonblocking(true).is_ok() && matches!(link.read(&mut [0]), Ok(1));
         if !started {
             // It holds nothing that it has used. This is only so that its name is free on return.
-            let _ =
-                tokio::time::timeout(Duration::from_secs(2), api.clone().wait(WaitRequest { id }))
-                    .await;
+            let freed = async { api.await?.wait(WaitRequest { id }).await.ok() };
+            let _ = timeout(Duration::from_secs(2), freed).await;
             return Ok(ending);
         }
         tokio::select! {
-            cause = client.finished(Some(api), &id) => {
+            cause = async { client.finished(api.await, &id).await } => {
                 if matches!(cause, Cause::Deleted | Cause::Overran) {
                     say(format!("the job was terminated: {}", cause.phrase()));
                 } else if let (Ending::Signal(libc::SIGKILL), Some(bytes)) = (ending, limit) {
