@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::server::Inbox;
 
-/// A job has two connections, and a third while it asks why it is not released.
+/// At most: its launcher's, its child's, and one that asks why it is not released.
 const CONNECTIONS_PER_JOB: usize = 3;
 const SPARE_CONNECTIONS: usize = 64;
 /// A connection takes two descriptors, and a job three more.
