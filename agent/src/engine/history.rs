@@ -32,7 +32,7 @@ pub struct History {
 
 enum News {
     Event(Arc<Entry>),
-    Sample(Sample),
+    Sample(Box<Sample>),
     Finished(u64, HoldId),
 }
 
@@ -69,7 +69,7 @@ impl History {
                     let _ = self.feed.send(entry.clone());
                     self.archive.event(entry);
                 }
-                News::Sample(sample) => self.archive.sample(sample),
+                News::Sample(sample) => self.archive.sample(*sample),
                 News::Finished(at, id) => self.archive.finished(at, id),
             }
         }
@@ -127,7 +127,7 @@ impl History {
     }
 
     fn sample(&mut self, ledger: &Ledger, hold: &Hold, since_us: u64) {
-        self.unsent.push(News::Sample(Sample::of(ledger, hold, since_us)));
+        self.unsent.push(News::Sample(Sample::of(ledger, hold, since_us).into()));
     }
 
     fn push(&mut self, entry: Entry) {
