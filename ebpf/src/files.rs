@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aya::Ebpf;
 use aya::maps::{HashMap, MapData, MapError, RingBuf};
-use aya::programs::links::FdLink;
+use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::{FEntry, ProgramFd, ProgramInfo};
 
 use crate::object::program;
@@ -77,12 +77,15 @@ pub struct Closes(RingBuf<MapData>);
 impl FileProbe {
     /// Takes over the probes that an earlier agent pinned, or loads new ones.
     pub fn load(mut probes: Probes) -> Result<(Self, Closes), Error> {
-        let mut attached = Vec::new();
+        let (mut attached, mut links) = (Vec::new(), Vec::new());
         for (name, hook, _) in HOOKS {
             match probes.pins.as_ref().filter(|pins| pins.are_whole()) {
                 Some(pins) => {
                     let pinned = ProgramInfo::from_pin(pins.path(name)).and_then(|it| it.fd());
                     attached.push(pinned.map_err(during("opening a pinned program"))?);
+                    // Else removing the pins would detach the probes, and their list would stay empty.
+                    let link = PinnedLink::from_pin(pins.path(&format!("{name}_link")));
+                    links.push(link.map_err(during("opening a pinned link"))?.into());
                 }
                 None => {
                     let program: &mut FEntry = program(&mut probes.ebpf, name)?;
@@ -94,7 +97,7 @@ impl FileProbe {
         let (followed, files, notes) =
             (probes.take_map("FOLLOWED")?, probes.take_map("FILES")?, probes.take_map("NOTES")?);
         let Probes { ebpf, pins, .. } = probes;
-        Ok((Self { ebpf, pins, followed, files, notes, attached, links: Vec::new() }, closes))
+        Ok((Self { ebpf, pins, followed, files, notes, attached, links }, closes))
     }
 
     /// Whether the list is kept up while no agent runs.

@@ -115,6 +115,11 @@ impl Holds {
         self.among(self.queued.iter().map(|it| &it.1), Hold::is_queued)
     }
 
+    /// Exact between steps.
+    pub fn queue_length(&self) -> usize {
+        self.queued.len()
+    }
+
     /// Those that wait for what another allocator has assigned, in order of arrival.
     pub fn lacking_assigned(&self) -> impl Iterator<Item = &Hold> {
         self.among(self.assigned.iter().map(|it| &it.1), Hold::lacks_assigned)

@@ -82,7 +82,11 @@ impl Ledger {
             Input::Unwant { id, .. } if self.hold(*id).is_none_or(|it| it.grant().is_some()) => {
                 Reach::Head
             }
-            Input::Vacated(_) | Input::Surveyed(_) => Reach::FirstGrant,
+            Input::Vacated(_) => Reach::FirstGrant,
+            // Findings count only in the step that brings them, so none must be left for those further back.
+            Input::Surveyed(survey) if survey.findings.len() <= 1 && !self.node.has_conditions => {
+                Reach::FirstGrant
+            }
             _ => Reach::Whole,
         };
         self.step(now, input, reach)
@@ -146,6 +150,11 @@ impl Ledger {
     /// Those of them that drain, or have more than memory.
     pub fn claimants(&self) -> impl Iterator<Item = &Hold> {
         self.holds.claimants()
+    }
+
+    /// How many holds are in the queue.
+    pub fn queue_length(&self) -> usize {
+        self.holds.queue_length()
     }
 
     /// Every unfinished hold, in no order.

@@ -191,16 +191,18 @@ impl Client {
         loop {
             tokio::time::sleep(reminders.next()).await;
             let subject = Some(Subject::Word(id.to_owned()));
-            let why = match self
+            let waited = brief(began.elapsed());
+            let news = match self
                 .ask(async |api| api.why(WhyRequest { subject, quick: true }).await)
                 .await
             {
-                Ok(answer) => answer.holds.first().map(render::delay),
-                Err(failure) => Some(failure.message),
+                Ok(answer) => (answer.holds.first().map(render::delay))
+                    .map(|why| format!("not released after {waited}: {why}")),
+                Err(failure) => {
+                    Some(format!("no word of the release after {waited}: {}", failure.message))
+                }
             };
-            why.into_iter().for_each(|why| {
-                say(format!("not released after {}: {why}", brief(began.elapsed())))
-            });
+            news.into_iter().for_each(say);
         }
     }
 }

@@ -217,6 +217,7 @@ impl Engine {
     /// Records who overrides the kernel and why, and then does.
     pub fn abandon(&mut self, id: HoldId, by: &str, reason: &str) {
         self.ledger.hold(id).into_iter().for_each(|hold| self.history.abandoned(hold, by, reason));
+        self.history.pass_on();
         self.tell(Input::Abandon(id));
     }
 
@@ -369,8 +370,10 @@ fn outlasts_the_store(change: &Change) -> bool {
 
 /// Sleeps for ever if there is no deadline, so that an idle agent has no timer.
 pub async fn sleep_until(deadline: Option<Moment>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep(deadline.since(now())).await,
+    match deadline.map(|it| it.since(now())) {
+        // A new timer is never ready at once, so a busy loop would pass over it at every turn.
+        Some(Duration::ZERO) => tokio::task::coop::consume_budget().await,
+        Some(left) => tokio::time::sleep(left).await,
         None => std::future::pending().await,
     }
 }

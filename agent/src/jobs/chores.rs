@@ -15,29 +15,45 @@ type Removal = (Cgroup, Option<Arc<Process>>, Option<JoinHandle<()>>);
 pub(super) struct Chores {
     /// A job was let run in this step.
     pub started: bool,
+    /// This step's.
+    pub new: List,
+    put_off: List,
+}
+
+#[derive(Default)]
+pub(super) struct List {
     pub farewells: Vec<(watch::Sender<Progress>, Progress)>,
     pub removals: Vec<Removal>,
 }
 
-impl Jobs {
-    /// Tells launchers at once that their jobs have finished, unless their exit would compete with a start.
-    pub fn end_step(&mut self) {
-        let (started, farewells) =
-            (std::mem::take(&mut self.chores.started), &mut self.chores.farewells);
-        let can_wait = |last: &Progress| started && matches!(last, Progress::Finished(_));
-        for (listeners, last) in farewells.extract_if(.., |(_, last)| !can_wait(last)) {
+impl List {
+    fn run(&mut self) {
+        for (listeners, last) in self.farewells.drain(..) {
             listeners.send_replace(last);
         }
+        for (cgroup, main, placing) in self.removals.drain(..) {
+            tokio::spawn(drain::remove(cgroup, main, placing));
+        }
+    }
+}
+
+impl Jobs {
+    /// Tells launchers that their jobs have finished and removes the cgroups, unless that would compete with a start.
+    pub fn end_step(&mut self) {
+        let Chores { started, new, put_off } = &mut self.chores;
+        if std::mem::take(started) {
+            let finished = new.farewells.extract_if(.., |it| matches!(it.1, Progress::Finished(_)));
+            put_off.farewells.extend(finished);
+            put_off.removals.append(&mut new.removals);
+        }
+        new.run();
     }
 
     pub fn has_chores(&self) -> bool {
-        !(self.chores.farewells.is_empty() && self.chores.removals.is_empty())
+        !(self.chores.put_off.farewells.is_empty() && self.chores.put_off.removals.is_empty())
     }
 
     pub fn do_chores(&mut self) {
-        self.end_step();
-        for (cgroup, main, placing) in self.chores.removals.drain(..) {
-            tokio::spawn(drain::remove(cgroup, main, placing));
-        }
+        self.chores.put_off.run();
     }
 }

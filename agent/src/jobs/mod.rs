@@ -356,12 +356,12 @@ impl Jobs {
         // A crash can leave a cgroup of which its record knows nothing.
         let may_have_cgroup = !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some();
         let last = Progress::finished(ledger, hold, outcome, job.failure.take());
-        self.chores.farewells.push((job.progress.clone(), last));
+        self.chores.new.farewells.push((job.progress.clone(), last));
         self.watch.unwatch(hold.id);
         (job.occupancy, job.pinned) = (None, None);
         if may_have_cgroup {
             let (cgroup, main, placing) = (job.cgroup.clone(), job.main.take(), job.placing.take());
-            self.chores.removals.push((cgroup, main, placing));
+            self.chores.new.removals.push((cgroup, main, placing));
         }
         if !job.launcher_lives {
             self.jobs.remove(&hold.id);

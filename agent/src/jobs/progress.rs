@@ -63,7 +63,7 @@ impl Jobs {
             return self.publish(ledger, id);
         }
         // Each waiter that is told wakes up, so a long queue is told less often.
-        self.news.add_within(id, NEWS_DELAY.max(NEWS_EACH * self.jobs.len() as u32));
+        self.news.add_within(id, NEWS_DELAY.max(NEWS_EACH * ledger.queue_length() as u32));
     }
 
     /// Tells the job's processes where its hold stands.

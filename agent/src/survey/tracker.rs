@@ -24,8 +24,8 @@ struct State {
     relevant: BTreeSet<DeviceNode>,
     /// Why a node could not be followed.
     failures: BTreeMap<DeviceNode, String>,
-    /// Followed nodes that a whole scan has found with no opener, not even an excused one. Whatever has
-    /// one of them open since is on the probes' list.
+    /// Followed nodes that their latest scan found with no opener, not even an excused one. Whatever has
+    /// opened one of them since is on the probes' list.
     bare: BTreeSet<DeviceNode>,
     /// When each doubtful file, known by the time of its open, was first all that kept its node.
     alone_since: HashMap<Duration, Instant>,
@@ -73,6 +73,11 @@ impl Tracker {
         let probe = &mut self.state().probe;
         probe.set_doubt(number(node), Doubt::OpenedBefore, in_use)?;
         probe.set_doubt(number(node), Doubt::Unchecked, false)
+    }
+
+    /// Records that a scan found a node open.
+    pub fn found_open(&self, node: &DeviceNode) {
+        self.state().bare.remove(node);
     }
 
     /// Records the nodes in which a whole scan found nobody. It counts for those that were followed all along.

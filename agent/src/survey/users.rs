@@ -157,7 +157,10 @@ impl Users {
             return Ok((Found::new(), false));
         }
 
-        if self.tracker.as_ref().is_some_and(|it| it.vouches_for_closed(&nodes)) {
+        // Only a handover goes without a scan, which alone can show a file that is older than the probes.
+        let is_vacated = |device| context.held.contains(device) && !context.live.contains(device);
+        let is_handover = *follow && wanted.iter().any(|(_, device)| is_vacated(device));
+        if is_handover && self.tracker.as_ref().is_some_and(|it| it.vouches_for_closed(&nodes)) {
             return Ok((
                 wanted.into_iter().map(|(_, device)| (device, Ok(Vec::new()))).collect(),
                 true,
@@ -241,6 +244,7 @@ impl Users {
     ) -> Result<BTreeMap<DeviceNode, Trust>, holdover_ebpf::Error> {
         let unseen: BTreeSet<_> =
             users.iter().filter(|(_, users)| users.is_empty()).map(|it| *it.0).collect();
+        openers.by_node.keys().for_each(|node| tracker.found_open(node));
         if openers.unread.is_empty() && !openers.outrun {
             unchecked.iter().try_for_each(|node| tracker.checked(*node, !unseen.contains(node)))?;
             tracker.found_bare(users.keys().filter(|node| !openers.by_node.contains_key(node)));

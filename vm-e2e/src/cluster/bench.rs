@@ -55,8 +55,10 @@ fn handover(cluster: &Cluster) -> Result<()> {
             // The refusal sets off work in the kubelet, and a poll of ours would take a CPU from it.
             let trace = format!("/run/traces/{}.start", next.name);
             let pid = holder.pid().unwrap();
+            // The exits are spread over the kubelet's period.
+            let delay = 1 + 2 * round;
             cluster.guest(&format!(
-                "sleep 3; kill -USR1 {pid}; sleep 3; until [ -s {trace} ]; do sleep 1; done"
+                "sleep {delay}; kill -USR1 {pid}; sleep 3; until [ -s {trace} ]; do sleep 1; done"
             ));
             let last = holder.last() as f64 / 1e9;
             created.push(creation(cluster, &next.name)? - last);

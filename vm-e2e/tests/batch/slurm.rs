@@ -236,9 +236,10 @@ fn handover_beside_slurm() {
     let machine = cluster();
     // With the scripts, Slurm would be slower than it need be.
     sh("sed -i '/^Prolog/d; /^Epilog/d' /etc/slurm/slurm.conf; scontrol reconfigure");
-    let hand_over = |holder: &Trace, next: &Trace| {
+    let hand_over = |round: u64, holder: &Trace, next: &Trace| {
         let pid = holder.started().pid;
-        std::thread::sleep(Duration::from_secs(2));
+        // The exits are spread over the period of Slurm's scheduler.
+        std::thread::sleep(Duration::from_millis(2000 + 1000 * round / 7));
         send(pid, Signal::SIGUSR1);
         std::thread::sleep(Duration::from_secs(1));
         (next.started().first - holder.last()) as f64 / 1e6
@@ -246,12 +247,18 @@ fn handover_beside_slurm() {
     let mut times = [Vec::new(), Vec::new()];
     for round in 0..7 {
         let holder = sbatch(&machine, &format!("a{round}"), 2, "").trace;
-        times[0]
-            .push(hand_over(&holder, &sbatch(&machine, &format!("b{round}"), 2, "brief").trace));
+        times[0].push(hand_over(
+            round,
+            &holder,
+            &sbatch(&machine, &format!("b{round}"), 2, "brief").trace,
+        ));
         let holder = machine.submit(&format!("c{round}"), "--cpuset 4", "");
         holder.started();
-        times[1]
-            .push(hand_over(&holder, &machine.submit(&format!("d{round}"), "--cpuset 4", "brief")));
+        times[1].push(hand_over(
+            round,
+            &holder,
+            &machine.submit(&format!("d{round}"), "--cpuset 4", "brief"),
+        ));
     }
     let [slurm, ours] = times.map(|mut times| {
         times.sort_by(f64::total_cmp);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use holdover_tests::{Job, LoopDevice, Node, Signal, overlap, sh, until_true};
+use holdover_tests::{Job, LoopDevice, Node, Signal, overlap, send, sh, state, until_true};
 
 use crate::machine::{Change, caveats, kernel_skipped_a_run, node};
 
@@ -108,6 +108,35 @@ fn a_restart_loses_nothing_not_even_what_was_opened_meanwhile() {
         );
         held_until_the_keeper_ends(&node, &disk, &mut a, &keeper, "where no process shows it");
     }
+}
+
+#[test]
+fn pins_that_are_removed_under_a_restarted_agent_leave_the_probes_on() {
+    let (disk, mut node) = (LoopDevice::attach(), node("", ""));
+    node.holdover(&format!("run --device {disk} -- true")).ok();
+    node.stop_agent(Signal::SIGKILL);
+    node.start_agent();
+    fs::remove_dir_all(node.pins()).unwrap();
+    let (mut a, keeper) = leak(&node, &disk, "unread");
+    held_until_the_keeper_ends(&node, &disk, &mut a, &keeper, "where no process shows it");
+}
+
+#[test]
+fn a_file_that_was_hidden_before_the_probes_blocks_once_procfs_shows_it() {
+    let (disk, node) = (LoopDevice::attach(), node("", ""));
+    let keeper = node.stranger("keeper", "mailbox=open");
+    let pid = keeper.started().pid;
+    send(pid, Signal::SIGSTOP);
+    until_true("it has stopped", || state(pid) == 'T');
+    node.stranger("sender", &format!("send={disk}")).finish();
+    node.holdover(&format!("run --device {disk} -- true")).ok();
+    send(pid, Signal::SIGCONT);
+    until_true("the keeper has it", || !fs::exists(node.path("mailbox")).unwrap());
+
+    let job = node.submit("job", &format!("--device {disk}"), "");
+    job.assert_waits(&format!("is open in pid {pid}"));
+    keeper.finish();
+    assert_eq!(overlap(&keeper, &job), Duration::ZERO);
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! The handover of a device, by the number of processes on the node.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Job, LoopDevice, Node};
+use holdover_tests::{Crowd, Job, LoopDevice, Node, sh};
 
 use crate::handover::hand_over;
 use crate::stats::{case, compare, rounds};
@@ -43,6 +43,9 @@ pub fn run() {
 /// With no pause, so that it is as quick as such a loop can be.
 fn fuser(node: &Node, round: &str, disk: &LoopDevice) -> Duration {
     let holder = node.stranger(&format!("a{round}"), &format!("slow open={disk}"));
+    let began = Instant::now();
+    sh(&format!("fuser -s {disk}"));
+    let pass = began.elapsed();
     let mut shell = Command::new("sh");
     shell.args([
         "-c",
@@ -51,5 +54,7 @@ fn fuser(node: &Node, round: &str, disk: &LoopDevice) -> Duration {
     ]);
     let next = Job::spawn(shell, node.trace(&format!("b{round}")), "brief");
     next.assert_waits("waiting");
+    // So that the exit falls anywhere in a pass.
+    std::thread::sleep(pass.mul_f64(fastrand::Rng::with_seed(holdover_tests::now()).f64()));
     hand_over(holder, next)
 }

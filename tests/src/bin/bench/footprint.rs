@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use holdover_tests::{Node, Plan, Signal, proc_status, sh};
 
+use crate::handover::waiter;
+
 const IDLE: Duration = Duration::from_secs(5);
 pub const RESTARTS: usize = 5;
 
@@ -38,6 +40,13 @@ pub fn run() {
         times.sort();
         println!("{count:6} {memory:>12} {wakes:18} {:20}", times[RESTARTS / 2].as_millis());
     }
+    drop((jobs, node));
+
+    let node = Node::start();
+    let _holder = node.running("first", "--cpus 1", "still");
+    let _queue = Vec::from_iter((0..250).map(|n| waiter(&node, &format!("w{n}"), "--cpus 1")));
+    std::thread::sleep(Duration::from_secs(3));
+    println!("resident with 250 waiting: {}", resident(&node));
 }
 
 pub fn resident(node: &Node) -> String {

@@ -4,9 +4,10 @@
 
 use std::fs;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Node, Plan, Signal};
+use holdover_tests::{Crowd, Node, Plan, Signal, sh};
 
 use crate::footprint::{RESTARTS, resident};
 use crate::runtime::{Pod, Runtime, api_server};
@@ -15,8 +16,10 @@ use crate::stats::{case, compare, rounds};
 struct Scene {
     runtime: Runtime,
     listener: UnixListener,
-    /// The last of them comes and goes.
-    pods: Vec<Pod>,
+    running: Vec<Pod>,
+    /// These come and go.
+    shared: Pod,
+    exclusive: Pod,
     _crowd: Crowd,
     node: Node,
 }
@@ -28,27 +31,25 @@ impl Scene {
         let config = "kubernetes = { nri_socket = '{dir}/nri', kubelet_dir = '{dir}' }".to_owned();
         let mut node =
             Node::prepare(Plan { config, wrapper: wrapper.to_owned(), ..Plan::default() });
-        let (top, crowd) = (node.spare_cgroup(None), Crowd::of(count));
-        let pod = |n| Pod {
+        let pod = |n: usize, class: &str, cpu| Pod {
             name: format!("{n:032x}"),
-            cgroup: format!("/{}.spare/burstable/pod{n}", node.cgroup_root()),
+            cgroup: format!("/{}.spare/{class}/pod{n}", node.cgroup_root()),
+            cpu,
         };
-        let pods: Vec<_> = (0..=count).map(pod).collect();
-        (0..=count)
-            .for_each(|n| fs::create_dir_all(format!("{top}/burstable/pod{n}/main")).unwrap());
-        for (n, pid) in crowd.pids().enumerate() {
-            fs::write(format!("{top}/burstable/pod{n}/main/cgroup.procs"), pid.to_string())
-                .unwrap();
-        }
+        let mut pods = Vec::from_iter((0..=count).map(|n| pod(n, "burstable", None)));
+        pods.push(pod(count + 1, "guaranteed", Some(node.cpu)));
+        let crowd = Crowd::of(count);
+        populate(&node, &pods, &crowd);
         fs::write(node.path("kubeconfig"), api_server(&pods)).unwrap();
         let listener = UnixListener::bind(node.path("nri")).unwrap();
         node.spawn_agent();
-        let runtime = Runtime::accept(&listener, &pods[..count]);
-        Self { runtime, listener, pods, _crowd: crowd, node }
+        let (exclusive, shared) = (pods.pop().unwrap(), pods.pop().unwrap());
+        let runtime = Runtime::accept(&listener, &pods);
+        Self { runtime, listener, running: pods, shared, exclusive, _crowd: crowd, node }
     }
 
-    fn decide(&mut self) -> Duration {
-        let pod = self.pods.last().unwrap();
+    fn decide(&mut self, exclusive: bool) -> Duration {
+        let pod = if exclusive { &self.exclusive } else { &self.shared };
         self.runtime.tell("RunPodSandbox", pod);
         // A runtime has milliseconds of its own work between two calls.
         std::thread::sleep(Duration::from_millis(5));
@@ -63,30 +64,59 @@ impl Scene {
     /// Until it has decided on a container again.
     fn restart(&mut self) -> Duration {
         self.node.stop_agent(Signal::SIGKILL);
-        let (began, (new, running)) = (Instant::now(), self.pods.split_last().unwrap());
+        let began = Instant::now();
         self.node.spawn_agent();
-        self.runtime = Runtime::accept(&self.listener, running);
-        self.runtime.tell("CreateContainer", new);
+        self.runtime = Runtime::accept(&self.listener, &self.running);
+        self.runtime.tell("CreateContainer", &self.shared);
         let took = began.elapsed();
-        self.runtime.tell("StopPodSandbox", new);
+        self.runtime.tell("StopPodSandbox", &self.shared);
         took
+    }
+}
+
+/// Gives each pod's container a cgroup with a cpuset, and a process for as long as the crowd lasts.
+fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) {
+    let mut tops = vec![node.spare_cgroup(None)];
+    let is_hybrid = !sh("findmnt -t cgroup -O cpuset || true").is_empty();
+    if is_hybrid {
+        tops.push(node.spare_cgroup(Some("cpuset")));
+        sh(&format!(
+            "cd {}; cp ../cpuset.cpus ../cpuset.mems .; echo 1 >cgroup.clone_children",
+            tops[1]
+        ));
+    }
+    for top in tops {
+        let (mount, mut pids) = (Path::new(&top).parent().unwrap(), crowd.pids());
+        for pod in pods {
+            let dir = mount.join(&pod.cgroup[1..]).join("main");
+            fs::create_dir_all(&dir).unwrap();
+            let above: Vec<_> = dir.ancestors().skip(1).take(4).collect();
+            for above in above.into_iter().rev().filter(|_| !is_hybrid) {
+                fs::write(above.join("cgroup.subtree_control"), "+cpuset").unwrap();
+            }
+            if let Some(pid) = pids.next() {
+                fs::write(dir.join("cgroup.procs"), pid.to_string()).unwrap();
+            }
+        }
     }
 }
 
 pub fn run() {
     let mut scenes = [250, 2500].map(Scene::with);
     for scene in &mut scenes {
-        scene.decide();
-        assert_eq!(scene.node.holds().len(), scene.pods.len() - 1);
+        scene.decide(false);
+        assert_eq!(scene.node.holds().len(), scene.running.len());
         scene.restart();
     }
     std::thread::sleep(Duration::from_secs(2));
-    let name = |scene: &Scene| format!("{} pods", scene.pods.len() - 1);
-    let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.decide()));
+    let name = |scene: &Scene| format!("{} pods", scene.running.len());
+    let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.decide(false)));
     compare("CreateContainer, from the call to its reply", rounds() * 5, cases.collect());
     scenes
         .iter()
         .for_each(|scene| println!("resident with {}: {}", name(scene), resident(&scene.node)));
     let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.restart()));
     compare("A restart, until the first decision", RESTARTS, cases.collect());
+    let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.decide(true)));
+    compare("CreateContainer that takes a CPU from all the others", rounds() / 10, cases.collect());
 }

@@ -40,24 +40,36 @@ pub fn beset() {
 }
 
 pub fn long_queue() {
-    let nodes = [Node::start(), Node::start()];
-    let cases = nodes.iter().zip([1, WAITERS]).map(|(node, waiters)| {
-        let join = |label: &str| {
-            let job = node.submit(label, "--cpus 1", "slow");
-            job.assert_waits("waiting");
-            job
-        };
+    let nodes = [(); 3].map(|()| Node::start());
+    let in_turn = nodes.iter().zip([1, WAITERS]).map(|(node, waiters)| {
         let mut queue = VecDeque::from([node.running("first", "--cpus 1", "slow")]);
-        queue.extend((1..waiters).map(|n| join(&format!("w{n}"))));
+        queue.extend((1..waiters).map(|n| waiter(node, &format!("w{n}"), "--cpus 1")));
         case(&format!("{waiters} waiting"), move |round| {
-            queue.push_back(join(round));
+            queue.push_back(waiter(node, round, "--cpus 1"));
             let mut holder = queue.pop_front().unwrap();
             let gap = gap(&holder, &queue[0]);
             assert!(holder.returned().success());
             gap
         })
     });
-    compare("Handover of a CPU, by the length of the queue", rounds(), cases.collect());
+    // The worst case: the whole queue must be walked to come to the successor.
+    let volume = format!("--volume {}", nodes[2].directory("volume"));
+    let _holder = nodes[2].running("first", &volume, "still");
+    let _ahead = Vec::from_iter((0..WAITERS).map(|n| waiter(&nodes[2], &format!("w{n}"), &volume)));
+    let last = case(&format!("behind {WAITERS} that wait for a volume"), |round| {
+        holdover(&nodes[2], round, "--cpus 1")
+    });
+    compare(
+        "Handover of a CPU, by the length of the queue",
+        rounds(),
+        in_turn.chain([last]).collect(),
+    );
+}
+
+pub fn waiter(node: &Node, label: &str, wants: &str) -> Job {
+    let job = node.submit(label, wants, "slow");
+    job.assert_waits("waiting");
+    job
 }
 
 pub fn holdover(node: &Node, round: &str, wants: &str) -> Duration {

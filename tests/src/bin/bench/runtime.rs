@@ -26,11 +26,13 @@ fn number(field: u32, value: u64) -> Vec<u8> {
     all
 }
 
-/// A Burstable pod with one container, which is on the shared CPUs.
+/// A pod with one container.
 pub struct Pod {
     pub name: String,
     /// From the top of the hierarchy.
     pub cgroup: String,
+    /// What it has to itself, as a Guaranteed pod. Else it is on the shared CPUs.
+    pub cpu: Option<u32>,
 }
 
 impl Pod {
@@ -47,10 +49,11 @@ impl Pod {
 
     fn container(&self, running: bool) -> Vec<u8> {
         let (id, path) = (format!("{}-main", self.name), format!("{}/main", self.cgroup));
-        let linux = message(&[
-            (3, &message(&[(2, &message(&[(1, &number(1, 102))]))])),
-            (5, path.as_bytes()),
-        ]);
+        let cpu = match self.cpu {
+            Some(cpu) => message(&[(1, &number(1, 1024)), (6, cpu.to_string().as_bytes())]),
+            None => message(&[(1, &number(1, 102))]),
+        };
+        let linux = message(&[(3, &message(&[(2, &cpu)])), (5, path.as_bytes())]);
         let fields =
             message(&[(1, id.as_bytes()), (2, self.name.as_bytes()), (3, b"main"), (11, &linux)]);
         [fields, number(4, if running { 3 } else { 0 })].concat()
@@ -97,8 +100,9 @@ impl Runtime {
             self.0.read_exact(&mut frame).unwrap();
             reply.extend(frame.iter().filter(|_| connection == PLUGIN));
         }
-        let reply = String::from_utf8_lossy(&reply);
-        assert!(!reply.contains("holdover:"), "{method}: {reply}");
+        // Field 1 is the status, which is empty or absent on success.
+        let failed = matches!(reply[10..], [0x0a, 1..=255, ..]);
+        assert!(!failed, "{method}: {}", String::from_utf8_lossy(&reply));
     }
 }
 

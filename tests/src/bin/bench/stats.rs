@@ -34,9 +34,10 @@ pub fn compare(title: &str, rounds: usize, mut cases: Vec<(String, Turn)>) -> Ve
         Row { name, median: at(50), p99: at(99) }
     };
     let rows: Vec<_> = cases.into_iter().zip(times).map(row).collect();
+    let tail = if rounds < 100 { "most ms" } else { "p99 ms" };
     println!(
         "\n{title}, {rounds} rounds\n{:36} {:>10} {:>8} {:>10} {:>8}",
-        "", "median ms", "ratio", "p99 ms", "ratio"
+        "", "median ms", "ratio", tail, "ratio"
     );
     for Row { name, median, p99 } in &rows {
         let (middle, tail) = (median / rows[0].median, p99 / rows[0].p99);
