@@ -25,7 +25,9 @@ fn fields(path: &str, value: &Value, all: &mut BTreeSet<String>) {
 #[test]
 fn every_command_keeps_its_fields_and_their_types() {
     let disk = LoopDevice::attach();
-    let mut node = Node::with_config(format!("devices.disk.paths = ['{disk}']"));
+    // Without the file probes, every kernel has a caveat.
+    let mut node =
+        Node::with_config(format!("file_probes = false\ndevices.disk.paths = ['{disk}']"));
     let wants = format!("--cpus 1 --device disk --volume {}", node.directory("data"));
     let mut all = BTreeSet::new();
     let mut note = |node: &Node, args: &str| {
