@@ -73,6 +73,10 @@ impl Jobs {
         Some(v1::Obstacle::held_by(id, reason))
     }
 
+    pub(super) fn is_on(&self, id: HoldId, cpus: &CpuSet) -> bool {
+        self.jobs.get(&id).is_some_and(|job| !job.misplaced && job.pinned.as_ref() == Some(cpus))
+    }
+
     /// Moves a started job to where it now belongs. One that has not started is seated when it does.
     pub(super) fn reseat(&mut self, ledger: &Ledger, id: HoldId) {
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else { return };

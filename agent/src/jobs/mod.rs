@@ -204,6 +204,8 @@ impl Jobs {
             Effect::Changed(id, Change::Running | Change::Draining(_)) => {
                 self.publish(ledger, id);
             }
+            // As most are after a restart.
+            Effect::Repin(id, cpus) if self.is_on(id, &cpus) => {}
             Effect::Repin(id, _) | Effect::Changed(id, Change::Abandoned) => {
                 self.reseat(ledger, id)
             }
