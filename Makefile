@@ -2,7 +2,7 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
-export HOLDOVER_BIN := $(TARGET)/release/holdover
+export HOLDOVER_BIN := $(TARGET)/holdover
 KERNEL ?= 6.12
 DRIVER ?= cgroupfs
 MODE ?= guard
@@ -13,9 +13,10 @@ CLUSTER := $(VM) cluster --kernel $(KERNEL)
 .PHONY: build tools dist image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
 .PHONY: batch-test install-test cluster-shell sabotage simulate churn fuzz bench bench-host bench-vm bench-kubernetes lint probes
 
+# What is tested and measured is the static binary that is shipped.
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
-	cargo build --locked --release --package holdover
+	deploy/static.sh $(HOLDOVER_BIN)
 
 tools:
 	@scripts/need.sh binutils e2fsprogs iproute2 mount openssl procps util-linux
@@ -41,14 +42,13 @@ test: build tools
 	@command -v chromedriver >/dev/null || scripts/need.sh chromium chromium-driver
 	cargo test --locked --workspace --exclude holdover-tests --exclude holdover-fuzz
 	cargo test --locked --package holdover-tests $(AS_ROOT)
-	$(VM) test --kernel $(KERNEL)
-	$(VM) batch --kernel $(KERNEL)
+	$(VM) test --kernel $(KERNEL) --scenarios
 	$(CLUSTER) test core_
 
-test-full: test install-test sabotage simulate churn fuzz
-	$(VM) test $(patsubst %,--kernel %,$(filter-out $(KERNEL),6.1 6.12 newest))
-	deploy/static.sh $(TARGET)/holdover-static
-	HOLDOVER_BIN=$(TARGET)/holdover-static cargo test --locked --package holdover-tests $(AS_ROOT)
+test-full: test batch-test install-test sabotage simulate churn fuzz
+	$(VM) test
+	cargo build --locked --release --package holdover
+	HOLDOVER_BIN=$(TARGET)/release/holdover cargo test --locked --package holdover-tests $(AS_ROOT)
 	$(CLUSTER) --driver cgroupfs test
 	$(CLUSTER) --driver systemd test
 	$(CLUSTER) --driver systemd --mode manage test
@@ -84,19 +84,17 @@ fuzz:
 sabotage: tools
 	cargo run --locked --package holdover-tests --bin sabotage -- $(SUDO)
 
-# The binary that is measured is the one that is shipped. PARTS= picks among the host's parts.
+# PARTS= picks among the host's parts.
 bench: bench-host bench-vm bench-kubernetes
 
-bench-host: tools
+bench-host: build tools
 	@scripts/need.sh psmisc
-	deploy/static.sh $(TARGET)/holdover-static
 	@cargo build --locked --quiet --release --package holdover-tests
-	@HOLDOVER_BIN=$(TARGET)/holdover-static CHART=$(TARGET)/handover.svg $(SUDO) $(TARGET)/release/bench $(PARTS)
+	@CHART=$(TARGET)/handover.svg $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 
-bench-vm: tools
-	deploy/static.sh $(TARGET)/holdover-static
-	@HOLDOVER_BIN=$(TARGET)/holdover-static $(VM) bench --kernel $(KERNEL) devices cost
+bench-vm: build tools
+	@$(VM) bench --kernel $(KERNEL) devices cost
 	@$(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
 
 bench-kubernetes: tools

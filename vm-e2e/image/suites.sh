@@ -5,5 +5,5 @@ status=0
 uname -sr
 # The scenarios change the whole machine, so they take turns.
 ./guest --test-threads 1 "$@" || status=1
-./bare_metal --test-threads 2 "$@" || status=1
+[ "${scenarios_only:-}" = true ] || ./bare_metal --test-threads 2 "$@" || status=1
 exit $status

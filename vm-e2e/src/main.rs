@@ -14,6 +14,9 @@ enum Cli {
         /// May be repeated [default: all]
         #[arg(long)]
         kernel: Vec<Kernel>,
+        /// Leave out the bare-metal suite
+        #[arg(long)]
+        scenarios: bool,
         /// Run only the tests whose names have one of these in them
         filters: Vec<String>,
     },
@@ -55,6 +58,7 @@ enum Cli {
 const SUITES_SCRIPT: &str = include_str!("../image/suites.sh");
 
 fn main() -> Result<()> {
+    forget_cargo_run();
     match Cli::parse() {
         Cli::Cluster { options, task } => cluster::run(&options, &task),
         Cli::Batch { kernel, filters } => {
@@ -79,10 +83,10 @@ fn main() -> Result<()> {
                 .try_for_each(|(name, file)| std::fs::copy(file, dir.join(name)).map(drop))?;
             Ok(())
         }
-        Cli::Test { kernel, filters } => {
+        Cli::Test { kernel, scenarios, filters } => {
             let (programs, mut failures) = (programs::build()?, 0);
             for kernel in if kernel.is_empty() { Kernel::ALL.to_vec() } else { kernel } {
-                if let Err(error) = test(kernel, &programs, &filters) {
+                if let Err(error) = test(kernel, &programs, scenarios, &filters) {
                     eprintln!("vm-e2e: {kernel:?}: {error:#}");
                     failures += 1;
                 }
@@ -93,9 +97,26 @@ fn main() -> Result<()> {
     }
 }
 
-fn test(kernel: Kernel, programs: &[(&str, PathBuf)], filters: &[String]) -> Result<()> {
+/// A build script that watches these variables would have its crate built anew in each `cargo` that is started here.
+fn forget_cargo_run() {
+    for (name, _) in std::env::vars_os() {
+        let begins = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
+        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].into_iter().any(begins) {
+            // SAFETY: no other thread has been started.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+}
+
+fn test(
+    kernel: Kernel,
+    programs: &[(&str, PathBuf)],
+    scenarios: bool,
+    filters: &[String],
+) -> Result<()> {
+    let script = format!("scenarios_only={scenarios}\n{SUITES_SCRIPT}");
     // The scenarios expect the last CPU but one to be isolated.
-    run_suite(Guest::boot(kernel, programs, "isolcpus=6")?, SUITES_SCRIPT, filters)
+    run_suite(Guest::boot(kernel, programs, "isolcpus=6")?, &script, filters)
 }
 
 fn run_suite(mut guest: Guest, script: &str, filters: &[String]) -> Result<()> {

@@ -7,6 +7,7 @@ use holdover_tests::{LoopDevice, Node, until_true};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, fork};
 
+use crate::devices::has_file_probes;
 use crate::stats::{case, compare, rounds};
 
 pub fn run() {
@@ -34,8 +35,8 @@ pub fn run() {
         ];
         compare(title, (rounds() / 10).max(5), cases);
     }
-    let probes = Node::start().status()["evidence"]["files"].clone();
-    println!("The evidence for files was {probes}.");
+    let has = if has_file_probes(&Node::start(), &disk) { "allows" } else { "refuses" };
+    println!("This kernel {has} the file probes.");
 }
 
 /// The quickest of three, since noise only adds.

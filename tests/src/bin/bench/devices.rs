@@ -13,7 +13,7 @@ const CROWD: usize = 2000;
 pub fn run() {
     let (disk, usual, fallback) =
         (LoopDevice::attach(), Node::start(), Node::with_config("file_probes = false"));
-    let has_probes = usual.status()["evidence"]["files"] == "ebpf";
+    let has_probes = has_file_probes(&usual, &disk);
     if !has_probes {
         println!(
             "\nNOT MEASURED: this kernel refuses the file probes; make bench-vm has one that allows them"
@@ -38,6 +38,11 @@ pub fn run() {
         );
         compare(&format!("Handover of a device with {crowd} more processes"), rounds() / 4, cases);
     }
+}
+
+pub fn has_file_probes(node: &Node, disk: &LoopDevice) -> bool {
+    node.holdover(&format!("run --device {disk} -- true")).ok();
+    node.pins().join("v1/file_opened_link").exists()
 }
 
 /// With no pause, so that it is as quick as such a loop can be.

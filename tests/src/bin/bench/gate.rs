@@ -3,7 +3,8 @@
 //! Each pod has a real cgroup with a process in it.
 
 use std::fs;
-use std::os::unix::net::UnixListener;
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use holdover_tests::{Crowd, Node, Plan, Signal, sh};
 
 use crate::footprint::{RESTARTS, resident};
 use crate::runtime::{Pod, Runtime, api_server};
-use crate::stats::{case, compare, rounds};
+use crate::stats::{Turn, case, compare, rounds};
 
 struct Scene {
     runtime: Runtime,
@@ -101,6 +102,18 @@ fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) {
     }
 }
 
+/// What this machine takes to wake an idle thread, and then its caller.
+fn echo() -> (String, Turn<'static>) {
+    let (mut near, far) = UnixStream::pair().unwrap();
+    std::thread::spawn(move || std::io::copy(&mut &far, &mut &far));
+    case("the floor: an echo", move |_| {
+        std::thread::sleep(Duration::from_millis(5));
+        let began = Instant::now();
+        near.write_all(&[0]).and_then(|()| near.read_exact(&mut [0])).unwrap();
+        began.elapsed()
+    })
+}
+
 pub fn run() {
     let mut scenes = [250, 2500].map(Scene::with);
     for scene in &mut scenes {
@@ -111,7 +124,11 @@ pub fn run() {
     std::thread::sleep(Duration::from_secs(2));
     let name = |scene: &Scene| format!("{} pods", scene.running.len());
     let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.decide(false)));
-    compare("CreateContainer, from the call to its reply", rounds() * 5, cases.collect());
+    compare(
+        "CreateContainer, from the call to its reply",
+        rounds() * 5,
+        cases.chain([echo()]).collect(),
+    );
     scenes
         .iter()
         .for_each(|scene| println!("resident with {}: {}", name(scene), resident(&scene.node)));
