@@ -89,7 +89,8 @@ bench: bench-host bench-vm bench-kubernetes
 
 bench-host: build tools
 	@scripts/need.sh psmisc
-	@cargo build --locked --quiet --release --package holdover-tests
+	@# A failure must unwind, or its agents and cgroups would stay.
+	@CARGO_PROFILE_RELEASE_PANIC=unwind cargo build --locked --quiet --release --package holdover-tests
 	@CHART=$(TARGET)/handover.svg $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 

@@ -141,7 +141,9 @@ fn a_hang_up_ends_a_job_but_not_one_under_nohup() {
         !holdover_tests::is_alive(plain) && node.holds().len() == 1
     });
     assert_eq!(node.await_phase("kept", "running")["pid"], kept);
+    let launcher = holdover_tests::proc_status(kept, "PPid").unwrap().parse().unwrap();
     node.holdover("delete kept").ok();
+    until_true("its launcher returns", || !holdover_tests::is_alive(launcher));
 }
 
 #[test]

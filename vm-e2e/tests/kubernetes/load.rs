@@ -22,7 +22,7 @@ fn listening(name: &str) -> Spec {
 }
 
 #[test]
-fn core_a_force_deleted_pod_keeps_its_memory_its_hugepages_and_its_port() {
+fn a_force_deleted_pod_keeps_its_memory_its_hugepages_and_its_port() {
     let scene = Scene::new();
     let specs = |prefix: &str| {
         let name = |what| format!("{prefix}-{what}");

@@ -25,7 +25,7 @@ fn await_offer(scene: &Scene, count: &str) {
 }
 
 #[test]
-fn core_a_successor_is_steered_to_a_spare_device_and_waits_when_there_is_none() {
+fn a_successor_is_steered_to_a_spare_device_and_waits_when_there_is_none() {
     let scene = Scene::managed(&[]);
     await_offer(&scene, "2");
     let [a] = scene.run([user("a")]);

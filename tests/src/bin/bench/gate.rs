@@ -55,9 +55,17 @@ impl Scene {
         // A runtime has milliseconds of its own work between two calls.
         std::thread::sleep(Duration::from_millis(5));
         let began = Instant::now();
-        self.runtime.tell("CreateContainer", pod);
+        let answer = self.runtime.ask("CreateContainer", pod);
         let took = began.elapsed();
+        if let Err(refusal) = answer {
+            assert!(exclusive && refusal.contains("too busy"), "{refusal}");
+            println!("REFUSED as too late, among {} pods", self.running.len());
+        }
         self.runtime.tell("StopPodSandbox", pod);
+        if exclusive {
+            // Giving the CPU back takes as long again, and is no part of the next turn.
+            self.node.holds();
+        }
         std::thread::sleep(Duration::from_millis(5));
         took
     }

@@ -66,22 +66,28 @@ pub struct Runtime(BufReader<UnixStream>);
 impl Runtime {
     pub fn accept(listener: &UnixListener, running: &[Pod]) -> Self {
         let mut runtime = Self(BufReader::new(listener.accept().unwrap().0));
-        runtime.call("Configure", &message(&[(2, b"containerd"), (3, b"v2.1.0")]));
+        runtime.call("Configure", &message(&[(2, b"containerd"), (3, b"v2.1.0")])).unwrap();
         for part in running.chunks(PODS_IN_A_PART) {
             let listed =
                 part.iter().map(|pod| message(&[(1, &pod.sandbox()), (2, &pod.container(true))]));
-            runtime.call("Synchronize", &listed.chain([number(3, 1)]).collect::<Vec<_>>().concat());
+            runtime
+                .call("Synchronize", &listed.chain([number(3, 1)]).collect::<Vec<_>>().concat())
+                .unwrap();
         }
-        runtime.call("Synchronize", &[]);
+        runtime.call("Synchronize", &[]).unwrap();
         runtime
     }
 
     /// Fails unless the agent agrees.
     pub fn tell(&mut self, method: &str, pod: &Pod) {
-        self.call(method, &message(&[(1, &pod.sandbox()), (2, &pod.container(false))]));
+        self.ask(method, pod).unwrap();
     }
 
-    fn call(&mut self, method: &str, payload: &[u8]) {
+    pub fn ask(&mut self, method: &str, pod: &Pod) -> Result<(), String> {
+        self.call(method, &message(&[(1, &pod.sandbox()), (2, &pod.container(false))]))
+    }
+
+    fn call(&mut self, method: &str, payload: &[u8]) -> Result<(), String> {
         let call =
             message(&[(1, b"nri.pkg.api.v1alpha1.Plugin"), (2, method.as_bytes()), (3, payload)]);
         let [frame, body] = [10, 0].map(|header| (call.len() as u32 + header).to_be_bytes());
@@ -101,8 +107,10 @@ impl Runtime {
             reply.extend(frame.iter().filter(|_| connection == PLUGIN));
         }
         // Field 1 is the status, which is empty or absent on success.
-        let failed = matches!(reply[10..], [0x0a, 1..=255, ..]);
-        assert!(!failed, "{method}: {}", String::from_utf8_lossy(&reply));
+        match reply[10..] {
+            [0x0a, 1..=255, ..] => Err(format!("{method}: {}", String::from_utf8_lossy(&reply))),
+            _ => Ok(()),
+        }
     }
 }
 
