@@ -16,7 +16,7 @@ CLUSTER := $(VM) cluster --kernel $(KERNEL)
 # What is tested and measured is the static binary that is shipped.
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
-	deploy/static.sh $(HOLDOVER_BIN)
+	deploy/static.sh $(TARGET)/holdover
 
 tools:
 	@scripts/need.sh binutils e2fsprogs iproute2 mount openssl procps util-linux
