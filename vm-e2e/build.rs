@@ -1,7 +1,7 @@
-//! Generates the test device plugin's side of the kubelet's API.
+//! Generates the test programs' side of the kubelet's API and of the runtime's.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["device_plugin.proto"], ["proto"])?;
+    let files = protox::compile(["device_plugin.proto", "runtime.proto"], ["proto"])?;
     Ok(tonic_prost_build::configure().build_transport(false).compile_fds(files)?)
 }

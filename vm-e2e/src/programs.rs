@@ -45,6 +45,7 @@ pub fn build_for_cluster() -> Result<ForCluster> {
         workload: find("workload")?,
         pest: find("pest")?,
         device_plugin: find("device-plugin")?,
+        reconcile: find("reconcile")?,
         suite: find("kubernetes")?,
     })
 }
@@ -60,6 +61,7 @@ pub struct ForCluster {
     pub workload: PathBuf,
     pub pest: PathBuf,
     pub device_plugin: PathBuf,
+    pub reconcile: PathBuf,
     pub suite: PathBuf,
 }
 

@@ -3,7 +3,7 @@
 //! That takes two steps, [`Pods::ask`] and [`Pods::answer`], with the ledger's in between.
 
 use resource_manager::{
-    Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, Tenure, UserId,
+    CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, Tenure, UserId,
 };
 use tokio::sync::watch;
 
@@ -114,12 +114,10 @@ impl Pods {
         let is_update = occasion == Occasion::Update && known.is_some();
         sighting.wants = self.wanted(sandbox, sighting).filter(|_| managed);
         // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
-        if let Some(own) = known.and_then(|it| it.cpus.own())
-            && ledger.hold(id).is_some_and(|hold| hold.drain().is_some())
-        {
+        if let Some(own) = self.kept_cpus(ledger, id, &sighting.id) {
             if managed {
                 sighting.wants = Some(own.len());
-            } else if own == sighting.cpus.recorded() {
+            } else if own == sighting.cpus.recorded() || (is_update && self.guards()) {
                 sighting.cpus = Cpus::Own(own.clone());
             }
         }
@@ -136,6 +134,12 @@ impl Pods {
         } else {
             sighting.memory = self.memory_with(ledger, id, sighting);
         }
+    }
+
+    /// The CPUs that a container has to itself, if its pod is unwanted.
+    fn kept_cpus(&self, ledger: &Ledger, id: HoldId, container: &str) -> Option<&CpuSet> {
+        ledger.hold(id)?.drain()?;
+        self.container(id, container)?.cpus.own()
     }
 
     /// A wrong annotation holds back only a container whose CPUs are yet to be chosen.
@@ -198,6 +202,10 @@ impl Pods {
         }
         let own = self.own_pin(ledger, id, occasion, sighting).filter(|_| managed);
         let pin = own.or_else(|| self.place(ledger, id, &sighting.id));
+        let pin = pin.or_else(|| {
+            let kept = self.kept_cpus(ledger, id, &sighting.id)?.clone();
+            (!managed && occasion == Occasion::Update && self.guards()).then(|| Pin::to(kept))
+        });
         // An update that names no CPUs has the runtime apply those on its record, which may be old.
         let pin = pin.or_else(|| {
             (managed && occasion == Occasion::Update)

@@ -21,7 +21,8 @@ pub struct Pin {
 }
 
 impl Pin {
-    fn shared(cpus: CpuSet) -> Self {
+    /// Changes nothing but the CPUs.
+    pub(super) fn to(cpus: CpuSet) -> Self {
         Self { cpus, mems: NumaSet::new(), exclusive: false }
     }
 }
@@ -150,7 +151,7 @@ impl Pods {
         };
         let target = trimmed(ledger, requested, &held)?;
         (*recorded, *is_trimmed) = (target.clone(), true);
-        Some(Pin::shared(target))
+        Some(Pin::to(target))
     }
 
     /// The shared CPUs, for a container that [`Self::place`] has left where it is.
@@ -164,7 +165,7 @@ impl Pods {
             return None;
         };
         *recorded = ledger.shared_cpus();
-        Some(Pin::shared(recorded.clone()))
+        Some(Pin::to(recorded.clone()))
     }
 
     /// The runtime's records that are wrong and that the kubelet will not put right, less `but`'s.
@@ -177,7 +178,7 @@ impl Pods {
                 let (requested, recorded) = match &mut container.cpus {
                     Cpus::Shared { requested, recorded, .. } => (requested, recorded),
                     Cpus::Own(cpus) => {
-                        let pin = Pin { exclusive: true, ..Pin::shared(cpus.clone()) };
+                        let pin = Pin { exclusive: true, ..Pin::to(cpus.clone()) };
                         moves.extend(pod.unrecorded.take(&container.id).map(|id| (id, pin)));
                         continue;
                     }
@@ -191,7 +192,7 @@ impl Pods {
                     && (ours || container.promised || !target.is_subset(&on_record))
                 {
                     recorded.clone_from(&target);
-                    moves.push((container.id.clone(), Pin::shared(target)));
+                    moves.push((container.id.clone(), Pin::to(target)));
                     self.changed.insert(id);
                 }
             }

@@ -100,6 +100,7 @@ fn prepare(options: &Options) -> Result<()> {
         ("bin", binaries),
         ("suite", programs.suite),
         ("device-plugin", programs.device_plugin),
+        ("reconcile", programs.reconcile),
         ("pest", programs.pest),
     ] {
         std::os::unix::fs::symlink(file, dir.path().join(name))?;

@@ -179,6 +179,28 @@ fn core_an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() 
     assert!(b.cpus().iter().any(|cpu| cpus(&given).contains(cpu)), "the kubelet gave b other CPUs");
 }
 
+/// The CPU manager lists the pods, and only later looks up each one's CPUs. A pod that is
+/// force-deleted in between has none by then, and is sent to the shared ones.
+#[test]
+fn a_holdover_that_the_kubelet_sends_to_the_shared_cpus_keeps_its_own() {
+    let scene = Scene::guarded(&[]);
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    let own = a.cpus();
+    let container =
+        scene.guest(&format!("sed 's|.*[/-]||; s|.scope||' /proc/{}/cgroup", a.pid().unwrap()));
+    a.force_delete();
+    let b = Spec::new("b").cpus(4).create(&scene);
+    b.assert_waits("default/a");
+    for shared in ["0-3", "0-7"] {
+        scene.guest(&format!("reconcile {container} {shared}"));
+        assert_eq!(a.cpus(), own, "it was sent to {shared}");
+    }
+    // The runtime's record is right too, or a new agent would take it for a shared container.
+    scene.crash_agent();
+    assert_eq!(cpus(a.holds()[0]["cpus"].as_str().unwrap()), own);
+    assert_handover(&a, &b);
+}
+
 #[test]
 fn an_exempt_pod_is_never_made_to_wait() {
     let scene = Scene::with(&[r#"exempt=["default/rescue-*"]"#]);
