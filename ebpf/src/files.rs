@@ -84,7 +84,7 @@ impl FileProbe {
                     let pinned = ProgramInfo::from_pin(pins.path(name)).and_then(|it| it.fd());
                     attached.push(pinned.map_err(during("opening a pinned program"))?);
                     // Else removing the pins would detach the probes, and their list would stay empty.
-                    let link = PinnedLink::from_pin(pins.path(&format!("{name}_link")));
+                    let link = PinnedLink::from_pin(pins.link(name));
                     links.push(link.map_err(during("opening a pinned link"))?.into());
                 }
                 None => {
@@ -114,10 +114,7 @@ impl FileProbe {
             if let Some(pins) = &self.pins {
                 let _ = std::fs::remove_file(pins.path(name));
                 program.pin(pins.path(name)).map_err(during("pinning a program"))?;
-                link = link
-                    .pin(pins.path(&format!("{name}_link")))
-                    .map_err(during("pinning a link"))?
-                    .into();
+                link = link.pin(pins.link(name)).map_err(during("pinning a link"))?.into();
             }
             let fd = program.fd().map_err(during("keeping a program"))?;
             self.attached.push(fd.try_clone().map_err(during("keeping a program"))?);

@@ -32,6 +32,11 @@ impl Pins {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
+
+    /// Where the link that attaches a program is.
+    pub fn link(&self, program: &str) -> PathBuf {
+        self.path(&format!("{program}_link"))
+    }
 }
 
 impl Drop for Pins {

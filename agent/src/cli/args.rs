@@ -15,7 +15,7 @@ use crate::config::Mode;
 use crate::kernel::cgroups::RootName;
 use crate::units::parse_duration;
 
-/// Where an agent keeps things, and what it is called.
+// Where an agent keeps things, and what it is called.
 #[derive(Args)]
 pub struct NodeArgs {
     /// A TOML file; flags override it
@@ -59,7 +59,7 @@ pub struct CleanupArgs {
     pub stay: bool,
 }
 
-/// What `run` and `acquire` ask for.
+// What `run` and `acquire` ask for.
 #[derive(Args)]
 pub struct Wants {
     /// This many exclusive CPUs [default: the shared CPUs]

@@ -68,7 +68,9 @@ impl std::str::FromStr for Output {
     }
 }
 
+// Deferred, so that a job's start does not build every other command's flags.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run the node's agent in the foreground, as root
     #[command(after_help = "Example:\n  holdover agent --cpu-pool 2-15")]
@@ -217,17 +219,40 @@ mod tests {
         }
     }
 
+    /// With the flags, which are deferred.
+    fn built() -> clap::Command {
+        let mut top = Cli::command();
+        top.build();
+        top
+    }
+
+    /// A doc comment on a struct of flags would replace it.
+    #[test]
+    fn a_commands_help_begins_with_its_line_in_the_list() {
+        let built = built();
+        for listed in Cli::command().get_subcommands() {
+            let name = listed.get_name();
+            assert_eq!(built.find_subcommand(name).unwrap().get_about(), listed.get_about());
+        }
+    }
+
     #[test]
     fn the_manual_has_every_command_flag_and_call() {
         let page = include_str!("../../../docs/commands.md");
-        for command in Cli::command().get_subcommands().filter(|it| !it.is_hide_set()) {
+        let (top, mut flags) = (built(), 0);
+        for command in
+            top.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help")
+        {
             let start = format!("`holdover {} ", command.get_name());
             let synopsis = page.split(&start).nth(1).unwrap_or_else(|| panic!("no {start}"));
             let synopsis = synopsis.split('`').next().unwrap();
-            for flag in command.get_arguments().filter_map(|it| it.get_long()) {
+            let own = command.get_arguments().filter(|it| !it.is_global_set());
+            for flag in own.filter_map(|it| it.get_long()).filter(|it| *it != "help") {
+                flags += 1;
                 assert!(synopsis.contains(&format!("--{flag}")), "{start}lacks --{flag}");
             }
         }
+        assert!(flags > 0);
         let api = include_str!("../../proto/holdover/v1/holdover.proto").lines();
         for call in api.filter_map(|line| line.strip_prefix("  rpc ")?.split('(').next()) {
             assert!(page.contains(&format!("`{call}`")), "no {call}");

@@ -29,7 +29,7 @@ use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Outside};
 use crate::failure::Failure;
-use crate::jobs::Jobs;
+use crate::jobs::{Jobs, Remains};
 use crate::kernel::cgroups::{Cgroup, RootName};
 use crate::kernel::device_guard::DeviceGuard;
 use crate::kernel::hierarchy::Hierarchy;
@@ -136,13 +136,14 @@ async fn serve(
     let stuck_after = config.stuck_after.take().map_or(DEFAULT_STUCK_AFTER, |it| it.0.0);
 
     let boot = kernel::boot_id().map_err(|error| error.to_string())?;
-    let stored = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
+    let (store, records) = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
     let listener = Listener::bind(&socket, config.group.take().map(|it| it.0.0))?;
     let monitor = match args.node.metrics_address.or(config.metrics_address.take().map(|it| it.0)) {
         Some(address) => Some(Monitor::bind(address)?),
         None => None,
     };
     let (root, _root_lock) = claim_root(&root_name, &(&pools.ordinary & topology.online()))?;
+    let remains = Remains::start_reading(root.clone(), &records).await;
     let abilities = abilities(&config, &root, &root_name);
     let usual = config.partition.take().map(|it| it.0).unwrap_or_default();
     let (partitions, rules) =
@@ -199,7 +200,8 @@ async fn serve(
     let (jobs, outside) =
         (Jobs::new(root, watch, guard, partitions), Outside::new(surveyor.clone(), closes).await);
     let (mut engine, handles) =
-        Engine::open(node, stored, archive, jobs, acquired, pods, outside).await?;
+        Engine::open(node, (store, records, remains), archive, jobs, acquired, pods, outside)
+            .await?;
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.pods().map(Pods::caveats).unwrap_or_default();

@@ -29,7 +29,7 @@ use self::waits::Waits;
 use crate::acquired::Acquired;
 use crate::api::v1::Source;
 use crate::archive::Archive;
-use crate::jobs::{self, Jobs, Progress};
+use crate::jobs::{self, Jobs, Progress, Remains};
 use crate::kernel::hotplug::Hotplug;
 use crate::kernel::{now, topology};
 use crate::pods::Pods;
@@ -59,7 +59,7 @@ impl Engine {
     /// Takes up the stored holds, and any that only the kernel remembers.
     pub async fn open(
         node: Node,
-        (mut store, stored): (Store, Vec<Record>),
+        (mut store, stored, remains): (Store, Vec<Record>, Remains),
         archive: Archive,
         mut jobs: Jobs,
         mut acquired: Acquired,
@@ -85,7 +85,7 @@ impl Engine {
             }
         }
         let known: Vec<_> = of_jobs.iter().map(|(hold, _)| hold.id).collect();
-        holds.extend(jobs.recover(of_jobs, &node.pool).await?);
+        holds.extend(jobs.recover(of_jobs, remains, &node.pool).await?);
         known.into_iter().filter(|id| jobs.record(*id).is_none()).for_each(|id| store.remove(id));
         let (ledger, effects) = Ledger::open(node, holds, now());
         let (handles, calls) = calls::open();

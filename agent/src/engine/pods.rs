@@ -64,15 +64,19 @@ impl Engine {
 
     /// Takes on a container that the gate may never have been asked about.
     pub fn adopt_container(&mut self, sandbox: &Sandbox, mut sighting: Sighting, started: bool) {
-        self.with_pods(|pods, ledger| pods.ask(ledger, Occasion::Adopt, sandbox, &mut sighting));
-        self.with_pods(|pods, ledger| {
-            started && pods.started(ledger, &sighting.id, sighting.cgroup)
-        });
+        let asked = self
+            .with_pods(|pods, ledger| pods.ask(ledger, Occasion::Adopt, sandbox, &mut sighting));
+        if let Some(asked) = asked.filter(|_| started) {
+            self.with_pods(|pods, ledger| {
+                pods.started_in(ledger, asked.id, &sighting.id, sighting.cgroup)
+            });
+        }
     }
 
     /// Catches up with the runtime's list.
     pub fn synchronise_pods(&mut self, mut listed: Listed) {
         self.with_pods(|pods, ledger| {
+            pods.measure_memory(ledger);
             pods.forget_unlisted(ledger, &listed);
             // Those that can stay where they are come before any that is to be given CPUs.
             listed.containers.sort_by_cached_key(|it| pods.pinned(ledger, &it.sighting).is_none());

@@ -12,6 +12,7 @@ mod drain;
 mod entry;
 mod progress;
 mod recovery;
+mod remains;
 mod start;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -28,6 +29,7 @@ use tracing::warn;
 
 pub use self::entry::{Caller, Refusal};
 pub use self::progress::{NEWS_DELAY, Progress, start as start_of};
+pub use self::remains::Remains;
 use crate::api::v1::{self, Mechanism, Source};
 use crate::engine::Later;
 use crate::kernel;

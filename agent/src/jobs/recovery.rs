@@ -1,7 +1,7 @@
 //! Finds jobs again after a restart: from the store, and from the notes on their cgroups.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use resource_manager::{
@@ -9,6 +9,7 @@ use resource_manager::{
 };
 use tracing::warn;
 
+use super::remains::{Found, Remains, Reopened};
 use super::{Event, JobRecord, Jobs, drain};
 use crate::kernel::process::{Process, ProcessId};
 use crate::kernel::{is_gone, now, partition};
@@ -19,29 +20,23 @@ impl Jobs {
     pub async fn recover(
         &mut self,
         stored: Vec<(Hold, JobRecord)>,
+        remains: Remains,
         pool: &CpuSet,
     ) -> Result<Vec<Hold>, String> {
-        let processes = stored.iter().flat_map(|(_, job)| [job.launcher, job.main]).flatten();
-        let reopening = tokio::spawn(Process::reopen_all(processes.collect()));
-        // So that its thread starts, and works while the cgroups are read.
-        tokio::task::yield_now().await;
+        let (mut cgroups, mut reopened) = remains.finish().await?;
         let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
-        for id in self.root.jobs().map_err(|error| error.to_string())? {
+        for (&id, found) in &mut cgroups {
             let cgroup = self.root.job(id);
             let occupied =
                 LazyCell::new(|| cgroup.processes().map_or(true, |pids| !pids.is_empty()));
-            let note = cgroup.stamped();
-            let noted = note.as_deref().and_then(Record::from_stamp).and_then(|it| match it {
-                Record { hold, owner: Owner::Job(job) } if hold.id == id => Some((hold, job)),
-                _ => None,
-            });
+            let noted = found.noted.take();
             let record = match (records.remove(&id), noted) {
                 (Some(stored), Some(noted)) if follows(&stored, &noted, || *occupied) => stored,
                 // The store is behind, damaged or lost. A job that runs must stay protected all the same.
                 (stored, Some(noted)) if stored.is_some() || *occupied => noted,
                 (Some((hold, job)), _) => {
                     // A crash came between the store and the note.
-                    if job.started && note.is_none() {
+                    if job.started && !found.has_note {
                         let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
                         cgroup.stamp(&record.into_stamp()).unwrap_or_else(|it| warn!("{it}"));
                     }
@@ -55,7 +50,7 @@ impl Jobs {
             };
             records.insert(id, record);
         }
-        let (mut holds, mut reopened) = (Vec::new(), reopening.await.unwrap_or_default());
+        let mut holds = Vec::new();
         for (id, (hold, record)) in records {
             let launcher = reopen(record.launcher, &mut reopened).await?;
             let main = reopen(record.main, &mut reopened).await?;
@@ -67,25 +62,25 @@ impl Jobs {
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
             let job = self.adopt(id, hold.request.user, record, launcher);
             job.main = main;
-            if job.record.started {
-                self.find_cgroup(&hold)?;
+            if let Some(found) = cgroups.remove(&id).filter(|_| job.record.started) {
+                self.follow_cgroup(&hold, found)?;
             }
             holds.push(hold);
         }
         Ok(holds)
     }
 
-    fn find_cgroup(&mut self, hold: &Hold) -> Result<(), String> {
+    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> Result<(), String> {
         let id = hold.id;
         let Some(job) = self.jobs.get_mut(&id) else { return Ok(()) };
-        let occupancy = match job.cgroup.occupancy() {
+        let occupancy = match found.occupancy {
             Err(error) if is_gone(&error.source) => return Ok(()),
             opened => opened.map_err(|error| error.to_string())?,
         };
         self.watch.watch(id, &occupancy);
         job.occupancy = Some(occupancy);
         if !hold.is_vacated() {
-            job.pinned = Some(job.cgroup.cpus().map_err(|error| error.to_string())?);
+            job.pinned = Some(found.cpus.map_err(|error| error.to_string())?);
         }
         Ok(())
     }
@@ -157,7 +152,7 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord),
 
 async fn reopen(
     id: Option<ProcessId>,
-    reopened: &mut HashMap<ProcessId, Option<Process>>,
+    reopened: &mut Reopened,
 ) -> Result<Option<Arc<Process>>, String> {
     let Some(id) = id else { return Ok(None) };
     let process = match reopened.remove(&id) {

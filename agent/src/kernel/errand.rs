@@ -3,7 +3,8 @@
 //! A thread that overruns cannot be cancelled. Until it returns, the same errand fails at once, so
 //! that threads do not pile up behind one dead mount.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use resource_manager::UserId;
@@ -13,6 +14,10 @@ use tokio::sync::oneshot;
 const MAX_HUNG: usize = 64;
 /// The time is waited in parts, so that a stop of the whole agent uses up only one.
 const PARTS: u32 = 4;
+/// How long a thread that has read about a caller waits for another.
+const LINGER: Duration = Duration::from_millis(100);
+
+type Errand = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -71,7 +76,7 @@ pub async fn run<T: Send + 'static>(
         let _alive = alive;
         let _ = done.send(work());
     };
-    std::thread::Builder::new().name("errand".into()).spawn(errand).map_err(|_| Overdue)?;
+    start(kind, Box::new(errand))?;
     // A task of its own, so that a hang is recorded even if the caller has stopped waiting.
     let outcome = tokio::spawn(async move {
         for _ in 0..PARTS {
@@ -83,6 +88,27 @@ pub async fn run<T: Send + 'static>(
         None
     });
     outcome.await.ok().flatten().ok_or(Overdue)
+}
+
+/// Every job has two callers, and a new thread costs more than reading about one. No other kind shares
+/// a thread, since some change its credentials.
+fn start(kind: Kind, errand: Errand) -> Result<(), Overdue> {
+    static SPARE: LazyLock<(SyncSender<Errand>, Mutex<Receiver<Errand>>)> = LazyLock::new(|| {
+        // With no buffer, a send succeeds only while a thread waits.
+        let (offer, offered) = sync_channel(0);
+        (offer, Mutex::new(offered))
+    });
+    let shares = matches!(kind, Kind::Caller(_));
+    let errand = match shares {
+        true => match SPARE.0.try_send(errand) {
+            Ok(()) => return Ok(()),
+            Err(TrySendError::Full(errand) | TrySendError::Disconnected(errand)) => errand,
+        },
+        false => errand,
+    };
+    let next = move || SPARE.1.try_lock().ok().filter(|_| shares)?.recv_timeout(LINGER).ok();
+    let run = move || [errand].into_iter().chain(std::iter::from_fn(next)).for_each(|it| it());
+    std::thread::Builder::new().name("errand".into()).spawn(run).map(drop).map_err(|_| Overdue)
 }
 
 #[cfg(test)]

@@ -45,7 +45,7 @@ pub fn run(
 ) -> Result<Infallible, Failure> {
     let_go_of_files(link.as_raw_fd());
     let limit = request.memory_bytes;
-    let ending = crate::runtime::block_on(async {
+    let follow = async {
         let mut child = Child::new(pid)?;
         let (api, id) = tokio::select! {
             ending = child.ending() => return Ok(ending),
@@ -92,17 +92,27 @@ pub fn run(
             signal = child.impatience() => Ok(Ending::Signal(signal)),
             never = client.narrate_drain(&id) => never,
         }
-    });
-    // So that its times count as ours.
-    let _ = nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WNOHANG));
-    match ending? {
-        Ending::Status(status) => std::process::exit(status),
-        Ending::Signal(signal) => {
-            // The job has left its own core, which ours must not overwrite.
-            let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-            signals::suffer(signal);
-            // The first process of a pid namespace cannot signal itself.
-            std::process::exit(128 + signal)
+    };
+    // The exit is inside, so that the runtime is not torn down on the way to it.
+    crate::runtime::block_on(async {
+        let ending = follow.await;
+        // So that its times count as ours.
+        let _ = nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WNOHANG));
+        ending?.imitate()
+    })
+}
+
+impl Ending {
+    fn imitate(self) -> ! {
+        match self {
+            Self::Status(status) => std::process::exit(status),
+            Self::Signal(signal) => {
+                // The job has left its own core, which ours must not overwrite.
+                let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+                signals::suffer(signal);
+                // The first process of a pid namespace cannot signal itself.
+                std::process::exit(128 + signal)
+            }
         }
     }
 }

@@ -38,7 +38,7 @@ pub enum Verdict {
 
 /// What [`Pods::ask`] leaves for [`Pods::answer`].
 pub struct Asked {
-    id: HoldId,
+    pub id: HoldId,
     occasion: Occasion,
     /// It may be refused.
     gated: bool,
@@ -132,7 +132,10 @@ impl Pods {
             (sighting.devices, sighting.volumes, sighting.ports, sighting.gaps) =
                 Default::default();
         } else {
-            sighting.memory = self.memory_with(ledger, id, sighting);
+            sighting.memory = self.memory_with(id, sighting);
+            if occasion != Occasion::Adopt && !sighting.memory.is_empty() {
+                self.measure_memory(ledger);
+            }
         }
     }
 

@@ -54,7 +54,20 @@ impl Pods {
 
     /// A container is about to run its first instruction. Returns whether it is known.
     pub fn started(&mut self, ledger: &Ledger, container: &str, cgroup: Option<PathBuf>) -> bool {
-        let Some(id) = self.owner(container) else { return false };
+        self.owner(container).map(|id| self.started_in(ledger, id, container, cgroup)).is_some()
+    }
+
+    /// The same, without a search of all the pods.
+    pub fn started_in(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        container: &str,
+        cgroup: Option<PathBuf>,
+    ) {
+        if self.container(id, container).is_none() {
+            return;
+        }
         // Another plugin can change it.
         if let Some(known) = self.container_mut(id, container).filter(|it| it.promised) {
             known.cgroup = cgroup;
@@ -69,7 +82,6 @@ impl Pods {
         }
         self.updated(ledger, container);
         self.inputs.push_back(Input::Started(id));
-        true
     }
 
     pub fn stopped(&mut self, ledger: &Ledger, container: &str) {

@@ -14,27 +14,21 @@ const TRIFLE: u64 = 1 << 20;
 
 impl Pods {
     /// What a pod counts for with this container: its requests, or without its spec, what the runtime shows.
-    pub(super) fn memory_with(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        sighting: &Sighting,
-    ) -> Memory {
+    pub(super) fn memory_with(&self, id: HoldId, sighting: &Sighting) -> Memory {
         let Some(record) = self.record(id) else { return Memory::default() };
-        let memory = match self.api.spec(&record.sandbox) {
+        match self.api.spec(&record.sandbox) {
             Some(spec) => spec.memory.clone(),
             None => {
                 let others = record.containers.iter().filter(|it| it.name != sighting.name);
                 others.fold(sighting.weight.clone(), |sum, it| sum.plus(&it.weight))
             }
-        };
-        // Hugepages and the kubelet's reservations change without an event.
-        if !memory.is_empty() {
-            let capacity = self.site.memory_pool.of(memory::for_pods(&self.hierarchy));
-            self.inputs
-                .extend((capacity != ledger.node().memory).then_some(Input::Capacity(capacity)));
         }
-        memory
+    }
+
+    /// Hugepages and the kubelet's reservations change without an event.
+    pub fn measure_memory(&mut self, ledger: &Ledger) {
+        let capacity = self.site.memory_pool.of(memory::for_pods(&self.hierarchy));
+        self.inputs.extend((capacity != ledger.node().memory).then_some(Input::Capacity(capacity)));
     }
 
     /// Why a container's memory limit may not be raised yet, from one amount to another.

@@ -2,17 +2,20 @@
 //!
 //! Each pod has a real cgroup with a process in it.
 
+use std::cell::RefCell;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Node, Plan, Signal, sh};
+use holdover_tests::{Crowd, Node, Plan, Signal, cpus, sh};
 
 use crate::footprint::{RESTARTS, resident};
 use crate::runtime::{Pod, Runtime, api_server};
 use crate::stats::{Turn, case, compare, rounds};
+
+const SIZES: [usize; 2] = [250, 2500];
 
 struct Scene {
     runtime: Runtime,
@@ -55,18 +58,44 @@ impl Scene {
         // A runtime has milliseconds of its own work between two calls.
         std::thread::sleep(Duration::from_millis(5));
         let began = Instant::now();
-        let answer = self.runtime.ask("CreateContainer", pod);
-        let took = began.elapsed();
-        if let Err(refusal) = answer {
+        if let Err(refusal) = self.runtime.ask("CreateContainer", pod) {
             assert!(exclusive && refusal.contains("too busy"), "{refusal}");
-            println!("REFUSED as too late, among {} pods", self.running.len());
+            // The kubelet waits for seconds. This waits only until the agent has caught up.
+            self.node.holds();
+            self.runtime.tell("CreateContainer", pod);
+            println!("refused as too late, and admitted at the next try");
         }
+        let took = began.elapsed();
         self.runtime.tell("StopPodSandbox", pod);
         if exclusive {
             // Giving the CPU back takes as long again, and is no part of the next turn.
             self.node.holds();
         }
         std::thread::sleep(Duration::from_millis(5));
+        took
+    }
+
+    /// The same moves with no agent: each shared container's cpuset is written and read back.
+    fn move_by_hand(&self) -> Duration {
+        let v1 = sh("findmnt -no TARGET -t cgroup -O cpuset || true");
+        let (top, effective) = match v1.trim() {
+            "" => (sh("findmnt -no TARGET -t cgroup2"), "cpuset.cpus.effective"),
+            _ => (v1, "cpuset.effective_cpus"),
+        };
+        let dirs = Vec::from_iter(
+            self.running.iter().map(|it| format!("{}{}/main", top.trim(), it.cgroup)),
+        );
+        let all = fs::read_to_string(format!("{}/{effective}", dirs[0])).unwrap();
+        let others = cpus(all.trim()).into_iter().filter(|cpu| *cpu != self.node.cpu);
+        let others = others.map(|cpu| cpu.to_string()).collect::<Vec<_>>().join(",");
+        let [took, _] = [others, all].map(|list| {
+            let began = Instant::now();
+            for dir in &dirs {
+                fs::write(format!("{dir}/cpuset.cpus"), &list).unwrap();
+                fs::read(format!("{dir}/{effective}")).unwrap();
+            }
+            began.elapsed()
+        });
         took
     }
 
@@ -123,7 +152,7 @@ fn echo() -> (String, Turn<'static>) {
 }
 
 pub fn run() {
-    let mut scenes = [250, 2500].map(Scene::with);
+    let mut scenes = SIZES.map(Scene::with);
     for scene in &mut scenes {
         scene.decide(false);
         assert_eq!(scene.node.holds().len(), scene.running.len());
@@ -142,6 +171,17 @@ pub fn run() {
         .for_each(|scene| println!("resident with {}: {}", name(scene), resident(&scene.node)));
     let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.restart()));
     compare("A restart, until the first decision", RESTARTS, cases.collect());
-    let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.decide(true)));
-    compare("CreateContainer that takes a CPU from all the others", rounds() / 10, cases.collect());
+}
+
+/// One size at a time, because on cgroup v1 each write walks every cpuset of the machine.
+pub fn exclusive() {
+    for count in SIZES {
+        let scene = RefCell::new(Scene::with(count));
+        let cases = vec![
+            case("the floor: the writes alone", |_| scene.borrow().move_by_hand()),
+            case("holdover", |_| scene.borrow_mut().decide(true)),
+        ];
+        let title = format!("CreateContainer that takes a CPU from {count} others");
+        compare(&title, rounds().div_ceil(10), cases);
+    }
 }

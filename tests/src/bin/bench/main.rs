@@ -13,7 +13,7 @@ mod rate;
 mod runtime;
 mod stats;
 
-const PARTS: [(&str, fn()); 8] = [
+const PARTS: [(&str, fn()); 9] = [
     ("handover", handover::quiet),
     ("load", handover::beset),
     ("waiters", handover::long_queue),
@@ -22,6 +22,7 @@ const PARTS: [(&str, fn()); 8] = [
     ("cost", cost::run),
     ("footprint", footprint::run),
     ("gate", gate::run),
+    ("exclusive", gate::exclusive),
 ];
 
 fn main() {
