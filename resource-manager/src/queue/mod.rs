@@ -7,6 +7,7 @@ mod caps;
 mod cpus;
 mod devices;
 mod homes;
+mod repeats;
 mod volumes;
 
 use std::cmp::Reverse;
@@ -98,6 +99,7 @@ pub(crate) struct Walk<'a> {
     /// A hold that needs at least one spare CPU to stay so.
     sharer: Option<HoldId>,
     holds: &'a Holds,
+    precedent: Option<repeats::Precedent<'a>>,
 }
 
 impl<'a> Walk<'a> {
@@ -113,6 +115,7 @@ impl<'a> Walk<'a> {
             queued: BTreeMap::new(),
             sharer: None,
             holds,
+            precedent: None,
         };
         for hold in holds.granted() {
             let Some(grant) = hold.grant() else { continue };
@@ -130,8 +133,7 @@ impl<'a> Walk<'a> {
         self.holds.get(&id).is_some_and(|hold| hold.phase == Phase::Waiting)
     }
 
-    /// Decides for the next waiter in order of arrival.
-    pub fn serve(&mut self, hold: &Hold, now: Moment) -> Verdict {
+    fn judge(&mut self, hold: &Hold, now: Moment) -> Verdict {
         let request = &hold.request;
         let mut attempt = self.try_cpus_and_devices(request);
         self.try_memory(&request.memory, &mut attempt);
