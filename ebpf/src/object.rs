@@ -62,13 +62,7 @@ impl Probes {
             globals.push((global, types.offset(name, field).ok_or_else(missing)?));
         }
 
-        // The loader parses its own copy of the BTF and lends it to nobody. Each parse takes tens of ms.
-        let parse = || Btf::parse(&blob, Endianness::default());
-        let (mut loader, btf) = std::thread::scope(|scope| {
-            let aside = std::thread::Builder::new().spawn_scoped(scope, parse);
-            (EbpfLoader::new(), aside.ok().and_then(|it| it.join().ok()).unwrap_or_else(parse))
-        });
-        let btf = btf.map_err(|error| unreadable(&error))?;
+        let mut loader = EbpfLoader::new();
         for (global, offset) in &globals {
             loader.override_global(global, offset, true);
         }
@@ -83,6 +77,9 @@ impl Probes {
             loader.map_pin_path(name, pins.path(name));
         }
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
+        // The loader has its own copy of the BTF.
+        drop(loader);
+        let btf = Btf::parse(&blob, Endianness::default()).map_err(|error| unreadable(&error))?;
         Ok(Self { ebpf, btf, pins })
     }
 

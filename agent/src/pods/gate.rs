@@ -117,7 +117,7 @@ impl Pods {
         if let Some(own) = self.kept_cpus(ledger, id, &sighting.id) {
             if managed {
                 sighting.wants = Some(own.len());
-            } else if own == sighting.cpus.recorded() || (is_update && self.guards()) {
+            } else if own == sighting.cpus.recorded() || (is_update && self.overrules(sandbox)) {
                 sighting.cpus = Cpus::Own(own.clone());
             }
         }
@@ -207,7 +207,8 @@ impl Pods {
         let pin = own.or_else(|| self.place(ledger, id, &sighting.id));
         let pin = pin.or_else(|| {
             let kept = self.kept_cpus(ledger, id, &sighting.id)?.clone();
-            (!managed && occasion == Occasion::Update && self.guards()).then(|| Pin::to(kept))
+            (!managed && occasion == Occasion::Update && self.overrules(sandbox))
+                .then(|| Pin::to(kept))
         });
         // An update that names no CPUs has the runtime apply those on its record, which may be old.
         let pin = pin.or_else(|| {
@@ -303,7 +304,12 @@ impl Pods {
             }
             Occasion::Adopt => false,
         };
-        could_wait && self.guards() && !self.config.exempts(&sandbox.label())
+        could_wait && self.overrules(sandbox)
+    }
+
+    /// Whether the runtime heeds the gate about this pod, even when the engine is late.
+    fn overrules(&self, sandbox: &Sandbox) -> bool {
+        self.guards() && !self.config.exempts(&sandbox.label())
     }
 
     /// A hold whose tasks are gone takes no more containers, so a late one starts another.

@@ -344,3 +344,14 @@ fn a_hurried_handover_leaves_the_back_of_the_queue_to_the_next_tick_and_nobody_l
     assert!(ledger.holds() == whole.holds() && !ledger.is_behind());
     assert!((0..8).map(HoldId).all(|id| ledger.obstacles(id) == whole.obstacles(id)));
 }
+
+#[test]
+fn a_repeated_request_is_told_of_a_waiter_that_came_in_between() {
+    let mut world = World::new(node("2-7"));
+    let [holder, first, inner, again] =
+        [("a", "/v"), ("b", "/v"), ("c", "/v/w"), ("d", "/v")].map(|(name, path)| {
+            world.run(Request { volumes: vec![volume(path)], ..request(name, CpuRequest::Shared) })
+        });
+    assert_eq!(world.in_the_way(first), [(holder, Standing::Live)]);
+    assert_eq!(world.in_the_way(again), [(holder, Standing::Live), (inner, Standing::Ahead)]);
+}

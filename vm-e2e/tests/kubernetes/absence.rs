@@ -45,6 +45,8 @@ fn core_a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
     };
     let phase = if scene.mode == Mode::Manage { "waiting" } else { "running" };
     until_true("only two are held", || {
+        // The kubelet may have been starting it when it was deleted.
+        scene.guest("pkill -KILL -f '^workload /run/traces/waiter ' || true");
         phases() == [r#""lives" "draining""#, &format!(r#""ungated" "{phase}""#)]
     });
     if scene.mode == Mode::Manage {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdover_tests::{cpus, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec, overlap};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::scene::{Scene, assert_handover};
 
@@ -63,6 +63,10 @@ fn force_delete(scene: &Scene, claims: Vec<Claim>) -> Vec<(String, Pod, Pod)> {
     for holder in &holders {
         holder.started();
         holder.force_delete();
+    }
+    // Else the kubelet can move a holder to the shared CPUs by chance, and no agent undoes that.
+    if scene.status()["kubernetes"]["mode"] == "observe" {
+        scene.await_forgetful_kubelet();
     }
     claims
         .iter()
@@ -196,8 +200,9 @@ fn a_holdover_that_the_kubelet_sends_to_the_shared_cpus_keeps_its_own() {
         assert_eq!(a.cpus(), own, "it was sent to {shared}");
     }
     // The runtime's record is right too, or a new agent would take it for a shared container.
-    scene.crash_agent();
-    assert_eq!(cpus(a.holds()[0]["cpus"].as_str().unwrap()), own);
+    let record = scene.guest(&format!("ctr -n k8s.io containers info --spec {container}"));
+    let record: Value = serde_json::from_str(&record).unwrap();
+    assert_eq!(cpus(record["linux"]["resources"]["cpu"]["cpus"].as_str().unwrap()), own);
     assert_handover(&a, &b);
 }
 
