@@ -40,7 +40,7 @@ pub fn beset() {
 }
 
 pub fn long_queue() {
-    let nodes = [(); 3].map(|()| Node::start());
+    let nodes = [(); 4].map(|()| Node::start());
     let in_turn = nodes.iter().zip([1, WAITERS]).map(|(node, waiters)| {
         let mut queue = VecDeque::from([node.running("first", "--cpus 1", "slow")]);
         queue.extend((1..waiters).map(|n| waiter(node, &format!("w{n}"), "--cpus 1")));
@@ -53,16 +53,19 @@ pub fn long_queue() {
         })
     });
     // The worst case: the whole queue must be walked to come to the successor.
-    let volume = format!("--volume {}", nodes[2].directory("volume"));
-    let _holder = nodes[2].running("first", &volume, "still");
-    let _ahead = Vec::from_iter((0..WAITERS).map(|n| waiter(&nodes[2], &format!("w{n}"), &volume)));
-    let last = case(&format!("behind {WAITERS} that wait for a volume"), |round| {
-        holdover(&nodes[2], round, "--cpus 1")
+    let last = nodes[2..].iter().zip([("alike", 1), ("unlike", 2)]).map(|(node, (how, kinds))| {
+        let volumes = ["a", "b"].map(|name| format!("--volume {}", node.directory(name)));
+        let mut ahead = vec![node.running("first", &volumes.join(" "), "still")];
+        ahead.extend((0..WAITERS).map(|n| waiter(node, &format!("w{n}"), &volumes[n % kinds])));
+        case(&format!("behind {WAITERS} {how}, for a volume"), move |round| {
+            let _waiting = &ahead;
+            holdover(node, round, "--cpus 1")
+        })
     });
     compare(
         "Handover of a CPU, by the length of the queue",
         rounds(),
-        in_turn.chain([last]).collect(),
+        in_turn.chain(last).collect(),
     );
 }
 
