@@ -80,19 +80,27 @@ fn a_resize_that_was_refused_while_the_engine_hung_has_not_happened() {
 fn no_flood_of_the_socket_or_the_metrics_port_makes_a_reply_late() {
     let scene = Scene::new();
     let (a, before) = (holdover(&scene), times_dropped(&scene));
-    let pests = ["flood Status 2000", "flood Why 200", "half 500", "deaf Events 60", "junk"]
-        .map(|words| format!("pest /run/holdover/holdover.sock {words}"));
+    // One at a time, the heaviest last: a first answer queues behind the same user's other calls.
+    let pests = ["half 500", "deaf Events 60", "flood Why 200", "flood Status 2000", "junk"];
+    let pests = Vec::from_iter(pests.iter().enumerate().map(|(before, words)| {
+        let pest =
+            Background::start(&scene, &[&format!("pest /run/holdover/holdover.sock {words}")]);
+        until_true(&format!("{words} is at it"), || {
+            let said = scene.guest("cat /run/traces/said 2>/dev/null || true");
+            assert!(said.lines().all(|line| line == "ready"), "{said}");
+            said.lines().count() > before
+        });
+        pest
+    }));
     let scrapes =
         "sh -c 'while :; do busybox wget -qO/dev/null http://10.0.2.15:9477/metrics; done'";
-    let all: Vec<_> = pests.iter().map(String::as_str).chain([scrapes]).collect();
-    let flood = Background::start(&scene, &all);
-    until_true("all are at it", || scene.guest("grep -c ^ready /run/traces/said || true") == "5");
+    let scrapes = Background::start(&scene, &[scrapes]);
 
     let b = Spec::new("b").cpus(4).create(&scene);
     b.assert_waits("default/a");
     assert_handover(&a, &b);
     assert_eq!(scene.guest("pgrep -cx pest"), "5");
-    drop(flood);
+    drop((pests, scrapes));
     assert_eq!(times_dropped(&scene), before);
 }
 
