@@ -308,7 +308,7 @@ impl Pods {
     }
 
     /// Whether the runtime heeds the gate about this pod, even when the engine is late.
-    fn overrules(&self, sandbox: &Sandbox) -> bool {
+    pub(super) fn overrules(&self, sandbox: &Sandbox) -> bool {
         self.guards() && !self.config.exempts(&sandbox.label())
     }
 

@@ -38,10 +38,8 @@ impl Pods {
         container: &str,
         (before, after): (u64, u64),
     ) -> Option<String> {
-        let hold = ledger
-            .hold(self.owner(container)?)
-            .filter(|it| it.is_live_tenant() && self.guards())?;
-        let record = self.record(hold.id).filter(|it| !self.config.exempts(&it.sandbox.label()))?;
+        let hold = ledger.hold(self.owner(container)?).filter(|it| it.is_live_tenant())?;
+        let record = self.record(hold.id).filter(|it| self.overrules(&it.sandbox))?;
         // The spec may be behind. Where the limit was the request, it still is.
         let weight = |it: &Container| match it.weight.of(Pages::Normal) {
             bytes if it.id == container && bytes == before => (Pages::Normal, after),
