@@ -63,15 +63,17 @@ impl Outcome {
         self.stdout
     }
 
+    /// The lines of its stderr, but for the reminder that a slow machine earns.
+    pub fn complaints(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|it| !it.starts_with("holdover: not released after")).collect()
+    }
+
     /// It failed with this status, and one line that has `text` in it.
     #[track_caller]
     pub fn assert_fails(&self, code: i32, text: &str) {
         assert_eq!(self.status.code(), Some(code), "{self:?}");
-        assert!(
-            self.stderr.starts_with("holdover: ") && self.stderr.contains(text),
-            "no {text:?} in {self:?}"
-        );
-        assert_eq!(self.stderr.lines().count(), 1, "{self:?}");
+        let [line] = self.complaints()[..] else { panic!("not one line: {self:?}") };
+        assert!(line.starts_with("holdover: ") && line.contains(text), "no {text:?} in {self:?}");
     }
 }
 

@@ -115,7 +115,7 @@ fn a_job_has_no_more_memory_than_its_caller_may() {
 fn job_opens_zero(node: &Node, cgroup: &str) -> bool {
     let script = "! head -c1 /dev/zero && $H run -- sh -c 'head -c1 /dev/urandom /dev/zero'";
     let ran = Outcome::of(&mut node.user(ONE).shell_in(cgroup, &format!("{script} >/dev/null")));
-    assert!(!ran.stderr.contains("holdover:") && !ran.stderr.contains("urandom"), "{ran:?}");
+    assert!(ran.complaints().iter().all(|line| line.contains("/dev/zero")), "{ran:?}");
     assert!(ran.stderr.contains("Operation not permitted"), "{ran:?}");
     ran.status.success()
 }

@@ -90,13 +90,14 @@ fn a_volume_is_the_same_through_a_bind_mount_in_another_namespace() {
 fn zero_grace_is_a_second_and_the_successor_may_take_the_name() {
     let node = Node::start();
     let mut a = node.running("a", "--name same --cpus 1 --grace 0", "stubborn");
+    let asked = holdover_tests::now();
     node.holdover("delete same --force").ok();
     let b = node.submit("b", "--name same --cpus 1", "");
 
     assert_eq!(overlap(&a, &b), Duration::ZERO);
     assert_eq!(a.returned().signal(), Some(libc::SIGKILL));
-    let at = |kind| node.event(&a.started().id, kind).unwrap()["monotonic_ns"].as_u64().unwrap();
-    assert!(at("killed") - at("draining") > 900_000_000);
+    let killed = node.event(&a.started().id, "killed").unwrap()["monotonic_ns"].as_u64().unwrap();
+    assert!(killed - asked >= 1_000_000_000);
     b.assert_running();
     assert_eq!(b.signals(), [""; 0]);
 }

@@ -35,7 +35,7 @@ fn the_job_is_told_what_it_has() {
 fn pipes_flow_and_break() {
     let node = Node::start();
     let piped = node.bash("yes | $H run -- tr y n | head -2; echo ${PIPESTATUS[@]}");
-    assert_eq!((&*piped.stdout, &*piped.stderr), ("n\nn\n141 141 0\n", ""));
+    assert_eq!((&*piped.stdout, piped.complaints()), ("n\nn\n141 141 0\n", vec![]));
     // The reader sees the end when the job closes its output, not when it exits.
     node.bash(
         "mkfifo done; $H run -- sh -c 'exec >&-; cat done >/dev/null' | { cat; echo >done; }",

@@ -96,7 +96,7 @@ fn with_no_pid_to_be_had_the_agent_still_kills_and_hands_over() {
     let cage = node.spare_cgroup(Some("pids"));
     node.plan.wrapper = format!("echo $$ >{cage}/cgroup.procs; exec");
     node.start_agent();
-    let a = node.running("a", "--cpus 1 --grace 1", "stubborn");
+    let a = node.running("a", "--cpus 1 --grace 1h", "stubborn");
     let b = node.submit("b", "--cpus 1", "brief");
     until_true("it is in its cgroup", || {
         node.holds().iter().filter(|hold| !hold["pid"].is_null()).count() == 2
@@ -108,6 +108,8 @@ fn with_no_pid_to_be_had_the_agent_still_kills_and_hands_over() {
 
     fs::write(format!("{cage}/pids.max"), "0").unwrap();
     node.holdover("delete a --force").ok();
+    a.await_signal(Signal::SIGTERM);
+    node.holdover(&format!("delete {} --force --grace 1", a.started().id)).ok();
     c.finish();
     a.await_end();
     fs::write(format!("{cage}/pids.max"), "max").unwrap();
@@ -180,11 +182,15 @@ fn a_user_at_a_limit_is_told_so_at_once_and_others_are_served() {
         ("half 200", "status", "70 unfinished calls"),
         ("idle 70", "status", "70 connections"),
     ] {
-        let pest = user.pest(pest);
-        until("it is refused", || Some(user.holdover(command)).filter(|it| !it.status.success()))
-            .assert_fails(125, limit);
+        // A connection that was still closing costs a pest one of its own, so another joins it.
+        let mut pests = Vec::new();
+        until("it is refused", || {
+            pests.push(user.pest(pest));
+            Some(user.holdover(command)).filter(|it| !it.status.success())
+        })
+        .assert_fails(125, limit);
         other.holdover(command).ok();
-        drop(pest);
+        drop(pests);
         until_true("it is served again", || user.holdover(command).status.success());
     }
     holder.finish();

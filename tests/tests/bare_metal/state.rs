@@ -82,7 +82,8 @@ fn a_journal_cut_short_anywhere_loses_no_protection() {
     let mut scene = Scene::on(Node::prepare(Plan::default()));
     let whole = fs::read_to_string(journal(&scene.node)).unwrap();
     let ends = whole.match_indices('\n').map(|(at, _)| at + 1);
-    for len in ends.chain([0, 10, whole.len() / 2]) {
+    let within_a_line = whole[..whole.len() / 2].rfind('\n').unwrap() + 10;
+    for len in ends.chain([0, 10, within_a_line]) {
         scene.restart_after(&format!("cut at {len}"), |it| {
             fs::write(journal(it), &whole[..len]).unwrap()
         });
