@@ -6,7 +6,7 @@ use std::sync::Arc;
 use resource_manager::{Cause, Hold, HoldId, Input, Ledger};
 use rustix::process::Signal;
 use tokio::task::{JoinHandle, spawn_blocking};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{Event, Jobs, cpus};
 use crate::kernel::cgroups::{Cgroup, Tasks};
@@ -145,9 +145,24 @@ pub(super) async fn remove(
     if let Some(main) = main {
         main.exited().await;
     }
-    spawn_blocking(move || {
-        partition::undo(&cgroup)
-            .and_then(|()| cgroup.remove())
-            .inspect_err(|error| warn!("{error}"))
-    });
+    while let Ok(Some(tenant)) = {
+        let cgroup = cgroup.clone();
+        spawn_blocking(move || remove_unless_occupied(&cgroup)).await
+    } {
+        tenant.exited().await;
+    }
+}
+
+/// Returns a process to wait for before the next try. A crash can leave a waiting one that no record names.
+fn remove_unless_occupied(cgroup: &Cgroup) -> Option<Process> {
+    let remove = || partition::undo(cgroup).and_then(|()| cgroup.remove());
+    remove().err()?;
+    let pids = cgroup.tenants().unwrap_or_default().into_iter();
+    let tenant = pids.filter_map(|pid| Process::open(pid).ok()).find(|it| !it.has_exited());
+    match &tenant {
+        Some(it) => info!("{} stays until pid {} has exited", cgroup.unified().display(), it.pid()),
+        // It may have left since the first try.
+        None => remove().unwrap_or_else(|error| warn!("{error}")),
+    }
+    tenant
 }

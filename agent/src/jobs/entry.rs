@@ -151,6 +151,8 @@ fn place(
         false => Ok(()),
     };
     cgroup.create()?;
+    // A crash just before its start leaves it a partition, which would not leave its CPUs.
+    kernel::partition::undo(cgroup)?;
     cgroup.confine(parking)?;
     let caller = Membership::of(main.pid())?;
     inherit::limits(cgroup, &caller)?;

@@ -57,6 +57,10 @@ impl Jobs {
             // Its cgroup is removed only once it has finished, so the store has missed that.
             let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
             if ended && self.root.job(id).is_gone() {
+                // A crash can leave it made, or removed, in some hierarchies only.
+                if cgroups.contains_key(&id) {
+                    tokio::spawn(drain::remove(self.root.job(id), None, None));
+                }
                 continue;
             }
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));

@@ -262,6 +262,11 @@ impl Cgroup {
         processes(self.dirs())
     }
 
+    /// Those, and any that a crash left in its v1 memory cgroup alone. Each keeps it from being removed.
+    pub fn tenants(&self) -> Result<BTreeSet<u32>> {
+        processes(self.dirs().chain(self.memory_v1()))
+    }
+
     /// Sends SIGKILL to its whole subtree, with no gap for a fork.
     pub fn kill(&self) -> Result<()> {
         write(self.unified().join("cgroup.kill"), "1")

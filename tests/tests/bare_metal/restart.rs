@@ -1,9 +1,11 @@
 //! The agent can die at any time. Jobs do not notice, and none loses its protection.
 
+use std::fs;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use holdover_tests::{Node, Signal, overlap, send};
+use holdover_tests::{Node, Signal, overlap, send, until, until_true};
 
 #[test]
 fn what_ended_meanwhile_is_released_and_what_lives_is_held() {
@@ -63,6 +65,60 @@ fn a_waiter_that_left_meanwhile_is_gone_at_once() {
     a.finish();
     node.assert_nothing_left();
     assert!(waiters.iter().all(|job| job.start().is_none()));
+}
+
+/// The cgroup v2 directory of a waiting job and its main process, once that is in it.
+fn await_placed(node: &Node, name: &str) -> (PathBuf, u32) {
+    let id = node.await_phase(name, "waiting")["id"].as_str().unwrap().to_owned();
+    let root = node.cgroups().into_iter().find(|it| it.join("cgroup.events").exists()).unwrap();
+    let dir = root.join(format!("hold-{id}"));
+    let pid = || fs::read_to_string(dir.join("cgroup.procs")).ok()?.trim().parse().ok();
+    let main = until("the waiter is in its cgroup", pid);
+    (dir, main)
+}
+
+#[test]
+fn a_cgroup_that_a_crash_left_in_some_hierarchies_only_is_removed() {
+    let mut node = Node::start();
+    let a = node.running("a", "--cpus 1", "");
+    let mut waiter = node.submit("waiter", "--cpus 1", "");
+    let (dir, _) = await_placed(&node, "waiter");
+    if node.cgroups().len() == 1 {
+        eprintln!("NOT TESTED: a cgroup in some hierarchies only; this machine has one");
+    }
+
+    node.stop_agent(Signal::SIGKILL);
+    send(waiter.launcher(), Signal::SIGTERM);
+    waiter.returned();
+    until_true("its cgroup v2 is removed", || fs::remove_dir(&dir).is_ok());
+    node.start_agent();
+    a.finish();
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_cgroup_is_removed_after_a_waiter_that_no_record_names_has_left_it() {
+    let mut node = Node::start();
+    let a = node.running("a", "--cpus 1", "");
+    let mut waiter = node.submit("waiter", "--cpus 1", "");
+    let (dir, main) = await_placed(&node, "waiter");
+    // Answered after the step that stored its main process.
+    node.holds();
+
+    fs::write(dir.join("cgroup.freeze"), "1").unwrap();
+    node.stop_agent(Signal::SIGKILL);
+    send(waiter.launcher(), Signal::SIGKILL);
+    waiter.returned();
+    let journal = node.path("state/holds.jsonl");
+    let whole = fs::read_to_string(&journal).unwrap();
+    let named = whole.find(&format!(r#""main":{{"pid":{main},"#)).unwrap();
+    fs::write(&journal, &whole[..=whole[..named].rfind('\n').unwrap()]).unwrap();
+    node.start_agent();
+    until_true("the removal waits", || node.log().contains(&format!("until pid {main} has")));
+    fs::write(dir.join("cgroup.freeze"), "0").unwrap();
+    a.finish();
+    node.assert_nothing_left();
+    assert!(waiter.start().is_none());
 }
 
 #[test]
