@@ -60,7 +60,7 @@ fn a_user_at_the_cap_of_a_class_waits_and_another_goes_first() {
     let a = node.running("a", &format!("--device {}", paths[0]), "");
     let b = node.submit("b", "--device disk:1", "brief");
     b.assert_waits("one user may have 1 device of class disk");
-    node.user(61001).holdover("run --no-wait --device disk:1 -- true").ok();
+    node.user(61001).holdover("run --device disk:1 -- true").ok();
     a.finish();
     assert_eq!(overlap(&a, &b), Duration::ZERO);
 }
