@@ -32,7 +32,7 @@ fn an_abandoned_workload_blocks_nobody_and_who_and_why_outlast_a_restart() {
     node.stop_agent(Signal::SIGTERM);
     assert!(node.log().contains("by alice as root") && !node.log().contains('\x1b'));
     node.start_agent();
-    node.holdover(&format!("run {wants} --no-wait -- true")).ok();
+    node.holdover(&format!("run {wants} -- true")).ok();
     let events = node.holdover("events --all -o json").ok();
     let event: Value = serde_json::from_str(
         events.lines().find(|it| it.contains(r#""kind":"abandoned""#)).unwrap(),

@@ -132,24 +132,24 @@ fn partitions_take_a_jobs_cpus_from_the_host_and_give_them_back() {
 /// A crash between making the partition and storing the start leaves this.
 #[test]
 fn a_waiter_whose_cgroup_is_a_partition_already_starts_after_a_restart() {
-    let mut node = node("partition = \"root\"", "4-5");
+    let (mut node, all) = (node("partition = \"root\"", "4-5"), hosts());
     let volume = format!("--volume {}", node.directory("data"));
-    let a = node.running("a", &volume, "");
+    let a = node.running("a", &format!("--cpuset 4 {volume}"), "");
     let b = node.submit("b", &format!("--cpuset 5 {volume}"), "");
     let id = node.await_phase("b", "waiting")["id"].as_str().unwrap().to_owned();
     if !has_remote_partitions(&node) {
         return eprintln!("NOT TESTED: a waiter's partition; this kernel has none");
     }
-    let root = node.cgroups().remove(0).display().to_string();
-    let job = format!("{root}/hold-{id}");
+    let job = format!("{}/hold-{id}", node.cgroups()[0].display());
     until_true("b is in its cgroup", || {
         fs::read_to_string(format!("{job}/cgroup.procs")).is_ok_and(|it| !it.is_empty())
     });
 
     node.stop_agent(Signal::SIGKILL);
     sh(&format!(
-        "echo 5 | tee {job}/cpuset.cpus {job}/cpuset.cpus.exclusive {root}/cpuset.cpus.exclusive; echo root >{job}/cpuset.cpus.partition"
+        "cd {job}; echo 5 | tee cpuset.cpus cpuset.cpus.exclusive; echo 4-5 >../cpuset.cpus.exclusive; echo root >cpuset.cpus.partition"
     ));
+    assert_eq!(sh(&format!("cat {job}/cpuset.cpus.partition")), "root");
     assert!(!hosts().contains(&5));
     node.start_agent();
     until_true("the host has CPU 5 while b waits", || hosts().contains(&5));
@@ -157,7 +157,7 @@ fn a_waiter_whose_cgroup_is_a_partition_already_starts_after_a_restart() {
     assert_eq!((overlap(&a, &b), b.started().cpus.as_str()), (Duration::ZERO, "5"));
     b.finish();
     node.assert_nothing_left();
-    assert_eq!(hosts(), Vec::from_iter(0..8));
+    assert_eq!(hosts(), all);
 }
 
 /// With isolated partitions, this stops Linux 6.12 for good within seconds.
