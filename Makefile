@@ -101,13 +101,14 @@ bench-vm: build tools
 bench-kubernetes: tools
 	@$(CLUSTER) bench
 
+# Each takes in the whole workspace: a part alone has other features, and its dependencies would be built again.
 lint:
 	@scripts/need.sh shellcheck
 	cargo fmt --all --check
 	cargo check --locked --workspace --all-targets
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --package holdover-vm-e2e --test batch --test guest --test kubernetes -- -D warnings
-	cargo clippy --locked --package holdover-fuzz --features targets -- -D warnings
+	cargo clippy --locked --workspace --lib --test batch --test guest --test kubernetes -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features holdover-fuzz/targets -- -D warnings
 	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 	ebpf/probes.sh check
 	scripts/deny.sh
