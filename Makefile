@@ -2,24 +2,30 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
-export HOLDOVER_BIN := $(TARGET)/holdover
 KERNEL ?= 6.12
 DRIVER ?= cgroupfs
 MODE ?= guard
 CHURN ?= 10000,200
-VM := cargo run --locked --quiet --package holdover-vm-e2e --
+# One package alone has other features, and its dependencies would be compiled again.
+ALL := --locked --workspace
+VM := $(TARGET)/debug/vm-e2e
 CLUSTER := $(VM) cluster --kernel $(KERNEL)
 
-.PHONY: build tools dist image manifest demo demo-kubernetes test test-full vm-test vm-shell cluster-test
-.PHONY: batch-test install-test cluster-shell sabotage simulate churn fuzz bench bench-host bench-vm bench-kubernetes lint probes
+# Tests run the debug binary. With SHIPPED=1 they run the static, optimised one, as benchmarks always do.
+STATIC := HOLDOVER_BIN=$(TARGET)/holdover HOLDOVER_STATIC_BIN=$(TARGET)/holdover
+TESTED := $(if $(SHIPPED),$(STATIC))
 
-# What is tested and measured is the static binary that is shipped.
+.PHONY: build programs dist image manifest demo demo-kubernetes check clippy unit-test host-test browser-test test
+.PHONY: test-full vm-test vm-shell harness-test cluster-test batch-test install-test cluster-shell sabotage simulate
+.PHONY: churn fuzz bench bench-host bench-vm bench-kubernetes lint probes probes-test
+
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
 	deploy/static.sh $(TARGET)/holdover
 
-tools:
-	@scripts/need.sh binutils e2fsprogs iproute2 mount openssl procps util-linux
+programs: $(if $(SHIPPED),build)
+	@scripts/need.sh gcc libc6-dev binutils e2fsprogs iproute2 mount openssl procps util-linux
+	cargo build $(ALL) --bins --test bare_metal
 
 dist:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -31,87 +37,100 @@ image:
 manifest:
 	deploy/render.sh >deploy/holdover.new && mv deploy/holdover.new deploy/holdover.yaml
 
-demo: build tools
-	@cargo build --locked --quiet --package holdover-tests
-	@$(SUDO) $(TARGET)/debug/demo
+demo: programs
+	@$(TESTED) $(SUDO) $(TARGET)/debug/demo
 
-demo-kubernetes: tools
-	@$(CLUSTER) demo
+demo-kubernetes: programs
+	@$(TESTED) $(CLUSTER) demo
 
-test: build tools
+check: clippy unit-test
+
+# The second run adds the suites that `cargo test` leaves out. It finds the rest analysed.
+clippy:
+	cargo fmt --all --check
+	cargo clippy $(ALL) --features holdover-fuzz/targets --all-targets -- -D warnings
+	cargo clippy $(ALL) --features holdover-fuzz/targets --test '*' -- -D warnings
+
+lint: clippy
+	@scripts/need.sh shellcheck
+	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
+	ebpf/probes.sh lint
+	scripts/deny.sh
+
+unit-test:
+	cargo test $(ALL) --lib --test ledger --test simulation --test manual -- $(TESTS)
+
+host-test: programs
+	$(TESTED) cargo test $(ALL) $(AS_ROOT) --test bare_metal -- $(TESTS)
+
+browser-test: programs
 	@command -v chromedriver >/dev/null || scripts/need.sh chromium chromium-driver
-	cargo test --locked --workspace --exclude holdover-tests --exclude holdover-fuzz
-	cargo test --locked --package holdover-tests $(AS_ROOT)
-	$(VM) test --kernel $(KERNEL) --scenarios
-	$(CLUSTER) test core_
+	$(TESTED) cargo test $(ALL) $(AS_ROOT) --test browser
 
-test-full: test batch-test install-test sabotage simulate churn fuzz
-	$(VM) test
-	cargo build --locked --release --package holdover
-	HOLDOVER_BIN=$(TARGET)/release/holdover cargo test --locked --package holdover-tests $(AS_ROOT)
-	$(CLUSTER) --driver cgroupfs test
-	$(CLUSTER) --driver systemd test
-	$(CLUSTER) --driver systemd --mode manage test
+test: unit-test host-test browser-test
+	$(TESTED) $(VM) test --kernel $(KERNEL) --scenarios
+	$(TESTED) $(CLUSTER) test core_
 
-vm-test: build
-	$(VM) test --kernel $(KERNEL) $(TESTS)
+test-full: test probes-test harness-test install-test sabotage simulate fuzz
+	$(MAKE) SHIPPED=1 host-test browser-test batch-test churn
+	$(STATIC) $(VM) test
+	$(STATIC) $(CLUSTER) --driver cgroupfs test
+	$(STATIC) $(CLUSTER) --driver systemd test
+	$(STATIC) $(CLUSTER) --driver systemd --mode manage test
 
-vm-shell: build
-	$(VM) shell --kernel $(KERNEL)
+vm-test: programs
+	$(TESTED) $(VM) test --kernel $(KERNEL) $(TESTS)
 
-batch-test: tools
-	$(VM) batch --kernel $(KERNEL) $(TESTS)
+vm-shell: programs
+	$(TESTED) $(VM) shell --kernel $(KERNEL)
 
-install-test: tools
+harness-test:
+	cargo test $(ALL) --test harness
+
+batch-test: programs
+	$(TESTED) $(VM) batch --kernel $(KERNEL) $(TESTS)
+
+install-test: programs
 	scripts/install-test.sh $(SUDO)
 
-cluster-test: tools
-	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) test $(TESTS)
+cluster-test: programs
+	$(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) test $(TESTS)
 
-cluster-shell: tools
-	$(CLUSTER) --driver $(DRIVER) --mode $(MODE) exec
+cluster-shell: programs
+	$(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) exec
 
 simulate:
 	SCHEDULES=$(or $(SCHEDULES),1000000) cargo test --locked --release --package holdover-resource-manager --test simulation -- --nocapture
 
-churn: build tools
-	CHURN=$(CHURN) cargo test --locked --package holdover-tests $(AS_ROOT) --test bare_metal -- churn:: --nocapture
+churn: programs
+	CHURN=$(CHURN) $(TESTED) cargo test $(ALL) $(AS_ROOT) --test bare_metal -- churn:: --nocapture
 
 fuzz:
 	fuzz/run.sh $(or $(FUZZ_SECONDS),60) $(TESTS)
 
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
-sabotage: tools
-	cargo run --locked --package holdover-tests --bin sabotage -- $(SUDO)
+sabotage: programs
+	$(TARGET)/debug/sabotage
 
 # PARTS= picks among the host's parts.
 bench: bench-host bench-vm bench-kubernetes
 
-bench-host: build tools
+bench-host: build programs
 	@scripts/need.sh psmisc
 	@# A failure must unwind, or its agents and cgroups would stay.
 	@CARGO_PROFILE_RELEASE_PANIC=unwind cargo build --locked --quiet --release --package holdover-tests
-	@CHART=$(TARGET)/handover.svg $(SUDO) $(TARGET)/release/bench $(PARTS)
+	@CHART=$(TARGET)/handover.svg $(STATIC) $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 
-bench-vm: build tools
-	@$(VM) bench --kernel $(KERNEL) devices cost
-	@$(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
+bench-vm: build programs
+	@$(STATIC) $(VM) bench --kernel $(KERNEL) devices cost
+	@$(STATIC) $(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
 
-bench-kubernetes: tools
-	@$(CLUSTER) bench
-
-# Each takes in the whole workspace: a part alone has other features, and its dependencies would be built again.
-lint:
-	@scripts/need.sh shellcheck
-	cargo fmt --all --check
-	cargo check --locked --workspace --all-targets
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --workspace --lib --test batch --test guest --test kubernetes -- -D warnings
-	cargo clippy --locked --workspace --all-targets --features holdover-fuzz/targets -- -D warnings
-	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
-	ebpf/probes.sh check
-	scripts/deny.sh
+bench-kubernetes: build programs
+	@$(STATIC) $(CLUSTER) bench
 
 probes:
 	ebpf/probes.sh build
+
+probes-test:
+	ebpf/probes.sh check

@@ -2,7 +2,8 @@
 # Builds the probes. Only changing them needs this; `cargo build` uses the committed object.
 #
 #   probes.sh build    rebuild probes/probes.o
-#   probes.sh check    fail if probes/probes.o is stale, or rustfmt or clippy objects to the source
+#   probes.sh lint     fail if rustfmt or clippy objects, or the source has changed since the last build
+#   probes.sh check    build it again, and fail unless that gives probes/probes.o
 #
 # What is missing of the toolchain is installed into $HOLDOVER_CACHE, and LLVM through apt.
 set -euo pipefail
@@ -68,15 +69,24 @@ compile() {
     chmod 644 target/probes.o
 }
 
-[[ ${1:-} == build || ${1:-} == check ]] || fail "usage: probes.sh build | check"
+checksums() { sha256sum Cargo.toml Cargo.lock src/*.rs probes.o; }
+
+stale="ebpf/probes/probes.o is stale; run 'make probes' and commit it"
+[[ ${1:-} =~ ^(build|lint|check)$ ]] || fail "usage: probes.sh build | lint | check"
 cd "$probes"
 find_rust
+if [ "$1" = lint ]; then
+    cargo fmt --check
+    cargo fetch --quiet --locked
+    bpf_cargo clippy -- -D warnings
+    LC_ALL=C checksums | cmp -s - SHA256SUMS || fail "$stale"
+    exit
+fi
 find_linker
 compile
 if [ "$1" = build ]; then
     cp target/probes.o probes.o
+    LC_ALL=C checksums >SHA256SUMS
 else
-    cargo fmt --check
-    bpf_cargo clippy -- -D warnings
-    cmp -s target/probes.o probes.o || fail "ebpf/probes/probes.o is stale; run 'make probes' and commit it"
+    cmp -s target/probes.o probes.o || fail "$stale"
 fi

@@ -5,7 +5,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source=$PWD target=$(realpath "${CARGO_TARGET_DIR:-target}")
 
-cargo build --locked --quiet --package holdover-tests
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"

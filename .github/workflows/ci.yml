@@ -32,18 +32,6 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - uses: ./.github/actions/test-host
-      # Ubuntu 24.04 lacks the LLVM that probes.sh would install. With a linker in its cache, it installs none.
-      - name: Install LLVM and bpf-linker
-        run: |
-          cache=$HOME/.cache/holdover
-          llvm=$(sed -n 's/^LLVM=//p' ebpf/probes.sh)
-          linker=$(sed -n 's/^LINKER=//p' ebpf/probes.sh)
-          if [ ! -x "$cache/bpf-linker/bin/bpf-linker" ]; then
-              micromamba create --yes --quiet --channel conda-forge --prefix "$cache/llvm" "llvmdev=$llvm"
-              LLVM_PREFIX=$cache/llvm cargo install bpf-linker --version "$linker" --locked \
-                  --no-default-features --features "llvm-$llvm" --root "$cache/bpf-linker"
-              ln -s "$cache/llvm/bin/llvm-objcopy" "$cache/bpf-linker/bin/"
-          fi
       - run: .ci/run
       - if: failure() || cancelled()
         uses: actions/upload-artifact@v4
@@ -79,6 +67,18 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - uses: ./.github/actions/test-host
+      # Ubuntu 24.04 lacks the LLVM that probes.sh would install. With a linker in its cache, it installs none.
+      - name: Install LLVM and bpf-linker
+        run: |
+          cache=$HOME/.cache/holdover
+          llvm=$(sed -n 's/^LLVM=//p' ebpf/probes.sh)
+          linker=$(sed -n 's/^LINKER=//p' ebpf/probes.sh)
+          if [ ! -x "$cache/bpf-linker/bin/bpf-linker" ]; then
+              micromamba create --yes --quiet --channel conda-forge --prefix "$cache/llvm" "llvmdev=$llvm"
+              LLVM_PREFIX=$cache/llvm cargo install bpf-linker --version "$linker" --locked \
+                  --no-default-features --features "llvm-$llvm" --root "$cache/bpf-linker"
+              ln -s "$cache/llvm/bin/llvm-objcopy" "$cache/bpf-linker/bin/"
+          fi
       - name: Forget the cached kernels, to test this week's
         run: rm -rf ~/.cache/holdover/vm
       - run: make test-full

@@ -35,15 +35,11 @@ pub use user::{GROUP, Pest, User};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// The binary under test: `$HOLDOVER_BIN`, or else a fresh release build.
+/// The binary under test: `$HOLDOVER_BIN`, or else the one that was built with the tests.
 pub fn holdover() -> &'static PathBuf {
     static BINARY: OnceLock<PathBuf> = OnceLock::new();
     BINARY.get_or_init(|| {
-        std::env::var_os("HOLDOVER_BIN").map(PathBuf::from).unwrap_or_else(|| {
-            let build = ["build", "--quiet", "--release", "--package", "holdover"];
-            run(Command::new(env!("CARGO")).args(build).current_dir(env!("CARGO_MANIFEST_DIR")));
-            workload().parent().unwrap().with_file_name("release/holdover")
-        })
+        std::env::var_os("HOLDOVER_BIN").map_or_else(|| beside("holdover"), PathBuf::from)
     })
 }
 
@@ -57,7 +53,7 @@ pub fn beside(name: &str) -> PathBuf {
     let mut places = exe.ancestors().skip(1).take(2).map(|dir| dir.join(name));
     places
         .find(|path| path.is_file())
-        .unwrap_or_else(|| panic!("no {name} program; run: cargo build -p holdover-tests"))
+        .unwrap_or_else(|| panic!("no {name} program; run: make programs"))
 }
 
 /// Waits for a condition, and panics with `what` if it never comes.

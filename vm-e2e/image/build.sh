@@ -11,7 +11,7 @@ set -euo pipefail
 SUITE=trixie
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 GUEST_PACKAGES=busybox-static,debian-archive-keyring,e2fsprogs,fdisk,iproute2,kmod,mount,procps,psmisc,strace
-NODE_PACKAGES=containerd,containernetworking-plugins,dbus,iptables,runc,systemd
+NODE_PACKAGES=containerd,containernetworking-plugins,crun,dbus,iptables,nfs-kernel-server,runc,systemd
 BATCH_PACKAGES=man-db,munge,slurm-client,slurmctld,slurmd
 
 here=$(dirname "$(realpath "$0")")

@@ -10,14 +10,12 @@ use crate::{Guest, Kernel, programs, workspace};
 
 /// The packages are `/opt/holdover/first.deb` and `second.deb`. Neither is installed.
 pub fn boot(kernel: Kernel) -> Result<Guest> {
-    let (mut programs, dir) =
-        (programs::build_for_batch()?, TempDir::with_prefix("holdover-dist-")?);
+    let mut programs = programs::build(&["holdover", "workload", "batch"])?;
+    let ((_, holdover), dir) = (programs.remove(0), TempDir::with_prefix("holdover-dist-")?);
     for (name, revision) in [("first.deb", "1"), ("second.deb", "2")] {
         let mut dist = Command::new(workspace().join("deploy/dist.sh"));
         dist.arg(dir.path().join(revision)).arg(revision).stderr(std::process::Stdio::inherit());
-        dist.envs(
-            (revision != "1").then(|| ("HOLDOVER_STATIC_BIN", dir.path().join("1/holdover"))),
-        );
+        dist.env("HOLDOVER_STATIC_BIN", &holdover);
         let built = dist.output()?;
         ensure!(built.status.success(), "dist.sh failed");
         let package = String::from_utf8(built.stdout)?.lines().last().unwrap_or_default().into();

@@ -58,7 +58,6 @@ enum Cli {
 const SUITES_SCRIPT: &str = include_str!("../image/suites.sh");
 
 fn main() -> Result<()> {
-    forget_cargo_run();
     match Cli::parse() {
         Cli::Cluster { options, task } => cluster::run(&options, &task),
         Cli::Batch { kernel, filters } => {
@@ -68,9 +67,9 @@ fn main() -> Result<()> {
             let guest = Guest::boot(kernel, &programs::build_for_bench()?, "")?;
             run_suite(guest, "ROUNDS=20 exec ./bench \"$@\"", &parts)
         }
-        Cli::Shell { kernel } => holdover_vm_e2e::shell(kernel, &programs::build()?),
+        Cli::Shell { kernel } => holdover_vm_e2e::shell(kernel, &programs::build_for_suites()?),
         Cli::Run { kernel, script } => {
-            let status = Guest::boot(kernel, &programs::build()?, "")?
+            let status = Guest::boot(kernel, &programs::build_for_suites()?, "")?
                 .stream(&script, &mut std::io::stdout())?;
             ensure!(status == 0, "the script exited with {status}");
             Ok(())
@@ -78,13 +77,13 @@ fn main() -> Result<()> {
         Cli::Stage { dir } => {
             std::fs::create_dir_all(&dir)?;
             std::fs::write(dir.join("suites.sh"), SUITES_SCRIPT)?;
-            programs::build()?
+            programs::build_for_suites()?
                 .iter()
                 .try_for_each(|(name, file)| std::fs::copy(file, dir.join(name)).map(drop))?;
             Ok(())
         }
         Cli::Test { kernel, scenarios, filters } => {
-            let (programs, mut failures) = (programs::build()?, 0);
+            let (programs, mut failures) = (programs::build_for_suites()?, 0);
             for kernel in if kernel.is_empty() { Kernel::ALL.to_vec() } else { kernel } {
                 if let Err(error) = test(kernel, &programs, scenarios, &filters) {
                     eprintln!("vm-e2e: {kernel:?}: {error:#}");
@@ -93,17 +92,6 @@ fn main() -> Result<()> {
             }
             ensure!(failures == 0, "the tests failed on {failures} of the kernels");
             Ok(())
-        }
-    }
-}
-
-/// A build script that watches these variables would have its crate built anew in each `cargo` that is started here.
-fn forget_cargo_run() {
-    for (name, _) in std::env::vars_os() {
-        let begins = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].into_iter().any(begins) {
-            // SAFETY: no other thread has been started.
-            unsafe { std::env::remove_var(name) };
         }
     }
 }

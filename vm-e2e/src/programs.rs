@@ -6,63 +6,36 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// The test programs, in the order in which they run.
-pub const SUITES: [&str; 2] = ["guest", "bare_metal"];
-
-/// Builds `holdover` (unless `$HOLDOVER_BIN` names it), `workload`, `pest` and the [`SUITES`].
-pub fn build() -> Result<Vec<(&'static str, PathBuf)>> {
-    let built =
-        cargo("test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test guest")?;
-    let mut programs = vec![("holdover", holdover()?)];
-    for name in ["workload", "pest"].into_iter().chain(SUITES) {
-        programs.push((name, executable(&built, name)?));
-    }
-    Ok(programs)
+/// Builds these programs and test suites. `$HOLDOVER_BIN` replaces the `holdover` among them.
+pub fn build(names: &[&'static str]) -> Result<Vec<(&'static str, PathBuf)>> {
+    // The whole workspace, so that its dependencies are compiled with one set of features.
+    find(
+        &cargo(
+            "build --workspace --bins --test bare_metal --test guest --test kubernetes --test batch",
+        )?,
+        names,
+    )
 }
 
-fn holdover() -> Result<PathBuf> {
-    match std::env::var_os("HOLDOVER_BIN") {
-        Some(binary) => Ok(binary.into()),
-        None => executable(&cargo("build --release --package holdover")?, "holdover"),
-    }
+/// What the scenarios and the bare-metal suite need.
+pub fn build_for_suites() -> Result<Vec<(&'static str, PathBuf)>> {
+    build(&["holdover", "workload", "pest", "guest", "bare_metal"])
 }
 
 /// Builds the benchmark and what it runs, all optimised.
 pub fn build_for_bench() -> Result<Vec<(&'static str, PathBuf)>> {
-    let built = cargo("build --release --package holdover-tests")?;
-    let ours =
-        ["bench", "workload", "pest"].into_iter().map(|name| Ok((name, executable(&built, name)?)));
-    ours.chain([holdover().map(|it| ("holdover", it))]).collect()
+    find(
+        &cargo("build --release --package holdover-tests")?,
+        &["holdover", "bench", "workload", "pest"],
+    )
 }
 
-/// Builds the Kubernetes suite, and gives it with the programs that it needs.
-pub fn build_for_cluster() -> Result<ForCluster> {
-    let built = cargo(
-        "test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test guest --test kubernetes",
-    )?;
-    let find = |name| executable(&built, name);
-    Ok(ForCluster {
-        workload: find("workload")?,
-        pest: find("pest")?,
-        device_plugin: find("device-plugin")?,
-        reconcile: find("reconcile")?,
-        suite: find("kubernetes")?,
-    })
-}
-
-/// Builds the suite for the package, and its `workload`.
-pub fn build_for_batch() -> Result<Vec<(&'static str, PathBuf)>> {
-    let built =
-        cargo("test --no-run -p holdover-tests -p holdover-vm-e2e --test bare_metal --test batch")?;
-    ["workload", "batch"].into_iter().map(|name| Ok((name, executable(&built, name)?))).collect()
-}
-
-pub struct ForCluster {
-    pub workload: PathBuf,
-    pub pest: PathBuf,
-    pub device_plugin: PathBuf,
-    pub reconcile: PathBuf,
-    pub suite: PathBuf,
+fn find(built: &[Value], names: &[&'static str]) -> Result<Vec<(&'static str, PathBuf)>> {
+    let path = |name: &str| match std::env::var_os("HOLDOVER_BIN") {
+        Some(given) if name == "holdover" => Ok(given.into()),
+        _ => executable(built, name),
+    };
+    names.iter().map(|name| Ok((*name, path(name)?))).collect()
 }
 
 fn cargo(args: &str) -> Result<Vec<Value>> {

@@ -1,8 +1,7 @@
 //! Shows that the tests can fail: takes one protection at a time out of a copy of the source, and
 //! expects every test that is listed for it to notice.
 //!
-//! Its arguments, if any, are a command that gains root, such as `sudo`. `$ONLY` picks the entries
-//! whose description has that text, or one of several that are joined with `|`.
+//! `$ONLY` picks the entries whose description has that text, or one of several that are joined with `|`.
 
 use std::fs;
 use std::path::Path;
@@ -91,44 +90,21 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     if tests.is_empty() {
         return Vec::new();
     }
-    let cargo = |args: &str| {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(args.split(' ')).current_dir(copy).env_remove("CARGO_TARGET_DIR");
-        cargo
-    };
-    // With aya unoptimised, an agent is slow to start under emulation.
-    let build =
-        "build --locked --package holdover --config profile.dev.package.aya-obj.opt-level=2";
-    // The cluster builds its own image.
-    if matches!(on, Place::Host | Place::Vm | Place::Batch) {
-        run(&mut cargo(build));
-    }
-    let mut suite = if on == Place::Cluster {
-        cargo("run --locked --package holdover-vm-e2e -- cluster test")
-    } else if on == Place::Simulation {
-        cargo("test --locked --package holdover-resource-manager --test simulation --")
-    } else if on == Place::Batch {
-        let mut cargo = cargo("run --locked --package holdover-vm-e2e -- batch");
-        cargo.env("HOLDOVER_STATIC_BIN", copy.join("target/debug/holdover"));
-        cargo
-    } else if on == Place::Vm {
-        cargo("run --locked --package holdover-vm-e2e -- test --kernel 6.12")
-    } else {
-        let mut cargo = cargo("test --locked --package holdover-tests --test bare_metal");
-        let runner: Vec<_> = std::env::args().skip(1).chain(["env".to_owned()]).collect();
-        cargo.args([
-            "--config",
-            &format!("target.\"cfg(unix)\".runner={runner:?}"),
-            "--",
-            "--exact",
-        ]);
-        cargo
-    };
-    suite.env("HOLDOVER_BIN", copy.join("target/debug/holdover")).env(
-        "HOLDOVER_TEST_PATIENCE",
-        if matches!(on, Place::Batch | Place::Cluster) { "90" } else { "10" },
-    );
-    let output = suite.args(tests).output().unwrap();
+    let mut suite = Command::new("make");
+    suite
+        .current_dir(copy)
+        .env_remove("CARGO_TARGET_DIR")
+        .arg(format!("TESTS={}", tests.join(" ")));
+    suite.arg(match on {
+        Place::Host => "host-test",
+        Place::Simulation => "unit-test",
+        Place::Vm => "vm-test",
+        Place::Batch => "batch-test",
+        Place::Cluster => "cluster-test",
+    });
+    let timeout = if matches!(on, Place::Batch | Place::Cluster) { "90" } else { "10" };
+    suite.env("HOLDOVER_TEST_PATIENCE", timeout);
+    let output = suite.output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     let passed = |test: &&String| {
         let verdict = said.lines().find_map(|line| line.strip_prefix(&format!("test {test} ... ")));

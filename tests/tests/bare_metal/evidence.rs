@@ -91,6 +91,8 @@ fn the_idle_agent_polls_nothing_and_is_small() {
     node.assert_nothing_left();
     until_true("no timer, with no job", || sleeps_without_a_timer(&node));
 
-    let resident = proc_status(node.agent_pid(), "VmRSS").unwrap();
+    // The code of a debug build is larger than all of a shipped agent.
+    let counted = if std::env::var_os("HOLDOVER_BIN").is_some() { "VmRSS" } else { "RssAnon" };
+    let resident = proc_status(node.agent_pid(), counted).unwrap();
     assert!(resident.trim_end_matches(" kB").parse::<u32>().unwrap() < 20 << 10, "{resident}");
 }

@@ -93,18 +93,27 @@ pub fn run(options: &Options, task: &Task) -> Result<()> {
 fn prepare(options: &Options) -> Result<()> {
     let dir = TempDir::with_prefix("holdover-cluster-")?;
     let binaries = binaries::find(options.binaries.as_deref())?;
-    let programs = programs::build_for_cluster()?;
+    let programs = programs::build(&[
+        "holdover",
+        "workload",
+        "kubernetes",
+        "device-plugin",
+        "reconcile",
+        "pest",
+    ])?;
     let busybox = Image::get(options.kernel, Role::Node)?.base.join("busybox");
-    node::pack_images(dir.path(), &programs.workload, &busybox)?;
-    for (name, file) in [
-        ("bin", binaries),
-        ("suite", programs.suite),
-        ("device-plugin", programs.device_plugin),
-        ("reconcile", programs.reconcile),
-        ("pest", programs.pest),
-    ] {
-        std::os::unix::fs::symlink(file, dir.path().join(name))?;
+    std::os::unix::fs::symlink(binaries, dir.path().join("bin"))?;
+    for (name, file) in programs {
+        // They are copied through an emulated machine, where symbols are only weight.
+        holdover_tests::run(
+            Command::new("strip")
+                .arg("--strip-debug")
+                .arg(file)
+                .arg("-o")
+                .arg(dir.path().join(name)),
+        );
     }
+    node::pack_images(dir.path(), &busybox)?;
 
     let mut again = Command::new("unshare");
     again.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
@@ -140,7 +149,7 @@ fn bring_up(options: &Options, task: &Task, dir: PathBuf) -> Result<()> {
             Task::Demo | Task::Guest { .. } => return demo::play(&cluster),
             Task::Bench => return bench::run(&cluster),
             Task::Test { filters } => {
-                let mut suite = Command::new(dir.join("suite"));
+                let mut suite = Command::new(dir.join("kubernetes"));
                 // The tests share the node, so they take turns.
                 suite.args(["--test-threads", "1"]).args(filters);
                 suite

@@ -3,10 +3,10 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use holdover_tests::run;
 
 use super::{Driver, Options};
@@ -20,28 +20,45 @@ const IMAGES: [&str; 2] = ["holdover.tar", "workload.tar"];
 const SAVE_LOGS: &str = "cp -rL /var/log/*.log /var/log/pods /share/logs/; ps axwo pid,stat,wchan:20,args >/share/logs/ps";
 
 /// The agent's image, and one with `workload` and a shell, which serves as the pause image too.
-pub fn pack_images(dir: &Path, workload: &Path, busybox: &Path) -> Result<()> {
-    let deploy = workspace().join("deploy");
-    ensure!(
-        Command::new(deploy.join("image.sh")).arg(dir.join(IMAGES[0])).status()?.success(),
-        "image.sh failed"
-    );
+pub fn pack_images(dir: &Path, busybox: &Path) -> Result<()> {
+    if std::env::var_os("HOLDOVER_STATIC_BIN").is_some() {
+        run(Command::new(workspace().join("deploy/image.sh")).arg(dir.join(IMAGES[0])));
+    } else {
+        let root = root_with(dir, "holdover", "")?;
+        let (name, config) = (
+            concat!("localhost/holdover:", env!("CARGO_PKG_VERSION")),
+            r#"{"Env":["PATH=/"],"Entrypoint":["/holdover"]}"#,
+        );
+        pack(&root, name, config, &dir.join(IMAGES[0]));
+    }
 
-    let root = dir.join("workload");
-    fs::create_dir_all(root.join("bin"))?;
-    run(Command::new("strip").arg(workload).arg("-o").arg(root.join("bin/workload")));
+    let root = root_with(dir, "workload", "bin")?;
     fs::copy(busybox, root.join("bin/busybox"))?;
     for applet in ["sh", "sleep", "true"] {
         std::os::unix::fs::symlink("busybox", root.join("bin").join(applet))?;
     }
-    let libraries = run(Command::new("ldd").arg(workload));
+    let config = r#"{"Env":["PATH=/bin"],"Cmd":["sleep","99999999"]}"#;
+    pack(&root, "localhost/workload:1", config, &dir.join(IMAGES[1]));
+    Ok(())
+}
+
+/// Makes a root filesystem with one of `dir`'s programs in its directory `bin`, and that program's libraries.
+fn root_with(dir: &Path, program: &str, bin: &str) -> Result<PathBuf> {
+    let root = dir.join(program).with_extension("root");
+    fs::create_dir_all(root.join(bin))?;
+    run(Command::new("strip").arg(dir.join(program)).arg("-o").arg(root.join(bin).join(program)));
+    let libraries = run(Command::new("ldd").arg(dir.join(program)));
     for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
         run(Command::new("cp").args(["--parents", "--dereference", library]).arg(&root));
     }
-    let config = r#"{"Env":["PATH=/bin"],"Cmd":["sleep","99999999"]}"#;
-    let mut pack = Command::new(deploy.join("pack.sh"));
-    run(pack.arg(root).args(["localhost/workload:1", config]).arg(dir.join(IMAGES[1])));
-    Ok(())
+    Ok(root)
+}
+
+fn pack(root: &Path, name: &str, config: &str, archive: &Path) {
+    run(Command::new(workspace().join("deploy/pack.sh"))
+        .arg(root)
+        .args([name, config])
+        .arg(archive));
 }
 
 pub struct Node(Guest);
@@ -54,7 +71,7 @@ impl Node {
             ("device-plugin", dir.join("device-plugin")),
             ("reconcile", dir.join("reconcile")),
             ("pest", dir.join("pest")),
-            ("workload", dir.join("workload/bin/workload")),
+            ("workload", dir.join("workload")),
         ];
         if let Some(dir) = &options.containerd {
             programs.extend(
