@@ -74,6 +74,10 @@ pub(crate) fn admit<'a>(
     admit_cpus(request, node)?;
     admit_devices(request, node)?;
     admit_members(request, node, inventory)?;
+    let counted = request.class_counts().into_iter().map(|(_, count)| count);
+    if counted.fold(request.exact_devices().count(), usize::saturating_add) > MAX_DEVICES {
+        return Err(Rejection::TooLarge);
+    }
     if let Some((pages, _)) = request.memory.minus(&node.memory).iter().next() {
         let (wanted, total) = (request.memory.of(pages), node.memory.of(pages));
         return Err(Rejection::TooMuchMemory { pages, wanted, total });
@@ -99,6 +103,14 @@ pub(crate) fn admit_members(
     node: &Node,
     inventory: &Inventory,
 ) -> Result<(), Rejection> {
+    for (class, _) in request.class_counts() {
+        let wanted = request.count_of(class, inventory);
+        if let Some(max) = node.classes.get(class).and_then(|known| known.max)
+            && wanted > max
+        {
+            return Err(Rejection::TooManyOfClass { class: class.clone(), wanted, max });
+        }
+    }
     let is_whole = |(class, _): &(&ClassName, usize)| {
         node.classes
             .get(*class)
@@ -153,20 +165,12 @@ fn admit_cpus(request: &Request, node: &Node) -> Result<(), Rejection> {
 
 fn admit_devices(request: &Request, node: &Node) -> Result<(), Rejection> {
     let exact: Vec<_> = request.exact_devices().collect();
-    let mut total = exact.len();
-    for (class, wanted) in request.class_counts() {
-        let Some(known) = node.classes.get(class) else {
+    for (class, _) in request.class_counts() {
+        if !node.classes.contains_key(class) {
             let names: Vec<_> = node.classes.keys().map(|name| name.0.as_str()).collect();
             let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
             return Err(Rejection::UnknownClass { class: class.clone(), known });
-        };
-        if let Some(max) = known.max.filter(|max| wanted > *max) {
-            return Err(Rejection::TooManyOfClass { class: class.clone(), wanted, max });
         }
-        total = total.saturating_add(wanted);
-    }
-    if total > MAX_DEVICES {
-        return Err(Rejection::TooLarge);
     }
     for (index, device) in exact.iter().enumerate() {
         if let Some(twin) = exact[..index].iter().find(|other| other.conflicts_with(device)) {

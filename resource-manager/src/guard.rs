@@ -1,12 +1,13 @@
 //! Holds whose resources another allocator assigns. There is no queue and no choice: such a hold
 //! gets what it was assigned as soon as nothing earlier is left on it.
 //!
-//! Exclusive CPUs are never shared. Between holds that are both wanted, the rest is the other
-//! allocator's business. A hold can leave the choice of its CPUs, and nothing else, to the queue.
+//! Exclusive CPUs are never shared, and `sharing.rs` has the rules for the rest.
+//! A hold can leave the choice of its CPUs, and nothing else, to the queue.
 
 use std::cmp::Reverse;
 
 use crate::queue::{MAX_OBSTACLES, Verdict};
+use crate::sharing::Pair;
 use crate::{
     Change, CpuSet, Device, Effect, Finding, Grant, Hold, HoldId, Ledger, Memory, Obstacle, Pages,
     Part, Phase, Policy, Request, Resource, Standing, Tenure,
@@ -23,6 +24,7 @@ impl Ledger {
             Some(hold) if hold.is_live_tenant() => {
                 let mut all = hold.grant().cloned().unwrap_or_default();
                 all.add(&request.exact());
+                hold.request.unallocated.extend(request.unallocated);
                 if all != hold.request.exact() {
                     hold.request.set_exact(all);
                     self.effects.push(Effect::Changed(id, Change::Amended));
@@ -44,8 +46,9 @@ impl Ledger {
 
     pub(crate) fn occupy(&mut self, id: HoldId, request: Request) {
         let taken = request.exact();
-        if !self.holds.contains_key(&id) {
-            self.assign(id, request);
+        match self.holds.get_mut(&id) {
+            Some(hold) => hold.request.unallocated.extend(request.unallocated),
+            None => self.assign(id, request),
         }
         let may_grow = |it: &&Hold| it.is_assigned() && !it.is_vacated() && !it.is_abandoned();
         let Some(hold) = self.hold(id).filter(may_grow) else {
@@ -131,9 +134,9 @@ impl Ledger {
             let in_use = |device: &&Device| {
                 self.holders(hold.id, device).any(|other| {
                     !other.is_vacated()
-                        && other.grant().is_some_and(|it| {
-                            it.devices.iter().any(|it| it.nodes.is_superset(&device.nodes))
-                        })
+                        && other
+                            .owned_devices()
+                            .any(|theirs| theirs.nodes.is_superset(&device.nodes))
                 })
             };
             let devices: Vec<_> = hold.kept_devices().iter().filter(in_use).cloned().collect();
@@ -174,28 +177,27 @@ impl Ledger {
             if theirs.cpus.intersects(&wanted.cpus) {
                 obstacles.push(obstacle(Resource::Cpus(&theirs.cpus & &wanted.cpus), standing));
             }
-            let standing = match [hold, other].map(|it| it.request.tenure) {
-                _ if !other.is_live_tenant() => standing,
-                [Tenure::Confirmed, Tenure::Confirmed] => continue,
-                _ => Standing::Unconfirmed,
-            };
-            let devices = theirs
-                .devices
-                .iter()
-                .filter(|it| wanted.devices.iter().any(|ours| ours.conflicts_with(it)));
-            obstacles
-                .extend(devices.map(|it| obstacle(Resource::Device(it.path.clone()), standing)));
-            let volumes = theirs
-                .volumes
-                .iter()
-                .filter(|it| wanted.volumes.iter().any(|ours| ours.conflicts_with(it)));
-            obstacles
-                .extend(volumes.map(|it| obstacle(Resource::Volume(it.path.clone()), standing)));
-            let ports = theirs
-                .ports
-                .iter()
-                .filter(|it| wanted.ports.iter().any(|ours| ours.conflicts_with(it)));
-            obstacles.extend(ports.map(|it| obstacle(Resource::Port(*it), standing)));
+            let pair = Pair { ledger: self, newcomer: hold, holder: other, standing };
+            for device in &theirs.devices {
+                if wanted.devices.iter().any(|ours| ours.conflicts_with(device))
+                    && let Some(standing) = pair.device(device)
+                {
+                    obstacles.push(obstacle(Resource::Device(device.path.clone()), standing));
+                }
+            }
+            for volume in &theirs.volumes {
+                let ours = wanted.volumes.iter().filter(|ours| ours.conflicts_with(volume));
+                if let Some(standing) = ours.filter_map(|ours| pair.volume(ours, volume)).next() {
+                    obstacles.push(obstacle(Resource::Volume(volume.path.clone()), standing));
+                }
+            }
+            for port in &theirs.ports {
+                if wanted.ports.iter().any(|ours| ours.conflicts_with(port))
+                    && let Some(standing) = pair.port()
+                {
+                    obstacles.push(obstacle(Resource::Port(*port), standing));
+                }
+            }
         }
         obstacles.extend(self.in_the_way_of(hold, &wanted.memory));
         obstacles
@@ -255,10 +257,10 @@ impl Ledger {
         uncounted.into_iter().map(obstacle).collect()
     }
 
-    /// The holds, other than `id`, that have some of a device.
+    /// The holds, other than `id`, that own some of a device.
     fn holders<'a>(&'a self, id: HoldId, device: &'a Device) -> impl Iterator<Item = &'a Hold> {
-        let has = |grant: &Grant| grant.devices.iter().any(|it| it.conflicts_with(device));
-        self.holds.claimants().filter(move |other| other.id != id && other.grant().is_some_and(has))
+        let has = |hold: &Hold| hold.owned_devices().any(|owned| owned.conflicts_with(device));
+        self.holds.claimants().filter(move |other| other.id != id && has(other))
     }
 
     fn extend(&mut self, id: HoldId, new: Grant) {

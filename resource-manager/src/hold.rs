@@ -216,6 +216,21 @@ impl Hold {
         self.is_assigned() && self.drain().is_none()
     }
 
+    /// Whether it is wanted, and may stay so for ever.
+    pub(crate) fn is_open_ended(&self) -> bool {
+        (self.is_assigned() || self.request.open_ended) && self.drain().is_none()
+    }
+
+    /// The devices that are not searched for other users, nor reset, for as long as it has tasks.
+    ///
+    /// A pod cannot switch that off for a device by naming it.
+    pub fn owned_devices(&self) -> impl Iterator<Item = &Device> {
+        let held = self.grant().into_iter().flat_map(|grant| &grant.devices);
+        held.filter(|device| {
+            self.drain().is_some() || self.request.unallocated.is_disjoint(&device.nodes)
+        })
+    }
+
     /// What it has been assigned, still wants, and does not have.
     pub fn outstanding(&self) -> Grant {
         match self.grant() {

@@ -10,7 +10,7 @@ use crate::serve::{Reach, Reasons};
 use crate::survey::Outside;
 use crate::{
     Cause, Change, ClassName, CpuRequest, CpuSet, Device, Drain, Effect, Finding, Grant, Hold,
-    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Survey,
+    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Stage, Survey, Volume,
 };
 
 /// Zero grace is not force: every workload gets this long to stop.
@@ -23,6 +23,8 @@ pub struct Ledger {
     pub(crate) holds: Holds,
     next_seq: u64,
     pub(crate) reasons: Reasons,
+    /// The waiters that could not start, and why. Adapters find them again after a restart.
+    pub(crate) suspended: BTreeMap<HoldId, String>,
     /// When to walk the whole queue, if the last walk was cut short.
     pub(crate) catch_up: Option<Moment>,
     pub(crate) outside: Outside,
@@ -43,6 +45,7 @@ impl Ledger {
             next_seq: stored.iter().map(|hold| hold.seq.saturating_add(1)).max().unwrap_or(0),
             holds: Holds::default(),
             reasons: Reasons::default(),
+            suspended: BTreeMap::new(),
             catch_up: None,
             outside: Outside::default(),
             shared: CpuSet::default(),
@@ -106,6 +109,9 @@ impl Ledger {
             Input::Occupy(id, request) => self.occupy(id, request),
             Input::Plan(id, policy, parts) => self.plan(id, policy, parts),
             Input::Weigh(id, memory) => self.weigh(id, memory),
+            Input::Share(id, sharing) => self.share(id, sharing),
+            Input::Suspend(id, reason) => self.suspend(id, reason),
+            Input::Requeue(id, volumes) => self.requeue(id, volumes),
             Input::Confirm(id) => self.confirm(id),
             Input::Yield(id, cpus) => self.give_up(id, &cpus),
             Input::Started(id) => self.start(id),
@@ -117,6 +123,8 @@ impl Ledger {
             Input::Recheck => self.outside.wanted = true,
             Input::Topology(topology) => self.node.topology = topology,
             Input::Capacity(memory) => self.node.memory = memory,
+            Input::Leftover(memory) => self.outside.leftover = memory,
+            Input::Configure(node) => (self.node, self.outside.wanted) = (*node, true),
             Input::Tick => self.escalate(),
         }
         self.serve_queue(fresh, reach);
@@ -165,6 +173,16 @@ impl Ledger {
     /// Why a hold waits. For one that gave up in the last step, why it waited.
     pub fn obstacles(&self, id: HoldId) -> &[Obstacle] {
         self.reasons.of(id)
+    }
+
+    /// The waiters that [`Input::Suspend`] has taken out of the running.
+    pub fn suspended(&self) -> impl Iterator<Item = HoldId> {
+        self.suspended.keys().copied()
+    }
+
+    /// The memory in files that finished holds have left behind.
+    pub fn leftover(&self) -> &Memory {
+        &self.outside.leftover
     }
 
     /// The online CPUs that are not isolated, and that no hold has to itself. With strict reservation,
@@ -240,6 +258,32 @@ impl Ledger {
         if let Some(Hold { phase: Phase::Reserved(grant), .. }) = self.holds.get(&id) {
             self.enter(id, Phase::Running(grant.clone()), Change::Running);
         }
+    }
+
+    fn suspend(&mut self, id: HoldId, reason: String) {
+        if self.return_to_queue(id).is_some() {
+            self.suspended.insert(id, reason);
+        }
+    }
+
+    fn requeue(&mut self, id: HoldId, volumes: Vec<Volume>) {
+        self.suspended.remove(&id);
+        if let Some(hold) = self.return_to_queue(id)
+            && hold.request.volumes != volumes
+        {
+            hold.request.volumes = volumes;
+            self.effects.push(Effect::Changed(id, Change::Amended));
+        }
+    }
+
+    /// Takes back the grant of a queued hold that has not started. Returns the hold, if it now waits.
+    fn return_to_queue(&mut self, id: HoldId) -> Option<&mut Hold> {
+        match self.hold(id).filter(|hold| !hold.is_assigned())?.phase {
+            Phase::Waiting => {}
+            Phase::Reserved(_) => self.enter(id, Phase::Waiting, Change::Amended),
+            Phase::Running(_) | Phase::Draining(..) => return None,
+        }
+        self.holds.get_mut(&id)
     }
 
     fn unwant(&mut self, id: HoldId, cause: Cause, grace: Option<Duration>, force: bool) {
@@ -397,6 +441,7 @@ impl Ledger {
     }
 
     pub(crate) fn finish(&mut self, id: HoldId, outcome: Outcome) {
+        self.suspended.remove(&id);
         let hold = self.holds.remove(&id);
         self.effects.extend(hold.map(|hold| Effect::Finished(hold.into(), outcome)));
     }

@@ -35,7 +35,7 @@
 //! | `hold.rs`, `grant.rs`, `request.rs` | What is stored, and what is asked for |
 //! | `admission.rs` | Rejects what can never fit |
 //! | `serve.rs`, `queue/`, `obstacle.rs` | Grants what fits now, and says why the rest waits |
-//! | `guard.rs` | The same for what another allocator has assigned |
+//! | `guard.rs`, `sharing.rs` | The same for what another allocator has assigned, and what such holds may share |
 //! | `placement/`, `policy.rs` | Which CPUs, of those that are free |
 //! | `steering.rs` | Which devices another allocator had better choose |
 //! | `survey.rs` | What is known of the node outside the ledger, and how fresh that is |
@@ -62,6 +62,7 @@ mod port;
 mod queue;
 mod request;
 mod serve;
+mod sharing;
 mod steering;
 mod survey;
 mod time;
@@ -86,4 +87,4 @@ pub use steering::Wish;
 pub use survey::{DeviceUser, Finding, Survey, SurveyOrder, Ticket};
 pub use time::Moment;
 pub use topology::{NumaSet, Place, Topology};
-pub use volume::{Extent, Volume};
+pub use volume::{DirectoryId, Extent, Sharing, Volume};

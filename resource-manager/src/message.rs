@@ -1,10 +1,11 @@
 //! What goes into the ledger, and what comes out.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{
-    Cause, CpuSet, Grant, Hold, HoldId, Memory, Obstacle, Outcome, Part, Policy, Request, Survey,
-    SurveyOrder, Topology,
+    Cause, CpuSet, Grant, Hold, HoldId, Memory, Node, Obstacle, Outcome, Part, Policy, Request,
+    Sharing, Survey, SurveyOrder, Topology, Volume,
 };
 
 /// Something that happened. One that is repeated, or names a finished hold, changes nothing.
@@ -22,11 +23,18 @@ pub enum Input {
     Plan(HoldId, Policy, Vec<Part>),
     /// The other allocator now counts this much memory for an assigned workload that has been granted.
     Weigh(HoldId, Memory),
+    /// This is now how an assigned workload shares each volume, by its path.
+    Share(HoldId, BTreeMap<String, Sharing>),
     /// The late news of deletions has caught up with an assigned workload.
     Confirm(HoldId),
     /// These CPUs of an assigned workload are no longer its own, and the kernel shows none of its
     /// tasks on them. The rest of it stays.
     Yield(HoldId, CpuSet),
+    /// A queued workload that has not been told to start cannot, for this reason. It gives back any grant,
+    /// keeps its place, and is passed by others.
+    Suspend(HoldId, String),
+    /// Such a workload goes back to its place in the queue, and these are now its volumes.
+    Requeue(HoldId, Vec<Volume>),
     /// A reserved workload is about to run its first instruction.
     Started(HoldId),
     /// A workload no longer wants its resources, or its place in the queue.
@@ -55,6 +63,10 @@ pub enum Input {
     Topology(Topology),
     /// The memory that holds may have changed.
     Capacity(Memory),
+    /// This much memory is now in files that finished workloads have left behind.
+    Leftover(Memory),
+    /// The operator has changed what the node offers. What is granted stays so.
+    Configure(Box<Node>),
     /// [`Ledger::next_deadline`](crate::Ledger::next_deadline) has come.
     Tick,
 }
@@ -110,7 +122,7 @@ pub enum Change {
     Reserved,
     /// It was granted these as well.
     Extended(Grant),
-    /// Its tenure was confirmed, or it asked for something else.
+    /// Its tenure was confirmed, it asked for something else, or it went back to the queue.
     Amended,
     /// It started.
     Running,

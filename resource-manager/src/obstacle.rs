@@ -90,6 +90,10 @@ pub enum Obstacle {
     },
     /// The node no longer has this much memory in all.
     MemoryShort(Pages, u64),
+    /// This much memory is in files that finished holds have left behind.
+    Leftover(Pages, u64),
+    /// It could not start if it were granted, for this reason.
+    Suspended(String),
     /// The user's jobs would have more of a class than one user may.
     Capped {
         /// The class.

@@ -1,5 +1,6 @@
 //! What a workload asks for.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
@@ -7,7 +8,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClassName, CpuSet, Device, Grant, Inventory, Memory, Part, Policy, Port, Volume};
+use crate::{
+    ClassName, CpuSet, Device, DeviceNode, Grant, Inventory, Memory, Part, Policy, Port, Sharing,
+    Volume,
+};
 
 /// The user who asked. Names are unique per user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +141,18 @@ pub struct Request {
     /// The parts of an assigned hold whose CPUs are chosen here; see [`Input::Plan`](crate::Input::Plan).
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Part>,
+    /// Nodes of the members that are not to be chosen from a class, because its user may not open them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub excluded: BTreeSet<DeviceNode>,
+    /// Nodes of the devices that an assigned hold uses though the other allocator has not given them to it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unallocated: BTreeSet<DeviceNode>,
+    /// By the path of each of an assigned hold's volumes, unless that has the default.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sharing: BTreeMap<String, Sharing>,
+    /// It is queued and need never end, as a service. Its adapter sets this again after a restart.
+    #[serde(skip)]
+    pub open_ended: bool,
 }
 
 impl Request {
@@ -156,6 +172,10 @@ impl Request {
             ports: Vec::new(),
             policy: Policy::default(),
             parts: Vec::new(),
+            excluded: BTreeSet::new(),
+            unallocated: BTreeSet::new(),
+            sharing: BTreeMap::new(),
+            open_ended: false,
         }
     }
 
@@ -185,6 +205,11 @@ impl Request {
             DeviceRequest::Exact(device) => Some(device),
             DeviceRequest::Class { .. } => None,
         })
+    }
+
+    /// Whether a member of a class may be chosen for it.
+    pub fn may_have(&self, member: &Device) -> bool {
+        self.excluded.is_disjoint(&member.nodes)
     }
 
     /// The classes asked for, each once, with the total count.

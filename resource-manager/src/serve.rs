@@ -118,8 +118,14 @@ impl Ledger {
             if reach == Reach::Head && unserved >= STRIDE {
                 return false;
             }
-            let verdict =
-                if hold.is_assigned() { walk.seat(hold) } else { walk.serve(hold, self.now) };
+            let verdict = match self.suspended.get(&hold.id) {
+                Some(reason) if hold.deadline().is_some_and(|deadline| deadline <= self.now) => {
+                    Verdict::GiveUp(vec![Obstacle::Suspended(reason.clone())])
+                }
+                Some(reason) => Verdict::Wait(vec![Obstacle::Suspended(reason.clone())]),
+                None if hold.is_assigned() => walk.seat(hold),
+                None => walk.serve(hold, self.now),
+            };
             unserved += 1;
             if matches!(verdict, Verdict::Grant(_)) && reach != Reach::Whole {
                 (reach, unserved) = (Reach::Head, 0);

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{ClassName, Device, Hold, HoldId, Phase, Stage, Standing};
+use crate::{ClassName, Device, Hold, HoldId, Memory, Phase, Stage, Standing};
 
 /// Pairs a survey with its order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +69,7 @@ pub enum Finding {
 }
 
 /// A process that uses a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceUser {
     /// Its pid, for people to read.
     pub pid: u32,
@@ -77,6 +77,10 @@ pub struct DeviceUser {
     pub comm: String,
     /// The hold it belongs to, if any.
     pub hold: Option<HoldId>,
+    /// Whose process it is, for people to read, if it belongs to no hold.
+    pub owner: Option<String>,
+    /// The service of the host whose own process it is.
+    pub service: Option<String>,
     /// It opened the device and no longer shows the file, which is still open somewhere.
     pub unseen: bool,
 }
@@ -114,6 +118,8 @@ pub(crate) struct Outside {
     /// Requests with a lower `seq` had arrived when the latest was ordered.
     pub covers: u64,
     pub wanted: bool,
+    /// In files that finished holds have left behind.
+    pub leftover: Memory,
     pending: Option<Pending>,
 }
 
@@ -145,7 +151,7 @@ impl Outside {
         let mut order = SurveyOrder { ticket, ..SurveyOrder::default() };
         let mut vacated = BTreeSet::new();
         for hold in holds {
-            let held = hold.grant().into_iter().flat_map(|grant| &grant.devices);
+            let held = hold.owned_devices();
             order.devices.extend(hold.outstanding().devices);
             if hold.phase == Phase::Waiting && !hold.is_assigned() {
                 order.conditions = true;

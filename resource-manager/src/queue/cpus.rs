@@ -34,6 +34,7 @@ impl Walk<'_> {
             (Some(pick), Some(by)) if shareable.is_subset(&pick) && shareable.intersects(&pick) => {
                 let resource = Resource::Cpus(pick);
                 attempt.note(Obstacle::Hold { resource, by, standing: Standing::Sharing });
+                attempt.indefinite |= self.holds.get(&by).is_some_and(Hold::is_open_ended);
                 attempt.wants.cpus = candidates;
             }
             (Some(pick), _) => attempt.wants.cpus = pick,

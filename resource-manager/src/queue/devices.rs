@@ -22,7 +22,7 @@ impl Walk<'_> {
         // Classes may overlap, so the one with the least to spare chooses first.
         let mut classes = request.class_counts();
         classes.sort_by_key(|(class, wanted)| {
-            self.members(class, home).count().saturating_sub(*wanted)
+            self.members(request, class, home).count().saturating_sub(*wanted)
         });
         let mut could_use = Vec::new();
         for (class, wanted) in classes {
@@ -41,7 +41,7 @@ impl Walk<'_> {
         attempt: &mut Attempt,
     ) -> Vec<Device> {
         let (mut free, mut busy) = (Vec::<Device>::new(), Vec::new());
-        for member in self.members(class, home) {
+        for member in self.members(request, class, home) {
             let ours = attempt.wants.devices.iter().chain(&free);
             if ours.clone().any(|ours| ours.conflicts_with(member)) {
                 continue;
@@ -68,6 +68,9 @@ impl Walk<'_> {
         }
         let present = free.len() + busy.len();
         if present < wanted {
+            let named =
+                Device::count_among(request.exact_devices(), class, &self.outside.latest.inventory);
+            let (present, wanted) = (present + named, wanted + named);
             attempt.stall(Obstacle::ClassShort { class: class.clone(), present, wanted });
         }
         let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle));
@@ -124,8 +127,15 @@ impl Walk<'_> {
         held.or_else(|| Some(Obstacle::Device(device.clone(), finding?.clone())))
     }
 
-    fn members(&self, class: &ClassName, home: Option<&Home>) -> impl Iterator<Item = &Device> {
+    fn members(
+        &self,
+        request: &Request,
+        class: &ClassName,
+        home: Option<&Home>,
+    ) -> impl Iterator<Item = &Device> {
         let all = self.outside.latest.inventory.get(class).into_iter().flatten();
-        all.filter(move |device| home.is_none_or(|home| home.has(device)))
+        all.filter(move |device| {
+            request.may_have(device) && home.is_none_or(|home| home.has(device))
+        })
     }
 }

@@ -23,9 +23,10 @@ impl Home {
     pub fn all(request: &Request, node: &Node, inventory: &Inventory) -> Option<Vec<Self>> {
         let (policy, classes) = (request.policy, request.class_counts());
         let count = cpus_to_choose(request);
-        let unnamed =
-            |member: &&Device| !request.exact_devices().any(|it| it.conflicts_with(member));
-        let members = |class| inventory.get(class).into_iter().flatten().filter(unnamed);
+        let is_choice = |member: &&Device| {
+            request.may_have(member) && !request.exact_devices().any(|it| it.conflicts_with(member))
+        };
+        let members = |class| inventory.get(class).into_iter().flatten().filter(is_choice);
         let nodes = &Device::nodes_of(classes.iter().flat_map(|(class, _)| members(*class)))
             & &node.topology.nodes_of(node.topology.online());
         let wished = count > 0 && policy.numa != Numa::None && policy.nodes != Nodes::Spread;

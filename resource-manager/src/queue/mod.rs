@@ -39,6 +39,7 @@ struct Claim {
     /// Whose job it is. An assigned hold is nobody's.
     user: Option<UserId>,
     standing: Standing,
+    open_ended: bool,
     grant: Grant,
 }
 
@@ -47,9 +48,9 @@ impl Claim {
         self.user.is_none() && self.standing == Standing::Live
     }
 
-    /// A job ends. A pod that is wanted need not, and may itself be waiting behind whoever waits for it.
+    /// A job ends. A pod or a service that is wanted need not, and a pod may be waiting behind whoever waits for it.
     fn is_endless(&self) -> bool {
-        self.standing.is_indefinite() || self.is_live_tenant()
+        self.standing.is_indefinite() || (self.open_ended && self.standing == Standing::Live)
     }
 }
 
@@ -111,7 +112,7 @@ impl<'a> Walk<'a> {
             claims: Vec::new(),
             volumes: volumes::Index::default(),
             spare: node.topology.online().clone(),
-            spare_memory: node.memory.clone(),
+            spare_memory: node.memory.minus(&outside.leftover),
             queued: BTreeMap::new(),
             sharer: None,
             holds,
@@ -121,8 +122,8 @@ impl<'a> Walk<'a> {
             let Some(grant) = hold.grant() else { continue };
             let standing = outside.standing(hold, |user| walk.is_waiting(user));
             walk.claim(hold, standing, grant.clone());
-            if hold.is_sharing() {
-                walk.sharer.get_or_insert(hold.id);
+            if hold.is_sharing() && (walk.sharer.is_none() || hold.is_open_ended()) {
+                walk.sharer = Some(hold.id);
             }
         }
         walk
@@ -187,7 +188,13 @@ impl<'a> Walk<'a> {
             self.spare = &self.spare - &grant.cpus;
             self.spare_memory = self.spare_memory.minus(&grant.memory);
             let user = (!hold.is_assigned()).then_some(hold.request.user);
-            self.claims.push(Claim { by: hold.id, user, standing, grant });
+            self.claims.push(Claim {
+                by: hold.id,
+                user,
+                standing,
+                open_ended: hold.is_open_ended(),
+                grant,
+            });
         }
     }
 
@@ -213,7 +220,11 @@ impl<'a> Walk<'a> {
                 attempt.stall(Obstacle::MemoryShort(pages, memory.of(pages)));
                 continue;
             }
-            attempt.indefinite |= obtainable < memory.of(pages);
+            let leftover = self.outside.leftover.of(pages);
+            attempt.indefinite |= obtainable.saturating_sub(leftover) < memory.of(pages);
+            if leftover > 0 {
+                attempt.note(Obstacle::Leftover(pages, leftover));
+            }
             holders.sort_by_key(|(standing, bytes, _)| {
                 (*standing == Standing::Ahead, Reverse(*bytes))
             });

@@ -48,6 +48,7 @@ impl<'a> Walk<'a> {
             volumes,
             memory,
             policy,
+            excluded,
             name: _,
             grace: _,
             patience: _,
@@ -55,11 +56,14 @@ impl<'a> Walk<'a> {
             tenure: _,
             ports: _,
             parts: _,
+            unallocated: _,
+            sharing: _,
+            open_ended: _,
         } = &a.request;
         let theirs = &b.request;
         (a.seq < self.outside.covers) == (b.seq < self.outside.covers)
             && (user, cpus, policy, memory)
                 == (&theirs.user, &theirs.cpus, &theirs.policy, &theirs.memory)
-            && (devices, volumes) == (&theirs.devices, &theirs.volumes)
+            && (devices, excluded, volumes) == (&theirs.devices, &theirs.excluded, &theirs.volumes)
     }
 }

@@ -2,20 +2,41 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::path::Path;
 
 use super::{Attempt, Claim, MAX_OBSTACLES, Walk};
-use crate::{Extent, Obstacle, Resource, Volume};
+use crate::{DirectoryId, Obstacle, Resource, Volume};
 
 /// A claim, and one of its volumes, by their places in their lists.
 type Spot = (usize, usize);
 
-/// The claimed volumes, as a tree of directories for each filesystem.
+/// What a path is relative to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Top {
+    Filesystem((u32, u32)),
+    Namespace(u64),
+    Node,
+}
+
+fn paths(volume: &Volume) -> impl Iterator<Item = (Top, &Path)> {
+    let extents = volume.extents.iter();
+    let extents = extents.map(|extent| (Top::Filesystem(extent.filesystem), &*extent.root));
+    let tops = volume
+        .namespace
+        .map(Top::Namespace)
+        .into_iter()
+        .chain((!volume.private).then_some(Top::Node));
+    extents.chain(tops.map(|top| (top, Path::new(&volume.path))))
+}
+
+/// The claimed volumes, as a tree of directories for each top. It agrees with [`Volume::conflicts_with`].
 #[derive(Default)]
 pub(super) struct Index {
     /// How many of the claims it has.
     claims: usize,
-    tops: BTreeMap<(u32, u32), usize>,
+    tops: BTreeMap<Top, usize>,
     directories: Vec<Directory>,
+    by_id: BTreeMap<DirectoryId, Directory>,
 }
 
 #[derive(Default)]
@@ -45,20 +66,27 @@ impl Index {
     fn catch_up(&mut self, claims: &[Claim]) {
         for (at, claim) in claims.iter().enumerate().skip(self.claims) {
             for (which, volume) in claim.grant.volumes.iter().enumerate() {
-                volume.extents.iter().for_each(|it| self.add(it, (at, which), claim.is_endless()));
+                let (spot, endless) = ((at, which), claim.is_endless());
+                for (top, path) in paths(volume) {
+                    self.add(top, path, spot, endless);
+                }
+                for (height, id) in volume.directories.iter().enumerate() {
+                    let Directory { here, beneath, .. } = self.by_id.entry(*id).or_default();
+                    if height == 0 { here } else { beneath }.add(spot, endless);
+                }
             }
         }
         self.claims = claims.len();
     }
 
-    fn add(&mut self, extent: &Extent, spot: Spot, endless: bool) {
+    fn add(&mut self, top: Top, path: &Path, spot: Spot, endless: bool) {
         let all = &mut self.directories;
         let new = |all: &mut Vec<_>| {
             all.push(Directory::default());
             all.len() - 1
         };
-        let mut at = *self.tops.entry(extent.filesystem).or_insert_with(|| new(all));
-        for name in &extent.root {
+        let mut at = *self.tops.entry(top).or_insert_with(|| new(all));
+        for name in path {
             all[at].beneath.add(spot, endless);
             at = all[at].children.get(name).copied().unwrap_or_else(|| {
                 let child = new(all);
@@ -69,10 +97,22 @@ impl Index {
         all[at].here.add(spot, endless);
     }
 
+    fn claimants(&self, volume: &Volume) -> Vec<&Claimants> {
+        let mut found: Vec<_> =
+            paths(volume).flat_map(|(top, path)| self.along(top, path)).collect();
+        for (height, id) in volume.directories.iter().enumerate() {
+            if let Some(directory) = self.by_id.get(id) {
+                found.push(&directory.here);
+                found.extend((height == 0).then_some(&directory.beneath));
+            }
+        }
+        found
+    }
+
     /// Those who have a tree, or one around it or inside it.
-    fn claimants(&self, extent: &Extent) -> Vec<&Claimants> {
-        let (mut found, mut names) = (Vec::new(), extent.root.iter());
-        let mut next = self.tops.get(&extent.filesystem);
+    fn along(&self, top: Top, path: &Path) -> Vec<&Claimants> {
+        let (mut found, mut names) = (Vec::new(), path.iter());
+        let mut next = self.tops.get(&top);
         while let Some(directory) = next.map(|at| &self.directories[*at]) {
             found.push(&directory.here);
             let name = names.next();
@@ -87,8 +127,7 @@ impl Walk<'_> {
     pub(super) fn try_volumes(&mut self, volumes: &[Volume], attempt: &mut Attempt) {
         for volume in volumes {
             self.volumes.catch_up(&self.claims);
-            let all: Vec<_> =
-                volume.extents.iter().flat_map(|it| self.volumes.claimants(it)).collect();
+            let all = self.volumes.claimants(volume);
             attempt.indefinite |= all.iter().any(|it| it.any_endless);
             let (spots, mut known): (BTreeSet<_>, _) =
                 (all.iter().flat_map(|it| &it.first).collect(), false);

@@ -7,5 +7,7 @@ mod guard;
 mod load;
 mod placement;
 mod properties;
+mod sharing;
 mod stories;
+mod turns;
 mod world;

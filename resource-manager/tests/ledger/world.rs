@@ -18,7 +18,7 @@ pub fn device(minor: u32) -> Device {
 }
 
 pub fn volume(path: &str) -> Volume {
-    Volume { path: path.into(), extents: vec![Extent { filesystem: (8, 1), root: path.into() }] }
+    Volume::new(path, vec![Extent { filesystem: (8, 1), root: path.into() }])
 }
 
 pub fn gpu() -> ClassName {
@@ -153,8 +153,7 @@ impl World {
                 Finding::Used(vec![DeviceUser {
                     pid: 1,
                     comm: "daemon".into(),
-                    hold: None,
-                    unseen: false,
+                    ..DeviceUser::default()
                 }])
             } else if self.unplugged.contains(&device) {
                 Finding::Missing

@@ -129,10 +129,9 @@ impl Schedule {
             Request::new(name, UserId(rng.u32(..2)), Duration::from_secs(rng.u64(..30)));
         let mut claims = Grant::default();
         let root = rng.choice(["/a", "/a/b", "/c"]).filter(|_| rng.u8(..3) == 0);
-        claims.volumes.extend(root.map(|it| Volume {
-            path: it.into(),
-            extents: vec![Extent { filesystem: (8, 1), root: it.into() }],
-        }));
+        let volume =
+            |root: &str| Volume::new(root, vec![Extent { filesystem: (8, 1), root: root.into() }]);
+        claims.volumes.extend(root.map(volume));
         claims.memory = Memory::normal(rng.choice([0, 0, 20, 50, 70]).unwrap());
         claims.devices.extend((rng.u8(..3) == 0).then(|| device(rng.u32(..DEVICES))));
         let (count, kind) = (rng.usize(..4), rng.u8(..3));

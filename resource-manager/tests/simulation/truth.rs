@@ -167,7 +167,12 @@ impl Truth {
                 .map(Some)
                 .chain(self.leaks.contains(&device).then_some(None));
             let users: Vec<_> = holds
-                .map(|hold| DeviceUser { pid: 1, comm: "user".into(), hold, unseen: false })
+                .map(|hold| DeviceUser {
+                    pid: 1,
+                    comm: "user".into(),
+                    hold,
+                    ..DeviceUser::default()
+                })
                 .collect();
             (device, if users.is_empty() { Finding::Clear } else { Finding::Used(users) })
         };
