@@ -8,7 +8,7 @@ use std::time::Duration;
 use resource_manager::{Cause, CpuSet, Input, Ledger, Memory, Moment, Node, Place, Policy};
 
 use crate::config::Config;
-use crate::kernel::cgroups::RootName;
+use crate::kernel::cgroups::{Cgroup, RootName};
 use crate::kernel::mounts;
 use crate::kernel::process::Membership;
 use crate::store::{self, Record};
@@ -93,7 +93,8 @@ pub fn cgroup_path(bytes: &[u8]) {
         assert!(parts.peek().is_some() && parts.all(|it| matches!(it, Component::Normal(_))));
     }
     let membership = Membership::from(text.into_owned());
-    let _ = (RootName::default().hold_of(&membership), membership.v1("memory"));
+    let root = Cgroup::root(Default::default(), &RootName::default());
+    let _ = (root.hold_of(&membership), membership.v1("memory"), membership.is_slurm_step_daemon());
     let table = mounts::parse(bytes);
     for mount in &table {
         mounts::extents(&table, mount.id, &mount.point);

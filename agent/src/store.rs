@@ -81,7 +81,7 @@ pub struct Store {
     file: Result<File, String>,
     live: BTreeMap<HoldId, Vec<u8>>,
     lines: usize,
-    _lock: Option<File>,
+    lock: Option<File>,
 }
 
 impl Store {
@@ -137,8 +137,7 @@ impl Store {
         }
         let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
         let live = records.iter().map(put).collect();
-        let mut store =
-            Self { path, header, file: Err(String::new()), live, lines: 0, _lock: lock };
+        let mut store = Self { path, header, file: Err(String::new()), live, lines: 0, lock };
         store.file = store.rewrite().map_err(|error| reason(&error));
         Ok((store, records))
     }
@@ -195,6 +194,19 @@ impl Store {
         if self.file.is_err() {
             self.start_anew();
         }
+    }
+
+    /// Writes the journal and takes the lock again, if either has been removed. Returns whether it did.
+    pub fn restore(&mut self) -> bool {
+        let lock = self.path.with_file_name(LOCK);
+        if self.file.is_err() || (self.path.exists() && (lock.exists() || self.lock.is_none())) {
+            return false;
+        }
+        warn!("{} or its lock was removed, and is made again", self.path.display());
+        self.start_anew();
+        self.lock = None;
+        self.lock = private_file().open(lock).ok().filter(|file| file.try_lock().is_ok());
+        self.file.is_ok()
     }
 
     fn start_anew(&mut self) {

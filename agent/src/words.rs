@@ -164,7 +164,10 @@ fn obstacle(
                 count(*cap, "device")
             )
         }
-        Obstacle::Condition(condition) => condition.clone(),
+        Obstacle::Leftover(pages, bytes) => {
+            format!("finished jobs have left {} in files, as in /dev/shm", memory(*pages, *bytes))
+        }
+        Obstacle::Condition(reason) | Obstacle::Suspended(reason) => reason.clone(),
         Obstacle::Checking => return None,
     };
     let remedy = match obstacle {
@@ -173,6 +176,9 @@ fn obstacle(
         }
         Obstacle::ClassShort { .. } => {
             Some("check the devices and their driver; holdover status lists the class")
+        }
+        Obstacle::Leftover(..) => {
+            Some("remove the files that jobs have left in tmpfs, and their segments in ipcs -m")
         }
         Obstacle::CpusAway(_) => Some("bring the CPUs back online, or into the pool"),
         Obstacle::MemoryShort(..) | Obstacle::Misfit { outlook: Outlook::Never, .. } => {
@@ -232,23 +238,47 @@ fn holder(
     }
 }
 
+/// The first few, and how many more there are.
+pub fn some_of<T>(all: &[T], name: impl Fn(&T) -> String) -> String {
+    let more = (all.len() > MAX_NAMED).then(|| format!("and {} more", all.len() - MAX_NAMED));
+    list(all.iter().take(MAX_NAMED).map(name).chain(more))
+}
+
+/// Whose a process outside every hold is.
+pub fn owner(user: &DeviceUser) -> Option<String> {
+    let service = user.service.as_ref().map(|unit| format!("the host's {unit}"));
+    service.or_else(|| Some(format!("user {}", user.owner.as_ref()?)))
+}
+
+/// A device's users, less the waiters that have only inherited it from their callers.
+pub fn in_the_way<'a>(
+    ledger: &Ledger,
+    users: &'a [DeviceUser],
+) -> impl Iterator<Item = &'a DeviceUser> {
+    let waits = |user: &DeviceUser| {
+        user.hold.and_then(|id| ledger.hold(id)).is_some_and(|hold| hold.grant().is_none())
+    };
+    let all_wait = users.iter().all(waits);
+    users.iter().filter(move |user| all_wait || !waits(user))
+}
+
 /// Why a device is not free, if it is not.
 pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obstacle> {
     let mut holder = None;
     let reason = match finding {
         Finding::Clear => return None,
         Finding::Used(users) => {
+            let mut users: Vec<_> = in_the_way(ledger, users).collect();
             holder = users.iter().find_map(|user| user.hold).map(|id| id.to_string());
             // Where procfs shows a process, that is most likely where the file is.
             let unseen = users.iter().all(|user| user.unseen);
-            let users: Vec<_> = users.iter().filter(|user| user.unseen == unseen).collect();
-            let user = |&DeviceUser { pid, comm, hold, .. }: &&DeviceUser| match hold {
-                Some(id) => format!("pid {pid} ({comm}) of {}", label_of(ledger, *id)),
-                None => format!("pid {pid} ({comm})"),
-            };
-            let more =
-                (users.len() > MAX_NAMED).then(|| format!("and {} more", users.len() - MAX_NAMED));
-            let who = list(users.iter().take(MAX_NAMED).map(user).chain(more));
+            users.retain(|user| user.unseen == unseen);
+            let who = some_of(&users, |user @ DeviceUser { pid, comm, hold, .. }| {
+                match hold.map(|id| label_of(ledger, id)).or_else(|| owner(user)) {
+                    Some(whose) => format!("pid {pid} ({comm}) of {whose}"),
+                    None => format!("pid {pid} ({comm})"),
+                }
+            });
             match unseen {
                 false => format!("{path} is open in {who}"),
                 true => format!(
@@ -284,4 +314,13 @@ fn remedy(path: &str, finding: &Finding) -> Option<String> {
         Finding::Missing => format!("bring {path} back, or ask for another device"),
         Finding::Unknown(_) => format!("see holdover doctor and dmesg for what hangs on {path}"),
     })
+}
+
+impl std::fmt::Display for v1::Opener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { device, pid, comm, owner, blocks } = self;
+        let whose = if owner.is_empty() { String::new() } else { format!(" of {owner}") };
+        let effect = if *blocks { "which would block it" } else { "which does not block it" };
+        write!(f, "{device} is open in pid {pid} ({comm}){whose}, {effect}")
+    }
 }

@@ -81,6 +81,7 @@ impl Drop for Job {
         if !self.has_returned() {
             let group = nix::unistd::Pid::from_raw(self.launcher.id().cast_signed());
             let _ = nix::sys::signal::killpg(group, crate::Signal::SIGKILL);
+            let _ = self.launcher.kill();
             let _ = self.launcher.wait();
         }
     }

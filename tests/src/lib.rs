@@ -8,6 +8,7 @@ mod browser;
 mod crowd;
 mod device;
 mod job;
+mod mount;
 mod node;
 mod terminal;
 mod trace;
@@ -24,6 +25,7 @@ pub use browser::Browser;
 pub use crowd::Crowd;
 pub use device::LoopDevice;
 pub use job::Job;
+pub use mount::Mount;
 pub use nix::sys::signal::Signal;
 use nix::sys::signal::{SigHandler, kill, signal};
 use nix::time::ClockId;
@@ -154,4 +156,17 @@ pub fn metrics_served(page: &str) -> BTreeSet<String> {
 /// `CLOCK_MONOTONIC`, in nanoseconds.
 pub fn now() -> u64 {
     Duration::from(ClockId::CLOCK_MONOTONIC.now().unwrap()).as_nanos() as u64
+}
+
+/// Freezes or thaws the cgroup of a process, which unlike a stop does not show in its state.
+pub fn freeze(pid: u32, frozen: bool) {
+    let dir = sh(&format!(
+        "echo $(findmnt -nfo TARGET -t cgroup2)$(sed -n 's/^0:://p' /proc/{pid}/cgroup)"
+    ));
+    assert!(dir.contains("holdover-test-"), "{dir} is not a test's");
+    std::fs::write(format!("{dir}/cgroup.freeze"), if frozen { "1" } else { "0" }).unwrap();
+    until_true("the freezer has acted", || {
+        std::fs::read_to_string(format!("{dir}/cgroup.events"))
+            .map_or(!frozen, |events| events.contains("frozen 1") == frozen)
+    });
 }

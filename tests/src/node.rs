@@ -151,7 +151,7 @@ impl Node {
     /// A started job's directory in cgroup v2.
     pub fn job_cgroup(&self, job: &Trace) -> String {
         let root = self.cgroups().into_iter().find(|it| it.join("cgroup.events").exists()).unwrap();
-        format!("{}/hold-{}", root.display(), job.started().id)
+        sh(&format!("find {} -name hold-{}", root.display(), job.started().id))
     }
 
     /// A cgroup of the test's own, in the v1 hierarchy of `controller` if there is one, else in v2.
@@ -265,6 +265,18 @@ impl Node {
     #[track_caller]
     pub fn running(&self, label: &str, args: &str, behaviour: &str) -> Job {
         let job = self.submit(label, args, behaviour);
+        job.started();
+        job
+    }
+
+    /// A started workload in this cgroup, which is made if need be. `wrapper` is put before its command.
+    #[track_caller]
+    pub fn in_cgroup(&self, cgroup: &str, wrapper: &str, label: &str, behaviour: &str) -> Job {
+        let mut shell = self.shell(&format!(
+            "mkdir -p {cgroup}; echo $$ >{cgroup}/cgroup.procs; exec {wrapper} \"$@\""
+        ));
+        shell.arg("bash");
+        let job = Job::spawn(shell, self.trace(label), behaviour);
         job.started();
         job
     }

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use resource_manager::{HoldId, Input, Ledger, Obstacle};
+use resource_manager::{Hold, HoldId, Input, Ledger, Obstacle};
 use serde::{Deserialize, Serialize};
 
 use super::{Acquired, Custody, orphan};
 use crate::kernel::cgroups::{Cgroup, Occupancy, Tasks};
+use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::{self, is_gone};
 use crate::words;
 
@@ -24,26 +25,45 @@ impl std::fmt::Display for Bound {
     }
 }
 
+impl Bound {
+    /// In cgroup v2 alone: on v1 the same path can be anybody's.
+    fn cgroup(&self, hierarchy: &Hierarchy) -> Cgroup {
+        Cgroup::at(hierarchy.unified_only(), self.path.clone())
+    }
+
+    /// `None` if it has been removed, whatever has its name now.
+    fn open(&self, hierarchy: &Hierarchy) -> kernel::Result<Option<Occupancy>> {
+        match self.cgroup(hierarchy).occupancy() {
+            Err(error) if is_gone(&error.source) => Ok(None),
+            opened => opened.map(|it| (it.id.0 == self.inode).then_some(it)),
+        }
+    }
+}
+
+impl Custody {
+    /// Whether an agent that started now would keep a stored hold. Doubt means yes.
+    pub fn keeps(&self, hold: &Hold, hierarchy: &Hierarchy) -> bool {
+        let is_wanted = hold.drain().is_none();
+        match self {
+            Self::Awaited(_) => false,
+            Self::Handed => is_wanted,
+            Self::Bound(bound) => match bound.open(hierarchy) {
+                Ok(Some(cgroup)) => {
+                    is_wanted || !(hold.is_abandoned() || matches!(cgroup.tasks(), Ok(Tasks::None)))
+                }
+                opened => opened.is_err(),
+            },
+        }
+    }
+}
+
 impl Acquired {
     pub fn bound(&self, id: HoldId) -> Option<&Bound> {
         if let Custody::Bound(bound) = self.custody(id)? { Some(bound) } else { None }
     }
 
     pub fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
-        self.bound(id).map(|bound| self.cgroup_at(bound))
-    }
-
-    /// In cgroup v2 alone: on v1 the same path can be anybody's.
-    fn cgroup_at(&self, bound: &Bound) -> Cgroup {
-        Cgroup::at(self.hierarchy.unified_only(), bound.path.clone())
-    }
-
-    /// `None` if it has been removed, whatever has its name now.
-    fn open(&self, bound: &Bound) -> kernel::Result<Option<Occupancy>> {
-        match self.cgroup_at(bound).occupancy() {
-            Err(error) if is_gone(&error.source) => Ok(None),
-            opened => opened.map(|it| (it.id.0 == bound.inode).then_some(it)),
-        }
+        self.bound(id).map(|bound| bound.cgroup(self.root.hierarchy()))
     }
 
     /// Returns each way in which the cgroup does not keep to the hold.
@@ -65,21 +85,19 @@ impl Acquired {
             }
             Custody::Bound(_) => {}
             Custody::Handed => {
-                self.open(&to).map_err(|error| error.to_string())?.ok_or_else(|| {
+                to.open(self.root.hierarchy()).map_err(|error| error.to_string())?.ok_or_else(|| {
                     format!("the agent sees no cgroup {to}; it has ended, or you are in another cgroup namespace")
                 })?;
-                self.entries
-                    .entry(id)
-                    .and_modify(|entry| entry.custody = Custody::Bound(to.clone()));
-                self.changed.insert(id);
+                self.entrust(hold, Custody::Bound(to.clone()))?;
                 self.inputs.push_back(Input::Started(id));
                 self.look(ledger, id);
             }
         }
         // A cgroup without the controller has its nearest ancestor's CPUs.
         let own = hold.cpus();
-        let cpus =
-            |path: &std::path::Path| Cgroup::at(self.hierarchy.clone(), path.into()).cpus().ok();
+        let cpus = |path: &std::path::Path| {
+            Cgroup::at(self.root.hierarchy().clone(), path.into()).cpus().ok()
+        };
         let allowed =
             to.path.ancestors().find_map(cpus).filter(|it| !own.is_empty() && !it.is_subset(&own));
         let caveat = |allowed| {
@@ -120,7 +138,8 @@ impl Acquired {
 
     /// `None` if it has no cgroup, or none any more.
     fn tasks(&mut self, id: HoldId) -> kernel::Result<Option<Tasks>> {
-        let Some(occupancy) = self.bound(id).map(|bound| self.open(bound)).transpose()?.flatten()
+        let Some(occupancy) =
+            self.bound(id).map(|bound| bound.open(self.root.hierarchy())).transpose()?.flatten()
         else {
             return Ok(None);
         };

@@ -5,6 +5,7 @@
 //! cgroup, and signals nothing in it.
 
 mod bound;
+mod notes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;
@@ -16,10 +17,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use self::bound::Bound;
+pub use self::notes::merge_notes;
 use crate::api::v1;
 use crate::engine::Later;
 use crate::jobs::{Caller, Jobs, NEWS_DELAY, Progress, RETRY, SWEEP, start_of};
-use crate::kernel::hierarchy::Hierarchy;
+use crate::kernel::cgroups::Cgroup;
 use crate::kernel::process::{Process, ProcessId};
 use crate::kernel::task_watch::TaskWatch;
 use crate::survey::Context;
@@ -46,11 +48,13 @@ struct Entry {
     custody: Custody,
     /// It is granted, nothing is in its way, and its callers have been told so.
     offered: bool,
+    /// Why it cannot be granted.
+    failure: Option<String>,
     progress: watch::Sender<Progress>,
 }
 
 pub struct Acquired {
-    hierarchy: Hierarchy,
+    root: Cgroup,
     watch: TaskWatch,
     entries: BTreeMap<HoldId, Entry>,
     exits: JoinSet<Event>,
@@ -65,9 +69,9 @@ pub struct Acquired {
 }
 
 impl Acquired {
-    pub fn new(hierarchy: Hierarchy, watch: TaskWatch) -> Self {
+    pub fn new(root: Cgroup, watch: TaskWatch) -> Self {
         Self {
-            hierarchy,
+            root,
             watch,
             entries: BTreeMap::new(),
             exits: JoinSet::new(),
@@ -117,7 +121,13 @@ impl Acquired {
             Effect::Finished(hold, outcome) => {
                 self.watch.unwatch(hold.id);
                 if let Some(entry) = self.entries.remove(&hold.id) {
-                    entry.progress.send_replace(Progress::finished(ledger, &hold, outcome, None));
+                    self.root.acquired(hold.id).remove_if_unused();
+                    entry.progress.send_replace(Progress::finished(
+                        ledger,
+                        &hold,
+                        outcome,
+                        entry.failure,
+                    ));
                 }
             }
             _ => {}
@@ -135,7 +145,7 @@ impl Acquired {
     /// Queues a new hold.
     pub fn submit(&mut self, id: HoldId, request: Request) {
         self.adopt(id, Custody::Awaited(Vec::new()));
-        self.inputs.push_back(Input::Submit(id, request));
+        self.inputs.push_back(Input::Submit(id, Request { open_ended: true, ..request }));
     }
 
     /// Has `caller` wait for a hold, unless it has been handed over.
@@ -152,17 +162,18 @@ impl Acquired {
         Some(progress)
     }
 
-    /// A caller has heard of the grant, so the hold is its manager's. Returns whether it is there to be had.
-    pub fn accept(&mut self, ledger: &Ledger, id: HoldId) -> bool {
-        let is_wanted = ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
-        let Some(entry) = self.entries.get_mut(&id).filter(|it| it.offered && is_wanted) else {
-            return false;
-        };
-        if matches!(entry.custody, Custody::Awaited(_)) {
-            entry.custody = Custody::Handed;
-            self.changed.insert(id);
+    /// A caller has heard of the grant, so the hold is its manager's.
+    pub fn accept(&mut self, ledger: &Ledger, id: HoldId) -> Result<(), String> {
+        let wanted = ledger.hold(id).filter(|hold| hold.drain().is_none());
+        match wanted.zip(self.entries.get(&id).filter(|entry| entry.offered)) {
+            Some((hold, Entry { custody: Custody::Awaited(_), .. })) => {
+                self.entrust(hold, Custody::Handed)
+            }
+            Some(_) => Ok(()),
+            None => {
+                Err(format!("the hold {id} is not granted, or has been released; acquire it again"))
+            }
         }
-        true
     }
 
     /// The hold of this name that drains until a process in this cgroup has gone.
@@ -206,8 +217,29 @@ impl Acquired {
             Some(Custody::Bound(_)) => self.inputs.push_back(Input::Started(id)),
             Some(_) => {}
         }
+        self.changed.insert(id);
         self.look(ledger, id);
         self.publish(ledger, id);
+    }
+
+    /// The processes that wait for a hold.
+    pub fn waiters(&self, id: HoldId) -> Vec<u32> {
+        match self.custody(id) {
+            Some(Custody::Awaited(callers)) => callers.iter().map(|caller| caller.pid).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn fail(&mut self, id: HoldId, cause: String) {
+        self.entries.entry(id).and_modify(|entry| entry.failure = Some(cause));
+        self.inputs.push_back(Input::unwant(id, Cause::Failed));
+    }
+
+    /// Tells the callers of a granted hold what they still wait for.
+    pub fn postpone(&self, id: HoldId, obstacle: v1::Obstacle) {
+        if let Some(entry) = self.entries.get(&id) {
+            entry.progress.send_replace(Progress::Waiting(vec![obstacle]));
+        }
     }
 
     pub fn has(&self, id: HoldId) -> bool {
@@ -243,7 +275,7 @@ impl Acquired {
     fn adopt(&mut self, id: HoldId, custody: Custody) {
         let progress = watch::Sender::new(Progress::Waiting(Vec::new()));
         let offered = !matches!(custody, Custody::Awaited(_));
-        self.entries.insert(id, Entry { custody, offered, progress });
+        self.entries.insert(id, Entry { custody, offered, failure: None, progress });
     }
 
     fn on_exit(&mut self, id: HoldId, caller: ProcessId, process: Arc<Process>) {
@@ -264,7 +296,7 @@ impl Acquired {
             return;
         }
         if let Some(obstacle) = jobs.lodger(ledger, &grant.cpus) {
-            entry.progress.send_replace(Progress::Waiting(vec![obstacle]));
+            self.postpone(id, obstacle);
             return self.postponed.add(id);
         }
         entry.offered = true;
@@ -285,7 +317,7 @@ impl Acquired {
                 let cgroup = self.bound(id).map(Bound::to_string);
                 Progress::Running(v1::Start { cgroup, ..start_of(ledger, hold, grant) })
             }
-            _ => Progress::of(ledger, hold, None),
+            _ => Progress::of(ledger, hold, entry.failure.clone()),
         });
     }
 }

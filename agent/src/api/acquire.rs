@@ -30,7 +30,10 @@ impl Service {
             ));
         }
         let (id, (caller, membership)) = (kernel::new_id(), peer.identify().await?);
-        let request = submit::request(id, &peer, sent, &self.terms, &self.surveyor.classes).await?;
+        let (terms, classes) = (self.terms.get(), self.surveyor.classes.get());
+        let request = submit::request(id, &peer, sent, &terms, &classes).await?;
+        // Its manager goes on without the agent, so what is clean now need not be after a restart.
+        self.surveyor.resets.distrust_absence();
         let reserve = move |engine: &mut Engine| {
             engine.refresh_topology();
             let name = request.name.clone();
@@ -70,8 +73,9 @@ impl Service {
                 if known.is_none() {
                     all.submit(id, request);
                 }
-                all.attend(known.unwrap_or(id), caller)
+                all.attend(known.unwrap_or(id), caller.clone())
             });
+            engine.attended_by(known.unwrap_or(id), caller);
             attend.ok_or_else(stopping)
         };
         Ok(steps(self.call(reserve).await??, peer))
@@ -80,7 +84,11 @@ impl Service {
 
 /// Whether a request is an earlier one again, or asks for nothing.
 fn fits(new: &Request, earlier: &Request) -> bool {
-    let wants = |it: &Request| (it.cpus.clone(), it.devices.clone(), it.volumes.clone());
+    // Something may have been mounted on a volume since.
+    let paths = |request: &Request| {
+        Vec::from_iter(request.volumes.iter().map(|volume| volume.path.clone()))
+    };
+    let wants = |it: &Request| (it.cpus.clone(), it.devices.clone(), paths(it));
     let nothing = Request::new(new.name.clone(), new.user, Duration::ZERO);
     wants(new) == wants(&nothing) || (wants(new), new.policy) == (wants(earlier), earlier.policy)
 }

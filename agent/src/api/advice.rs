@@ -1,6 +1,7 @@
 //! What to do about the holds and obstacles in an answer to `why`.
 
-use super::v1::{Hold, Phase, Stage, WhyResponse};
+use super::v1::{Hold, Phase, Process, Stage, WhyResponse};
+use crate::text::quoted;
 use crate::units::brief_ms;
 use crate::words::label;
 
@@ -32,7 +33,26 @@ pub fn next(answer: &WhyResponse) -> Vec<String> {
     steps
 }
 
+/// What to do about a debugger or a freezer that keeps a killed process alive.
+fn restraint(hold: &Hold) -> Option<String> {
+    let mut killed =
+        hold.blockers.iter().filter(|_| matches!(hold.stage(), Stage::Killed | Stage::Stuck));
+    killed.find_map(|Process { pid, tracer, freezer, .. }| match (freezer, tracer) {
+        (Some(dir), _) => Some(format!(
+            "pid {pid} is frozen; thaw it: echo THAWED >{}",
+            quoted(&format!("{dir}/freezer.state"))
+        )),
+        (None, Some(tracer)) => {
+            Some(format!("end pid {tracer}, which traces pid {pid} and keeps it from exiting"))
+        }
+        (None, None) => None,
+    })
+}
+
 fn stuck(hold: &Hold) -> Vec<String> {
+    if let Some(step) = restraint(hold) {
+        return vec![step];
+    }
     let (Hold { id, name, .. }, Stage::Stuck) = (hold, hold.stage()) else { return Vec::new() };
     let asleep = hold.blockers.iter().find(|process| process.state == "D");
     let mend = match (asleep, hold.blockers.first()) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use resource_manager::{Device, DeviceKind, Extent, Grant, HoldId, UserId, Volume};
+use resource_manager::{Device, DeviceKind, DeviceUser, Extent, Grant, HoldId, UserId, Volume};
 
 use super::v1;
 use crate::kernel::bystanders::{self, Has};
@@ -20,16 +20,21 @@ pub async fn of(
 ) -> Vec<v1::Bystander> {
     let mut found = Vec::new();
     let volumes: Vec<_> = grant.devices.iter().filter_map(as_volume).chain(grant.volumes).collect();
-    // A device that no hold has is explained by its obstacle.
-    let devices: BTreeSet<_> = grant.devices.into_iter().filter(|_| hold.is_some()).collect();
+    let devices: BTreeSet<_> = grant.devices.into_iter().collect();
     let (users, _) = surveyor.users.find(devices, Vec::new(), context.clone(), false).await;
     for (device, users) in users {
         let users = users.unwrap_or_default();
-        let others = users.into_iter().filter(|user| !user.unseen && user.hold != hold);
+        // Whoever else has a device that no hold has is named by its obstacle.
+        let is_other =
+            |user: &DeviceUser| user.service.is_some() || (hold.is_some() && user.hold != hold);
+        let others = users.into_iter().filter(|user| !user.unseen && is_other(user));
         found.extend(others.map(|it| v1::Bystander {
             pid: it.pid,
             comm: it.comm,
-            has: format!("{} open", device.path),
+            has: match &it.service {
+                Some(service) => format!("{} open, for the host's {service}", device.path),
+                None => format!("{} open", device.path),
+            },
             holder: it.hold.map(|id| id.to_string()),
             holder_name: None,
         }));
@@ -69,5 +74,5 @@ fn as_volume(device: &Device) -> Option<Volume> {
     let blocks = device.nodes.iter().filter(|node| node.kind == DeviceKind::Block);
     let extents: Vec<_> =
         blocks.map(|it| Extent { filesystem: (it.major, it.minor), root: "/".into() }).collect();
-    (!extents.is_empty()).then(|| Volume { path: device.path.clone(), extents })
+    (!extents.is_empty()).then(|| Volume::new(&device.path, extents))
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use resource_manager::HoldId;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::BroadcastStream;
 use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
@@ -10,7 +11,7 @@ use tonic::{Code, Status};
 use super::peer::Peer;
 use super::refusal::refuse;
 use super::service::{Replies, Service, in_turn};
-use super::v1;
+use super::{v1, why};
 use crate::archive::{Copy, Line, Spans};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Entry};
@@ -55,6 +56,28 @@ impl Service {
             }),
         };
         Ok(Box::pin(tokio_stream::iter(earlier).map(Ok).chain(feed).map(show)))
+    }
+
+    /// The last event of the latest finished job of this name or id.
+    pub(super) async fn end_of(
+        &self,
+        peer: &Peer,
+        word: String,
+    ) -> Result<Option<Arc<Entry>>, Status> {
+        let (is_id, asked) = (word.parse::<HoldId>().is_ok(), word.clone());
+        let recent = move |engine: &mut Engine| {
+            engine.history().recent().rfind(|entry| why::is_end_of(entry, &asked)).cloned()
+        };
+        match self.look(recent).await? {
+            None if !is_id => {}
+            found => return Ok(found),
+        }
+        let copy = self.look(|engine| engine.history().archive().copy()).await?;
+        let end = move |line| match line {
+            Line::Event(entry) if why::is_end_of(&entry, &word) => Some(entry),
+            _ => None,
+        };
+        digest(peer, copy, |lines| lines.filter_map(end).last()).await
     }
 
     pub(super) async fn spans(

@@ -7,7 +7,9 @@ use resource_manager::{MAX_HOLDS, UserId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
+use super::Terms;
 use super::server::Inbox;
+use crate::config::Current;
 
 /// At most: its launcher's, its child's, and one that asks why it is not released.
 const CONNECTIONS_PER_JOB: usize = 3;
@@ -71,7 +73,7 @@ impl Allowance {
 }
 
 pub struct Limits {
-    jobs_per_user: usize,
+    terms: Current<Terms>,
     all: Limit,
     /// Half of all, so that root can always get in.
     but_root: Limit,
@@ -79,10 +81,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(jobs_per_user: usize, descriptors: u64) -> Self {
+    pub fn new(terms: Current<Terms>, descriptors: u64) -> Self {
         let most = (descriptors.min(DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION) as usize;
         Self {
-            jobs_per_user,
+            terms,
             all: Limit::new(most, "the agent has", "connections"),
             but_root: Limit::new(most / 2, "users have between them", "connections to the agent"),
             users: HashMap::new(),
@@ -105,7 +107,8 @@ impl Limits {
         if let Some(known) = self.users.get(&user.0).and_then(Weak::upgrade) {
             return known;
         }
-        let jobs = if user.is_root() { MAX_HOLDS } else { self.jobs_per_user.min(MAX_HOLDS) };
+        let jobs =
+            if user.is_root() { MAX_HOLDS } else { self.terms.get().jobs_per_user.min(MAX_HOLDS) };
         let most = CONNECTIONS_PER_JOB * jobs + SPARE_CONNECTIONS;
         let allowance = Arc::new(Allowance {
             inbox: OnceLock::new(),

@@ -8,9 +8,10 @@ use super::refusal::invalid;
 use super::service::{Service, stopping};
 use super::v1::why_request::Subject;
 use super::{advice, bystanders, submit, v1, view, why};
+use crate::config::Mode;
 use crate::engine::Engine;
 use crate::kernel::paths::Target;
-use crate::survey::{Inventory, Surveyor};
+use crate::survey::{self, Inventory, Surveyor};
 use crate::viewer::Viewer;
 use crate::words;
 
@@ -46,10 +47,10 @@ impl Service {
             (v1::StatusResponse { config, ..view::node(engine, files) }, sketches)
         };
         let (mut status, sketches) = self.look(snapshot).await?;
-        status.policy = self.terms.rules.policy.to_string();
+        status.policy = self.terms.get().rules.policy.to_string();
         status
             .caveats
-            .splice(..0, self.caveats.iter().cloned().chain(caveats).chain(resets.caveats()));
+            .splice(..0, self.caveats.get().iter().cloned().chain(caveats).chain(resets.caveats()));
         Ok((status, sketches))
     }
 
@@ -62,7 +63,7 @@ impl Service {
         let viewer = Viewer::of(peer.user).naming([path.clone()]);
         match submit::resolve(peer, vec![path.clone()]).await?.pop() {
             Some(Target::Device(device) | Target::Forbidden(device)) => {
-                let device = self.surveyor.classes.complete(inventory, device);
+                let device = self.surveyor.classes.get().complete(inventory, device);
                 self.look(move |engine| why::devices(engine, &viewer, &path, vec![device])).await
             }
             Some(Target::Volume(volume)) => {
@@ -74,13 +75,24 @@ impl Service {
         }
     }
 
-    pub(super) async fn describe(self, peer: Peer) -> Result<v1::StatusResponse, Status> {
-        let classes = &self.surveyor.classes;
+    pub(super) async fn describe(
+        self,
+        peer: Peer,
+        request: v1::StatusRequest,
+    ) -> Result<v1::StatusResponse, Status> {
+        let classes = self.surveyor.classes.get();
         let inventory = match classes.inventory().await {
             Some(fresh) => fresh,
             None => self.engine.looks.inventory().await,
         };
         let (mut status, sketches) = self.snapshot(Viewer::of(peer.user)).await?;
+        if request.openers
+            || status.kubernetes.as_ref().is_some_and(|it| it.mode == Mode::Observe.to_string())
+        {
+            let context = self.look(|engine| engine.context()).await?;
+            status.openers =
+                survey::openers(&self.surveyor.users, &classes, &inventory, context).await;
+        }
         let shown = inventory
             .into_iter()
             .filter(|(name, all)| !all.is_empty() || classes.is_configured(name));
@@ -95,11 +107,24 @@ impl Service {
         v1::WhyRequest { subject, quick }: v1::WhyRequest,
     ) -> Result<v1::WhyResponse, Status> {
         let user = peer.user;
-        let inventory = self.surveyor.classes.inventory().await.unwrap_or_default();
+        let inventory = self.surveyor.classes.get().inventory().await.unwrap_or_default();
         let answer = match subject {
             Some(Subject::Word(word)) => {
-                let inventory = inventory.clone();
-                self.look(move |engine| why::word(engine, &inventory, user, &word)).await??
+                let (inventory, asked) = (inventory.clone(), word.clone());
+                match self.look(move |engine| why::word(engine, &inventory, user, &asked)).await?? {
+                    Some(answer) => answer,
+                    None => why::finished(
+                        self.end_of(&peer, word.clone()).await?.as_deref(),
+                        user,
+                        &word,
+                    )?,
+                }
+            }
+            Some(Subject::Resource(word)) => {
+                let (inventory, unknown) = (inventory.clone(), why::unknown(&word));
+                self.look(move |engine| why::resource(engine, &inventory, user, &word))
+                    .await??
+                    .ok_or(unknown)?
             }
             Some(Subject::Path(path)) => self.why_path(&peer, &inventory, path).await?,
             None => return Err(invalid("name a job or a resource")),
@@ -127,7 +152,10 @@ impl Service {
         let found =
             self.surveyor.inspect(answer.unheld.into_iter().collect(), &inventory, context).await;
         let unused = |it: &Finding| matches!(it, Finding::Clear | Finding::Dirty(_));
-        let free = answer.holds.is_empty() && found.values().all(unused);
+        let free = match answer.enough {
+            Some(enough) => found.values().filter(|finding| unused(finding)).count() >= enough,
+            None => answer.holds.is_empty() && found.values().all(unused),
+        };
         let mut sketches = answer.holds;
         let explain = move |engine: &mut Engine| {
             view::number(engine, &mut sketches);
@@ -155,6 +183,7 @@ impl Service {
             bystanders,
             subjects,
             free,
+            finished: answer.finished,
             next: Vec::new(),
         };
         Ok(v1::WhyResponse { next: advice::next(&whole), ..whole })

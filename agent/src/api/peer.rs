@@ -91,7 +91,8 @@ impl Peer {
             ));
         }
         let id = ProcessId { pid, started: stat.starttime };
-        Ok((Caller { process, id, parent: stat.ppid.cast_unsigned(), user }, membership))
+        let (parent, credentials) = (stat.ppid.cast_unsigned(), self.credentials.clone());
+        Ok((Caller { process, id, parent, credentials }, membership))
     }
 }
 

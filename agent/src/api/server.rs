@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use resource_manager::UserId;
 use tokio::io::Interest;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::service::interceptor::InterceptedService;
@@ -34,25 +34,30 @@ pub type Inbox = mpsc::UnboundedSender<(UnixStream, Peer, Vec<Share>)>;
 
 /// Only accepts, and passes each connection on. Returns only on an error.
 pub async fn serve(
-    socket: UnixListener,
+    mut sockets: watch::Receiver<Arc<UnixListener>>,
     service: Service,
     mut limits: Limits,
 ) -> Result<(), String> {
-    let readiness =
-        socket.set_nonblocking(true).and_then(|()| Readiness::new(&socket, Interest::READABLE));
-    let readiness = readiness.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
     // Root's thread stays, for the day when no other can be started.
     let root = limits.allowance(UserId(0));
     inbox(&root, &service)?;
     let refused = Arc::new(Semaphore::new(MAX_REFUSED));
     loop {
-        match socket.accept() {
-            Ok((stream, _)) => drop(pass_on(stream, &mut limits, &refused, &service)),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => readiness.edge().await,
-            Err(error) => {
-                // Out of descriptors, most likely. Trying again at once would only spin.
-                warn!("cannot accept a connection: {}", reason(&error));
-                tokio::time::sleep(Duration::from_millis(250)).await;
+        let socket = sockets.borrow_and_update().clone();
+        let readiness = Readiness::new(&socket, Interest::READABLE);
+        let readiness = readiness.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
+        loop {
+            match socket.accept() {
+                Ok((stream, _)) => drop(pass_on(stream, &mut limits, &refused, &service)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::select! {
+                    () = readiness.edge() => {}
+                    Ok(()) = sockets.changed() => break,
+                },
+                Err(error) => {
+                    // Out of descriptors, most likely. Trying again at once would only spin.
+                    warn!("cannot accept a connection: {}", reason(&error));
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
             }
         }
     }

@@ -17,6 +17,7 @@ use super::refusal::{invalid, refuse};
 use super::v1::enter_response::Step;
 use super::v1::holdover_server::Holdover;
 use super::{acquire, submit, v1, why};
+use crate::config::Current;
 use crate::engine::{Engine, Handles};
 use crate::jobs::{Progress, Refusal};
 use crate::kernel;
@@ -30,9 +31,9 @@ pub(super) type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send
 pub struct Service {
     pub engine: Handles,
     pub surveyor: Arc<Surveyor>,
-    pub terms: submit::Terms,
-    /// What this kernel lacks.
-    pub caveats: Vec<String>,
+    pub terms: Current<submit::Terms>,
+    /// What this kernel lacks, and what is wrong with the config.
+    pub caveats: Current<Vec<String>>,
     pub config: Option<PathBuf>,
 }
 
@@ -95,17 +96,22 @@ impl Holdover for Service {
         let read = async move {
             let (launcher, membership) = peer.identify().await?;
             submit::refuse_nesting(&membership, id)?;
-            let (mut sent, classes) = (request.into_inner(), &this.surveyor.classes);
+            let (mut sent, classes) = (request.into_inner(), this.surveyor.classes.get());
             let command = clip_words(std::mem::take(&mut sent.command));
-            Ok((launcher, submit::request(id, &peer, sent, &this.terms, classes).await?, command))
+            Ok((
+                launcher,
+                submit::request(id, &peer, sent, &this.terms.get(), &classes).await?,
+                command,
+            ))
         };
         let (launcher, request, command) = in_turn(turn, read).await?;
         let policy = Some(request.policy.to_string());
-        let most = self.terms.jobs_per_user;
+        let most = self.terms.get().jobs_per_user;
         let submit = move |engine: &mut Engine| {
             engine.refresh_topology();
-            let id =
-                engine.with_jobs(|jobs, _| jobs.submit(id, launcher, request, command, most))?;
+            let id = engine.with_jobs(|jobs, ledger| {
+                jobs.submit(ledger, id, launcher, request, command, most)
+            })?;
             Ok::<_, Refusal>((id, engine.jobs().progress(id).map(|it| it.borrow().clone())))
         };
         match self.call(submit).await?? {
@@ -122,9 +128,11 @@ impl Holdover for Service {
         let (turn, who) = (peer.allowance.turn_to_act().await, peer.clone());
         let (caller, membership) = in_turn(turn, async move { who.identify().await }).await?;
         submit::refuse_nesting(&membership, id)?;
-        let keeps_rules = self.terms.keep_device_rules && !peer.user.is_root();
+        let keeps_rules = self.terms.get().keep_device_rules && !peer.user.is_root();
         let entered = self.call(move |engine| {
-            engine.with_jobs(|jobs, ledger| jobs.enter(ledger, id, caller, keeps_rules))
+            let entered = engine
+                .with_jobs(|jobs, ledger| jobs.enter(ledger, id, caller.clone(), keeps_rules));
+            entered.inspect(|_| engine.attended_by(id, caller))
         });
         Ok(Response::new(steps(entered.await??, peer)))
     }
@@ -139,7 +147,7 @@ impl Holdover for Service {
             let ended =
                 progress.wait_for(|it| matches!(it, Progress::Finished(_) | Progress::Rejected(_)));
             if let Progress::Finished(over) = &*ended.await.map_err(|_| stopping())? {
-                response.cause = over.cause;
+                response = v1::WaitResponse { cause: over.cause, detail: over.detail.clone() };
             }
         }
         Ok(Response::new(response))
@@ -178,9 +186,12 @@ impl Holdover for Service {
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
         let peer = Peer::of(&request)?;
-        in_turn(peer.allowance.turn_to_look().await, self.clone().describe(peer))
-            .await
-            .map(Response::new)
+        in_turn(
+            peer.allowance.turn_to_look().await,
+            self.clone().describe(peer, request.into_inner()),
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn why(&self, request: Request<v1::WhyRequest>) -> Reply<v1::WhyResponse> {
@@ -212,15 +223,10 @@ impl Holdover for Service {
     async fn accept(&self, request: Request<v1::AcceptRequest>) -> Reply<v1::AcceptResponse> {
         Peer::root(&request, "acquire")?;
         let id = parse_id(&request.get_ref().id)?;
-        match self
-            .call(move |engine| engine.with_acquired(|all, ledger| all.accept(ledger, id)))
-            .await?
-        {
-            true => Ok(Response::new(v1::AcceptResponse {})),
-            false => Err(invalid(format!(
-                "the hold {id} is not granted, or has been released; acquire it again"
-            ))),
-        }
+        let accept =
+            move |engine: &mut Engine| engine.with_acquired(|all, ledger| all.accept(ledger, id));
+        self.call(accept).await?.map_err(invalid)?;
+        Ok(Response::new(v1::AcceptResponse {}))
     }
 
     async fn bind(&self, request: Request<v1::BindRequest>) -> Reply<v1::BindResponse> {

@@ -1,5 +1,6 @@
 //! Checks what a launcher sent, and makes a request of it.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +17,8 @@ use super::v1::submit_request::Cpus;
 use super::v1::{ClassCount, SubmitRequest};
 use crate::config::Rules;
 use crate::kernel::cgroups::hold_named;
-use crate::kernel::errand::{self, Kind};
 use crate::kernel::partition::Partitions;
-use crate::kernel::paths::{Target, View};
+use crate::kernel::paths::{self, Target, View};
 use crate::kernel::process::Membership;
 use crate::survey::{Classes, Inventory};
 use crate::text::list;
@@ -32,7 +32,6 @@ const MAX_STORED_BYTES: usize = 24 << 10;
 const MAX_DIRECTORIES: usize = 1024;
 
 /// What a job gets unless it says otherwise, and what this kernel can give it.
-#[derive(Clone)]
 pub struct Terms {
     pub grace: Duration,
     pub rules: Rules,
@@ -122,7 +121,7 @@ pub async fn request(
                 .await
                 .ok_or_else(|| invalid("listing this node's devices hangs; see holdover doctor"))?,
         };
-    // The members of classes that it may come to have, or to have reset.
+    // The members of classes that it names, or that would be reset for it.
     let mut members = Vec::new();
     let paths = [&sent.device_paths[..], &sent.volumes].concat();
     for (index, (path, target)) in paths.iter().zip(resolve(peer, paths.clone()).await?).enumerate()
@@ -182,11 +181,28 @@ pub async fn request(
             ));
         }
         let class = ClassName(wanted.class);
-        members.extend(inventory.get(&class).into_iter().flatten());
         request.devices.push(DeviceRequest::Class { class, count: positive(wanted.count)? });
     }
     let noted = |it: &Device| (it.clone(), classes.reset_with(&inventory, it).next().is_some());
-    check_access(peer, members.into_iter().map(noted).collect()).await?;
+    if let Some((member, is_reset)) =
+        unreachable(peer, members.into_iter().map(noted).collect()).await?.pop()
+    {
+        return Err(invalid(format!("{}; ask its owner for access", forbidden(&member, is_reset))));
+    }
+    let mut excluded = BTreeSet::new();
+    for (class, wanted) in request.class_counts() {
+        let all = inventory.get(class).map_or(&[][..], Vec::as_slice);
+        let closed = unreachable(peer, all.iter().map(noted).collect()).await?;
+        let open = all.len() - closed.len();
+        if let Some((member, is_reset)) = closed.first().filter(|_| open < wanted) {
+            return Err(invalid(format!(
+                "{}, and that leaves you {open} of class {class}; ask its owner for access",
+                forbidden(member, *is_reset)
+            )));
+        }
+        excluded.extend(closed.into_iter().filter_map(|(member, _)| member.nodes.first().copied()));
+    }
+    request.excluded = excluded;
     let trees = request.volumes.iter().flat_map(|volume| &volume.extents);
     if trees.map(|it| it.root.iter().count()).sum::<usize>() > MAX_DIRECTORIES {
         return Err(invalid(format!(
@@ -202,23 +218,24 @@ pub async fn request(
     Ok(request)
 }
 
-/// Whoever holds a device keeps it from others, and has it reset if it comes with `true`.
-async fn check_access(peer: &Peer, members: Vec<(Device, bool)>) -> Result<(), Status> {
+/// Those of `members` that the caller may not have. One that comes with `true` is reset, which takes write access.
+async fn unreachable(
+    peer: &Peer,
+    mut members: Vec<(Device, bool)>,
+) -> Result<Vec<(Device, bool)>, Status> {
     if members.is_empty() || peer.user.is_root() {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    let shown = list(members.iter().map(|it| &it.0.path));
-    let check = move |view: View| match members
-        .iter()
-        .find(|(it, is_reset)| !view.reaches(it, *is_reset))
-    {
-        Some((Device { path, .. }, is_reset)) => Err(format!(
-            "this could give you {path}, which you may not open{}; ask its owner for access, or name by its path a device that you may",
-            if *is_reset { " for writing" } else { "" }
-        )),
-        None => Ok(()),
+    let shown = list(members.iter().map(|(member, _)| &member.path));
+    let check = move |view: View| {
+        members.retain(|(member, is_reset)| !view.reaches(member, *is_reset));
+        Ok(members)
     };
     as_caller(peer, &shown, check).await
+}
+
+fn forbidden(member: &Device, is_reset: bool) -> String {
+    format!("you may not open {}{}", member.path, if is_reset { " for writing" } else { "" })
 }
 
 /// What each path is to the caller.
@@ -236,18 +253,6 @@ async fn as_caller<T: Send + 'static>(
     shown: &str,
     look: impl FnOnce(View) -> Result<T, String> + Send + 'static,
 ) -> Result<T, Status> {
-    let (process, credentials) = (peer.process()?, peer.credentials.clone());
-    let resolve = move || {
-        let view = View::assume(process.pid(), &credentials)?;
-        if process.has_exited() {
-            return Err("the caller has exited".to_owned());
-        }
-        look(view)
-    };
-    let resolved = errand::run(Kind::Path(peer.user), shown, resolve).await;
-    resolved
-        .map_err(|_| {
-            invalid(format!("the filesystem of {shown} does not answer; check its mount"))
-        })?
-        .map_err(invalid)
+    let looked = paths::look_as(peer.process()?, peer.credentials.clone(), shown, look).await;
+    looked.flatten().map_err(invalid)
 }

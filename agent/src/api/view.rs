@@ -64,6 +64,7 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
         classes: Vec::new(),
         holds: Vec::new(),
         kubernetes: engine.pods().map(Pods::status),
+        openers: Vec::new(),
     }
 }
 
@@ -184,14 +185,16 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
     let mut pids = Vec::from_iter(shown.pid);
     for device in hold.kept_devices() {
         if let Some(Finding::Used(users)) = ledger.finding(device) {
-            pids.extend(users.iter().filter(|user| !user.unseen).map(|user| user.pid));
+            pids.extend(
+                words::in_the_way(ledger, users).filter(|user| !user.unseen).map(|user| user.pid),
+            );
         }
     }
     let cgroups = match engine.pods().filter(|_| hold.is_assigned()) {
         _ if hold.is_vacated() => Vec::new(),
         Some(pods) => pods.cgroups(hold.id),
         None if shown.acquired => foreign,
-        None => vec![jobs.cgroup(hold.id)],
+        None => Vec::from_iter(jobs.cgroup(hold.id)),
     };
     Sketch { hold: shown, grant, cgroups, pids }
 }
@@ -235,14 +238,18 @@ async fn blockers(cgroups: Vec<Cgroup>, known: Vec<u32>) -> Vec<v1::Process> {
     pids.extend(known);
     let portraits = pids.into_iter().take(MAX_BLOCKERS).map(|pid| async move {
         match errand::run(Kind::Portrait, pid, move || Portrait::of(pid)).await {
-            Ok(Ok(Portrait { comm, age, tid, state, wchan })) => Some(v1::Process {
-                pid,
-                comm,
-                state: state.to_string(),
-                tid,
-                wchan,
-                age_ms: millis(age),
-            }),
+            Ok(Ok(Portrait { comm, age, tid, state, wchan, tracer, freezer })) => {
+                Some(v1::Process {
+                    pid,
+                    comm,
+                    state: state.to_string(),
+                    tid,
+                    wchan,
+                    age_ms: millis(age),
+                    tracer,
+                    freezer: freezer.map(|dir| dir.display().to_string()),
+                })
+            }
             // It has just exited.
             Ok(Err(_)) => None,
             Err(_) => {

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
-use super::refusal::not_found;
+use super::refusal::{invalid, not_found};
 use super::v1::Kind;
 use super::view::{Sketch, sketch};
 use super::{Named, v1};
-use crate::engine::Engine;
+use crate::engine::{Engine, Entry};
 use crate::survey::{Classes, Inventory};
 use crate::text::{count, list};
 use crate::viewer::Viewer;
@@ -26,6 +26,61 @@ pub struct Answer {
     pub unheld: Vec<Device>,
     /// The subject, if it is a directory that no hold has.
     pub unheld_volume: Option<Volume>,
+    /// The subject is any this many of `unheld`.
+    pub enough: Option<usize>,
+    pub finished: bool,
+}
+
+/// A resource that has a name.
+enum Resource {
+    /// With how many of its members are meant, if not all.
+    Class(ClassName, Option<usize>),
+    Device(Device),
+    Claim(String),
+    Cpus(CpuSet),
+}
+
+impl Resource {
+    fn named(ledger: &Ledger, inventory: &Inventory, word: &str) -> Option<Self> {
+        let lower = word.to_lowercase();
+        let class = |name: &str| {
+            Some(ClassName(name.to_owned())).filter(|name| ledger.node().classes.contains_key(name))
+        };
+        let counted = || {
+            let (name, count) = lower.split_once(':')?;
+            Some(Self::Class(class(name)?, Some(count.parse().ok()?)))
+        };
+        let cpus = || {
+            lower
+                .strip_prefix("cpu:")
+                .unwrap_or(word)
+                .parse()
+                .ok()
+                .filter(|cpus: &CpuSet| !cpus.is_empty())
+        };
+        let mut volumes = ledger.granted().filter_map(Hold::grant).flat_map(|grant| &grant.volumes);
+        let is_claim = !word.starts_with('/') && volumes.any(|volume| volume.path == word);
+        class(&lower)
+            .map(|name| Self::Class(name, None))
+            .or_else(counted)
+            .or_else(|| Classes::named(inventory, word).cloned().map(Self::Device))
+            .or_else(|| is_claim.then(|| Self::Claim(word.to_owned())))
+            .or_else(|| cpus().map(Self::Cpus))
+    }
+
+    /// How to write it so that it is no job's name, if the node has it.
+    fn unambiguous(&self, ledger: &Ledger, inventory: &Inventory) -> Option<String> {
+        match self {
+            Self::Class(name, _) => {
+                Some(format!("{name}:{}", inventory.get(name).filter(|all| !all.is_empty())?.len()))
+            }
+            Self::Device(device) => Some(device.path.clone()),
+            Self::Claim(name) => Some(format!("the id of the holder of {name}")),
+            Self::Cpus(cpus) => {
+                cpus.is_subset(ledger.node().topology.online()).then(|| format!("cpu:{cpus}"))
+            }
+        }
+    }
 }
 
 /// The hold with this id, else the user's with this name. A force-deleted hold has no name.
@@ -54,44 +109,76 @@ fn is_called(hold: &Hold, word: &str) -> bool {
     hold.request.name.as_str() == word
 }
 
+/// `None` if the word is no unfinished job's and no resource's.
 pub fn word(
     engine: &Engine,
     inventory: &Inventory,
     user: UserId,
     word: &str,
-) -> Result<Answer, Status> {
-    let (ledger, viewer) = (engine.ledger(), &Viewer::of(user));
+) -> Result<Option<Answer>, Status> {
+    let ledger = engine.ledger();
     let named = match job(ledger, user, word) {
         Some(hold) => vec![hold],
         None => ledger.holds().into_iter().filter(|hold| is_called(hold, word)).collect(),
     };
-    if !named.is_empty() {
-        return Ok(jobs(engine, viewer, named));
+    let other = Resource::named(ledger, inventory, word);
+    // With a colon it can only be meant as a resource.
+    if named.is_empty() || (other.is_some() && word.contains(':')) {
+        return resource(engine, inventory, user, word);
     }
-    let class = ClassName(word.to_lowercase());
-    if ledger.node().classes.contains_key(&class) {
-        let members = inventory.get(&class).cloned().unwrap_or_default();
-        let mut answer = devices(engine, viewer, "", members.clone());
-        let (all, held) = (count(members.len(), "device"), members.len() - answer.unheld.len());
-        answer.summary = format!("class {class} has {all}; jobs hold {held}");
-        return Ok(answer);
+    match other.and_then(|other| other.unambiguous(ledger, inventory)) {
+        Some(spelling) => {
+            let ids = list(named.iter().map(|hold| hold.id));
+            Err(invalid(format!(
+                "{word} is both a job and a resource; give the job's id, {ids}, or {spelling}"
+            )))
+        }
+        None => Ok(Some(jobs(engine, &Viewer::of(user), named))),
     }
-    if let Some(device) = Classes::named(inventory, word) {
-        return Ok(devices(engine, viewer, &device.path, vec![device.clone()]));
-    }
-    let mut volumes = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| &it.volumes);
-    if let Some(claim) = volumes.find(|it| it.path == word && !word.starts_with('/')) {
-        return Ok(volume(engine, &viewer.naming([word.to_owned()]), claim.clone()));
-    }
-    if let Some(cpus) = word.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty()) {
-        return self::cpus(engine, viewer, &cpus);
-    }
-    let last =
-        engine.history().recent().rev().find(|it| it.name == word || word.parse() == Ok(it.id));
-    let last = last.map(|entry| entry.shown_to(user));
-    let is_end =
-        |kind| matches!(kind, Kind::Released | Kind::Cancelled | Kind::Rejected | Kind::Abandoned);
-    match last.filter(|it| is_end(it.kind())) {
+}
+
+/// `None` if the word names no resource.
+pub fn resource(
+    engine: &Engine,
+    inventory: &Inventory,
+    user: UserId,
+    word: &str,
+) -> Result<Option<Answer>, Status> {
+    let viewer = &Viewer::of(user);
+    let answer = |resource| match resource {
+        Resource::Class(class, enough) => {
+            let members = inventory.get(&class).cloned().unwrap_or_default();
+            let (all, answer) =
+                (count(members.len(), "device"), devices(engine, viewer, "", members.clone()));
+            if enough.is_some_and(|enough| !(1..=members.len()).contains(&enough)) {
+                return Err(invalid(format!(
+                    "class {class} has {all}; give a count from 1 up to that"
+                )));
+            }
+            let summary = format!(
+                "class {class} has {all}; jobs hold {}",
+                members.len() - answer.unheld.len()
+            );
+            Ok(Answer { summary, enough, ..answer })
+        }
+        Resource::Device(device) => Ok(devices(engine, viewer, &device.path.clone(), vec![device])),
+        Resource::Claim(name) => {
+            Ok(volume(engine, &viewer.naming([name.clone()]), Volume::new(name, Vec::new())))
+        }
+        Resource::Cpus(listed) => cpus(engine, viewer, &listed),
+    };
+    Resource::named(engine.ledger(), inventory, word).map(answer).transpose()
+}
+
+/// Whether an event is the end of a job of this name or id.
+pub fn is_end_of(entry: &Entry, word: &str) -> bool {
+    let ends = [Kind::Released, Kind::Cancelled, Kind::Rejected, Kind::Abandoned].map(i32::from);
+    ends.contains(&entry.kind) && (entry.name == word || word.parse() == Ok(entry.id))
+}
+
+/// What became of a job, given its last event. An id that has none is of a job that has left the history.
+pub fn finished(end: Option<&Entry>, user: UserId, word: &str) -> Result<Answer, Status> {
+    let summary = match end.map(|entry| entry.shown_to(user)) {
         Some(event) => {
             let why = match (event.kind(), &event.reason) {
                 (Kind::Rejected, _) => &event.detail,
@@ -99,13 +186,18 @@ pub fn word(
                 (_, None) => event.cause().phrase(),
             };
             let who = words::label(&event.name, &event.id);
-            let summary = format!("{who} was {} at {}: {why}", event.kind().word(), event.time);
-            Ok(Answer { summary, ..Answer::default() })
+            format!("{who} was {} at {}: {why}", event.kind().word(), event.time)
         }
-        None => Err(not_found(format!(
-            "there is no job, device, class or CPU list {word}; see holdover status, and write a path with a slash"
-        ))),
-    }
+        None if word.parse::<HoldId>().is_ok() => format!("no unfinished job has the id {word}"),
+        None => return Err(unknown(word)),
+    };
+    Ok(Answer { summary, finished: true, ..Answer::default() })
+}
+
+pub fn unknown(word: &str) -> Status {
+    not_found(format!(
+        "there is no job, device, class or CPU list {word}; see holdover status, and write a path with a slash"
+    ))
 }
 
 /// The subjects, then everyone who is in the way of one already listed.

@@ -9,6 +9,7 @@ mod spans;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -187,6 +188,13 @@ impl Writer {
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self
+            .file
+            .as_ref()
+            .is_some_and(|file| file.metadata().is_ok_and(|about| about.nlink() == 0))
+        {
+            self.lose("its file was removed");
+        }
         if self.file.is_some() && self.room == 0 {
             self.file = None;
             fs::rename(self.dir.join(FILES[1]), self.dir.join(FILES[0]))?;

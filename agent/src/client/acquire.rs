@@ -28,9 +28,9 @@ pub async fn acquire(client: &Client, args: AcquireArgs, output: Output) -> Resu
     };
     let mut turn = Turn::new(client, args.wants.patience()).shared();
     let limit = turn.limit();
-    // An agent that goes away is waited for, and one that was never there is not.
+    // An agent that goes away is waited for, and one that was never there only with `--wait`.
     let wait = async {
-        client.connect().await?;
+        client.connect_within(args.wants.wait.unwrap_or_default()).await?;
         loop {
             let start = turn.wait(&ask, || false).await?;
             let accept =

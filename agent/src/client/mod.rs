@@ -6,6 +6,7 @@ mod cpu_map;
 mod render;
 mod screen;
 mod status;
+mod subject;
 mod turn;
 mod wait;
 mod wants;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use tokio::net::UnixStream;
+use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
@@ -30,7 +32,7 @@ pub use self::wait::wait;
 pub use self::why::why;
 use crate::api::v1::holdover_client::HoldoverClient;
 use crate::api::v1::why_request::Subject;
-use crate::api::v1::{Cause, StatusRequest, StatusResponse, WaitRequest, WhyRequest, WhyResponse};
+use crate::api::v1::{StatusRequest, StatusResponse, WaitRequest, WaitResponse, WhyRequest};
 use crate::failure::{Exit, Failure};
 use crate::text::{reason, say};
 use crate::units::brief;
@@ -51,7 +53,11 @@ impl Client {
     }
 
     pub async fn connect(&self) -> Result<Api, Failure> {
-        let mut stream = Some(self.dial().await?);
+        self.greet(self.dial().await?).await
+    }
+
+    async fn greet(&self, stream: UnixStream) -> Result<Api, Failure> {
+        let mut stream = Some(stream);
         // One stream and no more: after a loss the caller decides whether to come back.
         let connector = tower::service_fn(move |_| {
             std::future::ready(
@@ -61,6 +67,23 @@ impl Client {
         let channel =
             Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
         Ok(Api::new(channel.map_err(|_| self.lost())?).max_decoding_message_size(MAX_REPLY_BYTES))
+    }
+
+    /// Waits this long for an agent that is not there, as during its restart.
+    pub async fn connect_within(&self, patience: Duration) -> Result<Api, Failure> {
+        let (began, mut backoff, mut said) = (Instant::now(), Backoff::default(), false);
+        while began.elapsed() < patience {
+            match knock(&self.socket) {
+                Ok(stream) => return self.greet(stream).await,
+                Err(error) if is_absence(&error) => {}
+                Err(_) => break,
+            }
+            if !std::mem::replace(&mut said, true) {
+                say("waiting: the agent is not running");
+            }
+            backoff.pause().await;
+        }
+        self.connect().await
     }
 
     async fn dial(&self) -> Result<UnixStream, Failure> {
@@ -75,7 +98,7 @@ impl Client {
                 io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => {
                     tokio::task::yield_now().await
                 }
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                _ if is_absence(&error) => {
                     break format!(
                         "no agent is listening on {socket}; start one with 'sudo holdover agent', or check --socket"
                     );
@@ -140,44 +163,17 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<StatusResponse, Failure> {
-        self.ask(async |api| api.status(StatusRequest {}).await).await
-    }
-
-    /// What the agent says of a word, or else of the path that it may be. The inner error says that it knows neither.
-    pub async fn explain(
-        &self,
-        subject: &str,
-        quick: bool,
-    ) -> Result<Result<WhyResponse, Failure>, Failure> {
-        let ask = async |subject| {
-            let why = async |api: &mut Api| match api
-                .why(WhyRequest { subject: Some(subject), quick })
-                .await
-            {
-                Err(unknown) if unknown.code() == Code::NotFound => {
-                    Ok(tonic::Response::new(Err(self.failure(&unknown))))
-                }
-                answer => answer.map(|it| it.map(Ok)),
-            };
-            self.ask(why).await
-        };
-        // A job's name can have a slash too, and comes first.
-        match ask(Subject::Word(subject.to_owned())).await? {
-            Err(_) if subject.contains('/') || Path::new(subject).exists() => {
-                ask(Subject::Path(full_path(Path::new(subject))?)).await
-            }
-            answer => Ok(answer),
-        }
+        self.ask(async |api| api.status(StatusRequest { openers: false }).await).await
     }
 
     /// Returns when a hold has finished, through any restarts of the agent.
-    pub async fn finished(&self, mut api: Option<Api>, id: &str) -> Cause {
+    pub async fn finished(&self, mut api: Option<Api>, id: &str) -> WaitResponse {
         let mut backoff = Backoff::default();
         loop {
             if let Some(mut api) = api.take()
                 && let Ok(reply) = api.wait(WaitRequest { id: id.to_owned() }).await
             {
-                return reply.get_ref().cause();
+                return reply.into_inner();
             }
             backoff.pause().await;
             api = self.connect().await.ok();
@@ -186,8 +182,7 @@ impl Client {
 
     /// Says now and then why a hold is not released yet. Never returns.
     pub async fn narrate_drain<T>(&self, id: &str) -> T {
-        let (began, mut reminders) =
-            (tokio::time::Instant::now(), Reminders::after(Duration::from_secs(1)));
+        let (began, mut reminders) = (Instant::now(), Reminders::after(Duration::from_secs(1)));
         loop {
             tokio::time::sleep(reminders.next()).await;
             let subject = Some(Subject::Word(id.to_owned()));
@@ -215,6 +210,10 @@ fn knock(path: &Path) -> io::Result<UnixStream> {
     connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
+}
+
+fn is_absence(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
 /// Pauses between attempts to reach the agent.

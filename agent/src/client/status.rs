@@ -87,6 +87,7 @@ fn head(screen: &Screen, status: &StatusResponse, keys: &Keys) -> Vec<Line> {
     ];
     rows.extend(status.kubernetes.iter().flat_map(kubernetes));
     rows.extend(status.caveats.iter().map(|caveat| ("Caveat", caveat.clone())));
+    rows.extend(status.openers.iter().map(|opener| ("Open", opener.to_string())));
     if let (Some(held), Some(pool)) = (&status.memory_held, &status.memory_pool) {
         let pool = Memory::from(pool);
         let share = |(pages, bytes)| {

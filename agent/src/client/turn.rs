@@ -13,7 +13,9 @@ use crate::text::say;
 use crate::units::brief;
 
 /// The agent decides when a wait is over. This is how late it may be, if it is there but silent.
-const SILENCE: Duration = Duration::from_secs(30);
+const SILENCE: Duration = Duration::from_secs(3);
+/// The same for a caller who will not wait at all, and so has set no time for the answer.
+const SILENCE_AT_ONCE: Duration = Duration::from_secs(30);
 /// The least time between two messages about a wait.
 const QUIET: Duration = Duration::from_secs(1);
 
@@ -26,9 +28,16 @@ pub struct Limit {
 }
 
 impl Limit {
+    pub fn new(patience: Option<Duration>) -> Self {
+        Self { patience, began: Instant::now() }
+    }
+
     pub async fn on<T>(self, wait: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-        let limit =
-            self.patience.map_or(Duration::MAX, |patience| patience.saturating_add(SILENCE));
+        let limit = match self.patience {
+            None => Duration::MAX,
+            Some(Duration::ZERO) => SILENCE_AT_ONCE,
+            Some(patience) => patience.saturating_add(SILENCE),
+        };
         let waited = tokio::time::timeout(limit, wait).await;
         waited.unwrap_or_else(|_| Err(gave_up(self.began, "the agent does not answer")))
     }

@@ -6,9 +6,10 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
-use super::turn::gave_up;
+use super::turn::{Limit, gave_up};
 use super::{Client, Reminders, print, render};
-use crate::api::v1::{Event, EventsRequest, Hold, Stage};
+use crate::api::v1::why_request::Subject;
+use crate::api::v1::{Event, EventsRequest, Hold, Stage, WhyResponse};
 use crate::cli::{Output, WaitArgs};
 use crate::failure::{Exit, Failure};
 use crate::text::say;
@@ -27,15 +28,26 @@ struct Waited {
 enum Goal {
     /// No hold is draining or, with `true`, there is none.
     Node(bool),
-    /// A resource, or a word that has yet to be looked up.
+    /// It has yet to be looked up.
     Word(String),
+    Resource(Subject),
     /// The holds that a name stood for. One that has the name later is another.
     Holds(Vec<String>),
 }
 
 pub async fn wait(client: &Client, args: WaitArgs, output: Output) -> Result<(), Failure> {
-    let (began, patience) =
-        (Instant::now(), args.timeout.or(args.no_wait.then_some(Duration::ZERO)));
+    let patience = args.timeout.or(args.no_wait.then_some(Duration::ZERO));
+    Limit::new(patience).on(pursue(client, args, patience, output)).await
+}
+
+async fn pursue(
+    client: &Client,
+    args: WaitArgs,
+    patience: Option<Duration>,
+    output: Output,
+) -> Result<(), Failure> {
+    let began = Instant::now();
+    client.connect_within(patience.unwrap_or_default()).await?;
     let mut goals: Vec<_> = args.subjects.into_iter().map(Goal::Word).collect();
     goals.extend(goals.is_empty().then_some(Goal::Node(args.all)));
     let (mut events, mut reminders) =
@@ -102,8 +114,11 @@ impl Goal {
             })),
             Self::Holds(ids) => {
                 while let Some(id) = ids.last() {
-                    let holds =
-                        client.explain(id, true).await?.map(|it| it.holds).unwrap_or_default();
+                    let holds = client
+                        .why(Subject::Word(id.clone()), true)
+                        .await?
+                        .map(|it| it.holds)
+                        .unwrap_or_default();
                     match first(holds, &|hold| hold.id == *id) {
                         None => ids.pop(),
                         delay => return Ok(delay),
@@ -112,21 +127,28 @@ impl Goal {
                 Ok(None)
             }
             Self::Word(word) => {
-                let Ok(answer) = client.explain(word, true).await? else {
-                    say(format!(
-                        "there is no job or resource {word}, so there is nothing to wait for"
-                    ));
-                    *self = Self::Holds(Vec::new());
-                    return Ok(None);
+                let (subject, answer) = client.explain(word, true).await?;
+                let delay = delay(&answer);
+                *self = if answer.free || !answer.subjects.is_empty() {
+                    Self::Holds(answer.subjects)
+                } else {
+                    Self::Resource(subject)
                 };
-                let obstacle = answer.obstacles.first().map(|it| it.reason.clone());
-                let delay =
-                    answer.holds.first().map(render::delay).or(obstacle).filter(|_| !answer.free);
-                if answer.free || !answer.subjects.is_empty() {
-                    *self = Self::Holds(answer.subjects);
+                Ok(delay)
+            }
+            Self::Resource(subject) => {
+                // A claim is known only while it is held.
+                let delay = client.why(subject.clone(), true).await?.ok().as_ref().and_then(delay);
+                if delay.is_none() {
+                    *self = Self::Holds(Vec::new());
                 }
                 Ok(delay)
             }
         }
     }
+}
+
+fn delay(answer: &WhyResponse) -> Option<String> {
+    let obstacle = answer.obstacles.first().map(|obstacle| obstacle.reason.clone());
+    answer.holds.first().map(render::delay).or(obstacle).filter(|_| !answer.free)
 }

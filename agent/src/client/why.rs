@@ -22,7 +22,7 @@ struct Most {
 }
 
 pub async fn why(client: &Client, subject: &str, all: bool, output: Output) -> Result<(), Failure> {
-    let answer = client.explain(subject, false).await??;
+    let (_, answer) = client.explain(subject, false).await?;
     if output == Output::Json {
         return print(output, &answer, |_| Vec::new());
     }
@@ -114,8 +114,13 @@ fn facts(hold: &Hold) -> impl Iterator<Item = (&'static str, String)> {
 }
 
 fn process(process: &Process) -> String {
-    let Process { pid, comm, state, tid, wchan, age_ms } = process;
+    let Process { pid, comm, state, tid, wchan, age_ms, tracer, freezer } = process;
     let thread = if tid == pid { String::new() } else { format!("thread {tid} in ") };
     let place = if wchan.is_empty() { String::new() } else { format!(" at {wchan}") };
-    format!("pid {pid} ({comm}), {} old, {thread}state {state}{place}", brief_ms(*age_ms))
+    let traced = tracer.map(|pid| format!(", traced by pid {pid}")).unwrap_or_default();
+    let frozen = freezer.as_ref().map(|dir| format!(", frozen by {dir}")).unwrap_or_default();
+    format!(
+        "pid {pid} ({comm}), {} old, {thread}state {state}{place}{traced}{frozen}",
+        brief_ms(*age_ms)
+    )
 }

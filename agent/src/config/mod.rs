@@ -1,5 +1,6 @@
 //! The agent's optional TOML file.
 
+mod current;
 mod kubernetes;
 mod rules;
 mod values;
@@ -17,6 +18,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+pub use self::current::Current;
 pub use self::kubernetes::{Kubernetes, Mode};
 pub use self::rules::Rules;
 pub use self::values::*;
@@ -125,6 +127,12 @@ impl Config {
             ));
         }
         Ok(config)
+    }
+
+    /// Takes out all that would change something, for `observe` mode.
+    pub fn only_observe(&mut self) {
+        self.devices.values_mut().for_each(|class| (class.reset, class.resource) = (None, None));
+        self.kubernetes.fail_closed = false;
     }
 
     /// An error has its line.

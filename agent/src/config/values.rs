@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use resource_manager::{ClassName, Memory, Pages, Policy};
+use resource_manager::{ClassName, DeviceUser, Memory, Pages, Policy};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::units::parse_duration;
@@ -203,11 +203,21 @@ impl FromStr for Space {
     }
 }
 
-/// What a process outside a hold does to a device that it has open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a process outside every hold does to a device that it has open. The strictest comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Foreign {
     Block,
+    /// It blocks, unless it is a standing service of the host.
+    #[default]
+    AllowServices,
     Warn,
+}
+
+impl Foreign {
+    pub fn allows(self, user: &DeviceUser) -> bool {
+        user.hold.is_none()
+            && (self == Self::Warn || (self == Self::AllowServices && user.service.is_some()))
+    }
 }
 
 impl FromStr for Foreign {
@@ -216,8 +226,11 @@ impl FromStr for Foreign {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_lowercase().as_str() {
             "block" => Ok(Self::Block),
+            "allow-services" => Ok(Self::AllowServices),
             "warn" => Ok(Self::Warn),
-            _ => Err(format!("{text:?} is not a policy; write \"block\" or \"warn\"")),
+            _ => Err(format!(
+                "{text:?} is not a policy; write \"block\", \"allow-services\" or \"warn\""
+            )),
         }
     }
 }

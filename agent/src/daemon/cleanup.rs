@@ -11,13 +11,13 @@ use crate::client::print;
 use crate::failure::Failure;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::{self, is_gone, partition, topology};
+use crate::kernel::{self, is_gone, limits, partition, topology};
 use crate::monitor::Monitor;
 use crate::nri::NodeFiles;
 use crate::pods::{Cpus, PodRecord};
 use crate::store::{Owner, Record, Store};
 use crate::text::{list, say};
-use crate::{cluster, survey};
+use crate::{acquired, cluster, survey};
 
 pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     let mut config = load_config(&args.node, "cleanup")?;
@@ -50,7 +50,7 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result
     })
 }
 
-/// Changes nothing if an agent or a job is still there.
+/// Changes nothing if an agent, a job or an acquired hold is still there.
 fn clean(
     Places { socket, state_dir, history_dir, root_name }: &Places,
     shared: Option<CpuSet>,
@@ -68,30 +68,40 @@ fn clean(
         Err(error) if !is_gone(&error.source) => return Err(words(error)),
         locked => locked.ok(),
     };
-    let jobs = if root.is_gone() { Default::default() } else { root.jobs().map_err(words)? };
+    let jobs = root.jobs().map_err(words)?;
     let occupied =
-        list(jobs.iter().filter(|id| root.job(**id).processes().map_or(true, |it| !it.is_empty())));
+        jobs.iter().filter(|(_, job)| job.processes().map_or(true, |pids| !pids.is_empty()));
+    let occupied = list(occupied.map(|(id, _)| id));
     if !occupied.is_empty() {
         return Err(format!(
             "these jobs still have processes: {occupied}; start the agent and delete them first"
         ));
     }
-    let (store, records) =
+    let (store, mut records) =
         Store::open(state_dir, kernel::boot_id().map_err(words)?, root_name.to_string())?;
 
-    let is_acquired = |it: &&Record| matches!(it.owner, Owner::Acquired(_));
-    for it in records.iter().filter(is_acquired) {
-        say(format!("the hold of {} is forgotten", crate::words::hold(&it.hold)));
+    acquired::merge_notes(&root, &mut records).map_err(words)?;
+    let lives = |record: &&Record| matches!(&record.owner, Owner::Acquired(custody) if custody.keeps(&record.hold, &hierarchy));
+    let held = list(records.iter().filter(lives).map(|record| crate::words::hold(&record.hold)));
+    if !held.is_empty() {
+        return Err(format!(
+            "these acquired holds would be forgotten: {held}; start the agent and release them first"
+        ));
     }
     for record in records {
         if let Owner::Pod(pod) = record.owner {
             widen(&hierarchy, pod, shared.as_ref()).map_err(words)?;
         }
     }
-    for job in jobs.into_iter().map(|id| root.job(id)) {
+    for job in jobs.into_values() {
         partition::undo(&job).and_then(|()| job.remove()).map_err(words)?;
     }
     survey::remove_resets(state_dir, &resets_cgroup(&root));
+    root.all_acquired()
+        .map_err(words)?
+        .into_iter()
+        .for_each(|id| root.acquired(id).remove_if_unused());
+    root.copies().map_err(words)?.iter().rev().for_each(limits::remove);
     root.remove_if_unused();
     abilities::pins(root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin);
     if std::fs::metadata(socket)

@@ -44,13 +44,6 @@ impl Kubernetes {
             Some(name) => name,
             None => parse_node_name(&kernel::host_name().map_err(|it| it.to_string())?)?,
         };
-        if mode == Mode::Observe {
-            config
-                .devices
-                .values_mut()
-                .for_each(|class| (class.reset, class.resource) = (None, None));
-            config.kubernetes.fail_closed = false;
-        }
         let theirs = nri::NodeFiles::new(1).cpu_policy(&config.kubernetes);
         if let Some(policy) = theirs.filter(|policy| mode == Mode::Manage && policy != "none") {
             return Err(format!(

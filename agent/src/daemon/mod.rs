@@ -5,47 +5,46 @@ pub mod cleanup;
 mod kubernetes;
 mod log;
 mod pools;
+mod settings;
+mod upkeep;
 
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use resource_manager::{CpuSet, MAX_HOLDS, Node};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use resource_manager::MAX_HOLDS;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use self::abilities::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
-use self::pools::Pools;
-use crate::acquired::Acquired;
-use crate::api::{DESCRIPTORS, Limits, Listener, Service, Terms};
+use self::settings::{Fixed, Flags, Settings};
+use self::upkeep::Upkeep;
+use crate::acquired::{self, Acquired};
+use crate::api::{DESCRIPTORS, Limits, Listener, Service};
 use crate::archive::Archive;
 use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs, Output};
-use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
+use crate::config::{Config, Current, Mode};
 use crate::engine::trim::trim;
 use crate::engine::{Engine, Outside};
 use crate::failure::Failure;
 use crate::jobs::{Jobs, Remains};
+use crate::kernel;
 use crate::kernel::cgroups::{Cgroup, RootName};
 use crate::kernel::device_guard::DeviceGuard;
 use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::partition::{self, Partitions};
 use crate::kernel::task_watch::TaskWatch;
-use crate::kernel::{self, memory, topology};
 use crate::monitor::Monitor;
-use crate::pods::{Pods, Site};
+use crate::pods::Pods;
 use crate::runtime::{self, aside};
-use crate::store::Store;
-use crate::survey::{Classes, Resets, Surveyor, Tracker, Users};
+use crate::store::{Owner, Store};
+use crate::survey::{Resets, Surveyor, Tracker, Users};
 use crate::text::reason;
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
-const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
-const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;
 
 /// What tells one agent from another on a node.
 struct Places {
@@ -120,56 +119,54 @@ async fn serve(
     descriptors: u64,
 ) -> Result<(), String> {
     let stopped = stopped()?;
+    let hangups =
+        signal(SignalKind::hangup()).map_err(|error| format!("cannot catch signals: {error}"))?;
     runtime::keep_a_worker();
+    // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
+    umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let flags = Flags { cpu_pool: args.cpu_pool, mode: args.kubernetes };
+    if flags.mode == Some(Mode::Observe) {
+        config.only_observe();
+    }
+    let fixed = Fixed::of(&config);
     let Places { socket, state_dir, history_dir, root_name } =
         Places::new(&args.node, socket, &mut config);
     let kubernetes = match args.kubernetes {
         Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
         None => None,
     };
-    let topology = topology::read().map_err(|error| error.to_string())?;
-    let pools = Pools::new(args.cpu_pool, &mut config, &topology)?;
-    if args.kubernetes == Some(Mode::Manage) {
-        pools.leave_a_shared_cpu(&topology)?;
-    }
-    let grace = config.grace.take().map_or(DEFAULT_GRACE, |it| it.0.0);
-    let stuck_after = config.stuck_after.take().map_or(DEFAULT_STUCK_AFTER, |it| it.0.0);
+    let (pools, topology) = flags.pools(&mut config)?;
 
     let boot = kernel::boot_id().map_err(|error| error.to_string())?;
-    let (store, records) = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
-    let listener = Listener::bind(&socket, config.group.take().map(|it| it.0.0))?;
+    let (store, mut records) = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
+    let listener = Listener::bind(&socket, config.group.as_ref().map(|it| it.0.0))?;
     let monitor = match args.node.metrics_address.or(config.metrics_address.take().map(|it| it.0)) {
         Some(address) => Some(Monitor::bind(address)?),
         None => None,
     };
-    let (root, _root_lock) = claim_root(&root_name, &(&pools.ordinary & topology.online()))?;
+    let (root, _root_lock) = claim_root(&root_name)?;
+    pools.fit(&root, &topology).inspect_err(|_| root.remove_if_unused())?;
+    acquired::merge_notes(&root, &mut records).map_err(|error| error.to_string())?;
     let remains = Remains::start_reading(root.clone(), &records).await;
     let abilities = abilities(&config, &root, &root_name);
-    let usual = config.partition.take().map(|it| it.0).unwrap_or_default();
-    let (partitions, rules) =
-        (Partitions { usual, supported: partition::is_supported(&root) }, Rules::of(&config));
-    let caveat = partitions.resolve(rules.policy.partition).1;
-    let terms = Terms {
-        grace,
-        rules: rules.clone(),
-        partitions,
-        limits_memory: memory::can_limit(root.hierarchy()),
-        jobs_per_user: config.max_jobs_per_user.map_or(DEFAULT_JOBS_PER_USER, NonZeroUsize::get),
-        keep_device_rules: config.keep_device_rules.unwrap_or(true),
-    };
-    let exclusive_cpus = (&pools.ordinary | &pools.isolated).len();
-    let memory_pool = MemoryPool(config.memory_pool.map(|it| it.0));
-    let classes = Classes::new(config.devices);
-    let caveats: Vec<_> =
-        abilities.caveats().into_iter().chain(caveat).chain(classes.caveats()).collect();
+    let Settings { node, terms, site, classes, allow, require, caveats: config_lacks, .. } =
+        Settings::new(config, &flags, (pools, topology), &root);
+    let (kernel_lacks, partitions) = (abilities.caveats(), site.partitions);
+    let caveats = [&kernel_lacks[..], &config_lacks].concat();
 
-    let (probe, closes) = abilities.files.ok().unzip();
+    let ((probe, closes), classes) = (abilities.files.ok().unzip(), Current::new(classes));
     let surveyor = Arc::new(Surveyor {
         classes: classes.clone(),
-        users: Users::new(config.allow, root_name.clone(), probe.map(Tracker::new)),
+        users: Users::new(allow, root.clone(), probe.map(Tracker::new)),
         resets: Resets::open(classes, &state_dir, &boot, resets_cgroup(&root)),
-        require: config.require,
+        require: Current::new(require),
     });
+    if kubernetes.is_some() {
+        surveyor.resets.soil_all();
+    }
+    if records.iter().any(|record| matches!(record.owner, Owner::Acquired(_))) {
+        surveyor.resets.distrust_absence();
+    }
     let guard = match abilities.filter {
         None => DeviceGuard::lists(),
         Some(Ok(filter)) => DeviceGuard::filter(filter),
@@ -177,28 +174,14 @@ async fn serve(
     };
     let watch = TaskWatch::new(abilities.tasks.ok())
         .map_err(|error| format!("cannot watch cgroups: {error}"))?;
-    let node = Node {
-        topology,
-        pool: pools.ordinary,
-        isolated: topology::isolated(),
-        isolated_pool: pools.isolated,
-        strict_reservation: config.strict_reservation,
-        memory: memory_pool.of(if kubernetes.is_some() {
-            memory::for_pods(root.hierarchy())
-        } else {
-            memory::total()
-        }),
-        classes: surveyor.classes.limits(),
-        has_conditions: surveyor.require != Require::default(),
-        stuck_after,
-    };
-    let site = Site { rules, partitions, memory_pool, exclusive_cpus };
     let (pods, sources) =
         kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
     let (acquired, archive) =
-        (Acquired::new(root.hierarchy().clone(), watch.clone()), Archive::open(history_dir)?);
-    let (jobs, outside) =
-        (Jobs::new(root, watch, guard, partitions), Outside::new(surveyor.clone(), closes).await);
+        (Acquired::new(root.clone(), watch.clone()), Archive::open(history_dir)?);
+    let (jobs, outside) = (
+        Jobs::new(root.clone(), watch, guard, partitions),
+        Outside::new(surveyor.clone(), closes).await,
+    );
     let (mut engine, handles) =
         Engine::open(node, (store, records, remains), archive, jobs, acquired, pods, outside)
             .await?;
@@ -210,12 +193,25 @@ async fn serve(
         .cloned()
         .chain(engine.caveats().filter(|it| !of_pods.contains(it)))
         .for_each(|caveat| warn!("{caveat}"));
-    let limits = Limits::new(terms.jobs_per_user, descriptors);
+    let (terms, caveats) = (Current::new(terms), Current::new(caveats));
+    let limits = Limits::new(terms.clone(), descriptors);
     let config = args.node.config.and_then(|path| std::path::absolute(path).ok());
     let service =
         Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats, config };
     let api = aside("accept", listener.server(service.clone(), limits))?;
-    let monitor = monitor.map(|it| aside("monitor", it.serve(Some(service)))).transpose()?;
+    let monitor =
+        monitor.map(|it| aside("monitor", it.serve(Some(service.clone())))).transpose()?;
+    let mut upkeep = Upkeep {
+        hangups,
+        listener,
+        service,
+        state_dir,
+        root,
+        flags,
+        fixed,
+        kernel_lacks,
+        config_lacks,
+    };
     let sources =
         sources.map(|it| it.serve(handles.node, engine.follow_inventory(), surveyor.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
@@ -226,6 +222,7 @@ async fn serve(
     let outcome = tokio::select! {
         () = engine.run() => Ok(()),
         failed = api => failed,
+        failed = upkeep.run() => failed,
         Some(failed) = OptionFuture::from(monitor) => failed,
         Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
@@ -254,21 +251,13 @@ fn make_room_for_descriptors() -> u64 {
     limit
 }
 
-fn claim_root(name: &RootName, pool: &CpuSet) -> Result<(Cgroup, std::fs::File), String> {
+fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), String> {
     let root = Cgroup::root(Hierarchy::discover()?, name);
     let locked = root.create().and_then(|()| root.lock()).and_then(|lock| {
         let prepare = |lock| root.widen().and_then(|()| root.enable_controllers()).map(|()| lock);
         lock.map(prepare).transpose()
     });
-    let lacking = pool - &root.cpus().unwrap_or_default();
     match locked {
-        // On cgroup v2 the lack may be a partition's, which ends.
-        Ok(Some(_)) if root.hierarchy().cpuset_v1.is_some() && !lacking.is_empty() => {
-            root.remove_if_unused();
-            Err(format!(
-                "the parent of the cgroup {name} lacks CPU {lacking}; narrow --cpu-pool, or choose another --cgroup-root"
-            ))
-        }
         Ok(Some(lock)) => Ok((root, lock)),
         Ok(None) => Err(format!(
             "another agent is running on the cgroup {}; stop it, or give this one its own --cgroup-root",
@@ -277,7 +266,7 @@ fn claim_root(name: &RootName, pool: &CpuSet) -> Result<(Cgroup, std::fs::File),
         Err(error) => {
             root.remove_if_unused();
             Err(format!(
-                "{error}; the agent needs Linux 5.14 or later, and the host's cgroups, writable"
+                "{error}; the agent needs Linux 6.1 or later, and the host's cgroups, writable"
             ))
         }
     }

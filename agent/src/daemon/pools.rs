@@ -3,6 +3,7 @@
 use resource_manager::{CpuSet, Topology};
 
 use crate::config::Config;
+use crate::kernel::cgroups::Cgroup;
 use crate::kernel::topology;
 
 pub struct Pools {
@@ -54,6 +55,18 @@ impl Pools {
             return Err(format!("the CPU pool is empty; choose from this node's CPUs, {present}"));
         }
         Ok(pools)
+    }
+
+    /// Whether the agent's root cgroup has the pool's CPUs. On cgroup v2 a lack may be a partition's, which ends.
+    pub fn fit(&self, root: &Cgroup, topology: &Topology) -> Result<(), String> {
+        let lacking = &(&self.ordinary & topology.online()) - &root.cpus().unwrap_or_default();
+        if root.hierarchy().cpuset_v1.is_none() || lacking.is_empty() {
+            return Ok(());
+        }
+        Err(format!(
+            "the parent of the cgroup {} lacks CPU {lacking}; narrow --cpu-pool, or choose another --cgroup-root",
+            root.path().display()
+        ))
     }
 
     /// Containers cannot wait in a queue for the shared CPUs, as jobs can, so there must always be one.

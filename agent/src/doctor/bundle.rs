@@ -11,7 +11,7 @@ use flate2::write::GzEncoder;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Report;
+use super::{PACKAGED_CONFIG, Report};
 use crate::api::v1::{EventsRequest, StatusResponse};
 use crate::client::Client;
 use crate::failure::Failure;
@@ -19,7 +19,6 @@ use crate::kernel::{self, wall_micros};
 use crate::text::{printable_json, reason};
 use crate::timeline;
 
-const PACKAGED_CONFIG: &str = "/etc/holdover/config.toml";
 /// Not `/proc/cmdline`, nor the mounts that are not the kernel's own: either can have a password.
 const KERNEL_FILES: [&str; 7] = [
     "/proc/version",

@@ -6,19 +6,25 @@ mod bundle;
 
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::api::v1::{Stage, StatusResponse};
+use crate::api::v1::{Opener, Stage, StatusRequest, StatusResponse};
 use crate::cli::Output;
 use crate::client::{Client, print};
+use crate::config::Config;
 use crate::daemon::abilities::{self, Abilities};
 use crate::failure::Failure;
-use crate::kernel::cgroups::RootName;
+use crate::kernel::cgroups::{Cgroup, RootName};
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::{self, partition, topology};
+use crate::survey::{self, AllowList, Classes, Context, Users};
 use crate::text::{count, list};
 use crate::words::label;
+
+const PACKAGED_CONFIG: &str = "/etc/holdover/config.toml";
+const UPGRADE: &str = "upgrade to Linux 6.1 or later";
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -64,32 +70,44 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
     }
     let release = kernel::read("/proc/sys/kernel/osrelease").unwrap_or_default();
     let version = kernel::version();
-    let mut checks = vec![match version >= (5, 14) {
-        true => ok("kernel", format!("Linux {release}")),
-        false => fail(
+    let mut checks = vec![match version {
+        _ if version < (5, 14) => {
+            fail("kernel", format!("Linux {release} has no cgroup.kill"), UPGRADE)
+        }
+        _ if version < (6, 1) => weak(
             "kernel",
-            format!("Linux {release} has no cgroup.kill"),
-            "upgrade to Linux 5.14 or later",
+            format!(
+                "Linux {release} is older than any that is tested, and may have no device filter"
+            ),
+            UPGRADE,
         ),
+        _ => ok("kernel", format!("Linux {release}")),
     }];
-    match Hierarchy::discover() {
+    let hierarchy = Hierarchy::discover();
+    match &hierarchy {
         Ok(hierarchy) => {
-            checks.extend(cpus(&hierarchy, version));
-            checks.extend(probes(&hierarchy));
+            checks.extend(cpus(hierarchy, version));
+            checks.extend(probes(hierarchy));
         }
         Err(error) => {
-            let (cause, remedy) = error.split_once("; ").unwrap_or((&error, "mount /proc"));
+            let (cause, remedy) = error.split_once("; ").unwrap_or((error, "mount /proc"));
             checks.push(fail("cpus", cause, remedy));
         }
     }
-    checks.extend(match client.status().await {
-        Ok(status) => agent(&status, &checks),
+    match client.ask(async |api| api.status(StatusRequest { openers: true }).await).await {
+        Ok(status) => {
+            checks.extend(agent(&status, &checks));
+            checks.extend(status.openers.iter().map(opener));
+        }
         Err(failure) => {
             let (cause, remedy) =
                 failure.message.split_once("; ").unwrap_or((&failure.message, "check its log"));
-            vec![weak("agent", cause, remedy)]
+            checks.push(weak("agent", cause, remedy));
+            if let Ok(hierarchy) = hierarchy {
+                checks.extend(openers_without_agent(hierarchy).await.iter().map(opener));
+            }
         }
-    });
+    }
 
     let failed = checks.iter().any(|check| check.verdict == Verdict::Fail);
     let report = Report { checks, bundle };
@@ -185,6 +203,29 @@ fn agent(status: &StatusResponse, above: &[Check]) -> Vec<Check> {
         (!stuck.is_empty()).then(|| weak("jobs", format!("stuck: {stuck}"), "see holdover why ID")),
     );
     checks
+}
+
+fn opener(opener: &Opener) -> Check {
+    if opener.blocks {
+        return weak(
+            "open",
+            opener,
+            "end it or, if it only monitors, put it in [allow] in the config",
+        );
+    }
+    ok("open", opener)
+}
+
+/// What an agent with the packaged config would find.
+async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
+    let config = Config::load(PACKAGED_CONFIG.as_ref()).unwrap_or_default();
+    let root = Cgroup::root(hierarchy, &config.cgroup_root.map(|it| it.0).unwrap_or_default());
+    let (users, classes) = (
+        Users::new(AllowList::new(config.allow), root, None),
+        Arc::new(Classes::new(config.devices)),
+    );
+    let inventory = classes.inventory().await.unwrap_or_default();
+    survey::openers(&users, &classes, &inventory, Context::default()).await
 }
 
 fn lines(report: &Report) -> Vec<String> {

@@ -240,7 +240,7 @@ mod tests {
 
     #[test]
     fn it_is_bounded_and_a_reader_that_falls_behind_is_told() {
-        let volumes = vec![Volume { path: "/long".repeat(1000), extents: Vec::new() }];
+        let volumes = vec![Volume::new("/long".repeat(1000), Vec::new())];
         let hold = Hold {
             id: HoldId(1),
             seq: 0,

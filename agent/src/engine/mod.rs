@@ -9,9 +9,11 @@ mod history;
 mod later;
 mod outside;
 mod pods;
+mod preflight;
 pub mod trim;
 mod waits;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use resource_manager::{Cause, Change, Effect, HoldId, Input, Ledger, Moment, Node};
@@ -24,6 +26,7 @@ pub use self::entry::{Entry, timestamp};
 pub use self::history::History;
 pub use self::later::Later;
 pub use self::outside::Outside;
+use self::preflight::Preflight;
 use self::trim::Trim;
 use self::waits::Waits;
 use crate::acquired::Acquired;
@@ -32,7 +35,7 @@ use crate::archive::Archive;
 use crate::jobs::{self, Jobs, Progress, Remains};
 use crate::kernel::hotplug::Hotplug;
 use crate::kernel::{now, topology};
-use crate::pods::Pods;
+use crate::pods::{Pods, Site};
 use crate::store::{Owner, Record, Store};
 use crate::survey::Context;
 
@@ -48,6 +51,9 @@ pub struct Engine {
     history: History,
     waits: Waits,
     outside: Outside,
+    preflight: Preflight,
+    /// The engine's own, for the ledger.
+    inputs: VecDeque<Input>,
     hotplug: Hotplug,
     calls: Calls,
     trim: Trim,
@@ -67,11 +73,12 @@ impl Engine {
         outside: Outside,
     ) -> Result<(Self, Handles), String> {
         let (mut holds, mut of_jobs) = (Vec::new(), Vec::new());
-        for Record { hold, owner } in stored {
+        for Record { mut hold, owner } in stored {
             match (owner, &mut pods) {
                 (Owner::Job(record), _) => of_jobs.push((hold, record)),
                 (Owner::Acquired(custody), _) => {
                     acquired.recover(hold.id, custody).await?;
+                    hold.request.open_ended = true;
                     holds.push(hold);
                 }
                 (Owner::Pod(record), Some(pods)) => {
@@ -100,6 +107,8 @@ impl Engine {
             history,
             waits,
             outside,
+            preflight: Preflight::new(),
+            inputs: VecDeque::new(),
             hotplug,
             calls,
             trim,
@@ -112,6 +121,7 @@ impl Engine {
             engine.jobs.resume(&engine.ledger, hold.id);
             engine.acquired.resume(&engine.ledger, hold.id);
         }
+        engine.jobs.measure_leftover(&engine.ledger, None);
         engine.jobs.follow_cpus(&engine.ledger);
         engine.jobs.follow_devices(&engine.ledger);
         // Rules for devices that are about to be freed must be known, or they would never be lifted.
@@ -140,6 +150,7 @@ impl Engine {
                     self.acquired.handle(&self.ledger, &mut self.jobs, event);
                     self.settle(Source::Cgroupfs);
                 }
+                event = self.preflight.next() => self.handle_preflight(event),
                 (input, via) = self.outside.next() => {
                     self.apply(input, via);
                     self.history.surveyed(&self.ledger);
@@ -252,6 +263,20 @@ impl Engine {
         self.store.retry();
     }
 
+    /// Makes the state directory again if it has been removed. Returns whether it had.
+    pub fn restore_store(&mut self) -> bool {
+        self.store.restore()
+    }
+
+    /// Takes up a new config. What is granted stays so.
+    pub fn configure(&mut self, node: Node, site: Site) {
+        self.jobs.set_partitioning(site.partitions);
+        self.pods.iter_mut().for_each(|pods| pods.configure(site.clone()));
+        self.outside.watch_classes();
+        let topology = self.ledger.node().topology.clone();
+        self.tell(Input::Configure(Node { topology, ..node }.into()));
+    }
+
     /// Notices CPUs that have come or gone.
     pub fn refresh_topology(&mut self) {
         if topology::online().is_ok_and(|online| online != *self.ledger.node().topology.online()) {
@@ -275,8 +300,12 @@ impl Engine {
     /// Goes on until the adapter has nothing more to tell. `via` is what set this off.
     fn settle(&mut self, via: Source) {
         loop {
-            let input =
-                self.jobs.take_input().or_else(|| self.acquired.take_input()).or_else(|| {
+            let input = self
+                .inputs
+                .pop_front()
+                .or_else(|| self.jobs.take_input())
+                .or_else(|| self.acquired.take_input())
+                .or_else(|| {
                     let pods = self.pods.as_mut()?;
                     pods.take_input().or_else(|| {
                         pods.follow(&self.ledger);
@@ -305,11 +334,18 @@ impl Engine {
         for effect in &effects {
             match effect {
                 Effect::Changed(id, change) => {
-                    let granted = matches!(change, Change::Reserved | Change::Extended(_));
-                    self.outside.soil(self.ledger.hold(*id).filter(|_| granted));
+                    // A pod that only names a device does not keep it from being reset meanwhile.
+                    let used = matches!(
+                        change,
+                        Change::Reserved | Change::Extended(_) | Change::Draining(_)
+                    );
+                    self.outside.soil(self.ledger.hold(*id).filter(|_| used));
                     self.save(*id);
                 }
-                Effect::Finished(hold, _) => self.store.remove(hold.id),
+                Effect::Finished(hold, _) => {
+                    self.store.remove(hold.id);
+                    self.preflight.forget(hold.id);
+                }
                 _ => {}
             }
         }
@@ -326,8 +362,10 @@ impl Engine {
             }
             if let Effect::Explain(id) = effect {
                 self.acquired.check_holders(&self.ledger, id);
+                self.preflight.follow_those_ahead(self.ledger.obstacles(id));
             }
             match effect {
+                Effect::Start(id) => self.prepare_start(id),
                 _ if effect.hold().is_some_and(|id| self.acquired.has(id)) => {
                     self.acquired.carry_out(&self.ledger, &mut self.jobs, effect)
                 }
@@ -352,6 +390,9 @@ impl Engine {
 
     fn save(&mut self, id: HoldId) {
         if let Some(record) = self.record(id) {
+            if self.acquired.has(id) {
+                self.acquired.note(record.clone()).unwrap_or_else(|error| warn!("{error}"));
+            }
             self.store.put(record);
         }
     }

@@ -20,7 +20,7 @@ use crate::kernel::errand::{self, Kind};
 use crate::kernel::now;
 use crate::kernel::readiness::Readiness;
 use crate::kernel::wakeups::{Interests, Sources, Wakeups};
-use crate::survey::{Context, Inventory, Report, Surveyor};
+use crate::survey::{Context, Inventory, Report, Resets, Surveyor};
 
 /// Some changes, such as free disk, come with no event. While one is awaited, look this often.
 const BACKSTOP: Duration = Duration::from_secs(1);
@@ -46,16 +46,16 @@ pub struct Outside {
     hinted: bool,
     /// A class may have a new member, which must be guarded even if nobody waits for it.
     arrivals: Arc<Notify>,
+    watching: JoinSet<()>,
 }
 
 impl Outside {
     pub async fn new(surveyor: Arc<Surveyor>, closes: Option<Closes>) -> Self {
         let tie = |closes| Readiness::new(&closes, Interest::READABLE).ok().map(|it| (closes, it));
-        let arrivals = Arc::new(Notify::new());
-        tokio::spawn(watch_arrivals(surveyor.classes.directories(), arrivals.clone()));
-        let inventory = surveyor.classes.inventory().await.unwrap_or_default();
-        Self {
-            arrivals,
+        let inventory = surveyor.classes.get().inventory().await.unwrap_or_default();
+        let mut outside = Self {
+            arrivals: Arc::default(),
+            watching: JoinSet::new(),
             changes: watch::Sender::new(inventory.clone()),
             inventory,
             surveyor,
@@ -66,7 +66,22 @@ impl Outside {
             opening: JoinSet::new(),
             wakeups: None,
             hinted: false,
-        }
+        };
+        outside.watch_classes();
+        outside
+    }
+
+    /// Call when the classes have changed.
+    pub fn watch_classes(&mut self) {
+        self.watching = JoinSet::new();
+        self.watching.spawn(watch_arrivals(
+            self.surveyor.classes.get().directories(),
+            self.arrivals.clone(),
+        ));
+    }
+
+    pub fn resets(&self) -> &Resets {
+        &self.surveyor.resets
     }
 
     pub fn inventory(&self) -> &Inventory {
@@ -108,7 +123,7 @@ impl Outside {
                 match obstacle {
                     Obstacle::Device(device, _) => devices.push(device),
                     Obstacle::Condition(_) => {
-                        interests.links = !self.surveyor.require.links.is_empty()
+                        interests.links = !self.surveyor.require.get().links.is_empty()
                     }
                     _ => {}
                 }

@@ -1,6 +1,6 @@
 //! The steps of the engine that the Kubernetes adapter's callers ask for.
 
-use resource_manager::Ledger;
+use resource_manager::{Hold, Ledger};
 use tokio::sync::watch;
 
 use super::{Engine, Handle};
@@ -51,8 +51,11 @@ impl Engine {
         if occasion == Occasion::Create {
             self.with_pods(Pods::sweep);
         }
-        let asked =
+        let mut asked =
             self.with_pods(|pods, ledger| pods.ask(ledger, occasion, sandbox, &mut sighting))?;
+        let cpus = self.ledger.hold(asked.id).map(Hold::cpus).unwrap_or_default();
+        asked.lodging_job =
+            self.jobs.lodger(&self.ledger, &cpus).and_then(|obstacle| obstacle.holder);
         let mut verdict = self.with_pods(|pods, ledger| {
             pods.answer(ledger, asked, sandbox, &mut sighting, patient)
         })?;
@@ -75,6 +78,8 @@ impl Engine {
 
     /// Catches up with the runtime's list.
     pub fn synchronise_pods(&mut self, mut listed: Listed) {
+        // A pod can have come and gone while the gate was down.
+        self.outside.resets().soil_all();
         self.with_pods(|pods, ledger| {
             pods.measure_memory(ledger);
             pods.forget_unlisted(ledger, &listed);

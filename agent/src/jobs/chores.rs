@@ -9,7 +9,7 @@ use super::{Jobs, Progress, drain};
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::process::Process;
 
-type Removal = (Cgroup, Option<Arc<Process>>, Option<JoinHandle<()>>);
+type Removal = (Cgroup, Option<Arc<Process>>, Option<JoinHandle<Cgroup>>);
 
 #[derive(Default)]
 pub(super) struct Chores {

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use resource_manager::{Cause, Hold, HoldId, Input, Ledger};
+use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages};
 use rustix::process::Signal;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{info, warn};
 
-use super::{Event, Jobs, cpus};
+use super::{Event, Job, Jobs, cpus};
 use crate::kernel::cgroups::{Cgroup, Tasks};
 use crate::kernel::partition::{self, Partition};
-use crate::kernel::process::Process;
-use crate::kernel::{self, is_gone};
+use crate::kernel::process::{Process, comm};
+use crate::kernel::{self, is_gone, limits};
+use crate::words;
 
 /// The most pidfds open at once while signalling.
 const BATCH: usize = 512;
@@ -66,6 +67,9 @@ impl Jobs {
             return false;
         }
         job.pinned = None;
+        if hold.grant().is_some_and(|grant| !grant.memory.is_empty()) {
+            self.measure_leftover(ledger, Some(hold));
+        }
         self.inputs.extend(ownerless.then(|| Input::unwant(id, Cause::Exited)));
         self.inputs.push_back(Input::Vacated(id));
         false
@@ -88,8 +92,14 @@ impl Jobs {
         let (cgroup, main, events) = (job.cgroup.clone(), job.main.clone(), self.events.0.clone());
         spawn_blocking(move || {
             let is_main = |pid: &u32| main.as_ref().is_some_and(|main| main.pid() == *pid);
-            if !cgroup.processes().is_ok_and(|pids| pids.iter().all(is_main)) {
-                let _ = events.send(Event::Untidy(id));
+            let others = cgroup
+                .processes()
+                .map(|pids| Vec::from_iter(pids.into_iter().filter(|pid| !is_main(pid))));
+            if !others.as_ref().is_ok_and(Vec::is_empty) {
+                let named = words::some_of(&others.unwrap_or_default(), |pid| {
+                    format!("pid {pid} ({})", comm(*pid))
+                });
+                let _ = events.send(Event::Untidy(id, named));
             }
             // A stopped process acts on SIGTERM only once it goes on.
             match signal_all(&cgroup, main, &[Signal::TERM, Signal::CONT]) {
@@ -109,6 +119,27 @@ impl Jobs {
                 error.into_iter().filter(|it| !is_gone(&it.source)).for_each(|it| warn!("{it}"));
             }
         });
+    }
+}
+
+impl Job {
+    /// What was killed in a finished job, other than at somebody's order.
+    pub(super) fn casualties(&self, hold: &Hold) -> Option<String> {
+        let kills = if self.record.started { kernel::memory::oom_kills(&self.cgroup) } else { 0 };
+        let starved = (kills > 0).then(|| {
+            let limit = match hold.request.memory.of(Pages::Normal) {
+                0 => String::new(),
+                bytes => format!("; its --memory is {}", words::size(bytes)),
+            };
+            format!(
+                "the job ran out of memory, and the kernel killed {kills} of its processes{limit}"
+            )
+        });
+        let exited = hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);
+        let left = self.left.as_ref().filter(|left| exited && !left.is_empty());
+        let left =
+            left.map(|left| format!("the job left {left} behind, which had to be terminated"));
+        [starved, left].into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     }
 }
 
@@ -135,12 +166,12 @@ fn signal_all(
 
 /// Removes a finished job's cgroup. A main process that never started is still in it, for a moment.
 pub(super) async fn remove(
-    cgroup: Cgroup,
+    mut cgroup: Cgroup,
     main: Option<Arc<Process>>,
-    placing: Option<JoinHandle<()>>,
+    placing: Option<JoinHandle<Cgroup>>,
 ) {
     if let Some(placing) = placing {
-        let _ = placing.await;
+        cgroup = placing.await.unwrap_or(cgroup);
     }
     if let Some(main) = main {
         main.exited().await;
@@ -155,7 +186,11 @@ pub(super) async fn remove(
 
 /// Returns a process to wait for before the next try. A crash can leave a waiting one that no record names.
 fn remove_unless_occupied(cgroup: &Cgroup) -> Option<Process> {
-    let remove = || partition::undo(cgroup).and_then(|()| cgroup.remove());
+    let remove = || {
+        partition::undo(cgroup)
+            .and_then(|()| cgroup.remove())
+            .map(|()| limits::remove_above(cgroup))
+    };
     remove().err()?;
     let pids = cgroup.tenants().unwrap_or_default().into_iter();
     let tenant = pids.filter_map(|pid| Process::open(pid).ok()).find(|it| !it.has_exited());

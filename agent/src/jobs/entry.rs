@@ -3,23 +3,31 @@
 use std::io;
 use std::sync::Arc;
 
-use resource_manager::{Cause, CpuSet, HoldId, Input, Ledger, Pages, Request, UserId};
+use resource_manager::{Cause, CpuSet, HoldId, Input, Ledger, Pages, Request};
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::{Event, JobRecord, Jobs, Progress, cpus};
 use crate::kernel::cgroups::{Cgroup, Occupancy};
 use crate::kernel::inherit::{self, DevicesV1};
+use crate::kernel::paths::Credentials;
 use crate::kernel::process::{Membership, Process, ProcessId};
-use crate::kernel::{self, During};
+use crate::kernel::{self, During, limits};
 use crate::survey::Inventory;
 
 /// The process at the other end of a connection.
+#[derive(Clone)]
 pub struct Caller {
     pub process: Arc<Process>,
     pub id: ProcessId,
     pub parent: u32,
-    pub user: UserId,
+    pub credentials: Arc<Credentials>,
+}
+
+/// A cgroup that has its job's main process.
+pub struct Placed {
+    cgroup: Cgroup,
+    occupancy: Occupancy,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +47,7 @@ impl Jobs {
     /// A user other than root may have `most`.
     pub fn submit(
         &mut self,
+        ledger: &Ledger,
         id: HoldId,
         launcher: Caller,
         request: Request,
@@ -50,7 +59,7 @@ impl Jobs {
         {
             return Ok(earlier);
         }
-        let user = launcher.user;
+        let user = launcher.credentials.user;
         if !user.is_root() && self.jobs.values().filter(|job| job.user == user).count() >= most {
             return Err(Refusal::TooMany(most));
         }
@@ -63,6 +72,9 @@ impl Jobs {
             command,
         };
         self.adopt(id, user, record, Some(launcher.process));
+        if !request.memory.is_empty() {
+            self.measure_leftover(ledger, None);
+        }
         self.inputs.push_back(Input::Submit(id, request));
         Ok(id)
     }
@@ -82,7 +94,7 @@ impl Jobs {
             Some(main) => main == caller.id,
             None => caller.parent == launcher.pid && job.launcher_lives,
         };
-        if !rightful || job.user != caller.user {
+        if !rightful || job.user != caller.credentials.user {
             return Err(Refusal::Stranger);
         }
         let progress = job.progress.subscribe();
@@ -93,13 +105,20 @@ impl Jobs {
         // It waits off the pool, so that it never wakes on another job's CPU.
         let parking = cpus::parking(ledger);
         let memory = hold.map_or(0, |hold| hold.request.memory.of(Pages::Normal));
-        let (cgroup, main, events) =
-            (job.cgroup.clone(), caller.process.clone(), self.events.0.clone());
+        let (root, mut cgroup) = (self.root.clone(), job.cgroup.clone());
+        let (main, events) = (caller.process.clone(), self.events.0.clone());
         job.placing = Some(tokio::task::spawn_blocking(move || {
-            let _ = events.send(Event::Placed(
-                id,
-                place(&cgroup, &main, &parking, memory, keeps_device_rules),
-            ));
+            let placed = Membership::of(main.pid()).and_then(|caller| {
+                // After a restart it may be there, and its main process in it.
+                if cgroup.is_gone() {
+                    cgroup = limits::create_job(&root, id, &caller, memory > 0)?;
+                }
+                let occupancy =
+                    place(&cgroup, &main, &caller, &parking, memory, keeps_device_rules)?;
+                Ok(Placed { cgroup: cgroup.clone(), occupancy })
+            });
+            let _ = events.send(Event::Placed(id, placed));
+            cgroup
         }));
         job.record.main = Some(caller.id);
         self.changed.insert(id);
@@ -114,25 +133,26 @@ impl Jobs {
         ledger: &Ledger,
         inventory: &Inventory,
         id: HoldId,
-        placed: kernel::Result<Occupancy>,
+        placed: kernel::Result<Placed>,
     ) {
         let Some(job) = self.jobs.get_mut(&id).filter(|_| ledger.hold(id).is_some()) else {
             return;
         };
         match placed {
-            Ok(occupancy) => {
+            Ok(Placed { cgroup, occupancy }) => {
                 self.watch.watch(id, &occupancy);
-                job.occupancy = Some(occupancy);
+                job.probed_as = self.root.child_towards(cgroup.path());
+                (job.cgroup, job.occupancy) = (cgroup, Some(occupancy));
                 self.start(ledger, inventory, id);
             }
             Err(_) if job.main.as_ref().is_some_and(|main| main.has_exited()) => {}
-            Err(error) => self.fail(id, &error),
+            Err(error) => self.fail(id, error.to_string()),
         }
     }
 
-    fn fail(&mut self, id: HoldId, error: &kernel::Error) {
-        warn!("job {id} cannot start: {error}");
-        self.jobs.entry(id).and_modify(|job| job.failure = Some(error.to_string()));
+    pub fn fail(&mut self, id: HoldId, cause: String) {
+        warn!("job {id} cannot start: {cause}");
+        self.jobs.entry(id).and_modify(|job| job.failure = Some(cause));
         self.inputs.push_back(Input::unwant(id, Cause::Failed));
     }
 }
@@ -141,6 +161,7 @@ impl Jobs {
 fn place(
     cgroup: &Cgroup,
     main: &Process,
+    caller: &Membership,
     parking: &CpuSet,
     memory: u64,
     keeps_device_rules: bool,
@@ -154,13 +175,11 @@ fn place(
     // A crash just before its start leaves it a partition, which would not leave its CPUs.
     kernel::partition::undo(cgroup)?;
     cgroup.confine(parking)?;
-    let caller = Membership::of(main.pid())?;
-    inherit::limits(cgroup, &caller)?;
     let devices =
-        if keeps_device_rules { inherit::device_rules(cgroup, &caller)? } else { DevicesV1::Join };
+        if keeps_device_rules { inherit::device_rules(cgroup, caller)? } else { DevicesV1::Join };
     alive()?;
     if memory > 0 {
-        kernel::memory::limit(cgroup, memory, main.pid(), &caller)?;
+        kernel::memory::limit(cgroup, memory, main.pid())?;
     }
     cgroup.add(main.pid(), devices)?;
     alive()?;

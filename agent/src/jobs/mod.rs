@@ -10,6 +10,7 @@ mod chores;
 mod cpus;
 mod drain;
 mod entry;
+mod memory;
 mod progress;
 mod recovery;
 mod remains;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdover_ebpf::CgroupId;
 use resource_manager::{
     Cause, Change, CpuSet, DeviceNode, Effect, Hold, HoldId, Input, Ledger, Outcome, Phase, UserId,
 };
@@ -27,6 +29,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tracing::warn;
 
+use self::entry::Placed;
 pub use self::entry::{Caller, Refusal};
 pub use self::progress::{NEWS_DELAY, Progress, start as start_of};
 pub use self::remains::Remains;
@@ -68,14 +71,16 @@ pub enum Event {
     LauncherExited(HoldId),
     MainExited(HoldId),
     /// The main process is in the cgroup, or could not be put there.
-    Placed(HoldId, kernel::Result<Occupancy>),
-    Untidy(HoldId),
+    Placed(HoldId, kernel::Result<Placed>),
+    /// These processes were still there when the main one had gone.
+    Untidy(HoldId, String),
     Terminated(HoldId),
     MaybeEmpty(Vec<HoldId>),
     Retry,
     /// With the holds of any events that were waiting.
     Sweep(Vec<HoldId>),
     News,
+    Remeasure,
 }
 
 struct Job {
@@ -86,7 +91,9 @@ struct Job {
     /// A finished job is kept for as long as its launcher could still ask about it.
     launcher_lives: bool,
     main: Option<Arc<Process>>,
-    placing: Option<JoinHandle<()>>,
+    placing: Option<JoinHandle<Cgroup>>,
+    /// The engine has checked its grant, and it may start.
+    cleared: bool,
     /// There once the main process is in the cgroup.
     occupancy: Option<Occupancy>,
     /// Where its tasks may run, from its start until they are gone.
@@ -95,6 +102,10 @@ struct Job {
     misplaced: bool,
     /// Why it could not be started.
     failure: Option<String>,
+    /// What its main process left behind.
+    left: Option<String>,
+    /// The cgroup that the file probes record for its processes.
+    probed_as: Option<CgroupId>,
 }
 
 pub struct Jobs {
@@ -116,6 +127,8 @@ pub struct Jobs {
     awaited: Later,
     /// Waiters whose reasons have changed.
     news: Later,
+    /// Waiters for memory that is in files. No event tells when those are removed.
+    crowded: Later,
     chores: chores::Chores,
 }
 
@@ -140,6 +153,7 @@ impl Jobs {
             doubts: Later::by(RETRY),
             awaited: Later::by(SWEEP),
             news: Later::by(NEWS_DELAY),
+            crowded: Later::by(memory::REMEASURE),
             chores: Default::default(),
         }
     }
@@ -153,6 +167,7 @@ impl Jobs {
             () = self.doubts.due() => Event::Retry,
             () = self.awaited.due() => Event::Sweep(self.watch.take()),
             () = self.news.due() => Event::News,
+            () = self.crowded.due() => Event::Remeasure,
         }
     }
 
@@ -165,8 +180,11 @@ impl Jobs {
                 self.look(ledger, id);
             }
             Event::Placed(id, placed) => self.placed(ledger, inventory, id, placed),
-            Event::Untidy(id) => {
-                self.jobs.entry(id).and_modify(|job| job.record.untidy = true);
+            Event::Remeasure => self.remeasure(ledger),
+            Event::Untidy(id, left) => {
+                self.jobs
+                    .entry(id)
+                    .and_modify(|job| (job.record.untidy, job.left) = (true, Some(left)));
                 self.changed.insert(id);
             }
             Event::Terminated(id) => {
@@ -202,7 +220,10 @@ impl Jobs {
 
     pub fn carry_out(&mut self, ledger: &Ledger, inventory: &Inventory, effect: Effect) {
         match effect {
-            Effect::Explain(id) => self.explain(ledger, id),
+            Effect::Explain(id) => {
+                self.follow_leftover(ledger, id);
+                self.explain(ledger, id)
+            }
             Effect::Changed(id, Change::Running | Change::Draining(_)) => {
                 self.publish(ledger, id);
             }
@@ -211,7 +232,10 @@ impl Jobs {
             Effect::Repin(id, _) | Effect::Changed(id, Change::Abandoned) => {
                 self.reseat(ledger, id)
             }
-            Effect::Start(id) => self.start(ledger, inventory, id),
+            Effect::Start(id) => {
+                self.jobs.entry(id).and_modify(|job| job.cleared = true);
+                self.start(ledger, inventory, id)
+            }
             Effect::Terminate(id) => self.terminate(ledger, id),
             Effect::Kill(id) => self.kill(ledger, id),
             Effect::Finished(hold, outcome) => self.finished(ledger, &hold, outcome),
@@ -256,8 +280,18 @@ impl Jobs {
         Some(self.jobs.get(&id)?.main.as_ref().filter(|main| !main.has_exited())?.pid())
     }
 
-    pub fn cgroup(&self, id: HoldId) -> Cgroup {
-        self.root.job(id)
+    /// The process that waits for a job's start, or else its launcher.
+    pub fn waiter(&self, id: HoldId) -> Option<u32> {
+        let record = &self.jobs.get(&id)?.record;
+        record.main.or(record.launcher).map(|process| process.pid)
+    }
+
+    pub fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
+        self.jobs.get(&id).map(|job| job.cgroup.clone())
+    }
+
+    pub fn set_partitioning(&mut self, partitioning: Partitions) {
+        self.partitioning = partitioning;
     }
 
     /// What a survey needs to know of the jobs.
@@ -266,8 +300,10 @@ impl Jobs {
         for (&id, job) in &self.jobs {
             let launcher = job.record.launcher.filter(|_| job.launcher_lives);
             context.launchers.extend(launcher.map(|launcher| (launcher.pid, id)));
-            context.cgroups.extend(job.occupancy.as_ref().map(|cgroup| (cgroup.id, id)));
             let Some(hold) = ledger.hold(id) else { continue };
+            if let Some(cgroup) = job.probed_as.filter(|_| job.record.started) {
+                context.add_job(cgroup, hold);
+            }
             context.add_devices(hold);
             let exited =
                 hold.is_vacated() && hold.drain().is_some_and(|it| it.cause == Cause::Exited);
@@ -329,6 +365,9 @@ impl Jobs {
             pinned: None,
             misplaced: false,
             failure: None,
+            cleared: false,
+            left: None,
+            probed_as: None,
         };
         launcher.into_iter().for_each(|it| self.on_exit(it, Event::LauncherExited(id)));
         self.jobs.entry(id).insert_entry(job).into_mut()
@@ -359,7 +398,8 @@ impl Jobs {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return };
         // A crash can leave a cgroup of which its record knows nothing.
         let may_have_cgroup = !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some();
-        let last = Progress::finished(ledger, hold, outcome, job.failure.take());
+        let detail = job.failure.take().or_else(|| job.casualties(hold));
+        let last = Progress::finished(ledger, hold, outcome, detail);
         self.chores.new.farewells.push((job.progress.clone(), last));
         self.watch.unwatch(hold.id);
         (job.occupancy, job.pinned) = (None, None);

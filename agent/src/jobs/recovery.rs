@@ -12,7 +12,7 @@ use tracing::warn;
 use super::remains::{Found, Remains, Reopened};
 use super::{Event, JobRecord, Jobs, drain};
 use crate::kernel::process::{Process, ProcessId};
-use crate::kernel::{is_gone, now, partition};
+use crate::kernel::{is_gone, limits, memory, now, partition};
 use crate::store::{Owner, Record};
 
 impl Jobs {
@@ -26,7 +26,7 @@ impl Jobs {
         let (mut cgroups, mut reopened) = remains.finish().await?;
         let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
         for (&id, found) in &mut cgroups {
-            let cgroup = self.root.job(id);
+            let cgroup = found.cgroup.clone();
             let occupied =
                 LazyCell::new(|| cgroup.processes().map_or(true, |pids| !pids.is_empty()));
             let noted = found.noted.take();
@@ -56,16 +56,18 @@ impl Jobs {
             let main = reopen(record.main, &mut reopened).await?;
             // Its cgroup is removed only once it has finished, so the store has missed that.
             let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
-            if ended && self.root.job(id).is_gone() {
+            let cgroup =
+                cgroups.get(&id).map_or_else(|| self.root.job(id), |found| found.cgroup.clone());
+            if ended && cgroup.is_gone() {
                 // A crash can leave it made, or removed, in some hierarchies only.
                 if cgroups.contains_key(&id) {
-                    tokio::spawn(drain::remove(self.root.job(id), None, None));
+                    tokio::spawn(drain::remove(cgroup, None, None));
                 }
                 continue;
             }
             main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
             let job = self.adopt(id, hold.request.user, record, launcher);
-            job.main = main;
+            (job.main, job.cgroup) = (main, cgroup);
             if let Some(found) = cgroups.remove(&id).filter(|_| job.record.started) {
                 self.follow_cgroup(&hold, found)?;
             }
@@ -83,6 +85,7 @@ impl Jobs {
         };
         self.watch.watch(id, &occupancy);
         job.occupancy = Some(occupancy);
+        job.probed_as = self.root.child_towards(job.cgroup.path());
         if !hold.is_vacated() {
             job.pinned = Some(found.cpus.map_err(|error| error.to_string())?);
         }
@@ -107,14 +110,18 @@ impl Jobs {
     }
 
     /// Removes the empty cgroups of finished jobs, and the root if that leaves it bare.
+    /// One that still has files in memory stays, for the next agent to count them.
     pub fn tidy(&self, ledger: &Ledger) {
-        let ids = self.root.jobs().unwrap_or_default();
-        for id in ids.into_iter().filter(|id| ledger.hold(*id).is_none()) {
-            if partition::undo(&self.root.job(id)).is_ok() {
-                self.root.job(id).remove_if_unused();
+        for (id, cgroup) in self.root.jobs().unwrap_or_default() {
+            if ledger.hold(id).is_none() && partition::undo(&cgroup).is_ok() {
+                cgroup.remove_if_unused();
             }
         }
-        self.root.remove_if_unused();
+        let copies = self.root.copies().unwrap_or_default();
+        copies.iter().rev().filter(|copy| !memory::has_files(copy)).for_each(limits::remove);
+        if !memory::has_files(&self.root) {
+            self.root.remove_if_unused();
+        }
     }
 }
 

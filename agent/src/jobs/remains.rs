@@ -21,6 +21,7 @@ pub(super) type Reopened = HashMap<ProcessId, Option<Process>>;
 
 /// A job's cgroup.
 pub(super) struct Found {
+    pub cgroup: Cgroup,
     pub has_note: bool,
     /// The note, if it can be read and is about this job.
     pub noted: Option<(Hold, JobRecord)>,
@@ -37,7 +38,7 @@ impl Remains {
         });
         let processes = tokio::spawn(Process::reopen_all(processes.flatten().collect()));
         let cgroups = spawn_blocking(move || {
-            Ok(root.jobs()?.into_iter().map(|id| (id, Found::of(&root.job(id), id))).collect())
+            Ok(root.jobs()?.into_iter().map(|(id, cgroup)| (id, Found::of(cgroup, id))).collect())
         });
         // So that the first one's thread starts.
         tokio::task::yield_now().await;
@@ -51,12 +52,18 @@ impl Remains {
 }
 
 impl Found {
-    fn of(cgroup: &Cgroup, id: HoldId) -> Self {
+    fn of(cgroup: Cgroup, id: HoldId) -> Self {
         let note = cgroup.stamped();
         let noted = note.as_deref().and_then(Record::from_stamp).and_then(|it| match it {
             Record { hold, owner: Owner::Job(job) } if hold.id == id => Some((hold, job)),
             _ => None,
         });
-        Self { has_note: note.is_some(), noted, occupancy: cgroup.occupancy(), cpus: cgroup.cpus() }
+        Self {
+            has_note: note.is_some(),
+            noted,
+            occupancy: cgroup.occupancy(),
+            cpus: cgroup.cpus(),
+            cgroup,
+        }
     }
 }

@@ -9,12 +9,13 @@ use crate::kernel::{devices, now};
 use crate::survey::Inventory;
 
 impl Jobs {
-    /// Does nothing unless the job is both reserved and in its cgroup.
+    /// Does nothing unless the job is reserved, cleared and in its cgroup.
     pub(super) fn start(&mut self, ledger: &Ledger, inventory: &Inventory, id: HoldId) {
         let Some(hold @ Hold { phase: Phase::Reserved(grant), .. }) = ledger.hold(id) else {
             return;
         };
-        if self.jobs.get(&id).is_none_or(|job| job.occupancy.is_none()) {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.cleared) else { return };
+        if job.occupancy.is_none() {
             // What it waited for in the queue is no longer true.
             return self.publish(ledger, id);
         }
@@ -43,7 +44,7 @@ impl Jobs {
     }
 
     /// To the job this is more waiting, and the same limit applies.
-    fn postpone(&mut self, hold: &Hold, obstacle: v1::Obstacle) {
+    pub fn postpone(&mut self, hold: &Hold, obstacle: v1::Obstacle) {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return };
         if hold.request.patience.is_some_and(|patience| hold.submitted + patience <= now()) {
             job.failure = Some(obstacle.reason);

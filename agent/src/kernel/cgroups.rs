@@ -1,8 +1,10 @@
 //! The agent's cgroups: one root, and under it one for each job, in each hierarchy it needs.
+//! Copies of its caller's limits can lie between the two; see [`super::limits`].
 //!
 //! `cgroups-rs` makes, sets and deletes them. Evidence is read here, where an error stays an error.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -19,11 +21,13 @@ use rustix::fs::XattrFlags;
 
 use super::hierarchy::Hierarchy;
 use super::inherit::DevicesV1;
+use super::limits::is_copy;
 use super::process::Membership;
 use super::topology::{self, read_list};
 use super::{During, Result, is_gone, read, write};
 
 const PREFIX: &str = "hold-";
+const ACQUIRED: &str = "acquired-";
 /// Only root can read or write a `trusted` attribute.
 const STAMP: &str = "trusted.holdover";
 const USUAL_STAMP: usize = 2 << 10;
@@ -73,12 +77,6 @@ impl RootName {
             !root.is_gone() && root.jobs().map_or(true, |jobs| !jobs.is_empty())
         })
     }
-
-    /// The job of this root that a process belongs to.
-    pub fn hold_of(&self, membership: &Membership) -> Option<HoldId> {
-        let within = Path::new(membership.unified()?).strip_prefix(Path::new("/").join(&self.0));
-        hold_named(within.ok()?.iter().next()?.to_str()?)
-    }
 }
 
 /// The hold that a cgroup of this name belongs to.
@@ -108,19 +106,64 @@ impl Cgroup {
         fs::metadata(self.unified()).is_err_and(|error| is_gone(&error))
     }
 
-    /// A job's cgroup under this root.
-    pub fn job(&self, id: HoldId) -> Self {
-        Self { hierarchy: self.hierarchy.clone(), path: self.path.join(format!("{PREFIX}{id}")) }
+    /// The job of this root that a process belongs to.
+    pub fn hold_of(&self, membership: &Membership) -> Option<HoldId> {
+        let within = Path::new(membership.unified()?).strip_prefix(Path::new("/").join(&self.path));
+        hold_named(within.ok()?.iter().find(|name| !is_copy(name))?.to_str()?)
     }
 
-    /// The jobs that have a cgroup under this root.
-    pub fn jobs(&self) -> Result<BTreeSet<HoldId>> {
-        let mut ids = BTreeSet::new();
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn child(&self, name: impl AsRef<Path>) -> Self {
+        Self { hierarchy: self.hierarchy.clone(), path: self.path.join(name) }
+    }
+
+    /// A job's cgroup directly under this one.
+    pub fn job(&self, id: HoldId) -> Self {
+        self.child(format!("{PREFIX}{id}"))
+    }
+
+    /// The jobs that have a cgroup under this root, in any hierarchy.
+    pub fn jobs(&self) -> Result<BTreeMap<HoldId, Self>> {
+        let mut jobs = BTreeMap::new();
         for dir in self.dirs() {
-            let children = children(&dir).during("list", &dir)?;
-            ids.extend(children.iter().filter_map(|it| hold_named(it.file_name()?.to_str()?)));
+            jobs.extend(named(&dir, PREFIX)?.into_iter().map(|id| (id, self.job(id))));
         }
-        Ok(ids)
+        for copy in self.copies()? {
+            let ids = named(&copy.unified(), PREFIX)?;
+            jobs.extend(ids.into_iter().map(|id| (id, copy.job(id))));
+        }
+        Ok(jobs)
+    }
+
+    /// The cgroup one level below this one's on the way to `path`, which need not lie within it.
+    pub fn child_towards(&self, path: &Path) -> Option<CgroupId> {
+        let depth = self.path.iter().count() + 1;
+        let ancestor: PathBuf = path.iter().take(depth).collect();
+        let dir = fs::metadata(self.hierarchy.unified.join(ancestor)).ok()?;
+        (path.iter().count() >= depth).then(|| CgroupId(dir.ino()))
+    }
+
+    /// The copies of limits under it, each before those within it.
+    pub fn copies(&self) -> Result<Vec<Self>> {
+        let mut copies = Vec::new();
+        for name in names(&self.unified())?.iter().filter(|name| is_copy(name)) {
+            copies.push(self.child(name));
+            copies.extend(self.child(name).copies()?);
+        }
+        Ok(copies)
+    }
+
+    /// The empty cgroup under this root that has the note of an acquired hold.
+    pub fn acquired(&self, id: HoldId) -> Self {
+        Self::at(self.hierarchy.unified_only(), self.path.join(format!("{ACQUIRED}{id}")))
+    }
+
+    /// The holds that have one.
+    pub fn all_acquired(&self) -> Result<Vec<HoldId>> {
+        named(&self.unified(), ACQUIRED)
     }
 
     pub fn hierarchy(&self) -> &Hierarchy {
@@ -132,7 +175,7 @@ impl Cgroup {
     }
 
     pub fn devices_v1(&self) -> Option<PathBuf> {
-        Some(self.hierarchy.devices_v1.as_ref()?.join(&self.path))
+        Some(self.hierarchy.devices_v1.as_ref()?.join(self.direct_path()))
     }
 
     /// Only a job with a memory limit has one.
@@ -145,7 +188,12 @@ impl Cgroup {
     }
 
     fn cpuset_v1(&self) -> Option<PathBuf> {
-        Some(self.hierarchy.cpuset_v1.as_ref()?.join(&self.path))
+        Some(self.hierarchy.cpuset_v1.as_ref()?.join(self.direct_path()))
+    }
+
+    /// Its path in the hierarchies that have no limits to copy.
+    fn direct_path(&self) -> PathBuf {
+        self.path.iter().filter(|name| !is_copy(name)).collect()
     }
 
     fn dirs(&self) -> impl Iterator<Item = PathBuf> + use<> {
@@ -154,7 +202,8 @@ impl Cgroup {
 
     fn cpuset(&self) -> CpuSetController {
         let base = self.hierarchy.cpuset_v1.as_ref().unwrap_or(&self.hierarchy.unified);
-        CpuSetController::new(base.join(&self.path), base.clone(), self.cpuset_v1().is_none())
+        let dir = self.cpuset_v1().unwrap_or_else(|| self.unified());
+        CpuSetController::new(dir, base.clone(), self.cpuset_v1().is_none())
     }
 
     /// Makes it, if it is not there.
@@ -162,6 +211,11 @@ impl Cgroup {
         let cpuset = self.cpuset();
         cpuset.create().map_err(cause).during("create", cpuset.path())?;
         self.dirs().try_for_each(|dir| fs::create_dir_all(&dir).during("create", &dir))
+    }
+
+    /// Makes it in cgroup v2, and sets nothing on it.
+    pub fn create_bare(&self) -> Result<()> {
+        fs::create_dir_all(self.unified()).during("create", self.unified())
     }
 
     /// Locks this root for one agent, for as long as the file is open. `None` if another has it.
@@ -177,8 +231,13 @@ impl Cgroup {
 
     /// Gives this root's children the v2 controllers that they use.
     pub fn enable_controllers(&self) -> Result<()> {
+        self.enable(&["cpuset", "memory", "pids"])
+    }
+
+    /// Gives its children those of these controllers that cgroup v2 has.
+    pub fn enable(&self, controllers: &[&str]) -> Result<()> {
         let ancestors: Vec<_> = self.path.ancestors().collect();
-        for controller in ["cpuset", "memory", "pids"] {
+        for controller in controllers {
             for ancestor in ancestors.iter().rev().filter(|_| self.hierarchy.offers(controller)) {
                 let file = self.hierarchy.unified.join(ancestor).join("cgroup.subtree_control");
                 write(file, &format!("+{controller}"))?;
@@ -379,6 +438,24 @@ pub fn subtree(top: PathBuf) -> Result<Vec<PathBuf>> {
         next += 1;
     }
     Ok(dirs)
+}
+
+/// The holds after which the children of `dir` are named.
+fn named(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
+    let id = |name: &OsString| name.to_str()?.strip_prefix(prefix)?.parse().ok();
+    Ok(names(dir)?.iter().filter_map(id).collect())
+}
+
+fn names(dir: &Path) -> Result<Vec<OsString>> {
+    match children(dir) {
+        Err(error) if is_gone(&error) => Ok(Vec::new()),
+        dirs => Ok(dirs
+            .during("list", dir)?
+            .iter()
+            .filter_map(|dir| dir.file_name())
+            .map(OsString::from)
+            .collect()),
+    }
 }
 
 fn children(dir: &Path) -> io::Result<Vec<PathBuf>> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::mounts::{self, Mount};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Hierarchy {
     /// cgroup v2, which is the evidence on every host.
     pub unified: PathBuf,
@@ -14,6 +14,7 @@ pub struct Hierarchy {
     pub devices_v1: Option<PathBuf>,
     pub memory_v1: Option<PathBuf>,
     pub cpu_v1: Option<PathBuf>,
+    pub freezer_v1: Option<PathBuf>,
 }
 
 impl Hierarchy {
@@ -33,6 +34,7 @@ impl Hierarchy {
             devices_v1: v1("devices"),
             memory_v1: v1("memory"),
             cpu_v1: v1("cpu"),
+            freezer_v1: v1("freezer"),
         };
         if hierarchy.cpuset_v1.is_none() && !hierarchy.offers("cpuset") {
             let remedy = "run the agent on the host, on a kernel with CONFIG_CPUSETS";
@@ -43,8 +45,7 @@ impl Hierarchy {
 
     /// The same without cgroup v1.
     pub fn unified_only(&self) -> Self {
-        let unified = self.unified.clone();
-        Self { unified, cpuset_v1: None, devices_v1: None, memory_v1: None, cpu_v1: None }
+        Self { unified: self.unified.clone(), ..Self::default() }
     }
 
     /// Whether cgroup v2 has a controller.

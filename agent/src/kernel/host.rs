@@ -1,9 +1,12 @@
 //! The node itself, for an agent that runs in a container on it.
 
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 /// The inode numbers that the kernel reserves for the first pid and cgroup namespaces.
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -44,4 +47,11 @@ pub fn path(path: impl AsRef<Path>) -> PathBuf {
 /// The node's mount namespace, if the agent is in another.
 pub fn mount_namespace() -> std::io::Result<Option<File>> {
     CONTAINED.load(Ordering::Relaxed).then(|| File::open("/proc/1/ns/mnt")).transpose()
+}
+
+/// One of the node's paths without its symbolic links, which lead where they do on the node. Can block.
+pub fn real_path(linked: &Path) -> Option<PathBuf> {
+    let (root, flags) = (File::open(path("/")).ok()?, OFlags::PATH | OFlags::CLOEXEC);
+    let file = openat2(root, linked, flags, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
+    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }

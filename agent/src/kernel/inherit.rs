@@ -1,4 +1,4 @@
-//! What a process would escape by leaving its cgroup for a job's, and so is put on the job's too.
+//! The device rules that a process would escape by leaving its cgroup, and so are put on its job's too.
 
 use std::fs::File;
 use std::io;
@@ -9,9 +9,7 @@ use holdover_ebpf::DeviceFilter;
 
 use super::cgroups::Cgroup;
 use super::process::Membership;
-use super::{During, Result, is_gone, read, write};
-
-const LIMITS: [&str; 4] = ["memory.max", "memory.high", "memory.swap.max", "pids.max"];
+use super::{During, Result, read};
 
 /// Whether a job's process is to join the job's cgroup in the v1 device hierarchy.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,23 +21,6 @@ pub enum DevicesV1 {
 /// A path from `/proc/PID/cgroup`, fit to join to its hierarchy's top.
 pub(super) fn relative(path: Option<&str>) -> &Path {
     Path::new(path.unwrap_or_default().trim_start_matches('/'))
-}
-
-/// Gives `job` the tightest limits between a process's cgroup and the top.
-pub fn limits(job: &Cgroup, from: &Membership) -> Result<()> {
-    for limit in LIMITS {
-        // A limit that cannot be read must not pass for none.
-        let value = |dir| match read(job.hierarchy().unified.join(dir).join(limit)) {
-            Err(error) if is_gone(&error.source) => None,
-            text => text.map(|it| it.parse::<u64>().ok()).transpose(),
-        };
-        let values =
-            relative(from.unified()).ancestors().filter_map(value).collect::<Result<Vec<_>>>()?;
-        if let Some(tightest) = values.into_iter().min() {
-            write(job.unified().join(limit), &tightest.to_string())?;
-        }
-    }
-    Ok(())
 }
 
 /// Keeps `job` from the devices that a process's cgroups keep it from.

@@ -1,14 +1,16 @@
 //! Memory: how much the node has, and how much a cgroup may have or has left behind.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use resource_manager::{CpuSet, Hold, Ledger, Memory, Mems, NumaSet, Pages};
 
 use super::cgroups::Cgroup;
 use super::hierarchy::Hierarchy;
-use super::process::Membership;
-use super::{During, Result, read, write};
+use super::{During, Result, is_gone, read, unless_gone, write};
+
+/// Less than this in files is not worth counting.
+pub const TRIFLE: u64 = 1 << 20;
 
 const HUGEPAGES: &str = "/sys/kernel/mm/hugepages";
 /// Where the kubelet keeps every pod, with each cgroup driver.
@@ -91,33 +93,43 @@ pub fn can_limit(hierarchy: &Hierarchy) -> bool {
     hierarchy.memory_v1.is_some() || hierarchy.offers("memory")
 }
 
-/// Limits a job, to no more than its caller could have, and no swap. On a hybrid host that moves `pid` too.
-pub fn limit(job: &Cgroup, bytes: u64, pid: u32, caller: &Membership) -> Result<()> {
-    let (Some(top), Some(dir)) = (&job.hierarchy().memory_v1, job.memory_v1()) else {
-        let file = job.unified().join("memory.max");
-        write(&file, &number(&file).map_or(bytes, |it| it.min(bytes)).to_string())?;
-        let swap = file.with_file_name("memory.swap.max");
-        return if swap.exists() { write(swap, "0") } else { Ok(()) };
+/// Limits a job, and gives it no swap. On a hybrid host that moves `pid` too.
+pub fn limit(job: &Cgroup, bytes: u64, pid: u32) -> Result<()> {
+    let bytes = bytes.to_string();
+    let Some(dir) = job.memory_v1() else {
+        write(job.unified().join("memory.max"), &bytes)?;
+        return unless_gone(write(job.unified().join("memory.swap.max"), "0"));
     };
-    let theirs = top.join(super::inherit::relative(caller.v1("memory")));
     fs::create_dir_all(&dir).during("create", &dir)?;
-    // A limit that cannot be read must not pass for none.
-    let stat = read(theirs.join("memory.stat"))?;
-    let inherited = |key| field_of(&stat, key);
-    let bytes = inherited("hierarchical_memory_limit").map_or(bytes, |it| it.min(bytes));
-    write(dir.join("memory.limit_in_bytes"), &bytes.to_string())?;
-    if inherited("hierarchical_memsw_limit").is_some() {
-        write(dir.join("memory.memsw.limit_in_bytes"), &bytes.to_string())?;
-    }
+    write(dir.join("memory.limit_in_bytes"), &bytes)?;
+    unless_gone(write(dir.join("memory.memsw.limit_in_bytes"), &bytes))?;
     write(dir.join("cgroup.procs"), &pid.to_string())
 }
 
-/// Of these kinds, what is charged to a cgroup and cannot be reclaimed though its tasks are gone: its
-/// files in memory.
-pub fn in_files(cgroup: &Cgroup, kinds: &Memory) -> Memory {
-    let charged = |pages| match (pages, cgroup.memory_v1()) {
-        (Pages::Normal, Some(dir)) => field(dir.join("memory.stat"), "total_shmem"),
-        (Pages::Normal, None) => field(cgroup.unified().join("memory.stat"), "shmem"),
+/// How many of a cgroup's processes the kernel has killed for want of memory.
+pub fn oom_kills(cgroup: &Cgroup) -> u64 {
+    let file = match cgroup.memory_v1() {
+        Some(dir) => dir.join("memory.oom_control"),
+        None => cgroup.unified().join("memory.events"),
+    };
+    field(file, "oom_kill").unwrap_or(0)
+}
+
+/// What is charged to a cgroup and cannot be reclaimed though its tasks are gone: its files in memory.
+/// Those of its removed children count too.
+pub fn in_files(cgroup: &Cgroup, pages: Pages) -> Result<u64> {
+    let charged = |file: PathBuf, parse: &dyn Fn(&str) -> Option<u64>| match read(&file) {
+        // The cgroup has gone, or has no such controller.
+        Err(error) if is_gone(&error.source) => Ok(0),
+        text => parse(&text?).ok_or(io::ErrorKind::InvalidData).during("parse", &file),
+    };
+    match (pages, cgroup.memory_v1()) {
+        (Pages::Normal, Some(dir)) => {
+            charged(dir.join("memory.stat"), &|text| field_of(text, "total_shmem"))
+        }
+        (Pages::Normal, None) => {
+            charged(cgroup.unified().join("memory.stat"), &|text| field_of(text, "shmem"))
+        }
         (Pages::Huge(size), _) => {
             let size = match size >> 10 {
                 kb @ ..1024 => format!("{kb}KB"),
@@ -125,9 +137,34 @@ pub fn in_files(cgroup: &Cgroup, kinds: &Memory) -> Memory {
                 kb => format!("{}GB", kb >> 20),
             };
             // Pages that are reserved for a file are as much out of reach as those in use.
-            let count = |what| number(cgroup.unified().join(format!("hugetlb.{size}.{what}")));
-            count("current").max(count("rsvd.current"))
+            let count = |what| {
+                charged(cgroup.unified().join(format!("hugetlb.{size}.{what}")), &|text| {
+                    text.parse().ok()
+                })
+            };
+            Ok(count("current")?.max(count("rsvd.current")?))
         }
-    };
-    kinds.iter().filter_map(|(pages, _)| Some((pages, charged(pages)?))).collect()
+    }
+}
+
+/// Whether a cgroup has files in memory that are worth counting. Doubt means yes.
+pub fn has_files(cgroup: &Cgroup) -> bool {
+    in_files(cgroup, Pages::Normal).map_or(true, |bytes| bytes >= TRIFLE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_that_cannot_be_read_is_not_zero() {
+        let top = tempfile::tempdir().unwrap();
+        let hierarchy = Hierarchy { unified: top.path().into(), ..Hierarchy::default() };
+        let (cgroup, stat) = (Cgroup::at(hierarchy, "".into()), top.path().join("memory.stat"));
+        assert_eq!(in_files(&cgroup, Pages::Normal).unwrap(), 0);
+        fs::write(&stat, "anon 1\nshmem 7\n").unwrap();
+        assert_eq!(in_files(&cgroup, Pages::Normal).unwrap(), 7);
+        fs::remove_file(&stat).and_then(|()| fs::create_dir(&stat)).unwrap();
+        assert!(in_files(&cgroup, Pages::Normal).is_err());
+    }
 }

@@ -13,6 +13,7 @@ pub mod hierarchy;
 pub mod host;
 pub mod hotplug;
 pub mod inherit;
+pub mod limits;
 pub mod memory;
 pub mod mounts;
 pub mod openers;
@@ -21,6 +22,7 @@ pub mod paths;
 pub mod process;
 pub mod quota;
 pub mod readiness;
+pub mod removals;
 pub mod task_watch;
 pub mod topology;
 pub mod wakeups;
@@ -92,6 +94,11 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn new_id() -> HoldId {
     // The standard library seeds this from the kernel, and never gives the same keys twice.
     HoldId(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now().0))
+}
+
+/// A digest that is the same in every release, and so can be stored.
+pub fn digest(value: impl std::hash::Hash) -> u64 {
+    std::hash::BuildHasher::hash_one(&fnv::FnvBuildHasher::default(), value)
 }
 
 pub fn boot_id() -> Result<String> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use procfs::process::Stat;
@@ -15,6 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
+use super::hierarchy::Hierarchy;
 use super::readiness::Readiness;
 use super::{errand, is_gone};
 
@@ -115,12 +116,21 @@ fn started(pid: u32) -> Option<u64> {
     Some(stat(pid).ok()?.starttime)
 }
 
-/// Its real user id. Can block.
-pub fn real_user(pid: u32) -> Option<u32> {
+/// The first word of a field of `/proc/PID/status`. Unlike `stat`, that waits for no exec.
+fn status_field(pid: u32, name: &str) -> Option<String> {
     let status = super::read(format!("/proc/{pid}/status")).ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(str::to_owned)
+}
+
+/// Its real user id.
+pub fn real_user(pid: u32) -> Option<u32> {
+    status_field(pid, "Uid")?.parse().ok()
+}
+
+/// Whether a signal has stopped it, as after Ctrl-Z.
+pub fn is_stopped(pid: u32) -> bool {
+    status_field(pid, "State").is_some_and(|state| state == "T")
 }
 
 /// Who logged in to start its session, if the kernel knows. `sudo` does not change that. Can block.
@@ -198,6 +208,15 @@ impl Membership {
         self.paths().any(|path| slurm_job(Path::new(path)).is_some())
     }
 
+    /// Whether it is where Slurm keeps `slurmstepd`, beside a step's tasks or before it has a step.
+    pub fn is_slurm_step_daemon(&self) -> bool {
+        let path = Path::new(self.unified().unwrap_or_default());
+        let parent = path.parent().unwrap_or(path);
+        let is_step = parent.parent().is_some_and(|job| slurm_job(parent) == Some(job));
+        (is_step && path.ends_with("slurm"))
+            || (path.ends_with("system") && parent.to_string_lossy().ends_with("slurmstepd.scope"))
+    }
+
     /// Its path in every hierarchy.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.0.lines().filter_map(|line| line.splitn(3, ':').nth(2))
@@ -225,6 +244,9 @@ pub struct Portrait {
     pub tid: u32,
     pub state: char,
     pub wchan: String,
+    pub tracer: Option<u32>,
+    /// The cgroup v1 freezer that has frozen it. One of cgroup v2 lets a killed process go.
+    pub freezer: Option<PathBuf>,
 }
 
 impl Portrait {
@@ -243,8 +265,22 @@ impl Portrait {
             tid: tid.cast_unsigned(),
             state,
             wchan: wchan.filter(|name| name != "0").unwrap_or_default(),
+            tracer: status_field(tid.cast_unsigned(), "TracerPid")
+                .and_then(|pid| pid.parse().ok())
+                .filter(|pid| *pid != 0),
+            freezer: freezer(pid),
         })
     }
+}
+
+fn freezer(pid: u32) -> Option<PathBuf> {
+    let membership = Membership::of(pid).ok()?;
+    let path = Path::new(membership.v1("freezer")?).strip_prefix("/").ok()?;
+    let top = Hierarchy::discover().ok()?.freezer_v1?;
+    let freezes = |dir: &PathBuf| {
+        super::read(dir.join("freezer.self_freezing")).is_ok_and(|flag| flag == "1")
+    };
+    path.ancestors().map(|path| top.join(path)).find(freezes)
 }
 
 #[cfg(test)]

@@ -1,16 +1,16 @@
 //! The job's main process: waits for its turn, says why, and becomes the command.
 
 use std::convert::Infallible;
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io::{Read, Write};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 
-use nix::errno::Errno;
 use resource_manager::CpuSet;
 use tokio::io::AsyncReadExt;
 
-use super::cannot_launch;
+use super::asynchronous;
+use super::command::cannot_run;
 use super::signals::Inherited;
 use crate::api::v1::{EnterRequest, Start};
 use crate::cli::RunArgs;
@@ -33,8 +33,7 @@ pub fn run(
             let id = id?;
             let enter = async |api: &mut Api, _| api.enter(EnterRequest { id: id.clone() }).await;
             let is_orphaned = || matches!((&launcher).read(&mut [0]), Ok(0));
-            // An older agent leaves the id out.
-            Ok(Start { id: id.clone(), ..turn.wait(enter, is_orphaned).await? })
+            turn.wait(enter, is_orphaned).await
         };
         let start = limit.on(wait).await?;
         let _ = launcher.write_all(&[1]);
@@ -51,11 +50,6 @@ async fn receive_id(launcher: &UnixStream) -> Result<String, Failure> {
     Ok(String::from_utf8_lossy(&id).into_owned())
 }
 
-fn asynchronous(launcher: &UnixStream) -> Result<tokio::net::UnixStream, Failure> {
-    launcher.set_nonblocking(true).map_err(cannot_launch)?;
-    launcher.try_clone().and_then(tokio::net::UnixStream::from_std).map_err(cannot_launch)
-}
-
 fn exec(args: &RunArgs, inherited: &Inherited, start: Start) -> Failure {
     if start.exclusive {
         use_whole_cpuset(&start.cpus.parse().unwrap_or_default());
@@ -66,8 +60,7 @@ fn exec(args: &RunArgs, inherited: &Inherited, start: Start) -> Failure {
         .map(|(name, value)| (OsString::from(name), OsString::from(value)))
         .collect();
     let theirs = std::env::vars_os().filter(|(name, _)| ours.iter().all(|ours| ours.0 != *name));
-    let entry =
-        |(name, value): (OsString, OsString)| [name, value].join("=".as_ref() as &std::ffi::OsStr);
+    let entry = |(name, value): (OsString, OsString)| [name, value].join("=".as_ref() as &OsStr);
     // Arguments and the environment came from C strings, so they have no NUL.
     let c_string = |text: OsString| CString::new(text.into_vec()).unwrap_or_default();
     let environment: Vec<_> = theirs.chain(ours.clone()).map(entry).map(c_string).collect();
@@ -76,14 +69,7 @@ fn exec(args: &RunArgs, inherited: &Inherited, start: Start) -> Failure {
 
     inherited.restore_dispositions();
     let Err(error) = nix::unistd::execvpe(&program, &command, &environment);
-    let (exit, remedy) = match error {
-        Errno::ENOENT => (Exit::NotFound, "check its name and your PATH"),
-        _ => (Exit::NotExecutable, "check that it is an executable file"),
-    };
-    Failure::new(
-        exit,
-        format!("cannot run {}: {}; {remedy}", program.to_string_lossy(), error.desc()),
-    )
+    cannot_run(OsStr::from_bytes(program.as_bytes()), error)
 }
 
 /// A caller's `taskset` would otherwise keep the job off some of its own CPUs.

@@ -4,11 +4,15 @@
 //! that the caller had. The parent, the launcher, passes on signals and exits as the job did.
 
 mod child;
+mod command;
+mod follow;
+mod group;
 mod parent;
 mod signals;
 
 use std::convert::Infallible;
 use std::io;
+use std::os::unix::net::UnixStream;
 
 use nix::unistd::{ForkResult, fork};
 
@@ -22,9 +26,10 @@ use crate::units::millis;
 /// Returns only on a failure of holdover's own, in either process.
 pub fn run(client: &Client, args: &RunArgs) -> Result<Infallible, Failure> {
     let request = request(args)?;
+    args.command.first().map_or(Ok(()), |program| command::check(program))?;
     let inherited = signals::Inherited::take_over().map_err(cannot_launch)?;
     // The launcher sends the job's id down it. The child sends one byte back when it is about to exec.
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair().map_err(cannot_launch)?;
+    let (ours, theirs) = UnixStream::pair().map_err(cannot_launch)?;
     // SAFETY: no thread has been started, so the child may do anything that the parent could.
     match unsafe { fork() }.map_err(cannot_launch)? {
         ForkResult::Child => {
@@ -43,6 +48,11 @@ fn cannot_launch(error: impl Into<io::Error>) -> Failure {
         "cannot launch the job: {}; check your ulimits",
         reason(&error.into())
     ))
+}
+
+fn asynchronous(link: &UnixStream) -> Result<tokio::net::UnixStream, Failure> {
+    link.set_nonblocking(true).map_err(cannot_launch)?;
+    link.try_clone().and_then(tokio::net::UnixStream::from_std).map_err(cannot_launch)
 }
 
 fn request(args: &RunArgs) -> Result<SubmitRequest, Failure> {

@@ -12,7 +12,7 @@ use super::api::{self, Event};
 use super::load::limit;
 use super::node_files::NodeFiles;
 use super::reading::{Reading, cgroup_of, sandbox};
-use crate::config::{Kubernetes, Mode};
+use crate::config::{Current, Kubernetes, Mode};
 use crate::engine::{Engine, Handle};
 use crate::kernel::errand::{self, Kind};
 use crate::pods::{Moves, Occasion, Pin, Pods, Verdict};
@@ -32,7 +32,7 @@ pub type Answer = Result<Vec<u8>, api::Status>;
 pub struct Calls {
     pub config: Arc<Kubernetes>,
     mode: Mode,
-    classes: Arc<Classes>,
+    classes: Current<Classes>,
     inventory: watch::Receiver<Inventory>,
     pub engine: Handle,
     /// Its pid. Paths in a spec are as it sees them.
@@ -43,7 +43,7 @@ impl Calls {
     pub fn new(
         mode: Mode,
         config: Arc<Kubernetes>,
-        classes: Arc<Classes>,
+        classes: Current<Classes>,
         inventory: watch::Receiver<Inventory>,
         engine: Handle,
     ) -> Self {
@@ -69,7 +69,7 @@ impl Calls {
         let completed = errand::run(Kind::Gate, &first.sandbox.id, move || {
             // A driver can make its nodes with no event at all.
             if readings.iter().any(Reading::has_strays) {
-                readings = read(&all, &this.config, &this.classes.list());
+                readings = read(&all, &this.config, &this.classes.get().list());
             }
             let mut node = NodeFiles::new(this.runtime);
             readings.iter_mut().for_each(|reading| reading.complete(&mut node, &this.config));

@@ -191,13 +191,10 @@ impl Reading {
         for stray in self.strays.iter().chain(&claimed).filter(|it| !devices::is_control(**it)) {
             match stray.kind {
                 // The kubelet keeps a block claim open itself, so it can only be guarded as a volume is.
-                DeviceKind::Block => found.push(Volume {
-                    path: devices::name(*stray),
-                    extents: vec![Extent {
-                        filesystem: (stray.major, stray.minor),
-                        root: "/".into(),
-                    }],
-                }),
+                DeviceKind::Block => {
+                    let whole = Extent { filesystem: (stray.major, stray.minor), root: "/".into() };
+                    found.push(Volume::new(devices::name(*stray), vec![whole]))
+                }
                 DeviceKind::Char => drop(sighting.gaps.insert(Gap::UnclassedDevice)),
             }
         }

@@ -241,7 +241,7 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
-    use crate::config::{Kubernetes, Mode};
+    use crate::config::{Current, Kubernetes, Mode};
     use crate::engine::Handle;
     use crate::nri::wire::runtime;
     use crate::survey::Classes;
@@ -260,8 +260,10 @@ mod tests {
         calls: &[(&str, Vec<u8>)],
     ) -> (Vec<api::Reply>, Session) {
         let (mut theirs, ours) = UnixStream::pair().unwrap();
-        let (classes, inventory) =
-            (Classes::new(Default::default()), tokio::sync::watch::channel(Default::default()).1);
+        let (classes, inventory) = (
+            Current::new(Classes::new(Default::default())),
+            tokio::sync::watch::channel(Default::default()).1,
+        );
         let mut session = Session::new(
             ours,
             Calls::new(mode, config.into(), classes, inventory, engine),

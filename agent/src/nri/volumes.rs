@@ -60,7 +60,7 @@ impl Volumes<'_> {
             Source::Persistent(name) => format!("pv/{name}"),
             Source::SubPath(name) => self.name_part(&name, extents.first()?, table)?,
         };
-        Some(Volume { path, extents })
+        Some(Volume::new(path, extents))
     }
 
     /// What to call a subPath, if it is part of something guarded.
@@ -104,7 +104,7 @@ mod tests {
         let volumes = Volumes { pod_uid: "u", host_paths: vec![Path::new("/srv")] };
         let table = mounts::parse(TABLE);
         let found = |source: &str| {
-            let Volume { path, extents } = volumes.identify(Path::new(source), &table)?;
+            let Volume { path, extents, .. } = volumes.identify(Path::new(source), &table)?;
             Some(format!("{path} {:?} {}", extents[0].filesystem, extents[0].root.display()))
         };
         for (source, expected) in [

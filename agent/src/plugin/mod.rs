@@ -48,10 +48,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Keeps each class that has a resource registered. Never returns.
 pub async fn serve(surveyor: &Arc<Surveyor>, engine: &Handle) {
-    let each = surveyor
-        .classes
-        .resources()
-        .map(|(class, resource)| keep(class, resource, surveyor, engine));
+    let classes = surveyor.classes.get();
+    let each = classes.resources().map(|(class, resource)| keep(class, resource, surveyor, engine));
     futures_util::future::join_all(each).await;
     std::future::pending().await
 }

@@ -39,6 +39,8 @@ pub enum Verdict {
 /// What [`Pods::ask`] leaves for [`Pods::answer`].
 pub struct Asked {
     pub id: HoldId,
+    /// The id of a job that could not be moved off the pod's CPUs.
+    pub lodging_job: Option<String>,
     occasion: Occasion,
     /// It may be refused.
     gated: bool,
@@ -97,7 +99,7 @@ impl Pods {
         self.tell_fate(ledger, id);
         let parts = hold.into_iter().flat_map(|hold| &hold.request.parts);
         let wanted = parts.filter(|it| it.name == sighting.name).map(|it| it.count).next();
-        Asked { id, occasion, gated, managed, wanted, bad_policy }
+        Asked { id, lodging_job: None, occasion, gated, managed, wanted, bad_policy }
     }
 
     /// Adds to a sighting what the runtime does not show, and takes away what is no news.
@@ -222,7 +224,7 @@ impl Pods {
     fn clear(
         &mut self,
         ledger: &Ledger,
-        Asked { id, bad_policy, .. }: Asked,
+        Asked { id, bad_policy, lodging_job, .. }: Asked,
         sighting: &mut Sighting,
         patient: bool,
     ) -> Result<(), Verdict> {
@@ -248,10 +250,15 @@ impl Pods {
                 return Err(Verdict::Checking(self.steps.subscribe()));
             }
             (_, obstacles) if !has_all => Refusal::Obstacles(obstacles),
-            _ => match self.lodgers(ledger, &claims.cpus).into_iter().find(|it| it.0 != id) {
-                Some((_, reason)) => Refusal::Lodger(reason),
-                None => return Ok(()),
-            },
+            _ => {
+                let mut pods = self.lodgers(ledger, &claims.cpus).into_iter();
+                let pod = pods.find(|(other, _)| *other != id).map(|(other, _)| other.to_string());
+                let Some(lodger) = pod.or(lodging_job) else { return Ok(()) };
+                Refusal::Lodger(format!(
+                    "the hold {lodger} could not be moved off {}",
+                    words::cpus(&claims.cpus)
+                ))
+            }
         };
         Err(self.refuse(ledger, id, refusal))
     }

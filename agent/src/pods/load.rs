@@ -9,9 +9,6 @@ use crate::kernel::memory;
 use crate::viewer::Viewer;
 use crate::words;
 
-/// Less than this in files is not worth keeping a hold for.
-const TRIFLE: u64 = 1 << 20;
-
 impl Pods {
     /// What a pod counts for with this container: its requests, or without its spec, what the runtime shows.
     pub(super) fn memory_with(&self, id: HoldId, sighting: &Sighting) -> Memory {
@@ -88,8 +85,12 @@ impl Pods {
         {
             return Memory::default();
         }
-        let files =
-            memory::in_files(&Cgroup::at(self.hierarchy.clone(), cgroup.clone()), &grant.memory);
-        files.iter().filter(|(pages, bytes)| *pages != Pages::Normal || *bytes >= TRIFLE).collect()
+        let cgroup = Cgroup::at(self.hierarchy.clone(), cgroup.clone());
+        // Doubt means that it still has all.
+        let files = grant
+            .memory
+            .iter()
+            .map(|(pages, held)| (pages, memory::in_files(&cgroup, pages).unwrap_or(held)));
+        files.filter(|(pages, bytes)| *pages != Pages::Normal || *bytes >= memory::TRIFLE).collect()
     }
 }

@@ -56,6 +56,7 @@ pub enum Gate {
 }
 
 /// What the config and the kernel allow of pods.
+#[derive(Clone)]
 pub struct Site {
     pub rules: Rules,
     pub partitions: Partitions,
@@ -137,6 +138,10 @@ impl Pods {
             outranked: false,
             unoffered: BTreeMap::new(),
         }
+    }
+
+    pub fn configure(&mut self, site: Site) {
+        self.site = site;
     }
 
     pub fn has(&self, id: HoldId) -> bool {

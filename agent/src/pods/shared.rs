@@ -7,6 +7,7 @@ use resource_manager::{CpuSet, HoldId, Ledger, NumaSet};
 use tracing::warn;
 
 use super::{Container, Cpus, Pods};
+use crate::api::v1;
 use crate::config::Mode;
 use crate::kernel::is_gone;
 use crate::words;
@@ -139,6 +140,12 @@ impl Pods {
             ))
         };
         suspects.into_iter().filter_map(stays).collect()
+    }
+
+    /// A shared container that keeps a job from `cpus`.
+    pub fn lodger(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Option<v1::Obstacle> {
+        let (id, reason) = self.guards().then(|| self.lodgers(ledger, cpus))?.pop()?;
+        Some(v1::Obstacle::held_by(id, reason))
     }
 
     /// The CPUs to give a container that is being created or updated, if not those that it asks for.

@@ -39,10 +39,8 @@ impl AllowList {
         // The kernel shows an executable by its real path, and /bin is often a link.
         let real = |pattern: &Pattern| {
             let path = Path::new(pattern.as_str());
-            let real = path
-                .canonicalize()
-                .ok()
-                .or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)));
+            let real = host::real_path(path)
+                .or_else(|| Some(host::real_path(path.parent()?)?.join(path.file_name()?)));
             Pattern::new(real?.to_str()?).ok()
         };
         let mut executables = patterns(allow.executables);
@@ -77,7 +75,7 @@ impl AllowList {
     }
 }
 
-fn identity(path: impl AsRef<Path>) -> Option<((u32, u32), u64)> {
+pub(super) fn identity(path: impl AsRef<Path>) -> Option<((u32, u32), u64)> {
     let stat = statx(CWD, path.as_ref(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
     Some(((stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino))
 }

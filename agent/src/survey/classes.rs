@@ -16,11 +16,11 @@ use crate::kernel::errand::{self, Kind};
 pub struct Classes(BTreeMap<ClassName, DeviceClass>);
 
 impl Classes {
-    pub fn new(configured: BTreeMap<Parsed<ClassKey>, DeviceClass>) -> Arc<Self> {
+    pub fn new(configured: BTreeMap<Parsed<ClassKey>, DeviceClass>) -> Self {
         let builtin =
             Builtin::ALL.map(|it| (ClassName(it.name().to_owned()), DeviceClass::default()));
         let configured = configured.into_iter().map(|(name, class)| (name.0.0, class));
-        Arc::new(Self(builtin.into_iter().chain(configured).collect()))
+        Self(builtin.into_iter().chain(configured).collect())
     }
 
     /// What the ledger needs to know of them.
@@ -98,11 +98,11 @@ impl Classes {
         members.filter(|(member, _)| member.conflicts_with(device))
     }
 
-    /// Whether a process outside every job may have the device open. Some class must say so, and none deny it.
-    pub fn only_warns(&self, inventory: &Inventory, device: &Device) -> bool {
-        let policies: Vec<_> =
-            self.homes(inventory, device).filter_map(|(_, it)| it.foreign.as_ref()).collect();
-        !policies.is_empty() && policies.iter().all(|policy| policy.0 == Foreign::Warn)
+    /// The strictest that any of the device's classes has set.
+    pub fn foreign(&self, inventory: &Inventory, device: &Device) -> Foreign {
+        let policies =
+            self.homes(inventory, device).filter_map(|(_, class)| class.foreign.as_ref());
+        policies.map(|policy| policy.0).min().unwrap_or_default()
     }
 
     /// The members that are reset when `device` is granted.

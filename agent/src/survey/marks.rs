@@ -22,6 +22,8 @@ pub struct Mark {
 pub struct Marks {
     dir: PathBuf,
     by_key: BTreeMap<String, Mark>,
+    /// Devices can be used while the agent is away, so none is stored as clean.
+    distrusts_absence: bool,
 }
 
 impl Marks {
@@ -39,6 +41,13 @@ impl Marks {
         Self {
             by_key: entries(&dir).filter_map(read).map(|it| (key(&it.member), it)).collect(),
             dir,
+            distrusts_absence: false,
+        }
+    }
+
+    pub fn distrust_absence(&mut self) {
+        if !std::mem::replace(&mut self.distrusts_absence, true) {
+            std::mem::take(&mut self.by_key).into_values().for_each(|mark| self.put(mark));
         }
     }
 
@@ -59,7 +68,8 @@ impl Marks {
         if self.get(&mark.member) != Some(&mark) {
             // Removing works on a full disk too, so an old "clean" never stays.
             self.remove(&mark.member);
-            let (key, bytes) = (key(&mark.member), serde_json::to_vec(&mark).unwrap_or_default());
+            let stored = Mark { clean: mark.clean && !self.distrusts_absence, ..mark.clone() };
+            let (key, bytes) = (key(&mark.member), serde_json::to_vec(&stored).unwrap_or_default());
             let _ =
                 fs::create_dir_all(&self.dir).and_then(|()| fs::write(self.dir.join(&key), bytes));
             self.by_key.insert(key, mark);

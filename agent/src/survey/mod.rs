@@ -3,8 +3,10 @@
 mod allow;
 mod classes;
 mod marks;
+mod openers;
 mod reset;
 mod reset_command;
+mod service;
 mod tracker;
 mod users;
 
@@ -14,14 +16,18 @@ use std::sync::Arc;
 
 use holdover_ebpf::CgroupId;
 pub use resource_manager::Inventory;
-use resource_manager::{Device, DeviceUser, Finding, Hold, HoldId, Survey, SurveyOrder};
+use resource_manager::{
+    Device, DeviceNode, DeviceUser, Finding, Hold, HoldId, Survey, SurveyOrder,
+};
 use tracing::warn;
 
+pub use self::allow::AllowList;
 pub use self::classes::Classes;
+pub use self::openers::openers;
 pub use self::reset::{Resets, remove_resets};
 pub use self::tracker::{Tracker, Trust};
 pub use self::users::Users;
-use crate::config::{Parsed, Require};
+use crate::config::{Current, Foreign, Parsed, Require};
 use crate::kernel::devices::Test;
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::{Membership, ProcessId};
@@ -32,7 +38,9 @@ use crate::kernel::{conditions, devices};
 pub struct Context {
     /// By pid. A launcher opens what its caller redirects, and keeps stderr.
     pub launchers: BTreeMap<u32, HoldId>,
-    pub cgroups: BTreeMap<CgroupId, HoldId>,
+    /// The started jobs, each with its devices, by the cgroup that the file probes record. Jobs that
+    /// share their caller's limits have the same.
+    jobs: BTreeMap<CgroupId, Vec<(HoldId, Vec<Device>)>>,
     /// The cgroups of pods' containers and of acquired holds, from the top of the hierarchy.
     pub containers: BTreeMap<PathBuf, HoldId>,
     /// Pods that are wanted. What they have open is in no other pod's way.
@@ -61,7 +69,23 @@ impl Context {
         };
         self.exempt.extend(hold.is_abandoned().then_some(hold.id));
         self.held.extend(grant.devices.iter().cloned());
-        self.live.extend(grant.devices.iter().filter(|_| !hold.is_vacated()).cloned());
+        self.live.extend(hold.owned_devices().filter(|_| !hold.is_vacated()).cloned());
+    }
+
+    pub fn add_job(&mut self, cgroup: CgroupId, hold: &Hold) {
+        self.jobs
+            .entry(cgroup)
+            .or_default()
+            .push((hold.id, hold.owned_devices().cloned().collect()));
+    }
+
+    /// The job that opened a node from this cgroup: the node's owner, if that is among those there.
+    fn job_in(&self, cgroup: CgroupId, node: DeviceNode) -> Option<HoldId> {
+        let jobs = self.jobs.get(&cgroup)?;
+        let owner = jobs
+            .iter()
+            .find(|(_, devices)| devices.iter().any(|device| device.nodes.contains(&node)));
+        owner.or(jobs.first()).map(|(id, _)| *id)
     }
 
     /// The pod or acquired hold that a process belongs to.
@@ -72,10 +96,10 @@ impl Context {
 }
 
 pub struct Surveyor {
-    pub classes: Arc<Classes>,
+    pub classes: Current<Classes>,
     pub users: Arc<Users>,
     pub resets: Arc<Resets>,
-    pub require: Require,
+    pub require: Current<Require>,
 }
 
 /// A survey, and what it rests on.
@@ -93,7 +117,7 @@ impl Surveyor {
         known: Inventory,
         context: Context,
     ) -> Report {
-        let inventory = self.classes.inventory().await.unwrap_or(known);
+        let inventory = self.classes.get().inventory().await.unwrap_or(known);
         let unmet = if order.conditions { self.unmet().await } else { Vec::new() };
         self.resets.review(&inventory, &context).await;
         let (findings, vouched) =
@@ -112,15 +136,15 @@ impl Surveyor {
     }
 
     async fn unmet(&self) -> Vec<String> {
-        let mut unmet = Vec::new();
-        for (path, space) in &self.require.free_disk {
+        let (require, mut unmet) = (self.require.get(), Vec::new());
+        for (path, space) in &require.free_disk {
             let (dir, space, shown) = (path.0.0.clone(), space.0, path.0.0.display());
             let check =
                 errand::run(Kind::Survey, &shown, move || conditions::free_disk(&dir, space));
             let hung = |_| Some(format!("the filesystem of {shown} does not answer"));
             unmet.extend(check.await.unwrap_or_else(hung));
         }
-        for Parsed(name) in &self.require.links {
+        for Parsed(name) in &require.links {
             let link = name.clone();
             let check = errand::run(Kind::Survey, format!("link {name}"), move || {
                 conditions::link_up(&link)
@@ -139,7 +163,9 @@ impl Surveyor {
         mut context: Context,
         act: bool,
     ) -> (BTreeMap<Device, Finding>, bool) {
-        context.lenient = wanted.iter().any(|device| self.classes.only_warns(inventory, device));
+        let classes = self.classes.get();
+        context.lenient =
+            wanted.iter().any(|device| classes.foreign(inventory, device) == Foreign::Warn);
         // The reset command has the device open, and is no holder.
         let mut findings: BTreeMap<_, _> =
             wanted.iter().filter_map(|it| Some((it.clone(), self.resets.progress(it)?))).collect();
@@ -164,9 +190,13 @@ impl Surveyor {
         context: &Context,
         act: bool,
     ) -> Finding {
+        let policy = self.classes.get().foreign(inventory, device);
+        if policy != Foreign::Block {
+            users.retain(|user| user.service.is_none());
+        }
         let opened = !users.is_empty();
-        // No policy lets a device be reset under a process that has it open.
-        if self.classes.only_warns(inventory, device) && !self.resets.is_dirty(device) {
+        // No policy lets a device be reset under a user's process that has it open.
+        if policy == Foreign::Warn && !self.resets.is_dirty(device) {
             for DeviceUser { pid, comm, .. } in users.extract_if(.., |user| user.hold.is_none()) {
                 if act {
                     warn!("{} is open in pid {pid} ({comm}); its class allows that", device.path);
@@ -175,6 +205,10 @@ impl Surveyor {
         }
         let excused = |id| context.waiting.contains(&id) || context.tenants.contains(&id);
         if !users.iter().all(|user| user.hold.is_some_and(excused)) {
+            // What they leave on it is not for the next owner either.
+            if act {
+                self.resets.soil(device);
+            }
             // A file that no process shows may be a loop device's, which says more.
             let claim = match users.iter().all(|user| user.unseen) {
                 true => Some(probe(device, Test::Look).await),

@@ -11,7 +11,7 @@ use tracing::{error, info};
 
 use super::marks::{Mark, Marks, key};
 use super::{Classes, Context, Inventory, reset_command};
-use crate::config::{Reset, When};
+use crate::config::{Current, Reset, When};
 use crate::kernel::devices;
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::process::exited_with_zero;
@@ -25,6 +25,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 struct Tries {
     /// When the one under way will have outlived its kill.
     running: Option<Instant>,
+    /// The member was taken while that one ran.
+    soiled: bool,
     failed: Option<Failed>,
 }
 
@@ -40,7 +42,7 @@ struct State {
 }
 
 pub struct Resets {
-    classes: Arc<Classes>,
+    classes: Current<Classes>,
     /// The cgroup under which the commands run.
     cgroup: PathBuf,
     state: Mutex<State>,
@@ -55,7 +57,12 @@ pub fn remove_resets(state_dir: &Path, cgroup: &Path) {
 
 impl Resets {
     /// Reads this boot's marks, and ends any command that an earlier agent left running.
-    pub fn open(classes: Arc<Classes>, state_dir: &Path, boot: &str, cgroup: PathBuf) -> Arc<Self> {
+    pub fn open(
+        classes: Current<Classes>,
+        state_dir: &Path,
+        boot: &str,
+        cgroup: PathBuf,
+    ) -> Arc<Self> {
         let state =
             Mutex::new(State { marks: Marks::open(state_dir, boot), tries: BTreeMap::new() });
         let resets = Self { classes, cgroup, state, finished: Notify::new() };
@@ -89,8 +96,22 @@ impl Resets {
 
     /// Call before a device's new owner can start.
     pub fn soil(&self, device: &Device) {
-        let marks = &mut self.state().marks;
-        marks.of(device).into_iter().for_each(|mark| marks.put(Mark { clean: false, ..mark }));
+        let State { marks, tries } = &mut *self.state();
+        for mark in marks.of(device) {
+            tries.entry(key(&mark.member)).and_modify(|tries| tries.soiled = true);
+            marks.put(Mark { clean: false, ..mark });
+        }
+    }
+
+    /// Call when any device may have been used without a grant.
+    pub fn soil_all(&self) {
+        let marks = self.state().marks.all();
+        marks.iter().for_each(|mark| self.soil(&mark.member));
+    }
+
+    /// From now on, a restart of the agent leaves every member dirty.
+    pub fn distrust_absence(&self) {
+        self.state().marks.distrust_absence();
     }
 
     pub(super) fn is_dirty(&self, device: &Device) -> bool {
@@ -99,7 +120,8 @@ impl Resets {
 
     /// Brings the marks up to date with the node, and with owners that are trusted to have cleaned up.
     pub(super) async fn review(&self, inventory: &Inventory, context: &Context) {
-        let members = inventory.iter().filter(|(class, _)| self.classes.reset(class).is_some());
+        let classes = self.classes.get();
+        let members = inventory.iter().filter(|(class, _)| classes.reset(class).is_some());
         let members =
             members.flat_map(|(class, all)| all.iter().map(|it| (class.clone(), it.clone())));
         let (members, known): (Vec<_>, _) = (members.collect(), self.state().marks.all());
@@ -123,7 +145,7 @@ impl Resets {
                 let replaced =
                     media.as_ref().is_some_and(|media| media.get(&key(&member)) != Some(&medium));
                 let running = tries.get(&key(&member)).is_some_and(|it| it.running.is_some());
-                if (replaced || self.classes.reset(&class).is_none()) && !running {
+                if (replaced || classes.reset(&class).is_none()) && !running {
                     marks.remove(&member);
                     tries.remove(&key(&member));
                 }
@@ -142,7 +164,7 @@ impl Resets {
             let trusts =
                 |reset: &Reset| reset.when.as_ref().is_some_and(|when| when.0 == When::Unclean);
             let mut marks = self.state().marks.of(device);
-            marks.retain(|mark| !mark.clean && self.classes.reset(&mark.class).is_some_and(trusts));
+            marks.retain(|mark| !mark.clean && classes.reset(&mark.class).is_some_and(trusts));
             if !marks.is_empty()
                 && errand::run(Kind::Process, main.pid, move || exited_with_zero(main)).await
                     == Ok(true)
@@ -198,6 +220,7 @@ impl Resets {
         }
         if let Some(reset) = self
             .classes
+            .get()
             .reset(&mark.class)
             .filter(|_| failed.is_none_or(|it| it.at.elapsed() >= it.pause))
         {
@@ -209,22 +232,29 @@ impl Resets {
                 .spawn(move || this.attempt(mark, &command, timeout))
                 .is_ok()
             {
-                state.tries.entry(key).or_default().running =
-                    Some(Instant::now() + timeout + FIRST_PAUSE);
+                let tries = state.tries.entry(key).or_default();
+                (tries.running, tries.soiled) =
+                    (Some(Instant::now() + timeout + FIRST_PAUSE), false);
             }
         }
         finding.unwrap_or(Finding::Resetting)
     }
 
     fn attempt(&self, mark: Mark, command: &[String], timeout: Duration) {
-        let (key, began, path) = (key(&mark.member), Instant::now(), mark.member.path.clone());
+        let (key, began) = (key(&mark.member), Instant::now());
         let outcome = match devices::reachable(&mark.member) {
             Some(member) => reset_command::run(&self.cgroup.join(&key), command, &member, timeout),
             None => Err("no path leads to it".to_owned()),
         };
+        self.conclude(mark, outcome, began);
+    }
+
+    fn conclude(&self, mark: Mark, outcome: Result<(), String>, began: Instant) {
+        let (key, path) = (key(&mark.member), mark.member.path.clone());
         let State { marks, tries } = &mut *self.state();
-        let before = tries.remove(&key).and_then(|tries| tries.failed);
+        let Tries { failed: before, soiled, .. } = tries.remove(&key).unwrap_or_default();
         match outcome {
+            Ok(()) if soiled => info!("{path} was taken during its reset, and needs another"),
             Ok(()) => {
                 info!("{path} was reset in {}", brief(began.elapsed()));
                 marks.put(Mark { clean: true, ..mark });
@@ -235,12 +265,45 @@ impl Resets {
                 tries.insert(
                     key,
                     Tries {
-                        running: None,
                         failed: Some(Failed { report, pause, at: Instant::now() }),
+                        ..Tries::default()
                     },
                 );
             }
         }
         self.finished.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use resource_manager::{ClassName, DeviceKind, DeviceNode};
+
+    use super::*;
+
+    #[test]
+    fn a_member_that_is_taken_during_its_reset_stays_dirty() {
+        let dir = tempfile::tempdir().unwrap();
+        let classes = Current::new(Classes::new(BTreeMap::new()));
+        let resets = Resets::open(classes, dir.path(), "boot", dir.path().join("cgroup"));
+        let member = devices::device(
+            "/dev/null".into(),
+            DeviceNode { kind: DeviceKind::Char, major: 1, minor: 3 },
+        );
+        let mark = Mark {
+            class: ClassName("gpu".into()),
+            member: member.clone(),
+            medium: String::new(),
+            clean: false,
+        };
+        resets.state().marks.put(mark.clone());
+        for is_taken in [true, false] {
+            resets.state().tries.insert(key(&member), Tries::default());
+            if is_taken {
+                resets.soil(&member);
+            }
+            resets.conclude(mark.clone(), Ok(()), Instant::now());
+            assert_eq!(resets.is_dirty(&member), is_taken);
+        }
     }
 }

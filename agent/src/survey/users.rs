@@ -1,21 +1,23 @@
 //! Who has a device open: what procfs shows, and what only the file probes know.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use holdover_ebpf::OpenFile;
+use holdover_ebpf::{CgroupId, OpenFile};
 use resource_manager::{Device, DeviceNode, DeviceUser, HoldId};
 
 use super::allow::AllowList;
-use super::{Context, Tracker, Trust};
-use crate::config::Allow;
-use crate::kernel::cgroups::RootName;
+use super::{Context, Tracker, Trust, service};
+use crate::accounts::user_name;
+use crate::config::Current;
+use crate::kernel::cgroups::Cgroup;
 use crate::kernel::devices::{from_number, present_nodes};
 use crate::kernel::errand::{self, Kind};
 use crate::kernel::openers::{Openers, Position, Scan};
-use crate::kernel::process::{Membership, comm, started_by};
+use crate::kernel::process::{Membership, comm, real_user, started_by};
 use crate::kernel::{devices, lock};
 use crate::text::list;
 
@@ -34,8 +36,8 @@ struct Order {
 }
 
 pub struct Users {
-    allow: AllowList,
-    root: RootName,
+    pub allow: Current<AllowList>,
+    root: Cgroup,
     tracker: Option<Tracker>,
     /// Where each hung scan stands, for as long as it hangs.
     hung: Mutex<Vec<Weak<Position>>>,
@@ -44,9 +46,9 @@ pub struct Users {
 }
 
 impl Users {
-    pub fn new(allow: Allow, root: RootName, tracker: Option<Tracker>) -> Arc<Self> {
+    pub fn new(allow: AllowList, root: Cgroup, tracker: Option<Tracker>) -> Arc<Self> {
         let (hung, hidden) = Default::default();
-        Arc::new(Self { allow: AllowList::new(allow), root, tracker, hung, hidden })
+        Arc::new(Self { allow: Current::new(allow), root, tracker, hung, hidden })
     }
 
     /// The job or pod that a process belongs to.
@@ -201,7 +203,7 @@ impl Users {
             let guarded = members.iter().any(|member| member.conflicts_with(&device));
             // A user that is found says more than a doubt does, unless it may turn out to be excused.
             let blocks = |user: &DeviceUser| {
-                user.hold.map_or(!context.lenient, |id| {
+                user.hold.map_or(!context.lenient && user.service.is_none(), |id| {
                     !context.waiting.contains(&id) && !context.tenants.contains(&id)
                 })
             };
@@ -242,8 +244,11 @@ impl Users {
         context: &Context,
         users: &mut BTreeMap<DeviceNode, Vec<DeviceUser>>,
     ) -> Result<BTreeMap<DeviceNode, Trust>, holdover_ebpf::Error> {
-        let unseen: BTreeSet<_> =
-            users.iter().filter(|(_, users)| users.is_empty()).map(|it| *it.0).collect();
+        let unseen: BTreeSet<_> = users
+            .iter()
+            .filter(|(_, users)| users.iter().all(|user| user.service.is_some()))
+            .map(|it| *it.0)
+            .collect();
         openers.by_node.keys().for_each(|node| tracker.found_open(node));
         if openers.unread.is_empty() && !openers.outrun {
             unchecked.iter().try_for_each(|node| tracker.checked(*node, !unseen.contains(node)))?;
@@ -268,37 +273,62 @@ impl Users {
         // A monitor can be in a pod.
         let hold = job.or_else(|| context.pod_of(membership.as_ref()?));
         let allowed = hold.is_some_and(|id| context.exempt.contains(&id))
-            || (job.is_none() && self.allow.has(pid, membership.as_ref()));
-        (!allowed).then(|| DeviceUser { pid, comm: comm(pid), hold, unseen: false })
+            || (job.is_none() && self.allow.get().has(pid, membership.as_ref()));
+        if allowed {
+            return None;
+        }
+        // `slurmstepd` lives in its job's cgroup, and has every GPU open.
+        let standing = membership.filter(|own| hold.is_none() || own.is_slurm_step_daemon());
+        let service = standing.and_then(|own| service::unit_of(pid, &own));
+        let hold = hold.filter(|_| service.is_none());
+        let owner = real_user(pid).filter(|_| hold.is_none()).map(user_name);
+        Some(DeviceUser { pid, comm: comm(pid), hold, owner, service, unseen: false })
     }
 
     /// Whose a file is, going by who opened it. `None` if that excuses it.
     fn opener(&self, file: OpenFile, openers: &Openers, context: &Context) -> Option<DeviceUser> {
-        let OpenFile { node, pid, comm: name, job, at } = file;
-        let node = from_number(node);
-        let allowed = |pid| self.allow.has(pid, Membership::of(pid).ok().as_ref());
-        let lives = !openers.unread.contains(&pid) && started_by(pid, at);
-        let launcher = context.launchers.get(&pid).filter(|_| lives);
-        let hold = context.cgroups.get(&job).or(launcher).copied();
-        let excused = match hold {
-            Some(_) => launcher.is_some() && openers.stderr.contains(&(pid, node)),
-            None if lives => pid == std::process::id() || allowed(pid),
-            // A daemon can open a device and then fork into the background.
-            None => openers
-                .by_node
-                .get(&node)
-                .into_iter()
-                .flatten()
-                .any(|heir| comm(*heir) == name && allowed(*heir)),
-        };
-        // The probes do not record a pod, so it is the opener's, or that of an heir of the same name.
-        let heirs = openers.by_node.get(&node).into_iter().flatten().copied();
-        let mut suspects =
-            heirs.filter(|heir| !lives && comm(*heir) == name).chain(lives.then_some(pid));
-        let hold =
-            hold.or_else(|| suspects.find_map(|pid| context.pod_of(&Membership::of(pid).ok()?)));
-        let excused = excused || hold.is_some_and(|id| context.exempt.contains(&id));
-        (!excused).then_some(DeviceUser { pid, comm: name, hold, unseen: true })
+        let OpenFile { node, pid, comm: name, job: cgroup, at } = file;
+        let (node, unseen) = (
+            from_number(node),
+            DeviceUser { pid, comm: name.clone(), unseen: true, ..DeviceUser::default() },
+        );
+        if !openers.unread.contains(&pid) && started_by(pid, at) {
+            let is_stderr = openers.stderr.contains(&(pid, node));
+            let user =
+                self.user(pid, context).filter(|_| pid != std::process::id() && !is_stderr)?;
+            return Some(DeviceUser { comm: name, unseen: true, ..user });
+        }
+        // What a job opened is a leak, whoever has it now.
+        if let Some(id) = context.job_in(cgroup, node) {
+            return (!context.exempt.contains(&id))
+                .then_some(DeviceUser { hold: Some(id), ..unseen });
+        }
+        // A daemon can open a device and then fork into the background, or have a helper open it.
+        for &heir in openers.by_node.get(&node).into_iter().flatten() {
+            match self.user(heir, context) {
+                None if comm(heir) == name => return None,
+                Some(DeviceUser { service: Some(service), .. })
+                    if self.probed_as(heir) == Some(cgroup) =>
+                {
+                    return Some(DeviceUser { service: Some(service), ..unseen });
+                }
+                // The probes do not record a pod.
+                Some(DeviceUser { hold: Some(id), comm, .. })
+                    if comm == name && context.containers.values().any(|pod| *pod == id) =>
+                {
+                    return Some(DeviceUser { hold: Some(id), ..unseen });
+                }
+                _ => {}
+            }
+        }
+        Some(unseen)
+    }
+
+    /// The cgroup that the probes record for a process. That is 0 for one above the depth of a job's.
+    fn probed_as(&self, pid: u32) -> Option<CgroupId> {
+        let membership = Membership::of(pid).ok()?;
+        let path = Path::new(membership.unified()?).strip_prefix("/").ok()?;
+        Some(self.root.child_towards(path).unwrap_or(CgroupId(0)))
     }
 }
 

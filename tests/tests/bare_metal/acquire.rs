@@ -3,19 +3,9 @@
 use std::time::Duration;
 
 use holdover_tests::{
-    GROUP, Job, LoopDevice, Node, Signal, overlap, proc_status, send, sh, until_true,
+    GROUP, Job, LoopDevice, Node, Signal, freeze, overlap, proc_status, send, sh, until_true,
 };
 use serde_json::{Value, json};
-
-/// A started workload in this cgroup.
-fn managed(node: &Node, cgroup: &str, label: &str, behaviour: &str) -> Job {
-    let mut shell =
-        node.shell(&format!("mkdir -p {cgroup}; echo $$ >{cgroup}/cgroup.procs; exec \"$@\""));
-    shell.arg("bash");
-    let job = Job::spawn(shell, node.trace(label), behaviour);
-    job.started();
-    job
-}
 
 /// An `acquire` in the background, and then a workload.
 fn acquiring(node: &Node, label: &str, args: &str) -> Job {
@@ -37,8 +27,8 @@ fn a_released_workload_keeps_all_that_it_has_until_it_is_gone_and_gets_no_signal
     node.holdover("run --cpus 1 --no-wait -- true").assert_fails(124, "job (");
     // A Slurm job's cgroup has one for each step.
     let cgroup = format!("{}/slurmstepd.scope/job_7", node.spare_cgroup(None));
-    let first = managed(&node, &format!("{cgroup}/step_0/user"), "first", "");
-    let a = managed(&node, &format!("{cgroup}/step_1/user"), "a", "stubborn");
+    let first = node.in_cgroup(&format!("{cgroup}/step_0/user"), "", "first", "");
+    let a = node.in_cgroup(&format!("{cgroup}/step_1/user"), "", "a", "stubborn");
     let bound = json(&node, &format!("acquire job --cgroup-of {}", first.started().pid));
     assert!(bound["id"] == id && bound["cgroup"].as_str().unwrap().ends_with("/job_7"), "{bound}");
     first.finish();
@@ -67,7 +57,7 @@ fn an_empty_cgroup_is_no_release_and_a_removed_one_is() {
     for config in ["", "ebpf = false"] {
         let mut node = Node::with_config(config);
         let cgroup = format!("{}/unit", node.spare_cgroup(None));
-        let a = managed(&node, &cgroup, "a", "");
+        let a = node.in_cgroup(&cgroup, "", "a", "");
         node.holdover(&format!("acquire unit --cpus 1 --cgroup-of {}", a.started().pid)).ok();
         a.finish();
         let mut b = node.submit("b", "--cpus 1", "brief");
@@ -80,12 +70,12 @@ fn an_empty_cgroup_is_no_release_and_a_removed_one_is() {
         assert!(b.returned().success());
 
         // While the agent is down, another cgroup takes its name.
-        let c = managed(&node, &cgroup, "c", "");
+        let c = node.in_cgroup(&cgroup, "", "c", "");
         node.holdover(&format!("acquire unit --cpus 1 --cgroup-of {}", c.started().pid)).ok();
         node.stop_agent(Signal::SIGKILL);
         c.finish();
         sh(&format!("rmdir {cgroup}"));
-        let _d = managed(&node, &cgroup, "d", "");
+        let _d = node.in_cgroup(&cgroup, "", "d", "");
         node.start_agent();
         node.assert_nothing_left();
     }
@@ -94,7 +84,7 @@ fn an_empty_cgroup_is_no_release_and_a_removed_one_is() {
 #[test]
 fn each_step_can_be_repeated() {
     let node = Node::start();
-    let a = managed(&node, &node.spare_cgroup(None), "a", "");
+    let a = node.in_cgroup(&node.spare_cgroup(None), "", "a", "");
     let bind = format!("acquire job --cgroup-of {}", a.started().pid);
     let id = json(&node, "acquire job --cpus 1")["id"].as_str().unwrap().to_owned();
     for args in
@@ -144,7 +134,9 @@ fn a_waiter_that_is_killed_or_gives_up_leaves_nothing_to_be_granted() {
     let other = node.running("other", "--volume /usr", "");
     let deaf = acquiring(&node, "deaf", "deaf --volume /usr");
     deaf.assert_waits("other (");
-    send(sh(&format!("pgrep -P {}", deaf.launcher())).parse().unwrap(), Signal::SIGSTOP);
+    let caller = sh(&format!("pgrep -P {}", deaf.launcher()));
+    sh(&format!("echo {caller} >{}/cgroup.procs", node.spare_cgroup(None)));
+    freeze(caller.parse().unwrap(), true);
     other.finish();
     node.await_phase("deaf", "reserved");
     kill(&deaf);
@@ -169,7 +161,7 @@ fn a_waiter_that_is_killed_or_gives_up_leaves_nothing_to_be_granted() {
 fn mistakes_are_refused_with_their_cause() {
     let node = Node::with_config(format!("group = {GROUP}"));
     let (spare, job) = (node.spare_cgroup(None), node.running("job", "", ""));
-    let [a, b] = ["a", "b"].map(|label| managed(&node, &format!("{spare}/{label}"), label, ""));
+    let [a, b] = ["a", "b"].map(|label| node.in_cgroup(&format!("{spare}/{label}"), "", label, ""));
     let [a, b, job] = [&a, &b, &job].map(|it| it.started().pid);
     node.holdover(&format!("acquire held --cpus 1 --cgroup-of {a}")).ok();
     for (args, text) in [
@@ -194,4 +186,45 @@ fn mistakes_are_refused_with_their_cause() {
     let again = "$H acquire own --volume /usr --cgroup-of self";
     node.bash(&format!("echo $$ >{spare}/b/cgroup.procs; {again}; $H release own; {again}"))
         .assert_fails(125, "this command is in it");
+}
+
+#[test]
+fn an_accepted_hold_outlasts_the_state_directory_and_cleanup() {
+    let mut node = Node::start();
+    let [bound, handed] = ["bound", "handed"].map(|name| node.directory(name));
+    let a = node.in_cgroup(&node.spare_cgroup(None), "", "a", "");
+    node.holdover(&format!("acquire bound --volume {bound} --cgroup-of {}", a.started().pid)).ok();
+    node.holdover(&format!("acquire handed --volume {handed}")).ok();
+    node.holdover("release bound").ok();
+    node.stop_agent(Signal::SIGKILL);
+    std::fs::remove_dir_all(node.path("state")).unwrap();
+    let cleanup =
+        format!("cleanup --state-dir {} --cgroup-root {}", node.path("state"), node.cgroup_root());
+    node.holdover(&cleanup).assert_fails(125, "would be forgotten");
+
+    node.start_agent();
+    node.holdover(&format!("run --no-wait --volume {handed} -- true"))
+        .assert_fails(124, "handed (");
+    let b = node.submit("b", &format!("--volume {bound}"), "brief");
+    b.assert_waits("is draining");
+    a.finish();
+    assert_eq!(overlap(&a, &b), Duration::ZERO);
+    node.holdover("release handed").ok();
+    node.assert_nothing_left();
+}
+
+#[test]
+fn a_waiter_behind_an_acquired_hold_keeps_nobody_from_the_rest() {
+    let disks = [LoopDevice::attach(), LoopDevice::attach()];
+    let mut node =
+        Node::with_config(format!("devices.disk.paths = ['{}', '{}']", disks[0], disks[1]));
+    node.holdover("acquire service --device disk:1").ok();
+    let mut big = node.submit("big", "--device disk:2", "brief");
+    big.assert_waits("service (");
+    node.holdover("run --no-wait --device disk:1 -- true").ok();
+    node.stop_agent(Signal::SIGKILL);
+    node.start_agent();
+    node.holdover("run --wait 1m --device disk:1 -- true").ok();
+    node.holdover("release service").ok();
+    assert!(big.returned().success());
 }

@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
 
-use holdover_tests::{Job, LoopDevice, Node, Signal, overlap, send, sh, state, until_true};
+use holdover_tests::{Job, LoopDevice, Node, Signal, freeze, overlap, send, sh, until_true};
 
 /// A ignores SIGTERM, is deleted and then force-deleted, and B wants what conflicts with A's.
 fn force_delete(node: &Node, a_wants: &str, b_wants: &str, held: &str) {
@@ -160,8 +160,12 @@ fn a_job_deleted_between_its_grant_and_its_exec_leaks_nothing() {
     let mut b = node.submit("b", "--cpus 1", "");
     b.assert_waits("is running on");
     let main = node.await_phase("b", "waiting")["pid"].as_u64().unwrap() as u32;
-    send(main, Signal::SIGSTOP);
-    until_true("b is stopped", || state(main) == 'T');
+    until_true("b is in its cgroup", || {
+        sh(&format!("cat /proc/{main}/cgroup"))
+            .lines()
+            .any(|line| line.starts_with("0::") && line.contains("/hold-"))
+    });
+    freeze(main, true);
     a.finish();
     node.await_phase("b", "running");
 

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use holdover_tests::{Node, Signal, Terminal, send, state, until_true, workload};
+use holdover_tests::{Job, Node, Signal, Terminal, send, state, until_true, workload};
 
 #[test]
 fn the_job_has_the_state_that_env_would_give_it() {
@@ -170,16 +170,104 @@ fn the_terminals_keys_reach_a_job_that_makes_its_own_group() {
 fn a_job_stopped_and_continued_by_its_pid_does_not_strand_run() {
     let node = Node::start();
     let (mut terminal, job) = (Terminal::open(&node), node.trace("job"));
-    terminal.press(&format!(
-        "$H run -- {} {}; echo status-$?\n",
-        workload().display(),
-        job.0.display()
-    ));
+    terminal.press(&format!("$H run -- {} {}\n", workload().display(), job.0.display()));
     let pid = job.started().pid;
     send(pid, Signal::SIGSTOP);
-    until_true("it stops", || state(pid) == 'T');
-    node.status();
+    terminal.expect("Stopped");
+    let launcher = holdover_tests::proc_status(pid, "PPid").unwrap().parse().unwrap();
     send(pid, Signal::SIGCONT);
     job.finish();
-    terminal.expect("status-0");
+    until_true("its launcher returns", || !holdover_tests::is_alive(launcher));
+}
+
+#[test]
+fn a_signal_to_the_group_reaches_the_job_once() {
+    let node = Node::start();
+    // As the leader of its group, as a member, and as the leader of a session.
+    for (index, script) in
+        ["exec $H run -- \"$@\"", "trap : INT; $H run -- \"$@\"; :", "setsid $H run -- \"$@\"; :"]
+            .into_iter()
+            .enumerate()
+    {
+        let mut shell = node.shell(script);
+        shell.arg("bash");
+        let job = Job::spawn(shell, node.trace(&format!("job{index}")), "stubborn");
+        let launcher: u32 =
+            holdover_tests::proc_status(job.started().pid, "PPid").unwrap().parse().unwrap();
+        let group = if script.contains("setsid") { launcher } else { job.launcher() };
+        for round in 1..=20 {
+            holdover_tests::sh(&format!("kill -INT -{group}"));
+            // The launcher passes signals on in order, so a second SIGINT would come before this.
+            send(launcher, Signal::SIGUSR2);
+            until_true("it has had both", || {
+                job.signals().iter().filter(|name| *name == "SIGUSR2").count() == round
+            });
+        }
+        assert_eq!(job.signals(), ["SIGINT", "SIGUSR2"].repeat(20), "{script}");
+        job.finish();
+    }
+}
+
+#[test]
+fn a_job_that_makes_its_own_group_reads_the_terminal() {
+    let node = Node::start();
+    let mut terminal = Terminal::open(&node);
+    terminal.press("$H run -- timeout 600 sh -c 'read word; echo got-$word'\nhello\n");
+    terminal.expect("got-hello");
+    terminal.expect("prompt> ");
+    // The rest of its pipeline can have the terminal back.
+    terminal.press("$H run -- timeout 600 sh -c 'read word; echo $word; exec cat /dev/zero' | { read a; read b </dev/tty; echo got-$a-$b; }\none\ntwo\n");
+    terminal.expect("got-one-two");
+}
+
+#[test]
+fn a_waiter_that_is_stopped_is_passed_and_keeps_its_place() {
+    let node = Node::start();
+    let (mut terminal, stopped) = (Terminal::open(&node), node.trace("stopped"));
+    let (a, data) = (node.running("a", "--cpus 1", ""), node.directory("data"));
+    terminal.press(&format!(
+        "$H run --name stopped --cpus 1 --volume {data} -- {} {} brief\n",
+        workload().display(),
+        stopped.0.display()
+    ));
+    terminal.expect("waiting: a (");
+    terminal.press("\x1a");
+    terminal.expect("Stopped");
+    node.holdover(&format!("run --volume {data} -- true")).ok();
+    let (b, c) = (node.submit("b", "--cpus 1", ""), {
+        node.await_phase("b", "waiting");
+        node.submit("c", "--cpus 1", "")
+    });
+    c.assert_waits("a (");
+    a.finish();
+    b.started();
+    assert!(
+        node.await_phase("stopped", "waiting")["obstacles"].to_string().contains("it is stopped")
+    );
+
+    terminal.press("fg\n");
+    until_true("it waits again", || {
+        node.await_phase("stopped", "waiting")["obstacles"].to_string().contains("b (")
+    });
+    b.finish();
+    assert!(stopped.started().first < c.started().first);
+}
+
+#[test]
+fn a_job_that_is_cut_short_is_no_success_and_what_it_leaves_is_named() {
+    let node = Node::start();
+    let overran =
+        node.bash("exec $H run --max-runtime 2s -- sh -c 'trap \"exit 0\" TERM; sleep 600 & wait'");
+    assert_eq!(overran.status.signal(), Some(libc::SIGTERM), "{overran:?}");
+    let untidy =
+        node.bash("$H run -- sh -c 'sleep 600 & until grep -q sleep /proc/$!/comm; do :; done'");
+    assert!(untidy.status.success() && untidy.stderr.contains("(sleep) behind"), "{untidy:?}");
+}
+
+#[test]
+fn a_command_that_cannot_run_fails_before_it_queues() {
+    let node = Node::start();
+    let _holder = node.running("holder", "--cpus 1", "");
+    node.holdover("run --cpus 1 -- no-such-program").assert_fails(127, "no-such-program");
+    node.holdover("run --cpus 1 -- /usr").assert_fails(126, "Permission denied");
 }

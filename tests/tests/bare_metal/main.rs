@@ -20,5 +20,8 @@ mod queue;
 mod reset;
 mod restart;
 mod screens;
+mod services;
 mod state;
+mod upkeep;
+mod volumes;
 mod waiting;

@@ -164,3 +164,23 @@ fn a_reset_ends_with_the_agent_and_a_missing_one_is_a_caveat() {
     let misspelt = Node::with_config("devices.gpu.reset.command = [\"blkdiscrad\"]");
     assert!(misspelt.holdover("doctor").ok().contains("blkdiscrad, was not found"));
 }
+
+#[test]
+fn a_clean_device_that_a_stranger_has_used_or_may_have_is_reset_again() {
+    let disk = LoopDevice::attach();
+    let mut node = with_reset(&disk, "true", "");
+    node.holdover("run --device disk -- true").ok();
+    let stranger = node.stranger("stranger", &format!("open={disk}"));
+    node.holdover("run --no-wait --device disk -- true").assert_fails(124, "is open in");
+    stranger.finish();
+    node.holdover("acquire job --device disk").ok();
+    assert_eq!(runs(&node), 3);
+
+    // Another manager goes on starting jobs while the agent is away.
+    node.holdover("release job").ok();
+    node.assert_nothing_left();
+    node.stop_agent(Signal::SIGKILL);
+    node.start_agent();
+    node.running("next", "--device disk", "");
+    assert_eq!(runs(&node), 5);
+}

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdover_tests::{Node, Signal, overlap, send, until, until_true};
+use holdover_tests::{Node, Signal, freeze, overlap, send, until, until_true};
 
 #[test]
 fn what_ended_meanwhile_is_released_and_what_lives_is_held() {
@@ -31,7 +31,7 @@ fn what_ended_meanwhile_is_released_and_what_lives_is_held() {
     let main =
         std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", second.launcher())).unwrap();
     let main = main.trim().parse().unwrap();
-    send(main, Signal::SIGSTOP);
+    freeze(main, true);
     node.start_agent();
 
     assert_eq!(overlap(&ends, &after_ends), Duration::ZERO);
@@ -43,7 +43,7 @@ fn what_ended_meanwhile_is_released_and_what_lives_is_held() {
     lives.finish();
     assert!(lives.returned().success());
     third.assert_waits("second (");
-    send(main, Signal::SIGCONT);
+    freeze(main, false);
     assert_eq!(overlap(&lives, &second) + overlap(&second, &third), Duration::ZERO);
     node.assert_nothing_left();
 }
@@ -233,4 +233,16 @@ fn cleanup_waits_for_the_agent_and_its_jobs_and_then_leaves_nothing() {
         let left = ["socket", "state"].map(|name| std::fs::exists(node.path(name)).unwrap());
         assert_eq!((left, node.cgroups(), node.pins().exists()), ([false; 2], Vec::new(), false));
     }
+}
+
+#[test]
+fn a_command_with_a_time_limit_waits_for_an_agent_that_is_restarting() {
+    let mut node = Node::start();
+    node.stop_agent(Signal::SIGTERM);
+    node.holdover("run -- true").assert_fails(123, "no agent is listening");
+    assert_eq!(node.holdover("run --wait 50ms -- true").status.code(), Some(123));
+    let mut job = node.submit("job", "--wait 10m", "brief");
+    job.assert_waits("the agent is not running");
+    node.start_agent();
+    assert!(job.returned().success());
 }

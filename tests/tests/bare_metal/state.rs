@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use holdover_tests::{
-    Job, LoopDevice, Node, Plan, Signal, is_alive, overlap, send, sh, until_true,
+    Job, LoopDevice, Mount, Node, Plan, Signal, is_alive, overlap, send, sh, until_true,
 };
 
 const STAMP: &str = "trusted.holdover";
@@ -138,20 +138,12 @@ fn a_note_that_is_missing_is_made_again_and_a_newer_one_is_read() {
     scene.hand_over();
 }
 
-struct Mount(String);
-
-impl Drop for Mount {
-    fn drop(&mut self) {
-        sh(&format!("umount --lazy {}", self.0));
-    }
-}
-
 #[test]
 fn a_full_disk_is_a_caveat_until_there_is_room_and_loses_no_protection() {
     let node = Node::prepare(Plan::default());
     let dir = node.directory("state");
-    sh(&format!("mount -t tmpfs -o size=64k,nr_inodes=16 none {dir}"));
-    let (mut scene, _mount) = (Scene::on(node), Mount(dir.clone()));
+    let mount = Mount::new("-t tmpfs -o size=64k,nr_inodes=16 none", &dir);
+    let (mut scene, _mount) = (Scene::on(node), mount);
     let is_told = |node: &Node| node.status()["caveats"].to_string().contains("No space left");
     let fill = format!("cd {dir}; cat /dev/zero >filler || true");
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdover_tests::{Job, LoopDevice, Node, Signal, overlap};
+use holdover_tests::{Job, LoopDevice, Node, Signal, overlap, send};
 
 /// A `wait` in the background that has begun, and then a workload.
 fn waiting(node: &Node, label: &str, args: &str) -> Job {
@@ -40,8 +40,55 @@ fn a_device_is_waited_for_whoever_has_it_open() {
     stranger.finish();
     assert_eq!(overlap(&stranger, &wait), Duration::ZERO);
 
-    let unknown = node.holdover("wait finished-long-ago -o json");
-    assert!(unknown.stderr.contains("nothing to wait for") && unknown.ok().contains("waited_ms"));
     node.holdover("wait /no/such/path").assert_fails(125, "No such file");
     node.holdover("wait a --socket absent").assert_fails(123, "no agent");
+}
+
+#[test]
+fn a_subject_that_is_unknown_or_could_be_two_things_is_an_error() {
+    let disks = [LoopDevice::attach(), LoopDevice::attach()];
+    let mut node =
+        Node::with_config(format!("devices.card.paths = ['{}', '{}']", disks[0], disks[1]));
+    let data = node.directory("data");
+    ["data", "done"]
+        .into_iter()
+        .for_each(|name| drop(node.holdover(&format!("run --name {name} -- true")).ok()));
+    node.stop_agent(Signal::SIGTERM);
+    node.start_agent();
+    for finished in ["done", "0123456789abcdef"] {
+        node.holdover(&format!("wait {finished}")).ok();
+    }
+    node.holdover("wait nonesuch").assert_fails(125, "there is no job");
+
+    let a = node.running("a", &format!("--volume {data} --device card:1"), "");
+    node.holdover("run --name data -- true").ok();
+    node.bash("$H wait data --no-wait").assert_fails(124, "a (");
+    node.holdover("wait card:1 --no-wait").ok();
+    node.holdover("wait card:2 --no-wait").assert_fails(124, "a (");
+    node.holdover("wait card:3").assert_fails(125, "class card has 2 devices");
+    let _card = node.running("card", "--device card:1", "");
+    node.holdover("wait card:1 --no-wait").assert_fails(124, "is running");
+    node.holdover("why card").assert_fails(125, "both a job and a resource");
+
+    let _namesake = node.running("namesake", "--name data", "");
+    node.bash("$H wait data").assert_fails(125, "both a job and a path");
+    a.finish();
+    node.bash("$H wait ./data").ok();
+}
+
+#[test]
+fn a_time_limit_holds_though_the_agent_is_stopped() {
+    let node = Node::start();
+    send(node.agent_pid(), Signal::SIGSTOP);
+    let began = ["wait --timeout 1ms", "run --wait 1ms -- true", "acquire a --wait 1ms"]
+        .map(|args| waiting_with(&node, args));
+    for mut command in began {
+        assert_eq!(command.returned().code(), Some(124));
+        assert!(command.stderr().contains("the agent does not answer"));
+    }
+}
+
+fn waiting_with(node: &Node, args: &str) -> Job {
+    // A call's own deadline is 30 s, and must not be what ends it.
+    Job::spawn(node.shell(&format!("timeout -s KILL 25 $H {args}")), node.trace(&args[..3]), "")
 }
