@@ -71,10 +71,16 @@ rules:
     resources: [pods]
     verbs: [list, watch, patch]
   - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
   - apiGroups: [""]
     resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
     verbs: [patch]
 ---
 # Source: holdover/templates/rbac.yaml

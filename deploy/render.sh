@@ -13,4 +13,4 @@ metadata:
     pod-security.kubernetes.io/enforce: privileged
 EOF
 # Versions of helm differ in their blank lines.
-helm template holdover "$(dirname "$0")/chart" --namespace holdover --kube-version 1.34.0 | sed '/^ *$/d'
+helm template holdover "$(dirname "$0")/chart" --namespace holdover --no-hooks --kube-version 1.34.0 | sed '/^ *$/d'

@@ -46,6 +46,8 @@ pub struct Viewer {
     user: UserId,
     /// Paths that they have given themselves, and so know, with each directory on the way.
     named: Vec<String>,
+    /// They are a tenant of a cluster, and know only this namespace's pods.
+    namespace: Option<String>,
 }
 
 impl Viewer {
@@ -54,7 +56,21 @@ impl Viewer {
     pub const STRANGER: Self = Self::of(UserId(u32::MAX));
 
     pub const fn of(user: UserId) -> Self {
-        Self { user, named: Vec::new() }
+        Self { user, named: Vec::new(), namespace: None }
+    }
+
+    /// Whoever can read the Events and the status of a pod in this namespace.
+    pub fn tenant(namespace: &str) -> Self {
+        Self { namespace: Some(namespace.to_owned()), ..Self::STRANGER }
+    }
+
+    pub fn is_tenant(&self) -> bool {
+        self.namespace.is_some()
+    }
+
+    /// Every user of the node can list its processes, so only a tenant is kept from a hold's name.
+    pub fn knows_of(&self, hold: &Hold) -> bool {
+        !self.is_tenant() || self.owns(hold)
     }
 
     pub fn is_root(&self) -> bool {
@@ -67,11 +83,14 @@ impl Viewer {
     }
 
     pub fn owns(&self, hold: &Hold) -> bool {
-        self.is_root() || self.user == hold.request.user
+        let namespace = hold.request.name.as_str().split_once('/').filter(|_| hold.is_assigned());
+        self.is_root()
+            || self.user == hold.request.user
+            || namespace.is_some_and(|(theirs, _)| Some(theirs) == self.namespace.as_deref())
     }
 
     pub fn naming(&self, paths: impl IntoIterator<Item = String>) -> Self {
-        Self { user: self.user, named: self.named.iter().cloned().chain(paths).collect() }
+        Self { named: self.named.iter().cloned().chain(paths).collect(), ..self.clone() }
     }
 
     /// Whoever has asked for a volume knows its path, whoever has it now.

@@ -17,9 +17,12 @@ pub fn label(name: &str, id: &str) -> String {
     if name == id { id.to_owned() } else { format!("{name} ({id})") }
 }
 
-fn label_of(ledger: &Ledger, id: HoldId) -> String {
-    let id_text = id.to_string();
-    label(ledger.hold(id).map_or(&id_text, |hold| hold.request.name.as_str()), &id_text)
+fn label_of(ledger: &Ledger, viewer: &Viewer, id: HoldId) -> String {
+    match ledger.hold(id) {
+        Some(known) if viewer.knows_of(known) => hold(known),
+        Some(_) => format!("the hold {id}"),
+        None => id.to_string(),
+    }
 }
 
 pub fn cpus(cpus: &CpuSet) -> String {
@@ -91,7 +94,7 @@ pub fn grant(grant: &Grant) -> String {
 /// What a hold waits for: to start, or to be rid of its devices.
 pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<v1::Obstacle> {
     let kept = hold.kept_devices().iter().filter_map(|device| {
-        finding(ledger, &viewer.device(Some(hold), &device.path), ledger.finding(device)?)
+        finding(ledger, viewer, &viewer.device(Some(hold), &device.path), ledger.finding(device)?)
     });
     each(ledger, viewer, hold, ledger.obstacles(hold.id)).into_iter().chain(kept).collect()
 }
@@ -128,7 +131,7 @@ fn obstacle(
             return Some(v1::Obstacle::held_by(*by, reason));
         }
         Obstacle::Device(device, found) => {
-            return finding(ledger, &viewer.device(Some(hold), &device.path), found);
+            return finding(ledger, viewer, &viewer.device(Some(hold), &device.path), found);
         }
         Obstacle::ClassShort { class, present, wanted } => {
             format!(
@@ -203,7 +206,7 @@ fn holder(
         Resource::Memory(pages, bytes) => memory(*pages, *bytes),
         Resource::Port(held) => port(held),
     }));
-    let (who, hold) = (label_of(ledger, by), ledger.hold(by));
+    let (who, hold) = (label_of(ledger, viewer, by), ledger.hold(by));
     match standing {
         Standing::Live if resources.iter().all(|it| matches!(it, Resource::Memory(..))) => {
             format!("{who} has {what}")
@@ -263,7 +266,12 @@ pub fn in_the_way<'a>(
 }
 
 /// Why a device is not free, if it is not.
-pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obstacle> {
+pub fn finding(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    path: &str,
+    finding: &Finding,
+) -> Option<v1::Obstacle> {
     let mut holder = None;
     let reason = match finding {
         Finding::Clear => return None,
@@ -274,7 +282,10 @@ pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obs
             let unseen = users.iter().all(|user| user.unseen);
             users.retain(|user| user.unseen == unseen);
             let who = some_of(&users, |user @ DeviceUser { pid, comm, hold, .. }| {
-                match hold.map(|id| label_of(ledger, id)).or_else(|| owner(user)) {
+                let is_hidden =
+                    hold.and_then(|id| ledger.hold(id)).is_some_and(|hold| !viewer.knows_of(hold));
+                match hold.map(|id| label_of(ledger, viewer, id)).or_else(|| owner(user)) {
+                    Some(whose) if is_hidden => format!("a process of {whose}"),
                     Some(whose) => format!("pid {pid} ({comm}) of {whose}"),
                     None => format!("pid {pid} ({comm})"),
                 }
@@ -288,6 +299,8 @@ pub fn finding(ledger: &Ledger, path: &str, finding: &Finding) -> Option<v1::Obs
         }
         Finding::Resetting => format!("{path} is being reset"),
         Finding::Dirty(how) => format!("{path} is not reset: {how}"),
+        // A mount point can have another pod's UID and volume in it.
+        Finding::Claimed(_) if viewer.is_tenant() => format!("{path} is in use on the node"),
         Finding::Claimed(how) => format!("{path} is {how}"),
         Finding::Missing => format!("{path} has left the node"),
         Finding::Unknown(cause) => format!("{path} may be in use: {cause}"),

@@ -27,7 +27,7 @@ exempt: ["kube-system/*"]
 # This needs `patch` on pods.
 retryAnnotation: true
 
-# Taint a node holdover/stuck:NoSchedule while it has a stuck pod. This needs `patch` on nodes.
+# Taint a node holdover/stuck:NoSchedule while it has a stuck pod.
 taintStuckNodes: false
 
 # Refuse containers while the agent is away. The runtime must be set up for it: see docs/kubernetes.md.
@@ -36,7 +36,8 @@ failClosed: false
 # More of the agent's config, as TOML: device classes, the allow-list, stuck_after, reserved_cpus, the policy.
 config: ""
 
-# Run `holdover cleanup` on every node instead of the agent. Roll this out before you uninstall.
+# Run `holdover cleanup` on every node instead of the agent. Roll this out before you uninstall, to take
+# the agent's files and probes off the nodes too.
 cleanup: false
 
 metrics:

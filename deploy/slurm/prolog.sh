@@ -8,31 +8,73 @@ read_settings
 hold=slurm-$SLURM_JOB_ID
 mkdir -p $RUN && echo "$SLURMD_NODENAME" >$RUN/node.$$ && mv $RUN/node.$$ $RUN/node
 
-# Prints the device of each GPU, in Slurm's order. Asking the driver takes seconds, so once for each slurmd.
+# Prints the devices of each GPU on a line, in Slurm's order. Asking the driver takes seconds, so once for each slurmd.
 list_gpus() {
-    local kept=$RUN/gpus started listed
+    local kept=$RUN/gpus started listed count pattern files
     started=$(pgrep --oldest --exact slurmd)
     if [ "$(head -1 $kept 2>/dev/null)" != "slurmd $started" ]; then
-        listed=$(timeout 60 slurmd -G -N "$SLURMD_NODENAME" 2>&1) || return
+        # With -v, SlurmdDebug cannot hide the list.
+        listed=$(timeout 60 slurmd -G -v -N "$SLURMD_NODENAME" 2>&1) || return
         { echo "slurmd $started" && grep -oP 'Gres Name=\K.*' <<<"$listed"; } >$kept.$$
         mv $kept.$$ $kept
     fi
     # Jobs share a GPU on purpose there, and the Prolog cannot tell which do.
-    ! grep -qE '^(shard|mps) ' $kept || return
-    # A MIG slice is its last file; the first is the whole GPU.
-    grep -oP '^gpu .* File=(\S*,)?\K[^ ,]+(?= )' $kept
+    ! grep -qiE '^(shard|mps) ' $kept || return
+    while read -r count pattern; do
+        # Slurm expands File= as it does a list of hosts. Without this record, every later index would be wrong.
+        files=$(prompt scontrol show hostnames "$pattern") || return
+        if ((count > 1)); then
+            echo "$files"
+        elif [[ $files = */nvidia-caps/* ]]; then
+            # A MIG slice is its last file; the others are the GPU and the instance around it.
+            echo "${files##*$'\n'}"
+        else
+            paste --serial --delimiters , <<<"$files"
+        fi
+    done < <(sed -nE 's/^gpu .*Count=([0-9]+) .*File=([^ ]+) .*/\1 \2/Ip' $kept)
+}
+
+# Whether a file is one GPU's own, and not a control node, nor one that MultipleFiles= gives to several.
+is_own() {
+    local gpu users=0
+    for gpu in "${GPUS[@]}"; do [[ ,$gpu, != *,"$1",* ]] || users=$((users + 1)); done
+    [[ $users = 1 && ! $1 =~ ^/dev/(kfd|nvidiactl|nvidia-uvm.*|nvidia-modeset)$ ]]
 }
 
 add_gpus() {
-    local index
+    local index file before
     declare -p GPUS &>/dev/null || mapfile -t GPUS < <(list_gpus)
     for index in ${SLURM_JOB_GPUS//,/ }; do
-        if [[ $index =~ ^[0-9]+$ && -n ${GPUS[index]:-} ]]; then
-            flags+=(--device "${GPUS[index]}")
-        else
-            log "GPU $index is not guarded: it is shared, or its device is unknown; see GPUS in $SETTINGS"
-        fi
+        before=${#flags[@]}
+        [[ ! $index =~ ^[0-9]+$ ]] || for file in ${GPUS[index]//,/ }; do
+            ! is_own "$file" || flags+=(--device "$file")
+        done
+        ((${#flags[@]} > before)) || log "GPU $index is not guarded: it is shared, or its device is unknown; see GPUS in $SETTINGS"
     done
+}
+
+# What scontrol takes for this job and no other. An array's own id is also one task's, and stands for all.
+own_id() {
+    local shown
+    [ -z "${SLURM_HET_JOB_ID:-}" ] || { echo "$SLURM_HET_JOB_ID" && return; }
+    shown=$(prompt squeue --all --noheader --array --states all --jobs "$SLURM_JOB_ID" --format '%A %i %T') || return
+    awk -v id="$SLURM_JOB_ID" '$1 == id && $3 != "PENDING" {print $2; found = 1; exit} END {exit !found}' <<<"$shown"
+}
+
+# Requeues the job or, if Slurm will not, as for srun, tells its user why and cancels it.
+turn_away() {
+    local id
+    id=$(own_id) || return
+    if prompt scontrol requeue "$id"; then
+        log "is requeued: $1"
+    else
+        prompt scontrol notify "$SLURM_JOB_ID" "holdover: cancelled on $SLURMD_NODENAME: ${1#holdover: }"
+        prompt scontrol update JobId="$id" AdminComment="$1"
+        prompt scancel "$id" || return
+        log "is cancelled: $1"
+    fi
+    # slurmd starts a batch script when this ends, unless the controller's order has reached it.
+    sleep 2
 }
 
 # WAIT, or less. slurmd drains the node when it has to kill this script. It also answers no ping while a
@@ -53,13 +95,17 @@ wait_for_turn() {
     # Its holder may be a job whose Epilog never ran. If this job is cancelled, that ends the wait too.
     (while kill -0 $$; do release_ended && sleep 10; done) &>/dev/null &
     sweeper=$!
-    said=$(timeout $((seconds + 3)) holdover acquire "$hold" "${flags[@]}" --wait "$seconds" 2>&1)
+    said=$(timeout $((seconds + 5)) holdover acquire "$hold" "${flags[@]}" --wait "$seconds" 2>&1)
     status=$?
     kill $sweeper
 }
 
 # A job that was requeued has the same id, and its last Epilog may not have run.
-said=$(prompt holdover release "$hold" 2>&1) || { log "runs unguarded: ${said:-the agent does not answer}" && exit; }
+until said=$(prompt holdover release "$hold" 2>&1); do
+    # The agent may be restarting.
+    ((SECONDS < 5)) || { log "runs unguarded: ${said:-the agent does not answer}" && exit; }
+    sleep 0.5
+done
 flags=()
 [ -z "${SLURM_JOB_GPUS:-}" ] || add_gpus
 more_flags
@@ -71,8 +117,6 @@ if [ $status = 0 ]; then
     # In a session of its own before this ends, because slurmd then kills the Prolog's process group.
     # shellcheck disable=SC2016
     setsid --wait sh -c '"$@" &' sh "$here/bind.sh" "$(printed HOLDOVER_ID "$said")" </dev/null &>/dev/null
-elif [[ $status = 124 && ${ON_TIMEOUT,,} = requeue ]] && prompt scontrol requeue "$SLURM_JOB_ID"; then
-    log "is requeued: ${said##*$'\n'}"
-else
+elif [[ $status != 124 || ${ON_TIMEOUT,,} != requeue ]] || ! turn_away "${said##*$'\n'}"; then
     log "is let through, unguarded: ${said##*$'\n'}"
 fi

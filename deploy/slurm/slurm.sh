@@ -4,10 +4,11 @@
 # The most seconds that a job waits in its Prolog. Less is used if Slurm's timeouts call for it.
 #WAIT=120
 
-# What becomes of a job after that: requeue, or run it unguarded. One that Slurm will not requeue runs.
+# What becomes of a job after that: requeue, or run it unguarded. One that Slurm will not requeue is cancelled.
 #ON_TIMEOUT=requeue
 
-# The device of each of Slurm's GPUs, in the order of its indices. The default is what slurmd -G lists.
+# The device of each of Slurm's GPUs, in the order of its indices; join several with commas. The default is
+# what slurmd -G lists.
 #GPUS=(/dev/nvidia0 /dev/nvidia1)
 
 # More flags for holdover acquire. It has the Prolog's environment.

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Makes the guest a batch node.
 #
-#   batch-node up       sets it up, with two users, and two loop devices that stand in for GPUs
+#   batch-node up       sets it up, with two users, and loop devices that stand in for GPUs
 #   batch-node slurm    starts a one-node Slurm with holdover's scripts, as the manual has it
 #   batch-node no-slurm stops that, and takes its config away
 set -euo pipefail
@@ -17,7 +17,7 @@ up() {
     ip address add 10.0.2.15/32 dev lo
     systemctl mask --quiet containerd serial-getty@ttyS0 getty@tty1
     useradd alice && useradd bob
-    for gpu in 0 1; do
+    for gpu in 0 1 2; do
         truncate -s 1M /var/lib/gpu$gpu.img
         losetup /dev/loop$((gpu + 6)) /var/lib/gpu$gpu.img
         chmod 666 /dev/loop$((gpu + 6))

@@ -4,6 +4,7 @@
 #   node up cgroupfs|systemd          sets it up, with that cgroup driver
 #   node start|stop containerd|kubelet
 #   node policy static|none           gives the kubelet that CPU policy
+#   node nfs                          serves /export over NFS 4, unless it does already
 set -euo pipefail
 
 start() {
@@ -34,6 +35,16 @@ policy() {
     sed -i "s/^cpuManagerPolicy:.*/cpuManagerPolicy: $1/" /etc/kubernetes/kubelet.yaml
     rm /var/lib/kubelet/cpu_manager_state
     start kubelet
+}
+
+nfs() {
+    ! mountpoint -q /export || return 0
+    mkdir -p /export
+    mount -t tmpfs export /export
+    modprobe nfsd
+    mountpoint -q /proc/fs/nfsd || mount -t nfsd nfsd /proc/fs/nfsd
+    exportfs -o rw,insecure,no_root_squash,fsid=0 127.0.0.1:/export
+    { rpc.mountd -N 3 && nfsdcld && rpc.nfsd -N 3 --grace-time 10; } >>/var/log/nfs.log 2>&1
 }
 
 configure_containerd() {

@@ -167,7 +167,9 @@ impl Service {
             (
                 found
                     .iter()
-                    .filter_map(|(device, it)| words::finding(ledger, &device.path, it))
+                    .filter_map(|(device, it)| {
+                        words::finding(ledger, &Viewer::of(user), &device.path, it)
+                    })
                     .collect(),
                 bystanders,
                 sketches,

@@ -122,13 +122,20 @@ pub async fn request(
                 .ok_or_else(|| invalid("listing this node's devices hangs; see holdover doctor"))?,
         };
     // The members of classes that it names, or that would be reset for it.
-    let mut members = Vec::new();
+    let (mut members, mut named) = (Vec::new(), BTreeSet::new());
     let paths = [&sent.device_paths[..], &sent.volumes].concat();
     for (index, (path, target)) in paths.iter().zip(resolve(peer, paths.clone()).await?).enumerate()
     {
         match (index < sent.device_paths.len(), target) {
             (true, Target::Device(device)) => {
+                let is_new_node = named.insert(device.nodes.clone());
                 let whole = classes.complete(&inventory, device);
+                // A GPU's card and its render node are one device.
+                if is_new_node
+                    && request.exact_devices().any(|earlier| earlier.nodes == whole.nodes)
+                {
+                    continue;
+                }
                 members.extend(classes.reset_with(&inventory, &whole).collect::<Vec<_>>());
                 request.devices.push(DeviceRequest::Exact(whole))
             }

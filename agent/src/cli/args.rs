@@ -57,6 +57,9 @@ pub struct CleanupArgs {
     /// Keep running afterwards, and report ready, as a DaemonSet's container must
     #[arg(long)]
     pub stay: bool,
+    /// Only remove the condition and the taint, from every node of the cluster. It can run anywhere
+    #[arg(long, conflicts_with_all = ["stay", "node_name"])]
+    pub all_nodes: bool,
 }
 
 // What `run` and `acquire` ask for.

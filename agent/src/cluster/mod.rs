@@ -2,6 +2,7 @@
 //!
 //! Nothing waits for it. While it is away the gate goes on with what it knows.
 
+mod claims;
 mod node;
 mod notices;
 mod spec;
@@ -15,11 +16,11 @@ use std::time::Duration;
 use kube::Client;
 use tokio::sync::{Notify, mpsc, oneshot, watch as latest};
 
-pub use self::node::clear;
+pub use self::node::{clear, clear_all};
 use crate::config::{Kubernetes, Mode};
 use crate::engine::Handle;
 use crate::kernel::{self, lock};
-use crate::pods::Sandbox;
+use crate::pods::{ClaimName, Sandbox};
 
 /// The most notices that wait to be sent. Without one, the kubelet still retries by itself.
 const BACKLOG: usize = 1024;
@@ -64,6 +65,7 @@ impl Failures {
 pub struct Outbox {
     notices: mpsc::Sender<Notice>,
     list_again: Arc<Notify>,
+    claims: Arc<claims::Wanted>,
     stuck: latest::Sender<String>,
     allocatable: Arc<AtomicUsize>,
     failures: Failures,
@@ -76,6 +78,11 @@ impl Outbox {
 
     pub fn list_again(&self) {
         self.list_again.notify_one();
+    }
+
+    /// Each comes back as [`News::Claim`](crate::pods::News::Claim).
+    pub fn read_claims(&self, names: &[ClaimName]) {
+        self.claims.add(names);
     }
 
     /// Says which pods are stuck; with no text, that none is.
@@ -102,6 +109,7 @@ pub struct Cluster {
     node_name: String,
     notices: mpsc::Receiver<Notice>,
     list_again: Arc<Notify>,
+    claims: Arc<claims::Wanted>,
     stuck: latest::Receiver<String>,
     allocatable: Arc<AtomicUsize>,
     failures: Failures,
@@ -113,10 +121,12 @@ impl Cluster {
         let ((send, notices), (set, stuck)) =
             (mpsc::channel(BACKLOG), latest::channel(String::new()));
         let (list_again, failures) = (Arc::new(Notify::new()), Failures::default());
-        let allocatable = Arc::<AtomicUsize>::default();
+        let (allocatable, claims) =
+            (Arc::<AtomicUsize>::default(), Arc::<claims::Wanted>::default());
         let outbox = Outbox {
             notices: send,
             list_again: list_again.clone(),
+            claims: claims.clone(),
             stuck: set,
             allocatable: allocatable.clone(),
             failures: failures.clone(),
@@ -127,6 +137,7 @@ impl Cluster {
                 node_name,
                 notices,
                 list_again,
+                claims,
                 stuck,
                 allocatable,
                 failures,
@@ -143,7 +154,8 @@ impl Cluster {
         engine: Handle,
         tried: oneshot::Sender<()>,
     ) {
-        let Self { client, node_name, notices, list_again, stuck, allocatable, failures } = self;
+        let Self { client, node_name, notices, list_again, claims, stuck, allocatable, failures } =
+            self;
         let writes = async {
             if mode != Mode::Observe {
                 tokio::join!(
@@ -165,7 +177,11 @@ impl Cluster {
                 );
             }
         };
-        tokio::join!(watch::serve(&client, &node_name, &engine, &list_again, tried), writes);
+        tokio::join!(
+            watch::serve(&client, &node_name, &engine, &list_again, tried),
+            claims::serve(&client, &claims, &engine, &failures),
+            writes
+        );
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -16,7 +16,10 @@ use super::{Backoff, Failures, request};
 
 const CONDITION: &str = "HoldoverStuck";
 const TAINT: &str = "holdover/stuck";
-const READ_AGAIN: Duration = Duration::from_secs(600);
+/// Anybody can change a node, and a watch on it would take the right to read every node.
+const READ_AGAIN: Duration = Duration::from_secs(60);
+const READ_AGAIN_WHILE_STUCK: Duration = Duration::from_secs(10);
+const PAGE: u32 = 100;
 
 /// Keeps the node as `stuck` says, and `allocatable` at its whole CPUs. Never returns.
 pub async fn serve(
@@ -40,17 +43,43 @@ pub async fn serve(
         backoff = Backoff::default();
         tokio::select! {
             Ok(()) = stuck.changed() => {}
-            () = tokio::time::sleep(READ_AGAIN), if allocatable.is_some() => {}
-            else => std::future::pending().await,
+            () = tokio::time::sleep(if text.is_empty() { READ_AGAIN } else { READ_AGAIN_WHILE_STUCK }) => {}
         }
     }
 }
 
 /// Removes the condition and the taint.
 pub async fn clear(name: &str) -> Result<(), String> {
-    let api = Api::all(super::client().await?);
-    let node = patch_conditions(&api, name, json!({"type": CONDITION, "$patch": "delete"})).await?;
-    set_taint(&api, name, node, false).await
+    unmark(&Api::all(super::client().await?), name).await
+}
+
+/// The same for every node that has either. Returns how many those were.
+pub async fn clear_all() -> Result<usize, String> {
+    let api = Api::<Node>::all(super::client().await?);
+    let is_marked = |node: &Node| {
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        let mut conditions =
+            node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        taints.any(|taint| taint.key == TAINT)
+            || conditions.any(|condition| condition.type_ == CONDITION)
+    };
+    let (mut params, mut names) = (ListParams::default().limit(PAGE), Vec::new());
+    loop {
+        let page = request(api.list(&params)).await?;
+        names
+            .extend(page.items.into_iter().filter(is_marked).filter_map(|node| node.metadata.name));
+        let Some(token) = page.metadata.continue_.filter(|token| !token.is_empty()) else { break };
+        params = params.continue_token(&token);
+    }
+    for name in &names {
+        unmark(&api, name).await?;
+    }
+    Ok(names.len())
+}
+
+async fn unmark(api: &Api<Node>, name: &str) -> Result<(), String> {
+    let node = patch_conditions(api, name, json!({"type": CONDITION, "$patch": "delete"})).await?;
+    set_taint(api, name, node, false).await
 }
 
 /// Returns its allocatable CPUs.
@@ -63,6 +92,13 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
     let mut node =
         request(api.patch_status(name, &PatchParams::default(), &Patch::Strategic(json!({}))))
             .await?;
+    let theirs =
+        node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|info| &info.boot_id);
+    if theirs.is_some_and(|theirs| {
+        !theirs.is_empty() && crate::kernel::boot_id().is_ok_and(|ours| ours != *theirs)
+    }) {
+        return Err(format!("{name} has another boot id than this machine; check --node-name"));
+    }
     let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let old =
         conditions.into_iter().find(|it| it.type_ == CONDITION).filter(|it| it.status == status);

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::PersistentVolumeClaimVolumeSource;
 use kube::api::ObjectMeta;
 use resource_manager::{Memory, Pages};
 use serde::Deserialize;
 
-use crate::pods::{ANNOTATION_PREFIX, Listing, Member, Spec};
+use crate::pods::{ANNOTATION_PREFIX, ClaimName, Listing, Member, Spec};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
@@ -29,6 +30,13 @@ struct PodSpec {
     containers: Vec<Container>,
     resources: Resources,
     overhead: Requests,
+    volumes: Vec<PodVolume>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodVolume {
+    persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -123,7 +131,16 @@ impl Pod {
             .chain(&spec.containers)
             .flat_map(|it| it.resources.requests.keys());
         let annotations = metadata.annotations.iter().flatten();
+        let claims =
+            spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let namespace = metadata.namespace.clone().unwrap_or_default();
         Spec {
+            claims: claims
+                .map(|claim| ClaimName {
+                    namespace: namespace.clone(),
+                    name: claim.claim_name.clone(),
+                })
+                .collect(),
             members,
             pools_resources,
             awaited: requested

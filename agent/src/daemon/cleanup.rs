@@ -10,16 +10,26 @@ use crate::cli::{CleanupArgs, Output};
 use crate::client::print;
 use crate::failure::Failure;
 use crate::kernel::cgroups::Cgroup;
+use crate::kernel::container::ContainerCgroup;
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::{self, is_gone, limits, partition, topology};
 use crate::monitor::Monitor;
 use crate::nri::NodeFiles;
 use crate::pods::{Cpus, PodRecord};
 use crate::store::{Owner, Record, Store};
-use crate::text::{list, say};
+use crate::text::{count, list, say};
 use crate::{acquired, cluster, survey};
 
 pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
+    if args.all_nodes {
+        return crate::runtime::block_on(async {
+            let failed = |cause| {
+                Failure::refused(format!("cannot remove the nodes' conditions and taints: {cause}"))
+            };
+            say(format!("cleared {}", count(cluster::clear_all().await.map_err(failed)?, "node")));
+            print(output, &serde_json::json!({ "clean": true }), |_| Vec::new())
+        });
+    }
     let mut config = load_config(&args.node, "cleanup")?;
     let places = Places::new(&args.node, socket, &mut config);
     crate::runtime::block_on(async {
@@ -131,7 +141,7 @@ fn widen(hierarchy: &Hierarchy, pod: PodRecord, shared: Option<&CpuSet>) -> kern
         let choices =
             [shared.cloned(), Some(requested)].into_iter().flatten().find(|it| !it.is_empty());
         let cpus = choices.map_or_else(topology::online, Ok)?;
-        let cgroup = Cgroup::at(hierarchy.clone(), path);
+        let cgroup = ContainerCgroup::at(hierarchy.clone(), path);
         cgroup
             .confine(&cpus)
             .or_else(|error| if cgroup.is_gone() { Ok(()) } else { Err(error) })?;

@@ -115,7 +115,7 @@ impl Jobs {
                 }
                 let occupancy =
                     place(&cgroup, &main, &caller, &parking, memory, keeps_device_rules)?;
-                Ok(Placed { cgroup: cgroup.clone(), occupancy })
+                Ok(Box::new(Placed { cgroup: cgroup.clone(), occupancy }))
             });
             let _ = events.send(Event::Placed(id, placed));
             cgroup
@@ -133,13 +133,14 @@ impl Jobs {
         ledger: &Ledger,
         inventory: &Inventory,
         id: HoldId,
-        placed: kernel::Result<Placed>,
+        placed: kernel::Result<Box<Placed>>,
     ) {
         let Some(job) = self.jobs.get_mut(&id).filter(|_| ledger.hold(id).is_some()) else {
             return;
         };
         match placed {
-            Ok(Placed { cgroup, occupancy }) => {
+            Ok(placed) => {
+                let Placed { cgroup, occupancy } = *placed;
                 self.watch.watch(id, &occupancy);
                 job.probed_as = self.root.child_towards(cgroup.path());
                 (job.cgroup, job.occupancy) = (cgroup, Some(occupancy));

@@ -71,7 +71,7 @@ pub enum Event {
     LauncherExited(HoldId),
     MainExited(HoldId),
     /// The main process is in the cgroup, or could not be put there.
-    Placed(HoldId, kernel::Result<Placed>),
+    Placed(HoldId, kernel::Result<Box<Placed>>),
     /// These processes were still there when the main one had gone.
     Untidy(HoldId, String),
     Terminated(HoldId),

@@ -5,6 +5,7 @@
 pub mod bystanders;
 pub mod cgroups;
 pub mod conditions;
+pub mod container;
 pub mod device_guard;
 pub mod devices;
 pub mod discovery;

@@ -38,9 +38,13 @@ pub fn parse(table: &[u8]) -> Vec<Mount> {
         let mut rest = fields.skip_while(|field| *field != b"-").map(String::from_utf8_lossy);
         let (kind, source, options) =
             (rest.nth(1)?.into_owned(), rest.next()?, rest.next()?.into_owned());
-        // NFS shows every mount's root as /, though mounts of one export share a device number.
-        let exported = source.find(":/").filter(|_| matches!(&*kind, "nfs" | "nfs4"));
-        let root = exported.map_or(root, |at| unescape(source[at + 1..].as_bytes()));
+        // Mounts of different directories on one server share a device number, and only the source tells them apart.
+        let root = match (&*kind, source.find(":/").map(|at| unescape(source[at + 1..].as_bytes())))
+        {
+            ("nfs" | "nfs4", Some(exported)) => exported,
+            ("lustre", Some(fileset)) => fileset.iter().chain(root.iter().skip(1)).collect(),
+            _ => root,
+        };
         let filesystem = (major.parse().ok()?, minor.parse().ok()?);
         Some(Mount { id, parent, filesystem, root, point, kind, options })
     };
@@ -136,6 +140,13 @@ mod tests {
         let table = parse(b"7 1 0:60 / /a rw - nfs4 [fd00::1]:/export/a rw\n8 1 0:60 / /b rw - nfs server:/export/b rw\n");
         let roots: Vec<_> = table.iter().map(|mount| mount.root.to_str()).collect();
         assert_eq!(roots, [Some("/export/a"), Some("/export/b")]);
+    }
+
+    #[test]
+    fn filesets_of_one_lustre_filesystem_are_told_apart() {
+        let table = parse(b"7 1 9:60 / /a rw - lustre m1@tcp:m2@tcp:/fs/a rw\n8 1 9:60 /b /b rw - lustre m1@tcp:/fs rw\n");
+        let roots: Vec<_> = table.iter().map(|mount| mount.root.to_str()).collect();
+        assert_eq!(roots, [Some("/fs/a"), Some("/fs/b")]);
     }
 
     #[test]

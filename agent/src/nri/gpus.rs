@@ -20,7 +20,17 @@ pub fn named(container: &api::Container, inventory: &Inventory) -> Vec<Result<De
     let mounted = container
         .mounts
         .iter()
-        .filter_map(|it| it.destination.strip_prefix(MOUNTS)?.strip_prefix(b"/"));
+        .filter_map(|it| it.destination.strip_prefix(MOUNTS)?.strip_prefix(b"/"))
+        // An IMEX channel is shared on purpose. With CDI a mount is `cdi/VENDOR/CLASS/NAME`.
+        .filter(|name| {
+            !name.starts_with(b"imex/") && !name.starts_with(b"cdi/nvidia.com/imex-channel/")
+        })
+        .map(|name| {
+            name.strip_prefix(b"cdi/")
+                .and_then(|rest| rest.splitn(3, |byte| *byte == b'/').nth(2))
+                .unwrap_or(name)
+        });
+    let has_slice = has_slice(container, inventory);
     let has_gpus =
         inventory.iter().any(|(class, all)| matches!(&*class.0, "gpu" | "mig") && !all.is_empty());
     let gpu = |name: &[u8]| {
@@ -32,10 +42,41 @@ pub fn named(container: &api::Container, inventory: &Inventory) -> Vec<Result<De
             "" | "none" | "void" => None,
             // CUDA's base images set this, and so does every monitor.
             "all" => has_gpus.then_some(Err(Gap::AllGpus)),
+            // Only NVML knows a slice by its UUID, but the slice's own node is there to be guarded.
+            _ if has_slice && name.starts_with("MIG-") => None,
             _ => Some(Classes::named(inventory, &name).cloned().ok_or(Gap::UnknownGpu)),
         }
     };
     listed.chain(mounted).filter_map(gpu).collect()
+}
+
+/// Whether a container is given the node of a MIG slice.
+pub fn has_slice(container: &api::Container, inventory: &Inventory) -> bool {
+    let mut nodes =
+        container.linux.iter().flat_map(|linux| &linux.devices).filter_map(super::reading::node);
+    let slices = || {
+        inventory
+            .values()
+            .flatten()
+            .filter(|member| member.names.iter().any(|name| name.starts_with("MIG-")))
+    };
+    nodes.any(|node| slices().any(|slice| slice.nodes.contains(&node)))
+}
+
+/// Whether a node of no class is one that NVIDIA's users share: a channel, or the GPU and the instance around a slice.
+pub fn is_shared(path: &[u8], has_slice: bool) -> bool {
+    let is_around = path.starts_with(b"/dev/nvidia") || path.starts_with(b"/dev/dri/");
+    path.starts_with(b"/dev/nvidia-caps-imex-channels/") || (has_slice && is_around)
+}
+
+/// Whether a device plugin's id stands for this GPU. Each replica of a time-sliced one has a suffix.
+pub fn has_id(gpu: &Device, id: &str) -> bool {
+    let id = id.split("::").next().unwrap_or(id);
+    gpu.path == id
+        || gpu
+            .names
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(id) || name.strip_prefix("gpu") == Some(id))
 }
 
 #[cfg(test)]
@@ -69,6 +110,7 @@ mod tests {
                 &[first],
             ),
             ("void", "/data", &[]),
+            ("void", "/var/run/nvidia-container-devices/imex/0", &[]),
             ("all", "/data", &[Err(Gap::AllGpus)]),
             ("MIG-cc", "/data", &[Err(Gap::UnknownGpu)]),
         ] {

@@ -53,12 +53,9 @@ impl NodeFiles {
 
     /// The NUMA nodes of the devices that any device plugin has given each container of a pod.
     pub fn neighbours(&self, uid: &str) -> BTreeMap<String, NumaSet> {
-        let checkpoint = self
-            .json(&Path::new(crate::plugin::DIR).join("kubelet_internal_checkpoint"))
-            .unwrap_or_default();
         let mut all = BTreeMap::<_, NumaSet>::new();
-        for entry in checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten() {
-            if let Some(name) = entry["ContainerName"].as_str().filter(|_| entry["PodUID"] == uid) {
+        for entry in self.device_entries(uid).unwrap_or_default() {
+            if let Some(name) = entry["ContainerName"].as_str() {
                 let nodes = entry["DeviceIDs"].as_object().into_iter().flatten();
                 all.entry(name.to_owned())
                     .or_default()
@@ -66,6 +63,30 @@ impl NodeFiles {
             }
         }
         all
+    }
+
+    /// The ids of the devices that device plugins have given a pod, unless that cannot be read.
+    pub fn allocated(&self, uid: &str) -> Option<Vec<String>> {
+        let entries = self.device_entries(uid)?;
+        let by_node = entries
+            .iter()
+            .filter_map(|entry| entry["DeviceIDs"].as_object())
+            .flat_map(|nodes| nodes.values());
+        Some(
+            by_node
+                .filter_map(Value::as_array)
+                .flatten()
+                .filter_map(Value::as_str)
+                .map(str::to_owned)
+                .collect(),
+        )
+    }
+
+    fn device_entries(&self, uid: &str) -> Option<Vec<Value>> {
+        let checkpoint =
+            self.json(&Path::new(crate::plugin::DIR).join("kubelet_internal_checkpoint"))?;
+        let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten();
+        Some(entries.filter(|entry| entry["PodUID"] == uid).cloned().collect())
     }
 
     /// The CPUs that the kubelet gives shared containers now.
@@ -80,8 +101,8 @@ impl NodeFiles {
         data.flatten().is_some_and(|data| data["volumeLifecycleMode"] == "Ephemeral")
     }
 
-    /// The devices of a pod's block claims. The kubelet links each as `volumeDevices/PLUGIN/NAME`.
-    pub fn block_claims(&self, pod_dir: &Path) -> Vec<DeviceNode> {
+    /// The devices of a pod's block claims, each with its volume's name. The kubelet links each as `volumeDevices/PLUGIN/NAME`.
+    pub fn block_claims(&self, pod_dir: &Path) -> BTreeMap<DeviceNode, String> {
         let list = |dir: PathBuf| {
             let opened = self.open(&dir, OFlags::RDONLY | OFlags::DIRECTORY);
             let entries =
@@ -95,9 +116,8 @@ impl NodeFiles {
         };
         let device = |link: PathBuf| {
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-            kernel::devices::node(
-                &statx(self.open(&link, OFlags::PATH)?, "", flags, StatxFlags::TYPE).ok()?,
-            )
+            let stat = statx(self.open(&link, OFlags::PATH)?, "", flags, StatxFlags::TYPE).ok()?;
+            Some((kernel::devices::node(&stat)?, link.file_name()?.to_string_lossy().into_owned()))
         };
         list(pod_dir.join("volumeDevices")).into_iter().flat_map(list).filter_map(device).collect()
     }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use resource_manager::{CpuSet, DeviceKind, DeviceNode, Extent, Grant, Memory, Volume};
+use resource_manager::{CpuSet, Device, DeviceKind, DeviceNode, Extent, Grant, Memory, Volume};
 
 use super::node_files::NodeFiles;
 use super::volumes::Volumes;
@@ -72,6 +72,8 @@ pub struct Reading {
     sources: Vec<PathBuf>,
     /// Device nodes of no class.
     strays: Vec<DeviceNode>,
+    /// GPUs that it only names, which any pod can do.
+    named: Vec<Device>,
     privileged: bool,
     /// The agent is to choose CPUs for its pod, and so must know where the pod's devices are.
     chooses: bool,
@@ -97,15 +99,23 @@ impl Reading {
 
         let (mut claims, mut gaps, mut strays) = (Grant::default(), BTreeSet::new(), Vec::new());
         let mut claim = |device| claims.add(&Grant { devices: vec![device], ..Grant::default() });
-        for node in linux.devices.iter().filter_map(node) {
+        let has_slice = gpus::has_slice(container, inventory);
+        let given: Vec<_> =
+            linux.devices.iter().filter_map(|device| Some((node(device)?, &device.path))).collect();
+        for &(node, path) in &given {
             match inventory.values().flatten().find(|member| member.nodes.contains(&node)) {
                 Some(_) if privileged => drop(gaps.insert(Gap::Privileged)),
                 Some(member) => claim(member.clone()),
-                None if privileged => {}
+                None if privileged || gpus::is_shared(path, has_slice) => {}
                 None => strays.push(node),
             }
         }
+        let mut named = Vec::new();
         for gpu in gpus::named(container, inventory) {
+            let is_given = |gpu: &&Device| {
+                !privileged && given.iter().any(|(node, _)| gpu.nodes.contains(node))
+            };
+            named.extend(gpu.iter().filter(|gpu| !is_given(gpu)).cloned());
             gaps.extend(gpu.map(&mut claim).err());
         }
 
@@ -136,7 +146,9 @@ impl Reading {
                 .unwrap_or_default(),
             cgroup,
             devices: claims.devices,
+            unallocated: BTreeSet::new(),
             volumes: Vec::new(),
+            blocks: BTreeMap::new(),
             gaps,
             grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
             static_policy: false,
@@ -149,6 +161,7 @@ impl Reading {
             sighting,
             sources,
             strays,
+            named,
             privileged,
             chooses: guaranteed && mode == Mode::Manage,
             contested: mode == Mode::Manage && !cpu.cpus.is_empty(),
@@ -162,6 +175,7 @@ impl Reading {
 
     pub fn is_complete(&self) -> bool {
         self.sources.is_empty()
+            && self.named.is_empty()
             && !self.has_strays()
             && !self.privileged
             && !self.chooses
@@ -187,8 +201,17 @@ impl Reading {
             None => {}
         }
         let pod_dir = config.kubelet_dir.0.0.join("pods").join(&self.sandbox.uid);
-        let claimed = if self.privileged { node.block_claims(&pod_dir) } else { Vec::new() };
-        for stray in self.strays.iter().chain(&claimed).filter(|it| !devices::is_control(**it)) {
+        let has_blocks =
+            self.privileged || self.strays.iter().any(|stray| stray.kind == DeviceKind::Block);
+        let claimed = if has_blocks { node.block_claims(&pod_dir) } else { BTreeMap::new() };
+        sighting.blocks =
+            claimed.iter().map(|(node, volume)| (devices::name(*node), volume.clone())).collect();
+        for stray in self
+            .strays
+            .iter()
+            .chain(claimed.keys().filter(|_| self.privileged))
+            .filter(|it| !devices::is_control(**it))
+        {
             match stray.kind {
                 // The kubelet keeps a block claim open itself, so it can only be guarded as a volume is.
                 DeviceKind::Block => {
@@ -204,6 +227,10 @@ impl Reading {
             .into_iter()
             .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
         sighting.volumes = claims.volumes;
+        if let Some(ids) = self.named.first().and_then(|_| node.allocated(&self.sandbox.uid)) {
+            let taken = self.named.iter().filter(|gpu| !ids.iter().any(|id| gpus::has_id(gpu, id)));
+            sighting.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
+        }
         sighting.static_policy =
             self.contested && node.cpu_policy(config).is_some_and(|it| it != "none");
         if self.chooses {
@@ -225,7 +252,7 @@ fn volumes<'a>(sandbox: &'a Sandbox, config: &'a Kubernetes) -> Volumes<'a> {
     }
 }
 
-fn node(device: &api::Device) -> Option<DeviceNode> {
+pub(super) fn node(device: &api::Device) -> Option<DeviceNode> {
     let kind = match &*device.r#type {
         "b" => DeviceKind::Block,
         "c" | "u" => DeviceKind::Char,
@@ -275,6 +302,42 @@ mod tests {
         for text in ["", "/", "/kubepods/../..", "a.slice:../../..:x", "a:b:c"] {
             assert_eq!(cgroup(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn a_slice_is_guarded_and_what_comes_with_it_is_no_gap() {
+        let cap = DeviceNode { kind: DeviceKind::Char, major: 510, minor: 21 };
+        let slice = Device {
+            names: vec!["MIG-GPU-aa/1/0".into()],
+            ..devices::device("/dev/nvidia-caps/nvidia-cap21".into(), cap)
+        };
+        let inventory = [(resource_manager::ClassName("mig".into()), vec![slice.clone()])].into();
+        let nodes = [
+            ("nvidia0", 195, 0),
+            ("nvidia-caps/nvidia-cap20", 510, 20),
+            ("nvidia-caps/nvidia-cap21", 510, 21),
+            ("nvidia-caps-imex-channels/channel0", 511, 0),
+        ];
+        let device = |(name, major, minor)| api::Device {
+            path: format!("/dev/{name}").into(),
+            r#type: "c".into(),
+            major,
+            minor,
+        };
+        let mut container = api::Container {
+            env: vec![b"NVIDIA_VISIBLE_DEVICES=MIG-bb".into()],
+            ..Default::default()
+        };
+        container.linux.get_or_insert_default().devices = nodes.map(device).into();
+        let reading = Reading::of(
+            &api::Pod::default(),
+            &container,
+            &Kubernetes::default(),
+            Mode::Guard,
+            &inventory,
+        );
+        assert!(reading.is_complete() && reading.sighting.gaps.is_empty());
+        assert_eq!(reading.sighting.devices, [slice]);
     }
 
     #[test]

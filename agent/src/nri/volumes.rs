@@ -6,11 +6,15 @@ use std::path::{Path, PathBuf};
 
 use resource_manager::{Extent, Volume};
 
+use crate::kernel::digest;
 use crate::kernel::mounts::{self, Mount};
 
 /// The kubelet's volume plugins whose data is the pod's own.
 const EPHEMERAL: [&str; 7] =
     ["configmap", "downward-api", "empty-dir", "git-repo", "image", "projected", "secret"];
+
+/// Those whose volumes, by the time that they get here, can only be claims.
+const ONLY_CLAIMS: [&str; 2] = ["csi", "local-volume"];
 
 /// What a mount's source is to the kubelet.
 enum Source {
@@ -60,7 +64,24 @@ impl Volumes<'_> {
             Source::Persistent(name) => format!("pv/{name}"),
             Source::SubPath(name) => self.name_part(&name, extents.first()?, table)?,
         };
-        Some(Volume::new(path, extents))
+        let private = self.may_be_inline(&path, table);
+        Some(Volume {
+            namespace: private.then(|| digest(self.pod_uid)),
+            private,
+            ..Volume::new(path, extents)
+        })
+    }
+
+    /// Whether the name in a volume's path may be the pod's own for it, and not a persistent volume's.
+    fn may_be_inline(&self, path: &str, table: &[Mount]) -> bool {
+        let Some(name) = path.strip_prefix("pv/").and_then(|rest| rest.split('/').next()) else {
+            return false;
+        };
+        let is_claim = |plugin: &&str| {
+            let dir = format!("pods/{}/volumes/kubernetes.io~{plugin}/{name}", self.pod_uid);
+            table.iter().any(|mount| mount.point.ancestors().any(|point| point.ends_with(&dir)))
+        };
+        provisioned(name).is_none() && !ONLY_CLAIMS.iter().any(is_claim)
     }
 
     /// What to call a subPath, if it is part of something guarded.
@@ -98,6 +119,18 @@ mod tests {
         3 1 8:16 /db /k/pods/u/volume-subpaths/data/main/0 rw - xfs /dev/sdb rw\n\
         4 1 8:1 /srv/x /k/pods/u/volume-subpaths/scratch/main/1 rw - ext4 /dev/sda1 rw\n\
         5 1 8:1 /var/log/x /k/pods/u/volume-subpaths/logs/main/2 rw - ext4 /dev/sda1 rw\n";
+
+    #[test]
+    fn one_claim_is_one_volume_however_it_is_mounted_and_a_name_in_a_spec_is_not() {
+        for (plugin, same) in [("csi/data/mount", true), ("nfs/data", false)] {
+            let [first, second] = [("a", 70), ("b", 71)].map(|(pod_uid, minor)| {
+                let point = format!("/k/pods/{pod_uid}/volumes/kubernetes.io~{plugin}");
+                let table = mounts::parse(format!("1 1 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:{minor} / {point} rw - fuse.s3fs s3fs rw").as_bytes());
+                Volumes { pod_uid, host_paths: Vec::new() }.identify(Path::new(&point), &table).unwrap()
+            });
+            assert_eq!(first.conflicts_with(&second), same, "{plugin}");
+        }
+    }
 
     #[test]
     fn claims_and_configured_directories_are_guarded_and_nothing_else() {

@@ -113,7 +113,7 @@ impl Pods {
             Ok(now) if now == *seat => Ok(()),
             _ => partition::undo(&cgroup).and_then(|()| cgroup.pin(seat)),
         };
-        if let Err(error) = pinned.and_then(|()| quota::lift(&cgroup)) {
+        if let Err(error) = pinned.and_then(|()| cgroup.lift_quota()) {
             return self.failed(hold.id, &error);
         }
         if found.cpus.own().is_none() && hold.request.policy.has_local_memory() {

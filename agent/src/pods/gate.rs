@@ -13,7 +13,6 @@ use super::{Container, Cpus, Gap, Moves, Pin, Pod, PodRecord, Pods, Sandbox, Sig
 use crate::cluster::Reason;
 use crate::config::Mode;
 use crate::kernel::cgroups::Cgroup;
-use crate::viewer::Viewer;
 use crate::{kernel, words};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,17 +74,30 @@ impl Pods {
 
         let (claims, gated) =
             (sighting.claims(), self.gates(ledger, occasion, managed, sandbox, sighting));
+        let sharing = self.sharing(ledger, id, &claims.volumes, &sighting.annotations);
+        let mut bad_policy = sharing.clone().err().filter(|_| !claims.volumes.is_empty());
+        let is_new = |sharing: &_| hold.is_some_and(|hold| hold.request.sharing != *sharing);
+        self.inputs
+            .extend(sharing.clone().ok().filter(is_new).map(|sharing| Input::Share(id, sharing)));
+        let request = |claims| {
+            Some(Request {
+                sharing: sharing.unwrap_or_default(),
+                ..request(sandbox, sighting, claims)?
+            })
+        };
         if let Some(pod) = self.pods.get_mut(&id).filter(|_| gated) {
             pod.asks.insert(sighting.name.clone(), claims);
             let mut all = Grant::default();
             pod.asks.values().for_each(|ask| all.add(ask));
-            self.inputs.extend(request(sandbox, sighting, all).map(|it| Input::Assign(id, it)));
+            self.inputs.extend(request(all).map(|it| Input::Assign(id, it)));
         } else if hold.is_none_or(|hold| !has_all(hold, &claims)) {
-            self.inputs.extend(request(sandbox, sighting, claims).map(|it| Input::Occupy(id, it)));
+            self.inputs.extend(request(claims).map(|it| Input::Occupy(id, it)));
         }
-        let mut bad_policy = None;
         if managed {
-            bad_policy = self.ask_for_cpus(ledger, id, occasion, gated, sandbox, sighting).err();
+            bad_policy = self
+                .ask_for_cpus(ledger, id, occasion, gated, sandbox, sighting)
+                .err()
+                .or(bad_policy);
         } else if let Some(hold) = hold {
             let manages = self.mode == Mode::Manage;
             self.amend(hold, |part| {
@@ -96,7 +108,7 @@ impl Pods {
             // Before its fate, or the hold of a deleted pod would end before it had the container.
             self.enrol(id, occasion, managed, sighting);
         }
-        self.tell_fate(ledger, id);
+        self.tell_first_fate(ledger, id);
         let parts = hold.into_iter().flat_map(|hold| &hold.request.parts);
         let wanted = parts.filter(|it| it.name == sighting.name).map(|it| it.count).next();
         Asked { id, lodging_job: None, occasion, gated, managed, wanted, bad_policy }
@@ -134,6 +146,7 @@ impl Pods {
             (sighting.devices, sighting.volumes, sighting.ports, sighting.gaps) =
                 Default::default();
         } else {
+            self.identify_volumes(id, sandbox, sighting);
             sighting.memory = self.memory_with(id, sighting);
             if occasion != Occasion::Adopt && !sighting.memory.is_empty() {
                 self.measure_memory(ledger);
@@ -269,8 +282,9 @@ impl Pods {
         let (hold, own) = (ledger.hold(asked.id)?, self.own_cpus(asked.id, &sighting.id));
         let count =
             sighting.wants.filter(|count| asked.wanted != Some(*count) && own.len() != *count)?;
-        let cause = Some(words::sentence(ledger, &Viewer::ROOT, hold, ledger.obstacles(hold.id)))
-            .filter(|it| !it.is_empty());
+        let cause =
+            Some(words::sentence(ledger, &self.viewer(hold.id), hold, ledger.obstacles(hold.id)))
+                .filter(|it| !it.is_empty());
         let cause = cause.unwrap_or("it could not be moved".to_owned());
         let reason = format!(
             "{} cannot have {} yet: {cause}",
@@ -389,5 +403,6 @@ fn request(sandbox: &Sandbox, sighting: &Sighting, claims: Grant) -> Option<Requ
     let mut request =
         Request { tenure: Tenure::Assigned, ..Request::new(name, UserId(0), sighting.grace) };
     request.set_exact(claims);
+    request.unallocated.clone_from(&sighting.unallocated);
     Some(request)
 }

@@ -6,7 +6,6 @@ use super::{Container, Pods, Sighting};
 use crate::cluster::Reason;
 use crate::kernel::cgroups::Cgroup;
 use crate::kernel::memory;
-use crate::viewer::Viewer;
 use crate::words;
 
 impl Pods {
@@ -47,6 +46,7 @@ impl Pods {
         let wanted = Memory::from_iter(record.containers.iter().map(weight))
             .at_least(&Memory::normal(requested));
         let obstacles = ledger.in_the_way_of(hold, &wanted);
+        let viewer = self.viewer(hold.id);
         let known = self.container_mut(hold.id, container)?;
         if obstacles.is_empty() {
             if known.weight.of(Pages::Normal) == before {
@@ -57,7 +57,7 @@ impl Pods {
         let reason = format!(
             "{} cannot have more memory yet: {}",
             known.name,
-            words::sentence(ledger, &Viewer::ROOT, hold, &obstacles)
+            words::sentence(ledger, &viewer, hold, &obstacles)
         );
         self.warn(hold.id, Reason::ResizeWaiting, reason.clone());
         Some(reason)

@@ -14,6 +14,7 @@
 //! | `fate.rs` | The API server's news: which pods are unwanted |
 //! | `drain.rs` | The kernel's word that a container is gone |
 //! | `shared.rs` | Keeps shared containers off held CPUs |
+//! | `volumes.rs` | How a pod shares each volume |
 //! | `roster.rs` | The pods, and which of them need a look |
 //! | `report.rs` | What is told to the cluster, to `status` and to surveys |
 
@@ -28,6 +29,7 @@ mod record;
 mod report;
 mod roster;
 mod shared;
+mod volumes;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -42,9 +44,11 @@ pub use self::record::{
     ANNOTATION_PREFIX, Container, Cpus, Gap, Listed, ListedContainer, PodRecord, Sandbox, Sighting,
 };
 pub use self::shared::{Moves, Pin};
+pub use self::volumes::{Claim, ClaimName, SHARING};
 use crate::cluster::Outbox;
 use crate::config::{Kubernetes, MemoryPool, Mode, Rules};
 use crate::kernel::cgroups::{Cgroup, Occupancy};
+use crate::kernel::container::ContainerCgroup;
 use crate::kernel::hierarchy::Hierarchy;
 use crate::kernel::partition::Partitions;
 use crate::kernel::task_watch::TaskWatch;
@@ -77,6 +81,8 @@ struct Pod {
     warned: VecDeque<String>,
     /// Its containers that have been given CPUs of which the runtime knows nothing yet.
     unrecorded: BTreeSet<String>,
+    /// The persistent volume that each of its block devices is, by the device's path.
+    blocks: BTreeMap<String, String>,
 }
 
 pub struct Pods {
@@ -159,7 +165,10 @@ impl Pods {
     /// The cgroups of a pod's containers.
     pub fn cgroups(&self, id: HoldId) -> Vec<Cgroup> {
         let containers = self.record(id).into_iter().flat_map(|it| &it.containers);
-        containers.filter_map(|container| self.cgroup(container)).collect()
+        containers
+            .filter_map(|container| self.cgroup(container))
+            .map(|cgroup| Cgroup::clone(&cgroup))
+            .collect()
     }
 
     pub fn take_input(&mut self) -> Option<Input> {
@@ -212,8 +221,8 @@ impl Pods {
         self.mode != Mode::Observe
     }
 
-    fn cgroup(&self, container: &Container) -> Option<Cgroup> {
-        Some(Cgroup::at(self.hierarchy.clone(), container.cgroup.clone()?))
+    fn cgroup(&self, container: &Container) -> Option<ContainerCgroup> {
+        Some(ContainerCgroup::at(self.hierarchy.clone(), container.cgroup.clone()?))
     }
 
     /// The hold of the pod that has this container.
@@ -244,6 +253,7 @@ impl Pod {
             wait: None,
             warned: VecDeque::new(),
             unrecorded: BTreeSet::new(),
+            blocks: BTreeMap::new(),
         }
     }
 }

@@ -8,17 +8,20 @@ use resource_manager::{
 
 use super::{ANNOTATION_PREFIX, Cpus, Member, Occasion, Pods, Sandbox, Sighting};
 use crate::config::Mode;
-use crate::kernel::cgroups::Cgroup;
+use crate::kernel::container::ContainerCgroup;
 
 /// The annotations with this prefix that are no part of a policy.
-const OTHER_KEYS: [&str; 3] = ["retry", "ungated", "config"];
+const OTHER_KEYS: [&str; 4] = ["retry", "ungated", "config", "sharing"];
 
 impl Pods {
     /// The node's policy under the pod's annotations, or what is wrong with one of those.
     pub(super) fn policy(&self, sandbox: &Sandbox, sighting: &Sighting) -> Result<Policy, String> {
-        // The runtime has them only as they were at first, and a mistake must be mendable.
-        let current = self.api.spec(sandbox).filter(|_| !sandbox.is_static);
-        self.annotated(current.map_or(&sighting.annotations, |spec| &spec.annotations))
+        self.annotated(self.annotations(sandbox).unwrap_or(&sighting.annotations))
+    }
+
+    /// The runtime has a pod's only as they were at first, and a mistake must be mendable.
+    pub(super) fn annotations(&self, sandbox: &Sandbox) -> Option<&BTreeMap<String, String>> {
+        self.api.spec(sandbox).filter(|_| !sandbox.is_static).map(|spec| &spec.annotations)
     }
 
     fn annotated(&self, annotations: &BTreeMap<String, String>) -> Result<Policy, String> {
@@ -81,7 +84,8 @@ impl Pods {
     /// The CPUs that the kubelet or an earlier agent gave a container, if it can stay on them.
     pub fn pinned(&self, ledger: &Ledger, sighting: &Sighting) -> Option<CpuSet> {
         let count = sighting.wants?;
-        let cgroup = sighting.cgroup.clone().map(|path| Cgroup::at(self.hierarchy.clone(), path));
+        let cgroup =
+            sighting.cgroup.clone().map(|path| ContainerCgroup::at(self.hierarchy.clone(), path));
         let cpus = cgroup
             .and_then(|it| it.cpus().ok())
             .unwrap_or_else(|| sighting.cpus.recorded().clone());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use resource_manager::{CpuSet, Device, Grant, Memory, NumaSet, Port, Volume};
+use resource_manager::{CpuSet, Device, DeviceNode, Grant, Memory, NumaSet, Port, Volume};
 use serde::{Deserialize, Serialize};
 
 /// What the agent's annotations start with.
@@ -93,7 +93,11 @@ pub struct Sighting {
     pub cgroup: Option<PathBuf>,
     pub cpus: Cpus,
     pub devices: Vec<Device>,
+    /// The nodes of those that it names and no device plugin has given it.
+    pub unallocated: BTreeSet<DeviceNode>,
     pub volumes: Vec<Volume>,
+    /// The persistent volume that each block device among those is, by the device's path.
+    pub blocks: BTreeMap<String, String>,
     pub gaps: BTreeSet<Gap>,
     pub grace: Duration,
     pub weight: Memory,

@@ -111,6 +111,9 @@ impl Pods {
         let api = self.api.watching.as_ref().err().map(|cause| {
             format!("the API server is away ({cause}): a new pod that shares a device or volume waits for it")
         });
+        let misnamed = self.is_unrecognised().then(|| {
+            format!("the API server has none of this node's pods on {}, so no deletion is noticed: check --node-name", self.node_name)
+        });
         let failed = self.outbox.failures();
         let failed = (!failed.is_empty()).then(|| list(failed));
         let outranked = self.outranked.then(|| {
@@ -122,7 +125,11 @@ impl Pods {
         });
         let unoffered =
             self.unoffered.iter().map(|(name, cause)| format!("{name} is not offered: {cause}"));
-        [gate, api, failed, outranked, oversold].into_iter().flatten().chain(unoffered).collect()
+        [gate, api, misnamed, failed, outranked, oversold]
+            .into_iter()
+            .flatten()
+            .chain(unoffered)
+            .collect()
     }
 
     /// The device plugin says why a resource is not offered to the kubelet, or that it is.

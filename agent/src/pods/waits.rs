@@ -2,7 +2,7 @@
 
 use resource_manager::{Finding, HoldId, Ledger, Obstacle, Outlook, Standing};
 
-use super::{Pods, Verdict};
+use super::{Pods, Verdict, volumes};
 use crate::cluster::{Notice, Reason};
 use crate::viewer::Viewer;
 use crate::words;
@@ -30,6 +30,11 @@ pub(super) enum Refusal<'a> {
 }
 
 impl Pods {
+    /// Whoever reads what a pod is told.
+    pub(super) fn viewer(&self, id: HoldId) -> Viewer {
+        Viewer::tenant(self.record(id).map_or("", |record| &record.sandbox.namespace))
+    }
+
     pub(super) fn refuse(&mut self, ledger: &Ledger, id: HoldId, refusal: Refusal<'_>) -> Verdict {
         let (mut kind, untold) = (Reason::Waiting, !matches!(refusal, Refusal::Obstacles(_)));
         let (reason, is_overlap) = match refusal {
@@ -43,7 +48,11 @@ impl Pods {
                 {
                     kind = Reason::CannotFit;
                 }
-                let sentence = |hold| words::sentence(ledger, &Viewer::ROOT, hold, all);
+                let sentence = |hold| {
+                    let cause = words::sentence(ledger, &self.viewer(id), hold, all);
+                    volumes::advice(ledger, hold, all)
+                        .map_or(cause.clone(), |advice| format!("{cause}. {advice}"))
+                };
                 (ledger.hold(id).map(sentence).unwrap_or_default(), all.iter().any(is_overlap))
             }
             Refusal::Lodger(reason) => (reason, true),
@@ -53,6 +62,9 @@ impl Pods {
                 (reason, false)
             }
         };
+        // No watch tells of a claim's annotation, and its owner may have just changed that.
+        let spec = self.record(id).and_then(|record| self.api.spec(&record.sandbox));
+        spec.into_iter().for_each(|spec| self.outbox.read_claims(&spec.claims));
         if let Some(pod) = self.pods.get_mut(&id) {
             let wait = pod.wait.get_or_insert_default();
             self.tally.stopped += u64::from(is_overlap && !wait.counted);

@@ -15,6 +15,10 @@ namespace: {{ .Release.Namespace }}
 labels: {{- include "holdover.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "holdover.image" -}}
+{{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
 {{- define "holdover.config" -}}
 {{- with .Values.config }}{{ . }}
 {{ end -}}

@@ -12,6 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch{{ if and $guards .Values.retryAnnotation }}, patch{{ end }}]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
   {{- if $guards }}
   - apiGroups: [""]
     resources: [events]
@@ -22,7 +25,8 @@ rules:
     resources: [nodes/status]
     verbs: [patch]
   {{- end }}
-  {{- if or (and $guards .Values.taintStuckNodes) .Values.cleanup }}
+  {{- /* Where the policy confines it, the agent may always take a taint off that is left from before. */}}
+  {{- if or (and $guards (or .Values.taintStuckNodes .Values.admission.confineAgent)) .Values.cleanup }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]

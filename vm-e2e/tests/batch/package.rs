@@ -68,7 +68,7 @@ fn jobs_go_on_through_a_restart_a_crash_a_stop_and_an_upgrade() {
     for script in [
         "systemctl restart holdover",
         "systemctl kill --signal KILL holdover",
-        "systemctl stop holdover; systemctl daemon-reload; grep -qx 4 /sys/fs/cgroup/holdover/*/cpuset.cpus.effective; systemctl start holdover",
+        "systemctl stop holdover; systemctl daemon-reload; grep -rqx 4 --include cpuset.cpus.effective /sys/fs/cgroup/holdover; systemctl start holdover",
         "dpkg --install /opt/holdover/second.deb",
     ] {
         let before = property("holdover", "InvocationID");

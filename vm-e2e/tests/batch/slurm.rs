@@ -230,6 +230,103 @@ fn a_hold_whose_epilog_never_ran_is_released() {
     assert_never_drained();
 }
 
+/// Restarts Slurm after `change`, which is run in its config directory.
+fn reconfigure(change: &str) {
+    sh(&format!(
+        "systemctl stop slurmd slurmctld; cd /etc/slurm; {change}; systemctl start slurmctld slurmd"
+    ));
+    await_node("idle");
+}
+
+#[test]
+fn each_way_of_writing_gres_conf_holds_the_gpu_that_the_job_has() {
+    let machine = cluster();
+    for (round, (lines, expected)) in [
+        ("File=/dev/loop[6-7]", ["/dev/loop6", "/dev/loop7"]),
+        ("File=/dev/loop7,/dev/loop6", ["/dev/loop7", "/dev/loop6"]),
+        (
+            "MultipleFiles=/dev/loop[6,8]\nName=gpu File=/dev/loop7",
+            ["/dev/loop6,/dev/loop8", "/dev/loop7"],
+        ),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        reconfigure(&format!(
+            "echo 'Name=gpu {lines}' >gres.conf; grep -q SlurmdDebug slurm.conf || echo SlurmdDebug=error >>slurm.conf"
+        ));
+        // Slurm lets a job open only the GPU that it has given it.
+        let jobs = [0, 1].map(|index| {
+            let own = expected[index].split(',').next().unwrap();
+            let job = sbatch(&machine, &format!("job{round}{index}"), 1, &format!("open={own}"));
+            job.trace.started();
+            let held = await_phase(&job.hold, "running")["devices"].clone();
+            assert_eq!(
+                held,
+                serde_json::json!(Vec::from_iter(expected[index].split(','))),
+                "{lines}"
+            );
+            job
+        });
+        jobs.iter().for_each(|job| job.trace.finish());
+        jobs.iter().for_each(|job| job.await_state("COMPLETED"));
+    }
+}
+
+#[test]
+fn a_wait_that_runs_out_turns_away_that_job_alone() {
+    let mut machine = cluster();
+    machine.change(
+        &format!("cp {SETTINGS} /tmp; echo WAIT=1 >{SETTINGS}"),
+        &format!("mv /tmp/slurm.sh {SETTINGS}"),
+    );
+    let _daemon = stranger(&machine, "open=/dev/loop7");
+    let submit = |flags: &str, label: &str| {
+        let mut sbatch =
+            command_as("bob", &format!("sbatch --parsable --output /dev/null {flags} --wrap"));
+        let script =
+            format!("exec workload {}$SLURM_ARRAY_TASK_ID slow count", machine.path(label));
+        Outcome::of(sbatch.arg(script)).ok().trim().to_owned()
+    };
+    // The last task has the array's own id.
+    let array = submit("--array 0-1 --gres gpu:1", "task");
+    await_log(&format!("job {array}: is requeued"));
+    let sibling = machine.trace("task0");
+    sibling.assert_running();
+    assert_eq!((sibling.runs(), machine.trace("task1").runs()), (1, 0));
+    sh(&format!("scancel {array}_1"));
+
+    let mut srun = command_as("bob", "srun --gres gpu:1 workload");
+    let ran = Outcome::of(srun.args([&machine.path("srun"), "brief"]));
+    assert!(!ran.status.success() && ran.stderr.contains("/dev/loop7 is open in pid"), "{ran:?}");
+    assert!(machine.trace("srun").start().is_none());
+    sibling.finish();
+    assert_never_drained();
+}
+
+#[test]
+fn a_neighbours_step_daemon_is_in_nobodys_way() {
+    let machine = cluster();
+    reconfigure("echo ConstrainDevices=no >cgroup.conf");
+    let neighbour = sbatch(&machine, "neighbour", 1, "");
+    let own = sh(&format!("cut -d: -f3 /proc/{}/cgroup", neighbour.trace.started().pid));
+    await_phase(&neighbour.hold, "running");
+    // With NVML, slurmstepd has every GPU open. This stands in for it, in its cgroup.
+    let step = own.split("/user").next().unwrap();
+    let mut shell = Command::new("sh");
+    shell.args([
+        "-c",
+        &format!("echo $$ >/sys/fs/cgroup{step}/slurm/cgroup.procs && exec \"$@\""),
+        "sh",
+    ]);
+    let daemon = Job::spawn(shell, machine.trace("daemon"), "slow open=/dev/loop7");
+    daemon.started();
+    let next = sbatch(&machine, "next", 1, "");
+    next.trace.started();
+    assert_eq!(await_phase(&next.hold, "running")["devices"], serde_json::json!(["/dev/loop7"]));
+    daemon.finish();
+}
+
 #[test]
 #[ignore = "a benchmark: make bench-vm runs it"]
 fn handover_beside_slurm() {

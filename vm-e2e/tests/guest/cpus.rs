@@ -215,3 +215,22 @@ fn a_partition_that_loses_a_cpu_gives_back_all_of_them_in_the_end() {
     drop(gone);
     until_true("the host has every CPU", || hosts() == Vec::from_iter(0..8));
 }
+
+#[test]
+fn jobs_keep_their_callers_cpu_and_disk_limits_between_them() {
+    let node = node("partition = 'root'", "4-5");
+    sh("echo +cpu +io >/sys/fs/cgroup/cgroup.subtree_control");
+    let slice = node.spare_cgroup(None);
+    let disk = sh("cat /sys/block/vdb/dev");
+    sh(&format!("echo 50000 100000 >{slice}/cpu.max; echo {disk} wbps=1048576 >{slice}/io.max"));
+    let jobs = ["a", "b"]
+        .map(|name| node.in_cgroup(&format!("{slice}/{name}"), "$H run --cpus 1 --", name, "slow"));
+    let [first, second] =
+        jobs.each_ref().map(|job| sh(&format!("dirname {}", node.job_cgroup(job))));
+    assert_eq!(first, second);
+    for file in ["cpu.max", "io.max"] {
+        assert_eq!(sh(&format!("cat {first}/{file}")), sh(&format!("cat {slice}/{file}")));
+    }
+    jobs.iter().for_each(|job| job.finish());
+    node.assert_nothing_left();
+}

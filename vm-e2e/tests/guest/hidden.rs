@@ -251,3 +251,24 @@ fn a_missed_run_falls_to_procfs_visibly() {
         outcome.unwrap();
     });
 }
+
+#[test]
+fn a_file_that_a_job_opened_is_a_leak_in_a_service_too() {
+    let (disk, node) = (LoopDevice::attach(), node("", ""));
+    node.holdover(&format!("run --device {disk} -- true")).ok();
+    let slice = node.spare_cgroup(Some("pids"));
+    let unit = format!("{slice}/keeper.service");
+    let keeper = node.in_cgroup(&unit, "", "keeper", &format!("open={disk} mailbox=open"));
+    node.holdover(&format!("run --no-wait --device {disk} -- true")).ok();
+
+    // Its caller's limit puts the job one level deeper than the probes look.
+    fs::write(format!("{slice}/pids.max"), "100").unwrap();
+    let mut a = node.in_cgroup(
+        &format!("{slice}/session"),
+        &format!("$H run --cpus 1 --device {disk} --"),
+        "a",
+        &format!("send={disk}"),
+    );
+    assert!(node.job_cgroup(&a).contains("/limits-"));
+    held_until_the_keeper_ends(&node, &disk, &mut a, &keeper, "(workload) of ");
+}

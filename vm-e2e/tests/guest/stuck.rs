@@ -147,3 +147,25 @@ fn a_mounted_disk_is_not_free() {
     drop(mounted);
     job.started();
 }
+
+#[test]
+fn why_names_the_freezer_or_the_debugger_that_keeps_a_killed_job() {
+    let node = node("", "");
+    let _freezer = Change::make(
+        "mount -t cgroup -o freezer none /mnt; mkdir /mnt/ice",
+        "echo THAWED >/mnt/ice/freezer.state; xargs -rn1 echo </mnt/ice/tasks >/mnt/tasks; rmdir /mnt/ice; umount /mnt",
+    );
+    let job = node.running("job", "--grace 1", "slow stubborn");
+    let pid = job.started().pid;
+    let tracer = node.stranger("tracer", &format!("slow halt={pid}"));
+    sh(&format!("echo {pid} >/mnt/ice/cgroup.procs; echo FROZEN >/mnt/ice/freezer.state"));
+    node.holdover("delete job --force").ok();
+    let why = until("it is explained", || {
+        Some(node.holdover("why job").ok())
+            .filter(|why| why.contains("echo THAWED >/mnt/ice/freezer.state"))
+    });
+    assert!(why.contains(&format!("traced by pid {}", tracer.started().pid)), "{why}");
+    sh("echo THAWED >/mnt/ice/freezer.state");
+    tracer.finish();
+    node.assert_nothing_left();
+}

@@ -138,3 +138,41 @@ fn installing_on_a_full_node_evicts_nothing_and_adopts_what_runs() {
     assert_eq!((a.pid(), &a.holds()[0]["cpus"]), (pid, &json!("2-7")));
     assert!(a.object()["metadata"]["deletionTimestamp"].is_null());
 }
+
+#[test]
+fn a_plain_uninstall_leaves_no_taint_and_no_condition() {
+    let scene = Scene::new();
+    until_true("it has the condition", || {
+        scene.get("node/node").to_string().contains("HoldoverStuck")
+    });
+    scene.guest(&format!("kill -STOP {}", scene.agent_pid()));
+    scene.kubectl("taint node/node holdover/stuck:NoSchedule");
+    scene.changed().uninstall();
+    let node = scene.get("node/node");
+    assert!(
+        node["spec"]["taints"].is_null() && !node["status"].to_string().contains("HoldoverStuck"),
+        "{node}"
+    );
+}
+
+#[test]
+fn a_wrong_node_name_deletes_no_pod() {
+    let scene = Scene::new();
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    until_true("it is held", || !a.holds().is_empty());
+    scene.remove_agent();
+    let agent = "holdover agent --kubernetes guard --node-name elsewhere";
+    let pid = scene.guest(&format!(
+        "KUBECONFIG=/share/kubeconfig {agent} >/var/log/misnamed.log 2>&1 & echo $!"
+    ));
+    let status = until("it says so", || {
+        Some(scene.status()).filter(|status| {
+            status["kubernetes"]["gate_connected"] == true
+                && status["kubernetes"]["api_connected"] == true
+        })
+    });
+    let hold = a.holds().remove(0);
+    scene.guest(&format!("kill {pid}"));
+    assert_eq!(hold["phase"], "running");
+    assert!(status["caveats"].to_string().contains("check --node-name"), "{status}");
+}

@@ -12,3 +12,4 @@ mod overload;
 mod scene;
 mod sharing;
 mod stuck;
+mod volumes;

@@ -130,13 +130,23 @@ impl Scene {
 
     /// A bound claim of a local volume, as a pod's volume source.
     pub fn claim(&self, name: &str, path: &str, mode: &str) -> Value {
-        let common =
-            json!({"accessModes": ["ReadWriteOnce"], "volumeMode": mode, "storageClassName": ""});
-        let (mut volume, mut claim) = (common.clone(), common);
         let anywhere = json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}]);
+        let source = json!({"local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": anywhere}}});
+        self.bind(name, source, "ReadWriteOnce", mode)
+    }
+
+    /// A bound claim of a directory that the node exports to itself. Each mount of it has its own device number.
+    pub fn nfs_claim(&self, name: &str, access: &str) -> Value {
+        self.guest(&format!("node nfs; mkdir -p /export/{name}"));
+        let source = json!({"nfs": {"server": "127.0.0.1", "path": format!("/{name}")}, "mountOptions": ["vers=4.2", "nosharecache"]});
+        self.bind(name, source, access, "Filesystem")
+    }
+
+    fn bind(&self, name: &str, mut volume: Value, access: &str, mode: &str) -> Value {
+        let mut claim =
+            json!({"accessModes": [access], "volumeMode": mode, "storageClassName": ""});
+        volume.as_object_mut().unwrap().extend(claim.as_object().unwrap().clone());
         volume["capacity"] = json!({"storage": "1Mi"});
-        volume["local"] = json!({"path": path});
-        volume["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": anywhere}});
         volume["claimRef"] = json!({"namespace": "default", "name": name});
         claim["resources"] = json!({"requests": {"storage": "1Mi"}});
         if self.get(&format!("pv/{name}")).is_null() {

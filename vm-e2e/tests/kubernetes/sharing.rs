@@ -121,3 +121,18 @@ fn why_names_the_pod_in_whose_namespace_a_volume_stays_mounted() {
     }
     scene.guest(&format!("grep -q local-volume/data /proc/{}/mountinfo", monitor.pid().unwrap()));
 }
+
+/// With the systemd driver, crun puts a container's tasks in a cgroup beneath the one that the runtime names.
+#[test]
+fn a_container_under_crun_gets_its_cpus_back_too() {
+    let scene = Scene::managed(&[]);
+    scene.guest("ln -s /usr/bin/crun /opt/holdover/runc");
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    assert!(a.cgroup_file("cpu.max").starts_with("max"));
+    let [shared] = scene.run([Spec::new("shared")]);
+    assert!(disjoint(&shared.cpus(), &a.cpus()));
+    a.finish();
+    until_true("it has every CPU", || shared.cpus().len() == 8);
+    scene.kubectl("delete pods --all --grace-period=1");
+    until_true("crun is done", || scene.holds().is_empty());
+}

@@ -1,0 +1,56 @@
+{{- define "holdover.unmark" -}}
+name: holdover-unmark
+annotations:
+  helm.sh/hook: post-delete{{ if eq .Values.mode "observe" }},post-upgrade{{ end }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- end -}}
+# When no agent is left that writes to its node, this takes the condition and the taint off every node.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "holdover.unmark" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "holdover.unmark" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- include "holdover.unmark" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdover-unmark}
+subjects:
+  - {kind: ServiceAccount, name: holdover-unmark, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {{- include "holdover.unmark" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  activeDeadlineSeconds: 240
+  template:
+    metadata:
+      annotations:
+        holdover/ungated: "true"
+    spec:
+      serviceAccountName: holdover-unmark
+      restartPolicy: OnFailure
+      tolerations:
+        - operator: Exists
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      hostNetwork: true
+      containers:
+        - name: unmark
+          image: {{ include "holdover.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [cleanup, --all-nodes]
+          securityContext:
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
