@@ -58,16 +58,19 @@ own_id() {
     local shown
     [ -z "${SLURM_HET_JOB_ID:-}" ] || { echo "$SLURM_HET_JOB_ID" && return; }
     shown=$(prompt squeue --all --noheader --array --states all --jobs "$SLURM_JOB_ID" --format '%A %i %T') || return
-    awk -v id="$SLURM_JOB_ID" '$1 == id && $3 != "PENDING" {print $2; found = 1; exit} END {exit !found}' <<<"$shown"
+    awk -v id="$SLURM_JOB_ID" '$1 == id && $3 != "PENDING" {print $2; exit}' <<<"$shown"
 }
 
 # Requeues the job or, if Slurm will not, as for srun, tells its user why and cancels it.
 turn_away() {
-    local id
+    local id refusal
     id=$(own_id) || return
-    if prompt scontrol requeue "$id"; then
+    [ -n "$id" ] || return 0
+    # Incomplete leaves alone a job that another node has requeued, or its user has cancelled.
+    if refusal=$(prompt scontrol requeue Incomplete "$id" 2>&1); then
         log "is requeued: $1"
     else
+        [[ $refusal =~ Only\ batch\ jobs|presently\ disabled ]] || return
         prompt scontrol notify "$SLURM_JOB_ID" "holdover: cancelled on $SLURMD_NODENAME: ${1#holdover: }"
         prompt scontrol update JobId="$id" AdminComment="$1"
         prompt scancel "$id" || return
@@ -77,13 +80,24 @@ turn_away() {
     sleep 2
 }
 
+# The same until the controller answers, for 10 minutes or as long as PrologTimeout allows.
+insist() {
+    local limit
+    limit=$(awk '/^Prolog(Epilog)?Timeout *= [0-9]/ {print $3 - 25}' <<<"$config" | sort -n | head -1)
+    limit=${limit:-$((SECONDS + 600))}
+    until turn_away "$1"; do
+        ((SECONDS < limit)) || return
+        sleep 2
+    done
+}
+
 # WAIT, or less. slurmd drains the node when it has to kill this script. It also answers no ping while a
 # reconfigure waits for this script, and the controller would then set the node down.
 patience() {
     local limit
-    limit=$(prompt scontrol show config | awk '
+    limit=$(awk '
         /^Prolog(Epilog)?Timeout *= [0-9]/ {print $3 - 25}
-        /^SlurmdTimeout *= [1-9]/ {print int($3 / 2)}' | sort -n | head -1)
+        /^SlurmdTimeout *= [1-9]/ {print int($3 / 2)}' <<<"$config" | sort -n | head -1)
     limit=$((${limit:-$WAIT} - SECONDS))
     echo $((limit < 0 ? 0 : limit < WAIT ? limit : WAIT))
 }
@@ -91,6 +105,7 @@ patience() {
 wait_for_turn() {
     local seconds sweeper
     log "waits: ${said#holdover: gave up after *: }"
+    config=$(prompt scontrol show config)
     seconds=$(patience)
     # Its holder may be a job whose Epilog never ran. If this job is cancelled, that ends the wait too.
     (while kill -0 $$; do release_ended && sleep 10; done) &>/dev/null &
@@ -117,6 +132,6 @@ if [ $status = 0 ]; then
     # In a session of its own before this ends, because slurmd then kills the Prolog's process group.
     # shellcheck disable=SC2016
     setsid --wait sh -c '"$@" &' sh "$here/bind.sh" "$(printed HOLDOVER_ID "$said")" </dev/null &>/dev/null
-elif [[ $status != 124 || ${ON_TIMEOUT,,} != requeue ]] || ! turn_away "${said##*$'\n'}"; then
+elif [[ $status != 124 || ${ON_TIMEOUT,,} != requeue ]] || ! insist "${said##*$'\n'}"; then
     log "is let through, unguarded: ${said##*$'\n'}"
 fi

@@ -33,6 +33,7 @@ pub async fn acquire(client: &Client, args: AcquireArgs, output: Output) -> Resu
         client.connect_within(args.wants.wait.unwrap_or_default()).await?;
         loop {
             let start = turn.wait(&ask, || false).await?;
+            args.wants.confirm(&request)?;
             let accept =
                 async |api: &mut Api| api.accept(AcceptRequest { id: start.id.clone() }).await;
             match client.ask(accept).await {

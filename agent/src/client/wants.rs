@@ -1,5 +1,7 @@
 //! The flags that `run` and `acquire` share, as a request.
 
+use std::path::Path;
+
 use super::full_path;
 use crate::api::v1::submit_request::Cpus;
 use crate::api::v1::{ClassCount, SubmitRequest};
@@ -29,6 +31,30 @@ impl Wants {
             }
         }
         Ok(request)
+    }
+
+    /// Fails if a symbolic link has come to lead elsewhere since `asked` was made. The agent is given no links.
+    pub fn confirm(&self, asked: &SubmitRequest) -> Result<(), Failure> {
+        let devices = self.device.iter().filter_map(|device| match device {
+            DeviceArg::Path(path) => Some(path),
+            _ => None,
+        });
+        for (path, then) in
+            self.volume.iter().zip(&asked.volumes).chain(devices.zip(&asked.device_paths))
+        {
+            // A path with no link in it has just been looked at by the agent.
+            if std::path::absolute(path).is_ok_and(|full| full == Path::new(then)) {
+                continue;
+            }
+            let now = full_path(path)?;
+            if now != *then {
+                return Err(Failure::refused(format!(
+                    "{} led to {then}, and now leads to {now}; run the command again",
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub fn is_nothing(&self) -> bool {

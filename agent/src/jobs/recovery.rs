@@ -117,8 +117,7 @@ impl Jobs {
                 cgroup.remove_if_unused();
             }
         }
-        let copies = self.root.copies().unwrap_or_default();
-        copies.iter().rev().filter(|copy| !memory::has_files(copy)).for_each(limits::remove);
+        limits::remove_unused(&self.root);
         if !memory::has_files(&self.root) {
             self.root.remove_if_unused();
         }

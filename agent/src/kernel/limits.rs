@@ -68,14 +68,27 @@ pub fn create_job(
 
 /// Removes the copies above a removed job that have no other. Files in memory keep one, and count against it.
 pub fn remove_above(job: &Cgroup) {
-    let above =
-        job.path().ancestors().skip(1).take_while(|path| path.file_name().is_some_and(is_copy));
-    for path in above {
-        let copy = Cgroup::at(job.hierarchy().clone(), path.to_owned());
-        if !memory::has_files(&copy) {
-            remove(&copy);
+    let at = |path: &Path| Cgroup::at(job.hierarchy().clone(), path.to_owned());
+    let mut is_any_kept = false;
+    for above in job.path().ancestors().skip(1) {
+        if !above.file_name().is_some_and(is_copy) {
+            // Nothing tells when files go. So that kept copies cannot pile up, each looks at the others.
+            if is_any_kept {
+                remove_unused(&at(above));
+            }
+            return;
+        }
+        match memory::has_files(&at(above)) {
+            true => is_any_kept = true,
+            false => remove(&at(above)),
         }
     }
+}
+
+/// Removes every copy that has neither a job nor files in memory.
+pub fn remove_unused(root: &Cgroup) {
+    let copies = root.copies().unwrap_or_default();
+    copies.iter().rev().filter(|copy| !memory::has_files(copy)).for_each(remove);
 }
 
 /// Removes a copy, unless it has children.

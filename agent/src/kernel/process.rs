@@ -133,6 +133,11 @@ pub fn is_stopped(pid: u32) -> bool {
     status_field(pid, "State").is_some_and(|state| state == "T")
 }
 
+/// The signals that have been sent to it and not taken, one bit for each from signal 1.
+pub fn pending_signals(pid: u32) -> u64 {
+    status_field(pid, "ShdPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0)
+}
+
 /// Who logged in to start its session, if the kernel knows. `sudo` does not change that. Can block.
 pub fn login_user(pid: u32) -> Option<u32> {
     super::read(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)

@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 use super::asynchronous;
 use super::command::cannot_run;
 use super::signals::Inherited;
-use crate::api::v1::{EnterRequest, Start};
+use crate::api::v1::{EnterRequest, Start, SubmitRequest};
 use crate::cli::RunArgs;
 use crate::client::{Api, Client, Turn};
 use crate::failure::{Exit, Failure};
@@ -20,6 +20,7 @@ use crate::failure::{Exit, Failure};
 pub fn run(
     client: &Client,
     args: &RunArgs,
+    request: &SubmitRequest,
     inherited: &Inherited,
     mut launcher: UnixStream,
 ) -> Result<Infallible, Failure> {
@@ -36,6 +37,7 @@ pub fn run(
             turn.wait(enter, is_orphaned).await
         };
         let start = limit.on(wait).await?;
+        args.wants.confirm(request)?;
         let _ = launcher.write_all(&[1]);
         Err(exec(args, inherited, start))
     })

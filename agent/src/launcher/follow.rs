@@ -4,15 +4,15 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
-use nix::sys::wait::waitpid;
-use nix::unistd::{ForkResult, Pid, fork, getpgid, getpid, getppid};
+use nix::unistd::{Pid, getpgid, getpid};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions, set_dumpable_behavior, waitid};
 use tokio::io::Interest;
 use tokio::time::sleep;
 
 use super::group::Groups;
+use super::helpers::{GroupSignals, Helper};
 use super::{cannot_launch, signals};
 use crate::failure::Failure;
 use crate::kernel::process::is_stopped;
@@ -22,8 +22,6 @@ use crate::kernel::readiness::Readiness;
 const FIRST_LOOK: Duration = Duration::from_millis(2);
 const RAREST_LOOK: Duration = Duration::from_secs(60);
 const RAREST_LOOK_ON_TERMINAL: Duration = Duration::from_secs(1);
-/// How often a stopped job is looked at.
-const STOPPED_LOOK: Duration = Duration::from_millis(100);
 
 /// How the job's main process ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +48,8 @@ impl Ending {
 pub struct Child {
     pid: Pid,
     groups: Groups,
+    /// There is one while the launcher is in the caller's group and the job is not.
+    group_signals: Option<GroupSignals>,
     signals: SignalFd,
     readiness: Readiness,
     /// It sends one byte when it is about to exec. `None` once that has come, or never will.
@@ -64,7 +64,15 @@ impl Child {
         let readiness = Readiness::new(&signals, Interest::READABLE).map_err(cannot_launch)?;
         let (groups, link) =
             (Groups::separate(pid).map_err(cannot_launch)?, super::asynchronous(link)?);
-        Ok(Self { pid, groups, signals, readiness, link: Some(link), started: None })
+        Ok(Self {
+            pid,
+            groups,
+            group_signals: None,
+            signals,
+            readiness,
+            link: Some(link),
+            started: None,
+        })
     }
 
     /// Call once it has ended.
@@ -87,9 +95,12 @@ impl Child {
             }
             if let Some(ending) = self.look() {
                 self.groups.rejoin();
+                self.group_signals = None;
                 return ending;
             }
-            self.groups.follow_job();
+            if self.groups.follow_job() && self.group_signals.is_none() {
+                self.group_signals = GroupSignals::watch().ok();
+            }
             let pause = self.pause();
             tokio::select! {
                 () = self.readiness.edge() => {}
@@ -113,15 +124,18 @@ impl Child {
 
     fn pass_on(&mut self, info: &siginfo) {
         let (signal, from_kernel) = (info.ssi_signo.cast_signed(), info.ssi_code > 0);
-        let is_for_group = match signal {
-            libc::SIGCHLD => return,
-            libc::SIGTTIN | libc::SIGTTOU if from_kernel && self.groups.reclaim_terminal() => {
-                return;
-            }
-            libc::SIGINT | libc::SIGQUIT | libc::SIGTSTP | libc::SIGCONT => true,
-            _ => from_kernel,
-        };
-        let target = if is_for_group && self.groups.job_leads() {
+        if signal == libc::SIGCHLD {
+            return;
+        }
+        let is_for_group = self.group_signals.as_mut().is_some_and(|group| group.claim(signal));
+        if matches!(signal, libc::SIGTTIN | libc::SIGTTOU)
+            && from_kernel
+            && self.groups.reclaim_terminal()
+        {
+            return;
+        }
+        // The terminal signals whole groups, and may do so before the launcher has seen the job make one.
+        let target = if (is_for_group || from_kernel) && self.groups.job_leads() {
             -self.pid.as_raw()
         } else {
             self.pid.as_raw()
@@ -144,10 +158,11 @@ impl Child {
 
     /// Stops for as long as the child is stopped, so that the caller's shell sees it.
     fn stop_with(&mut self, signal: c_int) {
-        let Ok(waker) = fork_waker(self.pid) else { return };
+        let Ok(helper) = Helper::waker(self.pid) else { return };
+        let waker = helper.pid();
         self.groups.rejoin();
         signals::suffer(signal);
-        let _ = kill(waker, Signal::SIGKILL).and_then(|()| waitpid(waker, None));
+        drop(helper);
         let _ = self.groups.leave();
 
         let (missed, is_stopped) = (
@@ -186,21 +201,4 @@ impl Child {
 /// Whether the child has said that it starts, or has ended first.
 async fn start(link: Option<&mut tokio::net::UnixStream>) -> Option<bool> {
     Some(tokio::io::AsyncReadExt::read_u8(link?).await.is_ok())
-}
-
-/// A process that continues the launcher once `job` goes on. Whoever continues that by its pid knows no launcher.
-fn fork_waker(job: Pid) -> nix::Result<Pid> {
-    let launcher = getpid();
-    // SAFETY: the launcher has no other thread, so the child may do anything that it could.
-    if let ForkResult::Parent { child } = unsafe { fork() }? {
-        return Ok(child);
-    }
-    while getppid() == launcher {
-        std::thread::sleep(STOPPED_LOOK);
-        if !is_stopped(job.as_raw().cast_unsigned()) && getppid() == launcher {
-            let _ = kill(launcher, Signal::SIGCONT);
-        }
-    }
-    // SAFETY: it takes an integer, and does not return.
-    unsafe { libc::_exit(0) }
 }

@@ -73,13 +73,16 @@ impl Groups {
     }
 
     /// Once the job has a group of its own, the launcher answers for the caller's, and lends it the terminal.
-    pub fn follow_job(&self) {
-        if self.stands_in_for_leader() && self.job_leads() {
+    /// Returns whether that is so.
+    pub fn follow_job(&self) -> bool {
+        let answers = self.stands_in_for_leader() && self.job_leads();
+        if answers {
             let _ = setpgid(getpid(), self.callers);
             if !self.is_contested {
                 self.pass_terminal(self.callers, self.job);
             }
         }
+        answers
     }
 
     /// Another process of the caller's group was stopped for using the terminal. Returns whether the job had that.

@@ -7,6 +7,7 @@ mod child;
 mod command;
 mod follow;
 mod group;
+mod helpers;
 mod parent;
 mod signals;
 
@@ -34,7 +35,7 @@ pub fn run(client: &Client, args: &RunArgs) -> Result<Infallible, Failure> {
     match unsafe { fork() }.map_err(cannot_launch)? {
         ForkResult::Child => {
             drop(ours);
-            child::run(client, args, &inherited, theirs)
+            child::run(client, args, &request, &inherited, theirs)
         }
         ForkResult::Parent { child } => {
             drop(theirs);

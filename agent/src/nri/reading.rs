@@ -195,7 +195,14 @@ impl Reading {
         let volumes = volumes(&self.sandbox, config);
         match self.sources.first().map(|_| node.mounts()) {
             Some(Some(table)) => {
-                found.extend(self.sources.iter().filter_map(|it| volumes.identify(it, table)))
+                let identify = |source: &PathBuf| {
+                    Some((volumes.identify(source, table)?, volumes.whole_of(source, table)))
+                };
+                for (volume, whole) in Vec::from_iter(self.sources.iter().filter_map(identify)) {
+                    if whole.is_none_or(|whole| !node.is_inline(&whole)) {
+                        found.push(volume);
+                    }
+                }
             }
             Some(None) => drop(sighting.gaps.insert(Gap::Unread)),
             None => {}

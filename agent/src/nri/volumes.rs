@@ -56,6 +56,18 @@ impl Volumes<'_> {
         }
     }
 
+    /// Where the volume is mounted that `source` is a subPath of.
+    pub fn whole_of(&self, source: &Path, table: &[Mount]) -> Option<PathBuf> {
+        let Source::SubPath(name) = self.classify(source)? else { return None };
+        self.mounts_of(&name, table).next().map(Path::to_owned)
+    }
+
+    fn mounts_of<'t>(&self, name: &str, table: &'t [Mount]) -> impl Iterator<Item = &'t Path> {
+        table.iter().map(|mount| &*mount.point).filter(
+            move |point| matches!(self.classify(point), Some(Source::Persistent(own)) if own == name),
+        )
+    }
+
     /// The volume at `source`, if it is a guarded one.
     pub fn identify(&self, source: &Path, table: &[Mount]) -> Option<Volume> {
         let extents = mounts::extents_at(table, source)?;
@@ -81,14 +93,13 @@ impl Volumes<'_> {
             let dir = format!("pods/{}/volumes/kubernetes.io~{plugin}/{name}", self.pod_uid);
             table.iter().any(|mount| mount.point.ancestors().any(|point| point.ends_with(&dir)))
         };
-        provisioned(name).is_none() && !ONLY_CLAIMS.iter().any(is_claim)
+        !ONLY_CLAIMS.iter().any(is_claim)
     }
 
     /// What to call a subPath, if it is part of something guarded.
     fn name_part(&self, name: &str, part: &Extent, table: &[Mount]) -> Option<String> {
-        let whole = |mount: &&Mount| matches!(self.classify(&mount.point), Some(Source::Persistent(it)) if it == name);
         let persistent =
-            table.iter().filter(whole).map(|it| (PathBuf::from(format!("pv/{name}")), &*it.point));
+            self.mounts_of(name, table).map(|point| (PathBuf::from(format!("pv/{name}")), point));
         let mut wholes =
             persistent.chain(self.host_paths.iter().map(|dir| (dir.to_path_buf(), *dir)));
         let within = wholes.find_map(|(label, dir)| {
@@ -122,7 +133,8 @@ mod tests {
 
     #[test]
     fn one_claim_is_one_volume_however_it_is_mounted_and_a_name_in_a_spec_is_not() {
-        for (plugin, same) in [("csi/data/mount", true), ("nfs/data", false)] {
+        let disguised = format!("nfs/{PVC}");
+        for (plugin, same) in [("csi/data/mount", true), ("nfs/data", false), (&disguised, false)] {
             let [first, second] = [("a", 70), ("b", 71)].map(|(pod_uid, minor)| {
                 let point = format!("/k/pods/{pod_uid}/volumes/kubernetes.io~{plugin}");
                 let table = mounts::parse(format!("1 1 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:{minor} / {point} rw - fuse.s3fs s3fs rw").as_bytes());
@@ -149,6 +161,8 @@ mod tests {
         ] {
             assert_eq!(found(source).as_deref(), Some(expected));
         }
+        let whole = volumes.whole_of(Path::new("/k/pods/u/volume-subpaths/data/main/0"), &table);
+        assert_eq!(whole, Some("/k/pods/u/volumes/kubernetes.io~csi/data/mount".into()));
         let own =
             ["volumes/kubernetes.io~empty-dir/tmp", "volume-subpaths/logs/main/2", "etc-hosts"];
         for source in

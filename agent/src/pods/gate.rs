@@ -76,6 +76,13 @@ impl Pods {
             (sighting.claims(), self.gates(ledger, occasion, managed, sandbox, sighting));
         let sharing = self.sharing(ledger, id, &claims.volumes, &sighting.annotations);
         let mut bad_policy = sharing.clone().err().filter(|_| !claims.volumes.is_empty());
+        // A slip in an annotation must not keep a running pod's container from restarting.
+        let volumes = Grant { volumes: claims.volumes.clone(), ..Grant::default() };
+        if let Some(wrong) =
+            bad_policy.take_if(|_| hold.is_some_and(|hold| has_all(hold, &volumes)))
+        {
+            self.warn(id, Reason::BadAnnotation, wrong);
+        }
         let is_new = |sharing: &_| hold.is_some_and(|hold| hold.request.sharing != *sharing);
         self.inputs
             .extend(sharing.clone().ok().filter(is_new).map(|sharing| Input::Share(id, sharing)));

@@ -218,11 +218,9 @@ impl Surveyor {
                 .filter(|it| matches!(it, Finding::Claimed(_)))
                 .unwrap_or(Finding::Used(users));
         }
-        let running =
-            users.iter().find(|user| user.hold.is_some_and(|id| !context.waiting.contains(&id)));
-        if let Some(DeviceUser { pid, comm, .. }) = running.filter(|_| self.resets.is_dirty(device))
-        {
-            return Finding::Dirty(format!("pid {pid} ({comm}), of a running pod, has it open"));
+        let runs = |user: &DeviceUser| user.hold.is_some_and(|id| !context.waiting.contains(&id));
+        if users.iter().any(runs) && self.resets.is_dirty(device) {
+            return Finding::Dirty("a running pod has it open".to_owned());
         }
         let test = match (act && !context.passive, opened) {
             (false, _) => Test::Look,

@@ -12,6 +12,8 @@ use crate::kernel::process::{Membership, login_user, real_user};
 /// Fixed system users, systemd's dynamic ones, and `nobody`.
 const SYSTEM_USERS: [RangeInclusive<u32>; 3] = [0..=999, 61184..=65519, 65534..=65534];
 
+pub const STEP_DAEMON: &str = "slurmstepd";
+
 /// The unit whose own process this is, if it is a standing service. Can block.
 pub fn unit_of(pid: u32, membership: &Membership) -> Option<String> {
     let unit = unit(membership, real_user(pid)?, login_user(pid))?;
@@ -29,7 +31,7 @@ fn unit(membership: &Membership, user: u32, login: Option<u32>) -> Option<&str> 
         return None;
     }
     if membership.is_slurm_step_daemon() {
-        return Some("slurmstepd");
+        return Some(STEP_DAEMON);
     }
     let names: Vec<_> =
         Path::new(membership.unified()?).iter().filter_map(|name| name.to_str()).collect();

@@ -198,6 +198,8 @@ impl Users {
         let finding = |(nodes, device): (BTreeSet<_>, Device)| {
             let mut found: Vec<_> =
                 nodes.iter().filter_map(|node| users.get(node)).flatten().cloned().collect();
+            let with_own_files: BTreeSet<_> =
+                found.iter().filter(|user| user.unseen).map(|user| user.service.clone()).collect();
             found.sort_by_key(|user| (user.pid, user.unseen));
             found.dedup_by_key(|user| user.pid);
             let guarded = members.iter().any(|member| member.conflicts_with(&device));
@@ -207,6 +209,13 @@ impl Users {
                     !context.waiting.contains(&id) && !context.tenants.contains(&id)
                 })
             };
+            // A service that has the device, and opened none of its files, is where a leak has gone.
+            if vouched(&nodes) && found.iter().any(|user| user.unseen && blocks(user)) {
+                for user in found.iter_mut().filter(|user| !with_own_files.contains(&user.service))
+                {
+                    user.service = None;
+                }
+            }
             let gap = self
                 .gap(&openers, guarded, context)
                 .filter(|_| !found.iter().any(blocks) && !vouched(&nodes));
@@ -307,8 +316,10 @@ impl Users {
         for &heir in openers.by_node.get(&node).into_iter().flatten() {
             match self.user(heir, context) {
                 None if comm(heir) == name => return None,
-                Some(DeviceUser { service: Some(service), .. })
-                    if self.probed_as(heir) == Some(cgroup) =>
+                // Slurm's jobs share the cgroup that the probes record with their step daemons.
+                Some(DeviceUser { service: Some(service), comm, .. })
+                    if self.probed_as(heir) == Some(cgroup)
+                        && (service != service::STEP_DAEMON || comm == name) =>
                 {
                     return Some(DeviceUser { service: Some(service), ..unseen });
                 }

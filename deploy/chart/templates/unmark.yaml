@@ -2,7 +2,7 @@
 name: holdover-unmark
 annotations:
   helm.sh/hook: post-delete{{ if eq .Values.mode "observe" }},post-upgrade{{ end }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end -}}
 # When no agent is left that writes to its node, this takes the condition and the taint off every node.
 apiVersion: v1

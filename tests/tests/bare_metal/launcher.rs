@@ -209,6 +209,25 @@ fn a_signal_to_the_group_reaches_the_job_once() {
 }
 
 #[test]
+fn where_run_leads_a_session_only_a_signal_to_its_group_reaches_the_jobs_children() {
+    let node = Node::start();
+    let mut shell =
+        node.shell("setsid $H run -- bash -c 'trap : USR2 TERM; \"$@\" & until wait; do :; done' bash \"$@\"; :");
+    shell.arg("bash");
+    let child = Job::spawn(shell, node.trace("child"), "stubborn");
+    let parent = |pid| holdover_tests::proc_status(pid, "PPid").unwrap().parse::<u32>().unwrap();
+    let launcher = parent(parent(child.started().pid));
+    for round in 1..=20 {
+        // The lower number is taken first, so this is passed on before the next.
+        send(launcher, Signal::SIGUSR2);
+        holdover_tests::sh(&format!("kill -TERM -{launcher}"));
+        until_true("it has had SIGTERM", || child.signals().len() >= round);
+    }
+    assert_eq!(child.signals(), ["SIGTERM"].repeat(20));
+    child.finish();
+}
+
+#[test]
 fn a_job_that_makes_its_own_group_reads_the_terminal() {
     let node = Node::start();
     let mut terminal = Terminal::open(&node);

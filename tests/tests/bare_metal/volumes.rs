@@ -66,3 +66,18 @@ fn one_path_in_two_mount_namespaces_can_be_two_volumes() {
     apart(&format!("mount -t tmpfs none {data}")).ok();
     apart("true").assert_fails(124, "holder (");
 }
+
+#[test]
+fn a_waiter_whose_link_has_come_to_lead_elsewhere_does_not_start() {
+    let node = Node::start();
+    let ([old, new], link) = (["old", "new"].map(|name| node.directory(name)), node.path("link"));
+    let point = |to: &str| holdover_tests::sh(&format!("ln -sfn {to} {link}"));
+    point(&old);
+    let holder = node.running("holder", &format!("--volume {old}"), "");
+    let mut waiter = node.submit("waiter", &format!("--volume {link}"), "brief");
+    waiter.assert_waits("holder (");
+    point(&new);
+    holder.finish();
+    assert_eq!(waiter.returned().code(), Some(125));
+    assert!(waiter.start().is_none() && waiter.stderr().contains(&format!("now leads to {new}")));
+}

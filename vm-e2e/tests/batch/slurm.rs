@@ -85,9 +85,11 @@ fn assert_never_drained() {
     assert_eq!(sh("grep -ci drain /var/log/slurm/slurmctld.log || true"), "0");
 }
 
+/// A process of root's login.
 fn stranger(machine: &Machine, behaviour: &str) -> Job {
-    let job =
-        Job::spawn(Command::new("env"), machine.trace("stranger"), &format!("slow {behaviour}"));
+    let mut login = Command::new("sh");
+    login.args(["-c", "echo 0 >/proc/self/loginuid && exec \"$@\"", "sh"]);
+    let job = Job::spawn(login, machine.trace("stranger"), &format!("slow {behaviour}"));
     job.started();
     job
 }
@@ -95,7 +97,9 @@ fn stranger(machine: &Machine, behaviour: &str) -> Job {
 #[test]
 fn a_job_leaks_its_gpu_to_a_process_outside_and_the_next_waits_for_that() {
     let machine = cluster();
-    let daemon = stranger(&machine, "mailbox=open");
+    // It is in the tests' own service, which excuses no file of a job's.
+    let daemon = Job::spawn(Command::new("env"), machine.trace("daemon"), "slow mailbox=open");
+    daemon.started();
     sh(&format!("chmod 777 {}", machine.path("mailbox")));
     let a = sbatch(&machine, "a", 1, &format!("send={GPU}"));
     a.trace.started();
@@ -301,6 +305,26 @@ fn a_wait_that_runs_out_turns_away_that_job_alone() {
     assert!(!ran.status.success() && ran.stderr.contains("/dev/loop7 is open in pid"), "{ran:?}");
     assert!(machine.trace("srun").start().is_none());
     sibling.finish();
+    assert_never_drained();
+}
+
+#[test]
+fn a_heterogeneous_job_whose_parts_all_time_out_is_requeued_and_not_lost() {
+    let mut machine = cluster();
+    machine.change(
+        &format!("cp {SETTINGS} /tmp; echo WAIT=1 >{SETTINGS}"),
+        &format!("mv /tmp/slurm.sh {SETTINGS}"),
+    );
+    // Only the backfill scheduler starts such jobs.
+    reconfigure("sed -i 's/^SchedulerParameters=/&bf_interval=1,/' slurm.conf");
+    let _daemon = stranger(&machine, &format!("open={GPU} open=/dev/loop7"));
+    let mut sbatch = command_as("bob", "sbatch --parsable --output /dev/null --wrap");
+    sbatch.arg(format!("exec workload {} brief", machine.path("whole")));
+    let id = Outcome::of(sbatch.args("--gres gpu:1 : --gres gpu:1".split(' '))).ok();
+    let leader: u32 = id.trim().parse().unwrap();
+    (leader..=leader + 1).for_each(|part| await_log(&format!("job {part}: is requeued")));
+    until_true("both are pending", || sh("squeue --noheader --format %T") == "PENDING\nPENDING");
+    assert!(machine.trace("whole").start().is_none());
     assert_never_drained();
 }
 
