@@ -3,6 +3,7 @@
 #
 #   batch-node up       sets it up, with two users, and loop devices that stand in for GPUs
 #   batch-node slurm    starts a one-node Slurm with holdover's scripts, as the manual has it
+#   batch-node second-slurmd   gives that a second node, on this machine and with the same GPUs
 #   batch-node no-slurm stops that, and takes its config away
 set -euo pipefail
 
@@ -54,6 +55,16 @@ EOF
     echo ConstrainDevices=yes >/etc/slurm/cgroup.conf
     for unit in munge slurmctld slurmd; do systemctl start $unit; done
     until [ "$(sinfo --noheader --format %T 2>/dev/null)" = idle ]; do sleep 0.5; done
+}
+
+second-slurmd() {
+    systemctl stop slurmd slurmctld
+    sed -i -e 's/^SchedulerParameters=/&bf_interval=1,/; s/^SlurmdSpoolDir=.*/&\/%n/; s/ Nodes=node / Nodes=ALL /' \
+        -e '/^NodeName=/{p; s/=node /=second NodeHostname=node Port=6819 /}' -e '$a SlurmdPidFile=/run/slurmd-%n.pid' /etc/slurm/slurm.conf
+    mkdir -p /var/spool/slurmd/{node,second}
+    systemctl start slurmctld slurmd
+    systemd-run --quiet --collect --unit second-slurmd --property Delegate=yes slurmd -D -N second
+    until [ "$(sinfo --noheader --format '%D %T' 2>/dev/null)" = '2 idle' ]; do sleep 0.5; done
 }
 
 no-slurm() {

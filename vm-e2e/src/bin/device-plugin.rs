@@ -1,7 +1,7 @@
 //! A kubelet device plugin for tests: `device-plugin NAME=DEVICE...`.
 //!
 //! Each argument is the resource `holdover.test/NAME`, with one device: a node's path or a CDI name.
-//! The resource `shared` offers its device twice, as a time-sliced GPU is.
+//! The resource `shared` offers its device three times, as a time-sliced GPU is.
 
 use std::path::Path;
 use std::time::Duration;
@@ -43,7 +43,7 @@ impl DevicePlugin for Resource {
         _: Request<Empty>,
     ) -> tonic::Result<Response<BoxStream<Devices>>> {
         let device = |n: u8| Device { id: n.to_string(), health: "Healthy".into() };
-        let devices = (0..if self.name == "shared" { 2 } else { 1 }).map(device).collect();
+        let devices = (0..if self.name == "shared" { 3 } else { 1 }).map(device).collect();
         let once = tokio_stream::once(Ok::<_, Status>(Devices { devices }));
         Ok(Response::new(Box::pin(once.chain(tokio_stream::pending()))))
     }

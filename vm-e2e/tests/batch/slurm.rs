@@ -315,8 +315,8 @@ fn a_heterogeneous_job_whose_parts_all_time_out_is_requeued_and_not_lost() {
         &format!("cp {SETTINGS} /tmp; echo WAIT=1 >{SETTINGS}"),
         &format!("mv /tmp/slurm.sh {SETTINGS}"),
     );
-    // Only the backfill scheduler starts such jobs.
-    reconfigure("sed -i 's/^SchedulerParameters=/&bf_interval=1,/' slurm.conf");
+    // Only the backfill scheduler starts such jobs, and each part on a node of its own.
+    machine.change("batch-node second-slurmd", "systemctl stop second-slurmd");
     let _daemon = stranger(&machine, &format!("open={GPU} open=/dev/loop7"));
     let mut sbatch = command_as("bob", "sbatch --parsable --output /dev/null --wrap");
     sbatch.arg(format!("exec workload {} brief", machine.path("whole")));

@@ -146,7 +146,7 @@ fn a_plain_uninstall_leaves_no_taint_and_no_condition() {
         scene.get("node/node").to_string().contains("HoldoverStuck")
     });
     scene.guest(&format!("kill -STOP {}", scene.agent_pid()));
-    scene.kubectl("taint node/node holdover/stuck:NoSchedule");
+    scene.kubectl("taint node node holdover/stuck:NoSchedule");
     scene.changed().uninstall();
     let node = scene.get("node/node");
     assert!(
@@ -162,8 +162,9 @@ fn a_wrong_node_name_deletes_no_pod() {
     until_true("it is held", || !a.holds().is_empty());
     scene.remove_agent();
     let agent = "holdover agent --kubernetes guard --node-name elsewhere";
+    // The node has no authorities' certificates, and the client wants one though it checks nothing.
     let pid = scene.guest(&format!(
-        "KUBECONFIG=/share/kubeconfig {agent} >/var/log/misnamed.log 2>&1 & echo $!"
+        "SSL_CERT_FILE=/var/lib/kubelet/pki/kubelet.crt KUBECONFIG=/share/kubeconfig {agent} >/var/log/misnamed.log 2>&1 & echo $!"
     ));
     let status = until("it says so", || {
         Some(scene.status()).filter(|status| {

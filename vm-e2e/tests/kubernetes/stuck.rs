@@ -60,7 +60,7 @@ fn core_a_pod_in_d_state_keeps_only_its_own_and_the_node_recovers_by_itself() {
     assert_eq!(scene.metric("holdover_stuck_holds"), 1.0);
 
     // Whoever takes the taint off does not end its cause.
-    scene.kubectl("taint node/node holdover/stuck-");
+    scene.kubectl("taint node node holdover/stuck-");
     until_true("the taint is back", || node_state(&scene).1);
 
     // Another device behind the same control node is in nobody's way.
