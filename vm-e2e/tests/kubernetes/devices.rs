@@ -6,10 +6,10 @@ use serde_json::json;
 
 use crate::scene::{Scene, assert_handover, assert_unharmed};
 
-/// A process on the node itself.
+/// A process of root's login on the node itself.
 fn daemon(scene: &Scene, like: &Pod, behaviour: &str) -> Pod {
     scene.guest(&format!(
-        "setsid --fork workload /run/traces/daemon slow {behaviour} >/dev/null 2>&1"
+        "echo 0 >/proc/self/loginuid; setsid --fork workload /run/traces/daemon slow {behaviour} >/dev/null 2>&1"
     ));
     like.traced("daemon")
 }
