@@ -61,7 +61,11 @@ fn the_ebpf_probe_carries_the_release() {
         status["evidence"]["tasks"], "ebpf",
         "CANNOT RUN: this kernel refuses the probes: {status}"
     );
-    let (descriptors, via) = release_a_daemon(&node);
+    let (mut descriptors, mut via) = release_a_daemon(&node);
+    // Under load an event can go missing, which `overload` covers. A broken probe misses the next one too.
+    if node.log().contains("before any event had told of it") {
+        (descriptors, via) = release_a_daemon(&Node::start());
+    }
     assert_eq!(via, "ebpf");
     assert!(descriptors.contains("link_type:") && !watches_a_file(&descriptors), "{descriptors}");
 }

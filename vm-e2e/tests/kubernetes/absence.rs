@@ -21,7 +21,7 @@ fn undisturbed(pods: &[Pod]) -> impl Fn() {
 }
 
 #[test]
-fn core_a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
+fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
     let scene = Scene::new();
     let [leaves, lives] =
         scene.run([Spec::new("leaves").device("vfio"), Spec::new("lives").cpus(4)]);

@@ -109,7 +109,7 @@ fn core_a_force_deleted_pod_keeps_its_cpus_its_device_and_its_claim() {
 }
 
 #[test]
-fn core_the_same_overlap_when_the_agent_only_observes() {
+fn the_same_overlap_when_the_agent_only_observes() {
     let scene = Scene::guarded(&[r#"mode="observe""#]);
     assert_overlaps(&scene, usual_claims(&scene));
 }
@@ -127,7 +127,7 @@ fn those_too_overlap_when_the_agent_only_observes() {
 }
 
 #[test]
-fn core_an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() {
+fn an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() {
     let scene = Scene::new();
     // These two have a network of their own, as most pods do.
     let spec = |name| Spec::new(name).cpus(4).with("hostNetwork", false.into());

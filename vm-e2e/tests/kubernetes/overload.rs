@@ -43,7 +43,7 @@ fn times_dropped(scene: &Scene) -> String {
 }
 
 #[test]
-fn core_while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
+fn while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
     let scene = Scene::new();
     let (a, before) = (holdover(&scene), times_dropped(&scene));
     let hang = hang_engine(&scene);

@@ -61,7 +61,7 @@ fn shared_pods_keep_off_a_holdovers_cpus_and_get_them_back() {
 }
 
 #[test]
-fn core_live_pods_share_and_a_stuck_privileged_one_blocks_nobody() {
+fn live_pods_share_and_a_stuck_privileged_one_blocks_nobody() {
     let scene = Scene::new();
     let data = scene.directory_claim("data");
     let sharer = |name| {
