@@ -28,7 +28,7 @@ put 644 etc/holdover deploy/systemd/config.toml deploy/slurm/slurm.sh
 put 644 usr/lib/systemd/system deploy/systemd/holdover*
 put 755 usr/lib/holdover/slurm deploy/slurm/{prolog,bind,epilog,unkillable,resume}.sh
 put 644 usr/lib/holdover/slurm deploy/slurm/common.sh
-put 644 usr/share/holdover deploy/chart/{alerts.yaml,dashboard.json} deploy/systemd/example.service agent/proto/holdover/v1/holdover.proto
+put 644 usr/share/holdover deploy/chart/{alerts.yaml,dashboard.json} deploy/systemd/example.service agent/api/proto/holdover/v1/holdover.proto
 put 644 usr/share/doc/holdover README.md CHANGELOG.md
 put 644 usr/share/doc/holdover/docs docs/*
 put 644 usr/share/doc/holdover deploy/deb/copyright

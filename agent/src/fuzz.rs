@@ -5,21 +5,21 @@
 use std::path::{Component, Path};
 use std::time::Duration;
 
-use resource_manager::{Cause, CpuSet, Input, Ledger, Memory, Moment, Node, Place, Policy};
+use resource_manager::{Cause, CpuInfo, CpuSet, Input, Ledger, Memory, Moment, Node, Policy};
 
 use crate::config::Config;
-use crate::kernel::cgroups::{Cgroup, RootName};
-use crate::kernel::mounts;
-use crate::kernel::process::Membership;
-use crate::store::{self, Record};
-use crate::text::{printable, printable_json};
-use crate::units::{brief, millis, parse_duration};
-use crate::viewer::Viewer;
-use crate::words;
+use crate::explain;
+use crate::explain::Viewer;
+use crate::linux::cgroups::{Cgroup, RootName};
+use crate::linux::mounts;
+use crate::linux::process::Membership;
+use crate::state::journal::{self, Record};
+use crate::util::text::{printable, printable_json};
+use crate::util::units::{brief, millis, parse_duration};
 
 /// NRI's two layers of framing, and all that is read from the calls within.
 pub fn nri(bytes: &[u8]) {
-    crate::nri::fuzz::read(bytes);
+    crate::kubernetes::nri::fuzz::read(bytes);
 }
 
 /// A list prints as one that reads the same, and so does a policy.
@@ -60,13 +60,15 @@ pub fn config(bytes: &[u8]) {
 
 /// Whatever can be read of a journal is stored as it was read, and the ledger can go on from it.
 pub fn state(bytes: &[u8]) {
-    let records = store::records_in(bytes).into_iter().chain(Record::from_stamp(bytes));
+    let records = journal::records_in(bytes).into_iter().chain(Record::from_stamp(bytes));
     let holds = records.map(|record| {
         assert_eq!(Record::from_stamp(&record.clone().into_stamp()).as_ref(), Some(&record));
         record.hold
     });
     let node = Node {
-        topology: (0..8).map(|cpu| Place { cpu, core: cpu & !1, node: (cpu / 4).into() }).collect(),
+        topology: (0..8)
+            .map(|cpu| CpuInfo { cpu, core: cpu & !1, node: (cpu / 4).into() })
+            .collect(),
         pool: (1..8).collect(),
         memory: Memory::normal(1 << 30),
         ..Node::default()
@@ -75,10 +77,10 @@ pub fn state(bytes: &[u8]) {
     let ids: Vec<_> = ledger.holds().iter().map(|hold| hold.id).collect();
     for (id, hours) in ids.into_iter().zip(1..) {
         for hold in ledger.holds() {
-            words::obstacles(&ledger, &Viewer::STRANGER, hold);
-            words::request(&hold.request);
+            explain::obstacles(&ledger, &Viewer::STRANGER, hold);
+            explain::request(&hold.request);
         }
-        for input in [Input::Tick, Input::unwant(id, Cause::Exited), Input::Vacated(id)] {
+        for input in [Input::Tick, Input::drain(id, Cause::Exited), Input::Vacated(id)] {
             ledger.apply(Moment(1) + Duration::from_hours(hours), input);
         }
     }
@@ -88,7 +90,7 @@ pub fn state(bytes: &[u8]) {
 pub fn cgroup_path(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let root = text.parse::<RootName>().ok().map(|name| name.to_string().into());
-    for path in root.into_iter().chain(crate::nri::fuzz::cgroup(&text)) {
+    for path in root.into_iter().chain(crate::kubernetes::nri::fuzz::cgroup(&text)) {
         let mut parts = path.components().peekable();
         assert!(parts.peek().is_some() && parts.all(|it| matches!(it, Component::Normal(_))));
     }
@@ -108,7 +110,7 @@ pub fn text(bytes: &[u8]) {
     let json = printable_json(&serde_json::to_string(&text).unwrap());
     assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     assert!(!(printable(&text) + &json).contains(|c: char| c.is_control() || c == '\u{202e}'));
-    assert!(crate::text::clip(&text, 9).chars().count() <= 12);
+    assert!(crate::util::text::clip(&text, 9).chars().count() <= 12);
 }
 
 #[cfg(test)]

@@ -15,50 +15,38 @@
 //! | `daemon`, `config`, `runtime` | Start-up, threads and shutdown |
 //! | `launcher`, `client`, `doctor`, `timeline` | `run`, and the other commands |
 
-mod accounts;
-mod acquired;
-mod api;
-mod archive;
+mod batch;
 mod cli;
-mod client;
-mod cluster;
 mod config;
 mod daemon;
-mod doctor;
+mod devices;
+mod enforce;
 mod engine;
-mod failure;
+mod explain;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
-mod jobs;
-mod kernel;
-mod launcher;
-mod monitor;
-mod nri;
-mod plugin;
+mod kubernetes;
+mod linux;
 mod pods;
-mod runtime;
-mod store;
-mod survey;
-mod text;
-mod timeline;
-mod units;
-mod viewer;
-mod words;
+mod server;
+mod state;
+mod util;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind;
+use holdover_api::DEFAULT_SOCKET;
 
-use crate::cli::{Cli, Command, DEFAULT_SOCKET};
-use crate::client::Client;
-use crate::failure::{Exit, Failure};
-use crate::runtime::block_on;
+use crate::cli::client::Client;
+use crate::cli::{Cli, Command, client, doctor, launcher, timeline};
+use crate::util::failure::{Exit, Failure};
+use crate::util::threads::block_on;
 
 /// Does what the command line says.
 pub fn main() -> ExitCode {
-    accounts::load_no_modules();
+    linux::accounts::load_no_modules();
     let outcome = match Cli::try_parse() {
         Ok(cli) => dispatch(cli),
         Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -75,7 +63,7 @@ fn dispatch(Cli { socket, output, command }: Cli) -> Result<(), Failure> {
     let client = Client::new(socket.clone().unwrap_or_else(|| DEFAULT_SOCKET.into()));
     match command {
         Command::Agent(args) => daemon::run(args, socket, output),
-        Command::Cleanup(args) => daemon::cleanup::run(args, socket, output),
+        Command::Cleanup(args) => cli::cleanup::run(args, socket, output),
         Command::Run(args) => match launcher::run(&client, &args)? {},
         Command::Delete(args) => block_on(client::delete(&client, args, output)),
         Command::Acquire(args) => block_on(client::acquire(&client, args, output)),

@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use resource_manager::{Ask, BadPolicy, CpuSet, NumaSet, Place, Policy, Topology};
+use resource_manager::{BadPolicy, CpuInfo, CpuQuery, CpuSet, NumaSet, Policy, Topology};
 
 const CORES: u16 = 512;
 const NODES: [u16; 6] = [2, 4, 8, 16, 32, 64];
@@ -25,10 +25,14 @@ fn machine(nodes: u16) -> Topology {
     let node = |cpu: u16| u32::from(cpu % CORES / (CORES / nodes));
     let all = 0..u32::from(nodes);
     let distances = all.clone().flat_map(|a| all.clone().map(move |b| ((a, b), 10 + (a ^ b))));
-    Topology::from_iter((0..2 * CORES).map(|cpu| Place { cpu, core: cpu % CORES, node: node(cpu) }))
-        .with_sockets(|cpu| node(cpu) / 2)
-        .with_caches(|cpu| u32::from(cpu % CORES / 8))
-        .with_distances(distances)
+    Topology::from_iter((0..2 * CORES).map(|cpu| CpuInfo {
+        cpu,
+        core: cpu % CORES,
+        node: node(cpu),
+    }))
+    .with_sockets(|cpu| node(cpu) / 2)
+    .with_caches(|cpu| u32::from(cpu % CORES / 8))
+    .with_distances(distances)
 }
 
 fn slowest(topology: &Topology, policy: Policy) -> Duration {
@@ -39,10 +43,10 @@ fn slowest(topology: &Topology, policy: Policy) -> Duration {
     for free in [pool, &busy] {
         for near in [NumaSet::new(), [1].into()] {
             for count in [2, 7, 32, 100, 256, 500, 900] {
-                let ask = Ask { count, policy, near: near.clone() };
+                let query = CpuQuery { count, policy, near: near.clone() };
                 let mut runs = [(); 15].map(|()| {
                     let start = Instant::now();
-                    black_box(topology.place(black_box(free), pool, &ask));
+                    black_box(topology.place(black_box(free), pool, &query));
                     start.elapsed()
                 });
                 runs.sort();

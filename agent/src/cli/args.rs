@@ -1,7 +1,6 @@
 //! The flags of the commands that have many.
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,46 +8,9 @@ use std::time::Duration;
 use clap::Args;
 use resource_manager::{CpuSet, Name};
 
-use super::Output;
 use super::values::*;
-use crate::config::Mode;
-use crate::kernel::cgroups::RootName;
-use crate::units::parse_duration;
-
-// Where an agent keeps things, and what it is called.
-#[derive(Args)]
-pub struct NodeArgs {
-    /// A TOML file; flags override it
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// Where holds are stored [default: /run/holdover/state]
-    #[arg(long, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
-    /// The cgroup under which jobs run [default: holdover]
-    #[arg(long, value_name = "NAME")]
-    pub cgroup_root: Option<RootName>,
-    /// This node's name in Kubernetes [default, for the agent: the host's name]
-    #[arg(long, value_name = "NAME", value_parser = parse_node_name)]
-    pub node_name: Option<String>,
-    /// Where to serve /metrics, /healthz and /readyz [default: nowhere]
-    #[arg(long, value_name = "IP:PORT")]
-    pub metrics_address: Option<SocketAddr>,
-}
-
-#[derive(Args)]
-pub struct AgentArgs {
-    #[command(flatten)]
-    pub node: NodeArgs,
-    /// The CPUs that jobs may have exclusively [default: all but the lowest core]
-    #[arg(long, value_name = "LIST")]
-    pub cpu_pool: Option<CpuSet>,
-    /// Look after this node's pods too
-    #[arg(long, value_name = "MODE", ignore_case = true)]
-    pub kubernetes: Option<Mode>,
-    /// How to write the log, which goes to stderr [default: text, or what -o says]
-    #[arg(long, value_name = "FORMAT", ignore_case = true)]
-    pub log_format: Option<Output>,
-}
+use crate::daemon::NodeArgs;
+use crate::util::units::parse_duration;
 
 #[derive(Args)]
 pub struct CleanupArgs {
@@ -91,7 +53,7 @@ pub struct Wants {
 
 impl Wants {
     /// How long the job will wait; for ever if `None`.
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn wait_timeout(&self) -> Option<Duration> {
         self.wait.or(self.no_wait.then_some(Duration::ZERO))
     }
 }

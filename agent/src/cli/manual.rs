@@ -9,9 +9,9 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::Cli;
-use crate::client::write_out;
-use crate::failure::Failure;
-use crate::text::reason;
+use crate::cli::client::write_out;
+use crate::util::failure::Failure;
+use crate::util::text::reason;
 
 const SEE_ALSO: &str = "holdover(1). The manual is in /usr/share/doc/holdover, and the config in /etc/holdover/config.toml.";
 

@@ -1,19 +1,24 @@
 //! The command line.
 
 mod args;
+pub mod cleanup;
+pub mod client;
+pub mod doctor;
+pub mod launcher;
 pub mod manual;
+pub mod timeline;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand};
 
 pub use self::args::*;
-pub use self::values::{DeviceArg, parse_node_name};
-use crate::units::parse_duration;
-
-pub const DEFAULT_SOCKET: &str = "/run/holdover/holdover.sock";
+pub use self::values::DeviceArg;
+use crate::daemon::AgentArgs;
+use crate::util::Output;
+use crate::util::units::parse_duration;
 
 const EXIT_STATUS: &str = "\
 Example:
@@ -51,21 +56,6 @@ pub struct Cli {
     pub output: Output,
     #[command(subcommand)]
     pub command: Command,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Output {
-    Text,
-    Json,
-}
-
-impl std::str::FromStr for Output {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        ValueEnum::from_str(text, true)
-            .map_err(|_| format!("{text:?} is not a format; write text or json"))
-    }
 }
 
 // Deferred, so that a job's start does not build every other command's flags.
@@ -253,7 +243,7 @@ mod tests {
             }
         }
         assert!(flags > 0);
-        let api = include_str!("../../proto/holdover/v1/holdover.proto").lines();
+        let api = include_str!("../../api/proto/holdover/v1/holdover.proto").lines();
         for call in api.filter_map(|line| line.strip_prefix("  rpc ")?.split('(').next()) {
             assert!(page.contains(&format!("`{call}`")), "no {call}");
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use resource_manager::{BadPolicy, Policy};
 
-use crate::units::parse_duration;
+use crate::util::units::parse_duration;
 
 #[derive(Clone)]
 pub enum DeviceArg {
@@ -31,15 +31,6 @@ pub fn parse_device(text: &str) -> Result<DeviceArg, String> {
             count.trim().parse().map_err(|_| remedy())?,
         )),
     }
-}
-
-pub fn parse_node_name(text: &str) -> Result<String, String> {
-    let name = text.trim().to_lowercase();
-    let valid = (1..=253).contains(&name.len())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    valid.then_some(name).ok_or_else(|| {
-        format!("{text:?} cannot name a node; give the name that kubectl get nodes shows")
-    })
 }
 
 pub fn parse_cpu_count(text: &str) -> Result<NonZeroU32, &'static str> {

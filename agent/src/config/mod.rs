@@ -1,6 +1,5 @@
 //! The agent's optional TOML file.
 
-mod current;
 mod kubernetes;
 mod rules;
 mod values;
@@ -18,15 +17,14 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-pub use self::current::Current;
 pub use self::kubernetes::{Kubernetes, Mode};
 pub use self::rules::Rules;
 pub use self::values::*;
-use crate::cli::Output;
-use crate::kernel::cgroups::RootName;
-use crate::kernel::discovery::Builtin;
-use crate::kernel::partition::Partition;
-use crate::text::reason;
+use crate::linux::cgroups::RootName;
+use crate::linux::discovery::Builtin;
+use crate::linux::partition::Partition;
+use crate::util::Output;
+use crate::util::text::reason;
 
 const MAX_BYTES: u64 = 1 << 20;
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use resource_manager::{ClassName, DeviceUser, Memory, Pages, Policy};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::units::parse_duration;
+use crate::util::units::parse_duration;
 
 /// A value that is read from a string or a number by its `FromStr`.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,7 +101,7 @@ impl FromStr for GroupId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let gid = text.parse().ok().or_else(|| crate::accounts::group_id(text)).map(Self);
+        let gid = text.parse().ok().or_else(|| crate::linux::accounts::group_id(text)).map(Self);
         gid.ok_or_else(|| format!("there is no group {text:?}; create it, or give a group id"))
     }
 }

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 
-use crate::cli::parse_node_name;
-use crate::cluster::{Cluster, Outbox};
+use super::args::parse_node_name;
 use crate::config::{self, Config, Mode};
+use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
-use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::task_watch::TaskWatch;
-use crate::kernel::{self, host};
+use crate::kubernetes::apiserver::{Cluster, Outbox};
+use crate::kubernetes::{device_plugin, nri};
+use crate::linux::hierarchy::Hierarchy;
+use crate::linux::task_watch::TaskWatch;
+use crate::linux::{self, host};
 use crate::pods::{Pods, Site};
-use crate::runtime::aside;
-use crate::survey::{Inventory, Surveyor};
-use crate::{nri, plugin};
+use crate::util::threads::aside;
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a sharer.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -42,9 +42,9 @@ impl Kubernetes {
         host::look_outward()?;
         let node_name = match node_name {
             Some(name) => name,
-            None => parse_node_name(&kernel::host_name().map_err(|it| it.to_string())?)?,
+            None => parse_node_name(&linux::host_name().map_err(|it| it.to_string())?)?,
         };
-        let theirs = nri::NodeFiles::new(1).cpu_policy(&config.kubernetes);
+        let theirs = crate::kubernetes::kubelet::NodeFiles::new(1).cpu_policy(&config.kubernetes);
         if let Some(policy) = theirs.filter(|policy| mode == Mode::Manage && policy != "none") {
             return Err(format!(
                 "the kubelet's cpuManagerPolicy is {policy}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
@@ -70,10 +70,10 @@ impl Sources {
         self,
         engine: Handle,
         inventory: watch::Receiver<Inventory>,
-        surveyor: Arc<Surveyor>,
+        scanner: Arc<Scanner>,
     ) -> Result<(), String> {
         let (tried, first_list) = oneshot::channel();
-        let (config, classes) = (self.config.clone(), surveyor.classes.clone());
+        let (config, classes) = (self.config.clone(), scanner.classes.clone());
         let calls = nri::Calls::new(self.mode, config, classes, inventory, engine.clone());
         // The runtime has to be answered in time even if the engine's thread hangs in the kernel.
         let gate = aside("gate", async {
@@ -82,7 +82,7 @@ impl Sources {
         })?;
         let rest = async {
             let cluster = self.cluster.serve(self.mode, &self.config, engine.clone(), tried);
-            tokio::join!(plugin::serve(&surveyor, &engine), cluster)
+            tokio::join!(device_plugin::serve(&scanner, &engine), cluster)
         };
         tokio::select! {
             failed = gate => failed,

@@ -10,10 +10,10 @@ use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::cli::Output;
 use crate::engine::timestamp;
-use crate::kernel::wall_micros;
-use crate::text::{printable, printable_json};
+use crate::linux::wall_micros;
+use crate::util::Output;
+use crate::util::text::{printable, printable_json};
 
 /// Lines that can wait for a stalled stderr. Beyond that they are dropped: a log must not stop a handover.
 const BACKLOG: usize = 4096;

@@ -1,7 +1,7 @@
 //! `holdover agent`: start-up and shutdown.
 
-pub mod abilities;
-pub mod cleanup;
+mod args;
+pub mod bpf;
 mod kubernetes;
 mod log;
 mod pools;
@@ -13,49 +13,51 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
+use holdover_api::DEFAULT_SOCKET;
 use resource_manager::MAX_HOLDS;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use self::abilities::{Abilities, DEFAULT_OPEN_FILES};
+pub use self::args::{AgentArgs, NodeArgs};
+use self::bpf::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
 use self::settings::{Fixed, Flags, Settings};
 use self::upkeep::Upkeep;
-use crate::acquired::{self, Acquired};
-use crate::api::{DESCRIPTORS, Limits, Listener, Service};
-use crate::archive::Archive;
-use crate::cli::{AgentArgs, DEFAULT_SOCKET, NodeArgs, Output};
-use crate::config::{Config, Current, Mode};
+use crate::batch::external::{self, Acquired};
+use crate::batch::run::{Jobs, Remains};
+use crate::config::{Config, Mode};
+use crate::devices::{Resets, Scanner, Tracker, Users};
+use crate::enforce::devices::DeviceGuard;
 use crate::engine::trim::trim;
-use crate::engine::{Engine, Outside};
-use crate::failure::Failure;
-use crate::jobs::{Jobs, Remains};
-use crate::kernel;
-use crate::kernel::cgroups::{Cgroup, RootName};
-use crate::kernel::device_guard::DeviceGuard;
-use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::task_watch::TaskWatch;
-use crate::monitor::Monitor;
+use crate::engine::{Engine, ScanLoop};
+use crate::linux;
+use crate::linux::cgroups::{Cgroup, RootName};
+use crate::linux::hierarchy::Hierarchy;
+use crate::linux::task_watch::TaskWatch;
 use crate::pods::Pods;
-use crate::runtime::{self, aside};
-use crate::store::{Owner, Store};
-use crate::survey::{Resets, Surveyor, Tracker, Users};
-use crate::text::reason;
+use crate::server::grpc::{DESCRIPTORS, Limits, Listener, Service};
+use crate::server::metrics::Monitor;
+use crate::state::history::HistoryLog;
+use crate::state::journal::{Owner, Store};
+use crate::util::failure::Failure;
+use crate::util::text::reason;
+use crate::util::threads::{self, aside};
+use crate::util::{Current, Output};
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
 
 /// What tells one agent from another on a node.
-struct Places {
-    socket: PathBuf,
-    state_dir: PathBuf,
-    history_dir: PathBuf,
-    root_name: RootName,
+pub struct Places {
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub history_dir: PathBuf,
+    pub root_name: RootName,
 }
 
 impl Places {
-    fn new(args: &NodeArgs, socket: Option<PathBuf>, config: &mut Config) -> Self {
+    pub fn new(args: &NodeArgs, socket: Option<PathBuf>, config: &mut Config) -> Self {
         let state_dir = args.state_dir.clone().or(config.state_dir.take().map(|it| it.0.0));
         let state_dir = state_dir.unwrap_or(DEFAULT_STATE_DIR.into());
         Self {
@@ -74,7 +76,7 @@ impl Places {
 }
 
 /// `who` is the command, which must be root's.
-fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
+pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
     let config = args.config.as_deref().map(Config::load).transpose().map_err(Failure::refused)?;
     if !rustix::process::geteuid().is_root() {
         return Err(Failure::refused(format!(
@@ -85,7 +87,7 @@ fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future ends with the first.
-fn stopped() -> Result<impl Future<Output = ()>, String> {
+pub fn stopped() -> Result<impl Future<Output = ()>, String> {
     let stop = |kind| signal(kind).map_err(|error| format!("cannot catch signals: {error}"));
     let (mut terminate, mut interrupt) =
         (stop(SignalKind::terminate())?, stop(SignalKind::interrupt())?);
@@ -97,7 +99,7 @@ fn stopped() -> Result<impl Future<Output = ()>, String> {
     })
 }
 
-fn resets_cgroup(root: &Cgroup) -> PathBuf {
+pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
     PathBuf::from(format!("{}.resets", root.unified().display()))
 }
 
@@ -107,7 +109,7 @@ pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
         log::start(asked.or(config.log_format.as_ref().map(|it| it.0)).unwrap_or(output));
-    runtime::block_on(async {
+    threads::block_on(async {
         serve(args, socket, config, descriptors).await.map_err(Failure::refused)
     })
 }
@@ -121,7 +123,7 @@ async fn serve(
     let stopped = stopped()?;
     let hangups =
         signal(SignalKind::hangup()).map_err(|error| format!("cannot catch signals: {error}"))?;
-    runtime::keep_a_worker();
+    threads::keep_a_worker();
     // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
     umask(rustix::fs::Mode::from_raw_mode(0o022));
     let flags = Flags { cpu_pool: args.cpu_pool, mode: args.kubernetes };
@@ -137,7 +139,7 @@ async fn serve(
     };
     let (pools, topology) = flags.pools(&mut config)?;
 
-    let boot = kernel::boot_id().map_err(|error| error.to_string())?;
+    let boot = linux::boot_id().map_err(|error| error.to_string())?;
     let (store, mut records) = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
     let listener = Listener::bind(&socket, config.group.as_ref().map(|it| it.0.0))?;
     let monitor = match args.node.metrics_address.or(config.metrics_address.take().map(|it| it.0)) {
@@ -146,7 +148,7 @@ async fn serve(
     };
     let (root, _root_lock) = claim_root(&root_name)?;
     pools.fit(&root, &topology).inspect_err(|_| root.remove_if_unused())?;
-    acquired::merge_notes(&root, &mut records).map_err(|error| error.to_string())?;
+    external::merge_notes(&root, &mut records).map_err(|error| error.to_string())?;
     let remains = Remains::start_reading(root.clone(), &records).await;
     let abilities = abilities(&config, &root, &root_name);
     let Settings { node, terms, site, classes, allow, require, caveats: config_lacks, .. } =
@@ -155,17 +157,17 @@ async fn serve(
     let caveats = [&kernel_lacks[..], &config_lacks].concat();
 
     let ((probe, closes), classes) = (abilities.files.ok().unzip(), Current::new(classes));
-    let surveyor = Arc::new(Surveyor {
+    let scanner = Arc::new(Scanner {
         classes: classes.clone(),
         users: Users::new(allow, root.clone(), probe.map(Tracker::new)),
         resets: Resets::open(classes, &state_dir, &boot, resets_cgroup(&root)),
         require: Current::new(require),
     });
     if kubernetes.is_some() {
-        surveyor.resets.soil_all();
+        scanner.resets.mark_all_dirty();
     }
     if records.iter().any(|record| matches!(record.owner, Owner::Acquired(_))) {
-        surveyor.resets.distrust_absence();
+        scanner.resets.distrust_absence();
     }
     let guard = match abilities.filter {
         None => DeviceGuard::lists(),
@@ -177,10 +179,10 @@ async fn serve(
     let (pods, sources) =
         kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
     let (acquired, archive) =
-        (Acquired::new(root.clone(), watch.clone()), Archive::open(history_dir)?);
+        (Acquired::new(root.clone(), watch.clone()), HistoryLog::open(history_dir)?);
     let (jobs, outside) = (
         Jobs::new(root.clone(), watch, guard, partitions),
-        Outside::new(surveyor.clone(), closes).await,
+        ScanLoop::new(scanner.clone(), closes).await,
     );
     let (mut engine, handles) =
         Engine::open(node, (store, records, remains), archive, jobs, acquired, pods, outside)
@@ -197,7 +199,7 @@ async fn serve(
     let limits = Limits::new(terms.clone(), descriptors);
     let config = args.node.config.and_then(|path| std::path::absolute(path).ok());
     let service =
-        Service { engine: handles.clone(), surveyor: surveyor.clone(), terms, caveats, config };
+        Service { engine: handles.clone(), scanner: scanner.clone(), terms, caveats, config };
     let api = aside("accept", listener.server(service.clone(), limits))?;
     let monitor =
         monitor.map(|it| aside("monitor", it.serve(Some(service.clone())))).transpose()?;
@@ -213,7 +215,7 @@ async fn serve(
         config_lacks,
     };
     let sources =
-        sources.map(|it| it.serve(handles.node, engine.follow_inventory(), surveyor.clone()));
+        sources.map(|it| it.serve(handles.node, engine.follow_inventory(), scanner.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
     if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
@@ -230,9 +232,9 @@ async fn serve(
     engine.do_chores();
     engine.history().archive().close();
     engine.jobs().tidy(engine.ledger());
-    surveyor.resets.end_all();
+    scanner.resets.end_all();
     // Other threads have the probes until the process ends, so nothing drops them.
-    abilities::pins(&root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin_unattached);
+    bpf::pins(&root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin_unattached);
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().unsorted().len());
     outcome
 }
@@ -276,7 +278,7 @@ fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), String> {
 fn abilities(config: &Config, root: &Cgroup, name: &RootName) -> Abilities {
     const OFF: &str = "turned off in the config";
     let (ebpf, files) = (config.ebpf.unwrap_or(true), config.file_probes.unwrap_or(true));
-    let mut pins = abilities::pins(name);
+    let mut pins = bpf::pins(name);
     pins.take_if(|_| !(ebpf && files)).as_deref().into_iter().for_each(holdover_ebpf::unpin);
     if !ebpf {
         return Abilities::none(root.hierarchy(), OFF);

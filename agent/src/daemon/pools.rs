@@ -3,8 +3,8 @@
 use resource_manager::{CpuSet, Topology};
 
 use crate::config::Config;
-use crate::kernel::cgroups::Cgroup;
-use crate::kernel::topology;
+use crate::linux::cgroups::Cgroup;
+use crate::linux::topology;
 
 pub struct Pools {
     pub ordinary: CpuSet,

@@ -6,13 +6,13 @@ use std::time::Duration;
 use resource_manager::{CpuSet, MAX_HOLDS, Node, Topology};
 
 use super::pools::Pools;
-use crate::api::Terms;
 use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
-use crate::kernel::cgroups::Cgroup;
-use crate::kernel::partition::{self, Partitions};
-use crate::kernel::{memory, topology};
+use crate::devices::{AllowList, Classes};
+use crate::linux::cgroups::Cgroup;
+use crate::linux::partition::{self, Partitions};
+use crate::linux::{memory, topology};
 use crate::pods::Site;
-use crate::survey::{AllowList, Classes};
+use crate::server::grpc::Terms;
 
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
 const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;

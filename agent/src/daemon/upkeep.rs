@@ -7,13 +7,13 @@ use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
 use super::settings::{Fixed, Flags, Settings};
-use crate::api::{Listener, Service};
 use crate::config::{Config, Mode};
 use crate::engine::Engine;
-use crate::kernel::cgroups::Cgroup;
-use crate::kernel::errand::{self, Kind};
-use crate::kernel::removals::Removals;
-use crate::text::list;
+use crate::linux::cgroups::Cgroup;
+use crate::linux::removals::Removals;
+use crate::server::grpc::{Listener, Service};
+use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::text::list;
 
 /// How soon to try again while a directory cannot be made.
 const RETRY: Duration = Duration::from_secs(5);
@@ -85,23 +85,25 @@ impl Upkeep {
             cpus.0.fit(&root, &cpus.1)?;
             Ok((Settings::new(config, &flags, cpus, &root), fixed))
         };
-        errand::run(Kind::Scan, "config", read).await.map_err(|_| "reading it hangs".to_owned())?
+        run_with_deadline(Kind::ProcScan, "config", read)
+            .await
+            .map_err(|_| "reading it hangs".to_owned())?
     }
 
     async fn apply(
         &mut self,
         Settings { node, terms, site, classes, allow, require, group, caveats }: Settings,
     ) {
-        let Service { engine, surveyor, .. } = &self.service;
+        let Service { engine, scanner, .. } = &self.service;
         self.listener.admit(group).unwrap_or_else(|error| error!("{error}"));
         self.service.terms.set(terms);
         self.config_lacks = caveats;
-        let surveyor = surveyor.clone();
+        let scanner = scanner.clone();
         // In one step, so that no survey is ordered for a mixture of old and new.
         let configure = move |engine: &mut Engine| {
-            surveyor.classes.set(classes);
-            surveyor.users.allow.set(allow);
-            surveyor.require.set(require);
+            scanner.classes.set(classes);
+            scanner.users.allow.set(allow);
+            scanner.require.set(require);
             engine.configure(node, site);
         };
         engine.node.call(configure).await;

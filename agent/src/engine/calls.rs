@@ -6,7 +6,7 @@ use resource_manager::Moment;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Engine, sleep_until};
-use crate::kernel::now;
+use crate::linux::now;
 
 const QUEUED: usize = 64;
 /// After a look that took longer than a timer's tick, the next waits this many times as long.

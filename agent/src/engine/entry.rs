@@ -2,14 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
+use holdover_api::v1::{Cause, Event, Kind, Source};
 use resource_manager::{Hold, HoldId, UserId};
 use serde::{Deserialize, Serialize};
 
-use crate::api::Named;
-use crate::api::v1::{Cause, Event, Kind, Source};
-use crate::kernel::{now, wall_micros};
-use crate::viewer::Told;
-use crate::words;
+use crate::explain::Told;
+use crate::linux::{now, wall_micros};
 
 /// The formatter panics after the year 9999, and a node's clock can be anything.
 const LAST_MICROS: u64 = 253_402_300_799_000_000;
@@ -70,36 +68,4 @@ impl Entry {
 pub fn timestamp(micros: u64) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(LAST_MICROS));
     humantime::format_rfc3339_micros(time).to_string()
-}
-
-impl Event {
-    /// An event of this moment that is about no hold.
-    pub fn now(kind: Kind) -> Self {
-        Self {
-            time: timestamp(wall_micros()),
-            monotonic_ns: now().0,
-            kind: kind.into(),
-            ..Self::default()
-        }
-    }
-}
-
-/// All but the time.
-impl std::fmt::Display for Event {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:9} {}", self.kind().word(), words::label(&self.name, &self.id))?;
-        if matches!(self.kind(), Kind::Draining | Kind::Cancelled) {
-            write!(f, ": {}", self.cause().phrase())?;
-        }
-        if !self.detail.is_empty() {
-            write!(f, ": {}", self.detail)?;
-        }
-        if let (Some(by), Some(reason)) = (&self.by, &self.reason) {
-            write!(f, ": by {by}, because: {reason}")?;
-        }
-        match self.via() {
-            Source::Unspecified => Ok(()),
-            via => write!(f, " [{}]", via.word()),
-        }
-    }
 }

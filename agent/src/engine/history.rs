@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use holdover_api::Named;
+use holdover_api::v1::{Cause, Kind, Source};
 use resource_manager::{
     Change, Effect, Hold, HoldId, Ledger, Obstacle, Outcome, Rejection, UserId,
 };
@@ -10,12 +12,10 @@ use tokio::sync::broadcast;
 use tracing::Level;
 
 use super::Entry;
-use crate::api::Named;
-use crate::api::v1::{Cause, Kind, Source};
-use crate::archive::{Archive, Sample};
-use crate::kernel::{now, wall_micros};
-use crate::viewer::{Told, Viewer};
-use crate::words;
+use crate::explain;
+use crate::explain::{Told, Viewer};
+use crate::linux::{now, wall_micros};
+use crate::state::history::{HistoryLog, Sample};
 
 /// How many events are kept in memory, and how far a follower may fall behind.
 const KEPT: usize = 4096;
@@ -25,7 +25,7 @@ pub struct History {
     feed: broadcast::Sender<Arc<Entry>>,
     /// Waiters whose wait for other holds has been recorded. Each step of a queue is not news.
     queued: BTreeSet<HoldId>,
-    archive: Archive,
+    archive: HistoryLog,
     /// What has yet to be passed on to the log, the feed and the archive.
     unsent: Vec<News>,
 }
@@ -37,7 +37,7 @@ enum News {
 }
 
 impl History {
-    pub fn new(archive: Archive) -> Self {
+    pub fn new(archive: HistoryLog) -> Self {
         let (recent, queued) = Default::default();
         Self { recent, feed: broadcast::Sender::new(KEPT), queued, archive, unsent: Vec::new() }
     }
@@ -52,7 +52,7 @@ impl History {
         self.feed.subscribe()
     }
 
-    pub fn archive(&self) -> &Archive {
+    pub fn archive(&self) -> &HistoryLog {
         &self.archive
     }
 
@@ -91,7 +91,7 @@ impl History {
             Entry::about(
                 hold,
                 kind,
-                Told::of(hold, |viewer| words::sentence(ledger, viewer, hold, obstacles)),
+                Told::of(hold, |viewer| explain::sentence(ledger, viewer, hold, obstacles)),
             )
         };
         match (effect, effect.hold().and_then(|id| ledger.hold(id))) {
@@ -117,7 +117,7 @@ impl History {
 
     /// A reset begins and ends with no change to its hold.
     pub(super) fn surveyed(&mut self, ledger: &Ledger) {
-        let keeping = ledger.claimants().filter(|hold| !hold.kept_devices().is_empty());
+        let keeping = ledger.resource_holders().filter(|hold| !hold.kept_devices().is_empty());
         keeping.for_each(|hold| self.sample(ledger, hold, wall_micros()));
     }
 
@@ -168,33 +168,33 @@ fn log(entry: &Entry) {
 }
 
 fn held(hold: &Hold) -> Told {
-    Told::of(hold, |viewer| words::grant(&viewer.grant(hold, hold.grant())))
+    Told::of(hold, |viewer| explain::grant(&viewer.grant(hold, hold.grant())))
 }
 
 fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
-    let part = |grant| Told::of(hold, |viewer| words::grant(&viewer.grant(hold, Some(grant))));
+    let part = |grant| Told::of(hold, |viewer| explain::grant(&viewer.grant(hold, Some(grant))));
     let plain = |text: &str| Told::of(hold, |_| text.to_owned());
     let why = format_args!("see: holdover why {}", hold.id);
     let (kind, detail) = match change {
         Change::Submitted => {
-            (Kind::Submitted, Told::of(hold, |it| words::request(&it.request(hold))))
+            (Kind::Submitted, Told::of(hold, |it| explain::request(&it.request(hold))))
         }
         Change::Reserved => (Kind::Reserved, held(hold)),
         Change::Extended(more) => (Kind::Reserved, part(more)),
         Change::Running => (Kind::Running, Told::default()),
         Change::Draining(_) => (Kind::Draining, Told::default()),
-        Change::Hurried | Change::Amended | Change::Abandoned => return None,
+        Change::GraceShortened | Change::Amended | Change::Abandoned => return None,
         Change::Forgotten => (Kind::Forgotten, plain("its name is free; its resources are not")),
-        Change::Killed if words::was_given_up(hold) => return None,
+        Change::Killed if explain::was_given_up(hold) => return None,
         Change::Killed => (Kind::Killed, plain("its grace period ended")),
         Change::Stuck if hold.is_vacated() => {
-            let held = |viewer: &Viewer| words::grant(&viewer.grant(hold, hold.grant()));
+            let held = |viewer: &Viewer| explain::grant(&viewer.grant(hold, hold.grant()));
             (
                 Kind::Stuck,
                 Told::of(hold, |viewer| format!("{} is still not free; {why}", held(viewer))),
             )
         }
-        Change::Stuck if words::was_given_up(hold) => {
+        Change::Stuck if explain::was_given_up(hold) => {
             (Kind::Stuck, plain(&format!("its cgroup is still not empty; {why}")))
         }
         Change::Stuck => (Kind::Stuck, plain(&format!("it outlived the kill; {why}"))),
@@ -251,7 +251,7 @@ mod tests {
             phase: Phase::Running(Grant { volumes, ..Grant::default() }),
         };
         let dir = tempfile::tempdir().unwrap();
-        let mut history = History::new(Archive::open(dir.path().to_owned()).unwrap());
+        let mut history = History::new(HistoryLog::open(dir.path().to_owned()).unwrap());
         let mut reader = history.follow();
         (0..KEPT + 7).for_each(|_| history.push(Entry::about(&hold, Kind::Recovered, held(&hold))));
         history.pass_on();

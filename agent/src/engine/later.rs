@@ -6,7 +6,7 @@ use std::time::Duration;
 use resource_manager::{HoldId, Moment};
 
 use super::sleep_until;
-use crate::kernel::now;
+use crate::linux::now;
 
 pub struct Later {
     delay: Duration,

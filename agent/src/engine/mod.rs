@@ -16,6 +16,7 @@ mod waits;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use holdover_api::v1::Source;
 use resource_manager::{Cause, Change, Effect, HoldId, Input, Ledger, Moment, Node};
 use tokio::sync::watch;
 use tracing::warn;
@@ -25,19 +26,18 @@ pub use self::calls::{Handle, Handles};
 pub use self::entry::{Entry, timestamp};
 pub use self::history::History;
 pub use self::later::Later;
-pub use self::outside::Outside;
+pub use self::outside::ScanLoop;
 use self::preflight::Preflight;
 use self::trim::Trim;
 use self::waits::Waits;
-use crate::acquired::Acquired;
-use crate::api::v1::Source;
-use crate::archive::Archive;
-use crate::jobs::{self, Jobs, Progress, Remains};
-use crate::kernel::hotplug::Hotplug;
-use crate::kernel::{now, topology};
+use crate::batch::external::Acquired;
+use crate::batch::run::{self, Jobs, Progress, Remains};
+use crate::devices::ScanContext;
+use crate::linux::hotplug::Hotplug;
+use crate::linux::{now, topology};
 use crate::pods::{Pods, Site};
-use crate::store::{Owner, Record, Store};
-use crate::survey::Context;
+use crate::state::history::HistoryLog;
+use crate::state::journal::{Owner, Record, Store};
 
 /// About as long as it takes a job to reach its first instruction, once it is told to start.
 pub const HEAD_START: Duration = Duration::from_millis(2);
@@ -50,7 +50,7 @@ pub struct Engine {
     store: Store,
     history: History,
     waits: Waits,
-    outside: Outside,
+    outside: ScanLoop,
     preflight: Preflight,
     /// The engine's own, for the ledger.
     inputs: VecDeque<Input>,
@@ -66,11 +66,11 @@ impl Engine {
     pub async fn open(
         node: Node,
         (mut store, stored, remains): (Store, Vec<Record>, Remains),
-        archive: Archive,
+        archive: HistoryLog,
         mut jobs: Jobs,
         mut acquired: Acquired,
         mut pods: Option<Pods>,
-        outside: Outside,
+        outside: ScanLoop,
     ) -> Result<(Self, Handles), String> {
         let (mut holds, mut of_jobs) = (Vec::new(), Vec::new());
         for Record { mut hold, owner } in stored {
@@ -117,7 +117,7 @@ impl Engine {
         for hold in engine.ledger.holds() {
             engine.history.recovered(&engine.ledger, hold);
             // In case a mark could not be erased at its grant.
-            engine.outside.soil(Some(hold).filter(|hold| !hold.is_vacated()));
+            engine.outside.mark_dirty(Some(hold).filter(|hold| !hold.is_vacated()));
             engine.jobs.resume(&engine.ledger, hold.id);
             engine.acquired.resume(&engine.ledger, hold.id);
         }
@@ -137,7 +137,7 @@ impl Engine {
             tokio::select! {
                 event = self.jobs.next() => {
                     // The adapters share one watch on cgroups.
-                    if let jobs::Event::MaybeEmpty(ids) | jobs::Event::Sweep(ids) = &event {
+                    if let run::Event::MaybeEmpty(ids) | run::Event::Sweep(ids) = &event {
                         for id in ids {
                             self.acquired.look(&self.ledger, *id);
                             self.pods.iter_mut().for_each(|pods| pods.look(&self.ledger, *id));
@@ -161,7 +161,7 @@ impl Engine {
                 () = self.hotplug.next() => {
                     self.refresh_topology();
                     self.jobs.follow_devices(&self.ledger);
-                    self.tell(Input::Recheck);
+                    self.tell(Input::Rescan);
                 }
                 () = self.trim.due() => {}
                 () = sleep_until(self.chores_at) => self.do_chores(),
@@ -196,7 +196,7 @@ impl Engine {
     }
 
     /// What a survey needs to know of the workloads.
-    pub fn context(&self) -> Context {
+    pub fn context(&self) -> ScanContext {
         let mut context = self.jobs.context(&self.ledger);
         self.acquired.add_context(&self.ledger, &mut context);
         self.pods.iter().for_each(|pods| pods.add_context(&self.ledger, &mut context));
@@ -292,7 +292,7 @@ impl Engine {
     }
 
     fn apply(&mut self, input: Input, via: Source) {
-        let effects = self.ledger.hurry(now(), input);
+        let effects = self.ledger.apply_fast(now(), input);
         self.carry_out(effects, via);
         self.settle(via);
     }
@@ -320,7 +320,7 @@ impl Engine {
                 self.acquired.publish(&self.ledger, id);
             }
             let Some(input) = input else { break };
-            let effects = self.ledger.hurry(now(), input);
+            let effects = self.ledger.apply_fast(now(), input);
             self.carry_out(effects, via);
         }
         self.jobs.end_step();
@@ -339,7 +339,7 @@ impl Engine {
                         change,
                         Change::Reserved | Change::Extended(_) | Change::Draining(_)
                     );
-                    self.outside.soil(self.ledger.hold(*id).filter(|_| used));
+                    self.outside.mark_dirty(self.ledger.hold(*id).filter(|_| used));
                     self.save(*id);
                 }
                 Effect::Finished(hold, _) => {
@@ -369,7 +369,7 @@ impl Engine {
                 _ if effect.hold().is_some_and(|id| self.acquired.has(id)) => {
                     self.acquired.carry_out(&self.ledger, &mut self.jobs, effect)
                 }
-                Effect::Survey(order) => self.outside.order(order, self.context()),
+                Effect::Scan(order) => self.outside.order(order, self.context()),
                 Effect::Changed(id, ref change) if outlasts_the_store(change) => {
                     if let Some(record) = self.record(id) {
                         self.jobs.stamp(record);
@@ -404,7 +404,7 @@ fn outlasts_the_store(change: &Change) -> bool {
         Change::Draining(cause) => *cause != Cause::Exited,
         _ => matches!(
             change,
-            Change::Running | Change::Forgotten | Change::Hurried | Change::Abandoned
+            Change::Running | Change::Forgotten | Change::GraceShortened | Change::Abandoned
         ),
     }
 }

@@ -5,22 +5,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdover_api::v1::Source;
 use holdover_ebpf::Closes;
 use resource_manager::{
-    DeviceKind, DeviceNode, Finding, Hold, Input, Ledger, Moment, Obstacle, SurveyOrder,
+    DeviceKind, DeviceNode, DeviceState, Hold, Input, Ledger, Moment, Obstacle, ScanRequest,
 };
 use tokio::io::Interest;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use super::sleep_until;
-use crate::api::v1::Source;
-use crate::kernel::devices::from_number;
-use crate::kernel::errand::{self, Kind};
-use crate::kernel::now;
-use crate::kernel::readiness::Readiness;
-use crate::kernel::wakeups::{Interests, Sources, Wakeups};
-use crate::survey::{Context, Inventory, Report, Resets, Surveyor};
+use crate::devices::{Inventory, Report, Resets, ScanContext, Scanner};
+use crate::linux::devices::from_number;
+use crate::linux::now;
+use crate::linux::readiness::Readiness;
+use crate::linux::wakeups::{Interests, Sources, Wakeups};
+use crate::util::deadline::{Kind, run_with_deadline};
 
 /// Some changes, such as free disk, come with no event. While one is awaited, look this often.
 const BACKSTOP: Duration = Duration::from_secs(1);
@@ -30,8 +30,8 @@ const HINT_SHARE: u32 = 4;
 /// One slow survey must not put the next off for long.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-pub struct Outside {
-    surveyor: Arc<Surveyor>,
+pub struct ScanLoop {
+    scanner: Arc<Scanner>,
     inventory: Inventory,
     /// The same, for other tasks.
     pub changes: watch::Sender<Inventory>,
@@ -49,16 +49,16 @@ pub struct Outside {
     watching: JoinSet<()>,
 }
 
-impl Outside {
-    pub async fn new(surveyor: Arc<Surveyor>, closes: Option<Closes>) -> Self {
+impl ScanLoop {
+    pub async fn new(scanner: Arc<Scanner>, closes: Option<Closes>) -> Self {
         let tie = |closes| Readiness::new(&closes, Interest::READABLE).ok().map(|it| (closes, it));
-        let inventory = surveyor.classes.get().inventory().await.unwrap_or_default();
+        let inventory = scanner.classes.get().inventory().await.unwrap_or_default();
         let mut outside = Self {
             arrivals: Arc::default(),
             watching: JoinSet::new(),
             changes: watch::Sender::new(inventory.clone()),
             inventory,
-            surveyor,
+            scanner,
             closes: closes.and_then(tie),
             surveys: JoinSet::new(),
             last: Default::default(),
@@ -74,14 +74,12 @@ impl Outside {
     /// Call when the classes have changed.
     pub fn watch_classes(&mut self) {
         self.watching = JoinSet::new();
-        self.watching.spawn(watch_arrivals(
-            self.surveyor.classes.get().directories(),
-            self.arrivals.clone(),
-        ));
+        self.watching
+            .spawn(watch_arrivals(self.scanner.classes.get().directories(), self.arrivals.clone()));
     }
 
     pub fn resets(&self) -> &Resets {
-        &self.surveyor.resets
+        &self.scanner.resets
     }
 
     pub fn inventory(&self) -> &Inventory {
@@ -89,26 +87,26 @@ impl Outside {
     }
 
     /// Erases the clean marks of a hold's devices.
-    pub fn soil(&self, hold: Option<&Hold>) {
+    pub fn mark_dirty(&self, hold: Option<&Hold>) {
         let devices = hold.and_then(Hold::grant).into_iter().flat_map(|grant| &grant.devices);
-        devices.for_each(|device| self.surveyor.resets.soil(device));
+        devices.for_each(|device| self.scanner.resets.mark_dirty(device));
     }
 
-    pub fn order(&mut self, order: SurveyOrder, context: Context) {
+    pub fn order(&mut self, order: ScanRequest, context: ScanContext) {
         (self.last.0, self.hinted) = (now(), false);
-        self.surveys.spawn(self.surveyor.clone().survey(order, self.inventory.clone(), context));
+        self.surveys.spawn(self.scanner.clone().survey(order, self.inventory.clone(), context));
     }
 
     /// Listens for what the ledger's holds now wait on, and for nothing else.
     pub fn follow(&mut self, ledger: &Ledger) {
-        let interests = ledger.awaits_outside().then(|| self.interests_of(ledger));
+        let interests = ledger.needs_rescan().then(|| self.interests_of(ledger));
         // The survey under way may settle the matter, and usually does.
         if interests == self.interests || (interests.is_some() && !self.surveys.is_empty()) {
             return;
         }
         (self.wakeups, self.opening) = (None, JoinSet::new());
         if let Some((interests, _)) = interests.clone() {
-            let open = errand::run(Kind::Survey, "wakeups", move || Sources::open(&interests));
+            let open = run_with_deadline(Kind::Scan, "wakeups", move || Sources::open(&interests));
             self.opening.spawn(async { open.await.ok() });
         }
         self.interests = interests;
@@ -123,18 +121,18 @@ impl Outside {
                 match obstacle {
                     Obstacle::Device(device, _) => devices.push(device),
                     Obstacle::Condition(_) => {
-                        interests.links = !self.surveyor.require.get().links.is_empty()
+                        interests.links = !self.scanner.require.get().links.is_empty()
                     }
                     _ => {}
                 }
             }
             for device in devices {
                 let is_char = device.nodes.iter().all(|node| node.kind == DeviceKind::Char);
-                match ledger.finding(device) {
-                    Some(Finding::Used(users)) => interests
+                match ledger.device_state(device) {
+                    Some(DeviceState::Used(users)) => interests
                         .exiting
                         .extend(users.iter().filter(|it| !it.unseen).map(|it| it.pid)),
-                    Some(Finding::Claimed(_)) if is_char => {
+                    Some(DeviceState::Claimed(_)) if is_char => {
                         interests.closing.insert(device.path.clone().into());
                         continue;
                     }
@@ -179,7 +177,7 @@ impl Outside {
                         self.inventory.clone_from(&survey.inventory);
                         self.changes.send_replace(survey.inventory.clone());
                     }
-                    return (Input::Surveyed(survey), if vouched { Source::Ebpf } else { Source::Procfs });
+                    return (Input::Scanned(survey), if vouched { Source::Ebpf } else { Source::Procfs });
                 }
                 Some(Ok(sources)) = self.opening.join_next() => {
                     self.wakeups = sources.map(Wakeups::new);
@@ -188,9 +186,9 @@ impl Outside {
                 }
                 Some(()) = hint => self.hinted = true,
                 Some(()) = closed => self.hinted = true,
-                () = self.surveyor.resets.finished() => self.hinted = true,
-                () = self.arrivals.notified() => return (Input::Recheck, Source::Procfs),
-                () = sleep_until(due) => return (Input::Recheck, Source::Procfs),
+                () = self.scanner.resets.finished() => self.hinted = true,
+                () = self.arrivals.notified() => return (Input::Rescan, Source::Procfs),
+                () = sleep_until(due) => return (Input::Rescan, Source::Procfs),
             }
         }
     }
@@ -202,7 +200,7 @@ async fn watch_arrivals(appearing: BTreeSet<PathBuf>, arrivals: Arc<Notify>) {
         // Anew each time: what came may be a directory that is on the way to a member.
         let interests = Interests { appearing: appearing.clone(), ..Interests::default() };
         let Ok(sources) =
-            errand::run(Kind::Survey, "arrivals", move || Sources::open(&interests)).await
+            run_with_deadline(Kind::Scan, "arrivals", move || Sources::open(&interests)).await
         else {
             tokio::time::sleep(LONGEST_PAUSE).await;
             continue;

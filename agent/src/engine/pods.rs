@@ -4,8 +4,8 @@ use resource_manager::{Hold, Ledger};
 use tokio::sync::watch;
 
 use super::{Engine, Handle};
+use crate::devices::Inventory;
 use crate::pods::{Listed, ListedContainer, Occasion, Pods, Sandbox, Sighting, Verdict};
-use crate::survey::Inventory;
 
 impl Handle {
     /// [`Engine::with_pods`], from another task.
@@ -79,7 +79,7 @@ impl Engine {
     /// Catches up with the runtime's list.
     pub fn synchronise_pods(&mut self, mut listed: Listed) {
         // A pod can have come and gone while the gate was down.
-        self.outside.resets().soil_all();
+        self.outside.resets().mark_all_dirty();
         self.with_pods(|pods, ledger| {
             pods.measure_memory(ledger);
             pods.forget_unlisted(ledger, &listed);

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use resource_manager::{Effect, Hold, HoldId, Input, Obstacle, Phase, Standing, Volume};
+use resource_manager::{Effect, Hold, HoldId, HolderState, Input, Obstacle, Phase, Volume};
 use tokio::task::JoinSet;
 
 use super::{Engine, Later};
-use crate::jobs::Caller;
-use crate::kernel::paths::{self, Target, View};
-use crate::kernel::process::is_stopped;
-use crate::text::list;
+use crate::batch::run::Caller;
+use crate::linux::paths::{self, Target, View};
+use crate::linux::process::is_stopped;
+use crate::util::text::list;
 
 /// No event tells of another's child that stops or goes on.
 const POLL: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ impl Preflight {
     /// Follows the waiters that are ahead of another. One that is stopped must not be.
     pub fn follow_those_ahead(&mut self, obstacles: &[Obstacle]) {
         for obstacle in obstacles {
-            if let Obstacle::Hold { by, standing: Standing::Ahead, .. } = obstacle {
+            if let Obstacle::Hold { by, state: HolderState::Ahead, .. } = obstacle {
                 self.later.add(*by);
             }
         }
@@ -144,7 +144,7 @@ impl Engine {
 
     /// Looks at a waiter that is granted, suspended, or ahead of another.
     fn check(&mut self, id: HoldId) {
-        let Some(hold) = self.ledger.hold(id).filter(|hold| !hold.is_assigned()) else { return };
+        let Some(hold) = self.ledger.hold(id).filter(|hold| !hold.is_pod()) else { return };
         let is_granted = match hold.phase {
             Phase::Waiting => false,
             Phase::Reserved(_) if self.preflight.pending.contains(&id) => true,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use resource_manager::Moment;
 
 use super::sleep_until;
-use crate::kernel::now;
+use crate::linux::now;
 
 /// Fewer jobs than this leave nothing worth giving back.
 const MANY: usize = 32;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use prometheus_client::metrics::histogram::Histogram;
 use resource_manager::{Cause, Change, Effect, HoldId, Ledger, Moment, Obstacle, Outcome};
 
-use crate::kernel::now;
+use crate::linux::now;
 
 const BUCKETS: [f64; 10] = [0.1, 0.5, 2.0, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 21600.0];
 
@@ -46,7 +46,7 @@ impl Waits {
             }
             Effect::Finished(hold, outcome) => {
                 self.since.remove(&hold.id);
-                let waited = hold.request.patience.is_some_and(|it| !it.is_zero());
+                let waited = hold.request.wait_timeout.is_some_and(|it| !it.is_zero());
                 self.given_up += u64::from(waited && *outcome == Outcome::Cancelled(Cause::GaveUp));
             }
             _ => {}

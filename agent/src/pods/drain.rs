@@ -5,8 +5,8 @@ use std::time::Duration;
 use resource_manager::{CpuSet, Hold, HoldId, Input, Ledger, Moment};
 
 use super::{Pod, Pods, Sandbox};
-use crate::kernel::cgroups::{Cgroup, Tasks};
-use crate::kernel::now;
+use crate::linux::cgroups::{Cgroup, Tasks};
+use crate::linux::now;
 
 /// How often to look at a pod that no event may tell of: a deleted one, and one with nothing running.
 const SWEEP: Duration = Duration::from_secs(2);
@@ -34,9 +34,9 @@ impl Pods {
         let (Some(hold), Some(pod)) = (draining, self.pods.get(&id)) else { return };
         match idle(hold, pod) {
             _ if pod.record.containers.is_empty() => {
-                self.inputs.push_back(Input::Lingers(id, self.lingering(hold)))
+                self.inputs.push_back(Input::VacatedExcept(id, self.lingering(hold)))
             }
-            cpus if !cpus.is_empty() => self.inputs.push_back(Input::Yield(id, cpus)),
+            cpus if !cpus.is_empty() => self.inputs.push_back(Input::ReleaseCpus(id, cpus)),
             _ => {}
         }
     }
@@ -53,7 +53,7 @@ impl Pods {
         let idle =
             self.holding(ledger, to, cpus).map(|(hold, pod)| (hold.id, &idle(hold, pod) & cpus));
         let idle: Vec<_> = idle.filter(|(_, cpus)| !cpus.is_empty()).collect();
-        self.inputs.extend(idle.into_iter().map(|(id, cpus)| Input::Yield(id, cpus)));
+        self.inputs.extend(idle.into_iter().map(|(id, cpus)| Input::ReleaseCpus(id, cpus)));
     }
 
     fn holding<'a>(
@@ -62,8 +62,10 @@ impl Pods {
         but: HoldId,
         cpus: &'a CpuSet,
     ) -> impl Iterator<Item = (&'a Hold, &'a Pod)> {
-        let others =
-            ledger.claimants().take_while(|_| !cpus.is_empty()).filter(move |it| it.id != but);
+        let others = ledger
+            .resource_holders()
+            .take_while(|_| !cpus.is_empty())
+            .filter(move |it| it.id != but);
         let holders =
             others.filter(|hold| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus)));
         holders.filter_map(|hold| Some((hold, self.pods.get(&hold.id)?)))

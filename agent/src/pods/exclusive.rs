@@ -5,15 +5,15 @@
 
 use std::time::Duration;
 
-use resource_manager::{CpuSet, Hold, HoldId, Input, Ledger, Part};
+use resource_manager::{CpuAssignment, CpuSet, Hold, HoldId, Input, Ledger};
 use tracing::warn;
 
 use super::drain::idle;
 use super::plan::seat_of;
 use super::{Cpus, Occasion, Pin, Pods, Sighting};
-use crate::cluster::Reason;
-use crate::kernel::partition::{self, Partition};
-use crate::kernel::{self, is_gone, memory, now, quota};
+use crate::kubernetes::apiserver::Reason;
+use crate::linux::partition::{self, Partition};
+use crate::linux::{self, is_gone, memory, now, quota};
 
 /// systemd puts a unit's cpuset and quota back as they were when it reloads, and no event tells of that.
 const AUDIT: Duration = Duration::from_secs(5);
@@ -21,12 +21,12 @@ const AUDIT: Duration = Duration::from_secs(5);
 impl Pods {
     /// Moves the containers whose parts have changed under them, and yields what nothing needs.
     pub(super) fn follow_parts(&mut self, ledger: &Ledger) {
-        let holds = ledger.claimants().filter(|hold| self.has(hold.id));
+        let holds = ledger.resource_holders().filter(|hold| self.has(hold.id));
         let holds: Vec<_> =
             holds.filter(|it| it.grant().is_some_and(|it| !it.cpus.is_empty())).collect();
         self.audit = (!holds.is_empty()).then(|| self.audit.unwrap_or(now() + AUDIT));
         for hold in holds {
-            if self.follow_hotplug(ledger, hold) || !hold.is_live_tenant() {
+            if self.follow_hotplug(ledger, hold) || !hold.is_live_pod() {
                 continue;
             }
             let containers = self.record(hold.id).into_iter().flat_map(|it| &it.containers);
@@ -38,17 +38,19 @@ impl Pods {
                 self.pin(ledger, hold, &container);
             }
             let Some(pod) = self.pods.get(&hold.id) else { continue };
-            let spare = &idle(hold, pod) - &Part::cpus_of(&hold.request.parts);
+            let spare = &idle(hold, pod) - &CpuAssignment::cpus_of(&hold.request.assignments);
             // What the kubelet has assigned is kept for a container that is about to be created.
             let spare = pod.asks.values().fold(spare, |spare, ask| &spare - &ask.cpus);
-            self.inputs.extend((!spare.is_empty()).then_some(Input::Yield(hold.id, spare)));
+            self.inputs.extend((!spare.is_empty()).then_some(Input::ReleaseCpus(hold.id, spare)));
         }
     }
 
     /// A part that has lost CPUs asks for others, until its own return. Returns whether any part changes.
     fn follow_hotplug(&mut self, ledger: &Ledger, hold: &Hold) -> bool {
-        let (online, parts) = (ledger.node().topology.online(), &hold.request.parts);
-        if Part::cpus_of(parts).is_subset(online) && parts.iter().all(Part::is_seated) {
+        let (online, parts) = (ledger.node().topology.online(), &hold.request.assignments);
+        if CpuAssignment::cpus_of(parts).is_subset(online)
+            && parts.iter().all(CpuAssignment::is_allocated)
+        {
             return false;
         }
         let containers = self.record(hold.id).into_iter().flat_map(|it| &it.containers);
@@ -71,8 +73,9 @@ impl Pods {
             let back = owners.iter().find(|(_, name, own)| {
                 *name == part.name && own.len() == part.count && own.is_subset(online)
             });
-            part.cpus =
-                back.filter(|_| !part.is_seated()).map_or(&part.cpus & online, |it| it.2.clone());
+            part.cpus = back
+                .filter(|_| !part.is_allocated())
+                .map_or(&part.cpus & online, |it| it.2.clone());
         })
     }
 
@@ -154,7 +157,7 @@ impl Pods {
         undone.inspect_err(|error| self.failed(id, error)).is_ok()
     }
 
-    fn failed(&mut self, id: HoldId, error: &kernel::Error) {
+    fn failed(&mut self, id: HoldId, error: &linux::Error) {
         if !is_gone(&error.source) {
             self.warn(id, Reason::Weakened, error.to_string());
         }
@@ -163,9 +166,9 @@ impl Pods {
     /// The pod's own quota would throttle its containers too. The kubelet writes it again at a resize.
     pub(super) fn unthrottle(&self, hold: &Hold) {
         let path = self.record(hold.id).and_then(|it| it.sandbox.cgroup.clone());
-        if let Some(path) = path.filter(|_| !hold.request.parts.is_empty())
+        if let Some(path) = path.filter(|_| !hold.request.assignments.is_empty())
             && let Err(error) =
-                quota::lift(&kernel::cgroups::Cgroup::at(self.hierarchy.clone(), path))
+                quota::lift(&linux::cgroups::Cgroup::at(self.hierarchy.clone(), path))
         {
             warn!("{error}");
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use resource_manager::{Cause, HoldId, Input, Ledger, Memory, Moment, Tenure};
+use resource_manager::{Allocator, Cause, HoldId, Input, Ledger, Memory, Moment};
 
 use super::{Claim, ClaimName, Pods, Sandbox};
 
@@ -39,7 +39,7 @@ pub struct Spec {
 pub struct Member {
     pub name: String,
     /// It is an init container, and no sidecar.
-    pub passing: bool,
+    pub is_init: bool,
     /// The exclusive CPUs that it will ask for.
     pub cpus: Option<usize>,
 }
@@ -148,7 +148,7 @@ impl Pods {
         for id in concerned {
             ledger.hold(id).into_iter().for_each(|hold| self.reshare(ledger, hold));
             self.tell_fate(ledger, id);
-            if let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_tenant()) {
+            if let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod()) {
                 self.reweigh(hold);
                 self.drop_ended(hold);
                 self.unthrottle(hold);
@@ -195,10 +195,10 @@ impl Pods {
     /// Tells the ledger what is known of a pod and it does not know yet. The hold may be on its way there.
     fn tell_fate(&mut self, ledger: &Ledger, id: HoldId) {
         let (Some(record), hold) = (self.record(id), ledger.hold(id)) else { return };
-        let confirmed = hold.is_some_and(|hold| hold.request.tenure == Tenure::Confirmed);
+        let confirmed =
+            hold.is_some_and(|hold| hold.request.allocator == Allocator::KubeletConfirmed);
         let confirm = (!confirmed).then_some(Input::Confirm(id));
-        let deleted =
-            |grace, force| Some(Input::Unwant { id, cause: Cause::Deleted, grace, force });
+        let deleted = |grace, force| Some(Input::Drain { id, cause: Cause::Deleted, grace, force });
         // The pod was in the API server before it had a hold, so a later list would have it.
         let missed = self.api.knows_node
             && self.api.listed.zip(hold).is_some_and(|(at, hold)| confirmed || hold.submitted < at);
@@ -216,7 +216,9 @@ impl Pods {
     /// An adopted pod that the last list lacks was deleted, or the watch is behind. A new list tells which.
     pub fn resolve_unknown(&self, ledger: &Ledger) {
         let unknown = |id| {
-            ledger.hold(id).is_some_and(|it| it.request.tenure == Tenure::Assigned && !it.forgotten)
+            ledger
+                .hold(id)
+                .is_some_and(|it| it.request.allocator == Allocator::Kubelet && !it.forgotten)
         };
         if self.api.listed.is_some() && self.pods.keys().copied().any(unknown) {
             self.outbox.list_again();

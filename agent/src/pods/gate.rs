@@ -3,17 +3,18 @@
 //! That takes two steps, [`Pods::ask`] and [`Pods::answer`], with the ledger's in between.
 
 use resource_manager::{
-    CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, Tenure, UserId,
+    Allocator, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, UserId,
 };
 use tokio::sync::watch;
 
 use super::plan::seat_of;
 use super::waits::Refusal;
 use super::{Container, Cpus, Gap, Moves, Pin, Pod, PodRecord, Pods, Sandbox, Sighting};
-use crate::cluster::Reason;
 use crate::config::Mode;
-use crate::kernel::cgroups::Cgroup;
-use crate::{kernel, words};
+use crate::kubernetes::apiserver::Reason;
+use crate::linux::cgroups::Cgroup;
+use crate::util::text;
+use crate::{explain, linux};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
@@ -84,8 +85,9 @@ impl Pods {
             self.warn(id, Reason::BadAnnotation, wrong);
         }
         let is_new = |sharing: &_| hold.is_some_and(|hold| hold.request.sharing != *sharing);
-        self.inputs
-            .extend(sharing.clone().ok().filter(is_new).map(|sharing| Input::Share(id, sharing)));
+        self.inputs.extend(
+            sharing.clone().ok().filter(is_new).map(|sharing| Input::SetSharing(id, sharing)),
+        );
         let request = |claims| {
             Some(Request {
                 sharing: sharing.unwrap_or_default(),
@@ -116,7 +118,7 @@ impl Pods {
             self.enrol(id, occasion, managed, sighting);
         }
         self.tell_first_fate(ledger, id);
-        let parts = hold.into_iter().flat_map(|hold| &hold.request.parts);
+        let parts = hold.into_iter().flat_map(|hold| &hold.request.assignments);
         let wanted = parts.filter(|it| it.name == sighting.name).map(|it| it.count).next();
         Asked { id, lodging_job: None, occasion, gated, managed, wanted, bad_policy }
     }
@@ -183,7 +185,7 @@ impl Pods {
             Err(wrong) if gated && sighting.wants.is_some() && !seated => return Err(wrong),
             Err(wrong) => {
                 self.warn(id, Reason::BadAnnotation, wrong);
-                match ledger.hold(id).filter(|hold| !hold.request.parts.is_empty()) {
+                match ledger.hold(id).filter(|hold| !hold.request.assignments.is_empty()) {
                     Some(hold) => hold.request.policy,
                     None if sighting.wants.is_none() => return Ok(()),
                     None => self.site.rules.policy,
@@ -276,7 +278,7 @@ impl Pods {
                 let Some(lodger) = pod.or(lodging_job) else { return Ok(()) };
                 Refusal::Lodger(format!(
                     "the hold {lodger} could not be moved off {}",
-                    words::cpus(&claims.cpus)
+                    text::cpus(&claims.cpus)
                 ))
             }
         };
@@ -290,13 +292,13 @@ impl Pods {
         let count =
             sighting.wants.filter(|count| asked.wanted != Some(*count) && own.len() != *count)?;
         let cause =
-            Some(words::sentence(ledger, &self.viewer(hold.id), hold, ledger.obstacles(hold.id)))
+            Some(explain::sentence(ledger, &self.viewer(hold.id), hold, ledger.obstacles(hold.id)))
                 .filter(|it| !it.is_empty());
         let cause = cause.unwrap_or("it could not be moved".to_owned());
         let reason = format!(
             "{} cannot have {} yet: {cause}",
             sighting.name,
-            crate::text::count(count, "CPU")
+            crate::util::text::count(count, "CPU")
         );
         self.amend(hold, |part| {
             if part.name == sighting.name {
@@ -325,8 +327,8 @@ impl Pods {
             // A kubelet that has lost its state can swap two live pods' CPUs, and each would wait for the other.
             Occasion::Update => {
                 !managed
-                    && ledger.claimants().any(|hold| {
-                        !hold.is_live_tenant()
+                    && ledger.resource_holders().any(|hold| {
+                        !hold.is_live_pod()
                             && hold.grant().is_some_and(|it| it.cpus.intersects(&claims.cpus))
                     })
             }
@@ -352,7 +354,7 @@ impl Pods {
             .cgroup
             .take_if(|path| Cgroup::at(self.hierarchy.clone(), path.with_file_name("")).is_gone());
         sandbox.has_pause &= !self.has_stopped(&sandbox);
-        let id = kernel::new_id();
+        let id = linux::new_id();
         self.pods.insert(id, Pod::new(PodRecord { sandbox, containers: Vec::new() }));
         id
     }
@@ -405,10 +407,10 @@ fn has_all(hold: &Hold, claims: &Grant) -> bool {
 }
 
 fn request(sandbox: &Sandbox, sighting: &Sighting, claims: Grant) -> Option<Request> {
-    let label: String = crate::text::printable(sandbox.label()).chars().take(128).collect();
+    let label: String = crate::util::text::printable(sandbox.label()).chars().take(128).collect();
     let name = Name::try_from(sandbox.label()).or_else(|_| Name::try_from(label)).ok()?;
     let mut request =
-        Request { tenure: Tenure::Assigned, ..Request::new(name, UserId(0), sighting.grace) };
+        Request { allocator: Allocator::Kubelet, ..Request::new(name, UserId(0), sighting.grace) };
     request.set_exact(claims);
     request.unallocated.clone_from(&sighting.unallocated);
     Some(request)

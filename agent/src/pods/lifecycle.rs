@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Phase};
 
 use super::{Gap, Listed, Pod, PodRecord, Pods, Sandbox};
-use crate::kernel::cgroups::Tasks;
-use crate::kernel::is_gone;
+use crate::linux::cgroups::Tasks;
+use crate::linux::is_gone;
 
 impl Pods {
     /// Takes up a stored pod.
@@ -17,7 +17,7 @@ impl Pods {
         let mut pod = Pod::new(record);
         // The kubelet may be between two of its slow retries.
         let waited = !hold.outstanding().is_empty()
-            || hold.wants_seats()
+            || hold.needs_cpus()
             || matches!(hold.phase, Phase::Reserved(_));
         pod.wait =
             (waited && pod.record.containers.iter().all(|it| !it.promised)).then(Default::default);
@@ -48,7 +48,7 @@ impl Pods {
             self.record(id).into_iter().flat_map(|it| &it.containers).filter(|it| it.promised);
         let promised: Vec<_> = promised.map(|it| it.id.clone()).collect();
         promised.iter().for_each(|container| self.withdraw(id, container));
-        self.inputs.push_back(Input::unwant(id, Cause::Stopped));
+        self.inputs.push_back(Input::drain(id, Cause::Stopped));
         self.look(ledger, id);
     }
 

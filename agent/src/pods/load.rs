@@ -3,10 +3,10 @@
 use resource_manager::{Hold, HoldId, Input, Ledger, Memory, Pages};
 
 use super::{Container, Pods, Sighting};
-use crate::cluster::Reason;
-use crate::kernel::cgroups::Cgroup;
-use crate::kernel::memory;
-use crate::words;
+use crate::explain;
+use crate::kubernetes::apiserver::Reason;
+use crate::linux::cgroups::Cgroup;
+use crate::linux::memory;
 
 impl Pods {
     /// What a pod counts for with this container: its requests, or without its spec, what the runtime shows.
@@ -34,7 +34,7 @@ impl Pods {
         container: &str,
         (before, after): (u64, u64),
     ) -> Option<String> {
-        let hold = ledger.hold(self.owner(container)?).filter(|it| it.is_live_tenant())?;
+        let hold = ledger.hold(self.owner(container)?).filter(|it| it.is_live_pod())?;
         let record = self.record(hold.id).filter(|it| self.overrules(&it.sandbox))?;
         // The spec may be behind. Where the limit was the request, it still is.
         let weight = |it: &Container| match it.weight.of(Pages::Normal) {
@@ -45,7 +45,7 @@ impl Pods {
             self.api.spec(&record.sandbox).map_or(0, |spec| spec.memory.of(Pages::Normal));
         let wanted = Memory::from_iter(record.containers.iter().map(weight))
             .at_least(&Memory::normal(requested));
-        let obstacles = ledger.in_the_way_of(hold, &wanted);
+        let obstacles = ledger.memory_conflicts(hold, &wanted);
         let viewer = self.viewer(hold.id);
         let known = self.container_mut(hold.id, container)?;
         if obstacles.is_empty() {
@@ -57,7 +57,7 @@ impl Pods {
         let reason = format!(
             "{} cannot have more memory yet: {}",
             known.name,
-            words::sentence(ledger, &viewer, hold, &obstacles)
+            explain::sentence(ledger, &viewer, hold, &obstacles)
         );
         self.warn(hold.id, Reason::ResizeWaiting, reason.clone());
         Some(reason)
@@ -69,7 +69,7 @@ impl Pods {
         if let Some(spec) = running.and_then(|it| self.api.spec(&it.sandbox))
             && hold.grant().is_some_and(|grant| grant.memory != spec.memory)
         {
-            self.inputs.push_back(Input::Weigh(hold.id, spec.memory.clone()));
+            self.inputs.push_back(Input::SetMemory(hold.id, spec.memory.clone()));
         }
     }
 

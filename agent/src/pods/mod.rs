@@ -45,13 +45,13 @@ pub use self::record::{
 };
 pub use self::shared::{Moves, Pin};
 pub use self::volumes::{Claim, ClaimName, SHARING};
-use crate::cluster::Outbox;
 use crate::config::{Kubernetes, MemoryPool, Mode, Rules};
-use crate::kernel::cgroups::{Cgroup, Occupancy};
-use crate::kernel::container::ContainerCgroup;
-use crate::kernel::hierarchy::Hierarchy;
-use crate::kernel::partition::Partitions;
-use crate::kernel::task_watch::TaskWatch;
+use crate::kubernetes::apiserver::Outbox;
+use crate::linux::cgroups::{Cgroup, Occupancy};
+use crate::linux::container::ContainerCgroup;
+use crate::linux::hierarchy::Hierarchy;
+use crate::linux::partition::Partitions;
+use crate::linux::task_watch::TaskWatch;
 
 /// How it stands with the connection to the runtime.
 pub enum Gate {

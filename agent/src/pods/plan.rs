@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use resource_manager::{
-    BadPolicy, CpuSet, Device, Hold, HoldId, Input, Ledger, Numa, Part, Policy,
+    BadPolicy, CpuAssignment, CpuSet, Device, Hold, HoldId, Input, Ledger, Numa, Policy,
 };
 
 use super::{ANNOTATION_PREFIX, Cpus, Member, Occasion, Pods, Sandbox, Sighting};
 use crate::config::Mode;
-use crate::kernel::container::ContainerCgroup;
+use crate::linux::container::ContainerCgroup;
 
 /// The annotations with this prefix that are no part of a policy.
 const OTHER_KEYS: [&str; 4] = ["retry", "ungated", "config", "sharing"];
@@ -111,7 +111,7 @@ impl Pods {
         sighting: &Sighting,
     ) {
         let Some(record) = self.record(id) else { return };
-        let old = ledger.hold(id).map_or(&[][..], |hold| &hold.request.parts);
+        let old = ledger.hold(id).map_or(&[][..], |hold| &hold.request.assignments);
         let spec = self
             .api
             .spec(&record.sandbox)
@@ -120,7 +120,7 @@ impl Pods {
             Some(spec) => spec.members.clone(),
             None => old
                 .iter()
-                .map(|it| Member { name: it.name.clone(), passing: it.passing, cpus: None })
+                .map(|it| Member { name: it.name.clone(), is_init: it.is_init, cpus: None })
                 .collect(),
         };
         let present = |name: &str| record.containers.iter().any(|it| it.name == name);
@@ -131,22 +131,22 @@ impl Pods {
             }
             // Only the spec tells an init container that has ended from another that has crashed.
             members.retain(|it| occasion != Occasion::Create || present(&it.name));
-            members.push(Member { name: sighting.name.clone(), passing: false, cpus: None });
+            members.push(Member { name: sighting.name.clone(), is_init: false, cpus: None });
         }
         let first = occasion == Occasion::Create && old.is_empty() && record.containers.is_empty();
         let stage = members.iter().position(|it| it.name == sighting.name).unwrap_or(0);
         let part = |(at, member): (usize, Member)| {
             let known = old.iter().find(|it| it.name == member.name).cloned();
-            let Member { name, passing, cpus } = member;
+            let Member { name, is_init, cpus } = member;
             let new = |count| {
                 let near = sighting.neighbours.get(&name).cloned().unwrap_or_default();
-                Part { name: name.clone(), count, near, ..Part::default() }
+                CpuAssignment { name: name.clone(), count, near, ..CpuAssignment::default() }
             };
             let part = match known {
                 _ if at == stage => {
                     own_part(ledger, known.unwrap_or(new(0)), occasion, policy, sighting)?
                 }
-                _ if passing && at < stage => return None,
+                _ if is_init && at < stage => return None,
                 // One that is not running has been resized meanwhile.
                 Some(known) if spec.is_some() && !present(&name) && cpus != Some(known.count) => {
                     new(cpus?)
@@ -154,21 +154,25 @@ impl Pods {
                 Some(known) => known,
                 None => new(cpus.filter(|_| first)?),
             };
-            Some(Part { passing, ..part })
+            Some(CpuAssignment { is_init, ..part })
         };
         let parts: Vec<_> = members.into_iter().enumerate().filter_map(part).collect();
         if !(parts.is_empty() && old.is_empty()) {
-            self.inputs.push_back(Input::Plan(id, policy, parts));
+            self.inputs.push_back(Input::RequestCpus(id, policy, parts));
         }
     }
 
     /// Changes one of a pod's parts. It goes if `change` leaves it wanting nothing. Returns whether any changes.
-    pub(super) fn amend(&mut self, hold: &Hold, change: impl Fn(&mut Part)) -> bool {
-        let mut parts = hold.request.parts.clone();
+    pub(super) fn amend(&mut self, hold: &Hold, change: impl Fn(&mut CpuAssignment)) -> bool {
+        let mut parts = hold.request.assignments.clone();
         parts.iter_mut().for_each(change);
         parts.retain(|part| part.count > 0);
-        let changes = parts != hold.request.parts && hold.is_live_tenant();
-        self.inputs.extend(changes.then_some(Input::Plan(hold.id, hold.request.policy, parts)));
+        let changes = parts != hold.request.assignments && hold.is_live_pod();
+        self.inputs.extend(changes.then_some(Input::RequestCpus(
+            hold.id,
+            hold.request.policy,
+            parts,
+        )));
         changes
     }
 
@@ -179,7 +183,7 @@ impl Pods {
         let stage = members
             .iter()
             .rposition(|member| record.containers.iter().any(|it| it.name == member.name));
-        let ended = members.iter().take(stage.unwrap_or(0)).filter(|it| it.passing);
+        let ended = members.iter().take(stage.unwrap_or(0)).filter(|it| it.is_init);
         let ended: Vec<_> = ended.map(|it| it.name.clone()).collect();
         self.amend(hold, |part| part.count *= usize::from(!ended.contains(&part.name)));
     }
@@ -187,16 +191,20 @@ impl Pods {
 
 /// The CPUs of a container's part, if it has all that it wants.
 pub(super) fn seat_of<'a>(hold: &'a Hold, name: &str) -> Option<&'a CpuSet> {
-    hold.request.parts.iter().find(|part| part.name == name && part.is_seated()).map(|it| &it.cpus)
+    hold.request
+        .assignments
+        .iter()
+        .find(|part| part.name == name && part.is_allocated())
+        .map(|it| &it.cpus)
 }
 
 fn own_part(
     ledger: &Ledger,
-    mut part: Part,
+    mut part: CpuAssignment,
     occasion: Occasion,
     policy: Policy,
     sighting: &Sighting,
-) -> Option<Part> {
+) -> Option<CpuAssignment> {
     part.count = sighting.wants?;
     let near = &Device::nodes_of(&sighting.devices) | &sighting.mems;
     // Devices that do not come from a device plugin show only when their own container is created.
@@ -209,7 +217,7 @@ fn own_part(
         }
     }
     // Nothing runs on them, so it need not grow from where it was.
-    if occasion == Occasion::Create && !part.is_seated() {
+    if occasion == Occasion::Create && !part.is_allocated() {
         part.cpus = CpuSet::default();
     }
     if let Some(own) = sighting.cpus.own().filter(|_| part.cpus.is_empty()) {
@@ -230,7 +238,7 @@ fn policy(mut policy: Policy, annotations: &BTreeMap<String, String>) -> Result<
                 let names = Policy::KEYS.iter().map(|key| format!("{ANNOTATION_PREFIX}{key}"));
                 format!(
                     "the annotation {name} is unknown; the accepted ones are {}",
-                    crate::text::list(names)
+                    crate::util::text::list(names)
                 )
             }
             error => format!("the annotation {name} is wrong: {error}"),

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use holdover_api::v1;
 use resource_manager::{HoldId, Ledger, Moment, Stage};
 
 use super::{Gap, Gate, Pods};
-use crate::api::v1;
 use crate::config::Mode;
-use crate::kernel::now;
-use crate::survey::Context;
-use crate::text::list;
-use crate::units::millis;
-use crate::words;
+use crate::devices::ScanContext;
+use crate::explain;
+use crate::linux::now;
+use crate::util::text::list;
+use crate::util::units::millis;
 
 /// The most stuck pods that the node's condition names.
 const MAX_NAMED: usize = 8;
@@ -66,7 +66,7 @@ impl Pods {
             let grant = hold.grant().filter(|it| {
                 !(it.cpus.is_empty() && it.devices.is_empty() && it.volumes.is_empty()) || awaited()
             })?;
-            Some(format!("{} still holds {}", hold.request.name, words::grant(grant)))
+            Some(format!("{} still holds {}", hold.request.name, explain::grant(grant)))
         });
         self.outbox.set_stuck(stuck.take(MAX_NAMED).collect::<Vec<_>>().join("; "));
     }
@@ -139,13 +139,13 @@ impl Pods {
     }
 
     /// Adds what a survey needs to know of the pods.
-    pub fn add_context(&self, ledger: &Ledger, context: &mut Context) {
+    pub fn add_context(&self, ledger: &Ledger, context: &mut ScanContext) {
         context.passive = !self.guards() || matches!(self.gate, Gate::Down(_));
         for (hold, pod) in self.pods.iter().filter_map(|(id, pod)| Some((ledger.hold(*id)?, pod))) {
             let cgroups = pod.record.containers.iter().filter_map(|it| it.cgroup.clone());
             context.containers.extend(cgroups.map(|cgroup| (cgroup, hold.id)));
-            context.tenants.extend(hold.is_live_tenant().then_some(hold.id));
-            let exempt = hold.is_live_tenant() && self.config.exempts(&pod.record.sandbox.label());
+            context.tenants.extend(hold.is_live_pod().then_some(hold.id));
+            let exempt = hold.is_live_pod() && self.config.exempts(&pod.record.sandbox.label());
             context.exempt.extend(exempt.then_some(hold.id));
             context.add_devices(hold);
         }

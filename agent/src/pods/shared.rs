@@ -3,14 +3,14 @@
 //! The cgroup is written and read back here, because the runtime does not say when an update fails.
 //! The runtime's record is put right in a reply, so that it does not undo the move.
 
+use holdover_api::v1;
 use resource_manager::{CpuSet, HoldId, Ledger, NumaSet};
 use tracing::warn;
 
 use super::{Container, Cpus, Pods};
-use crate::api::v1;
 use crate::config::Mode;
-use crate::kernel::is_gone;
-use crate::words;
+use crate::linux::is_gone;
+use crate::util::text;
 
 /// What the runtime is to record for a container.
 pub struct Pin {
@@ -135,7 +135,7 @@ impl Pods {
                 format!(
                     "the shared container {} of {who} is still on {}",
                     container.name,
-                    words::cpus(cpus)
+                    text::cpus(cpus)
                 ),
             ))
         };

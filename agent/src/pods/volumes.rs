@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use resource_manager::{
-    Hold, HoldId, Input, Ledger, Obstacle, Resource, Sharing, Standing, Volume,
+    Hold, HoldId, HolderState, Input, Ledger, Obstacle, Resource, Sharing, Volume,
 };
 
 use super::{Pods, Sandbox, Sighting};
@@ -128,7 +128,7 @@ impl Pods {
             && let Ok(sharing) = self.sharing(ledger, hold.id, &[], &BTreeMap::new())
             && sharing != hold.request.sharing
         {
-            self.inputs.push_back(Input::Share(hold.id, sharing));
+            self.inputs.push_back(Input::SetSharing(hold.id, sharing));
         }
     }
 }
@@ -136,11 +136,11 @@ impl Pods {
 /// What the owner of a pod that waits for a volume can do about it.
 pub(super) fn advice(ledger: &Ledger, waiter: &Hold, obstacles: &[Obstacle]) -> Option<String> {
     obstacles.iter().find_map(|obstacle| {
-        let Obstacle::Hold { resource: Resource::Volume(_), by, standing } = obstacle else { return None };
-        let holder = ledger.hold(*by).filter(|holder| holder.is_assigned() && holder.request.name != waiter.request.name)?;
-        match standing {
-            Standing::Unconfirmed => None,
-            Standing::Live => Some(format!(
+        let Obstacle::Hold { resource: Resource::Volume(_), by, state } = obstacle else { return None };
+        let holder = ledger.hold(*by).filter(|holder| holder.is_pod() && holder.request.name != waiter.request.name)?;
+        match state {
+            HolderState::Unconfirmed => None,
+            HolderState::Live => Some(format!(
                 "The volume has one writer ({SHARING}=exclusive, or ReadWriteOncePod), so this pod starts only when that one is deleted. A rollout that surges cannot finish: set maxSurge to 0, or the strategy to Recreate"
             )),
             _ if [holder, waiter].iter().any(|hold| hold.request.sharing.values().any(|sharing| *sharing == Sharing::Exclusive)) => None,

@@ -1,11 +1,11 @@
 //! A pod's time between a refusal and the retry that is let through, and what it is told.
 
-use resource_manager::{Finding, HoldId, Ledger, Obstacle, Outlook, Standing};
+use resource_manager::{DeviceState, Fits, HoldId, HolderState, Ledger, Obstacle};
 
 use super::{Pods, Verdict, volumes};
-use crate::cluster::{Notice, Reason};
-use crate::viewer::Viewer;
-use crate::words;
+use crate::explain;
+use crate::explain::Viewer;
+use crate::kubernetes::apiserver::{Notice, Reason};
 
 /// The most warnings that are remembered for one pod, so as not to repeat them.
 const MAX_WARNED: usize = 16;
@@ -42,14 +42,11 @@ impl Pods {
                 ("its devices are being checked".to_owned(), false)
             }
             Refusal::Obstacles(all) => {
-                if all
-                    .iter()
-                    .any(|it| matches!(it, Obstacle::Misfit { outlook: Outlook::Never, .. }))
-                {
+                if all.iter().any(|it| matches!(it, Obstacle::NoFit { fits: Fits::Never, .. })) {
                     kind = Reason::CannotFit;
                 }
                 let sentence = |hold| {
-                    let cause = words::sentence(ledger, &self.viewer(id), hold, all);
+                    let cause = explain::sentence(ledger, &self.viewer(id), hold, all);
                     volumes::advice(ledger, hold, all)
                         .map_or(cause.clone(), |advice| format!("{cause}. {advice}"))
                 };
@@ -83,7 +80,7 @@ impl Pods {
         };
         tracing::warn!(
             "{}",
-            crate::text::printable(format!("{}: {text}", pod.record.sandbox.label()))
+            crate::util::text::printable(format!("{}: {text}", pod.record.sandbox.label()))
         );
         self.outbox.send(Notice::Warn(pod.record.sandbox.clone(), kind, text.clone()));
         pod.warned.truncate(MAX_WARNED - 1);
@@ -97,7 +94,7 @@ impl Pods {
         for hold in waiting.into_iter().filter_map(|id| ledger.hold(id)) {
             self.give_up_idle(ledger, hold.id, &hold.outstanding().cpus);
             let Some(pod) = self.pods.get_mut(&hold.id) else { continue };
-            let clear = hold.is_live_tenant() && ledger.obstacles(hold.id).is_empty();
+            let clear = hold.is_live_pod() && ledger.obstacles(hold.id).is_empty();
             if pod.wait.take_if(|wait| clear && !wait.untold).is_some() {
                 self.outbox.send(Notice::MayStart(pod.record.sandbox.clone()));
             }
@@ -108,10 +105,10 @@ impl Pods {
 /// Whether a container that went ahead in spite of this would be on something that is in use.
 fn is_overlap(obstacle: &Obstacle) -> bool {
     match obstacle {
-        Obstacle::Hold { standing, .. } => {
-            !matches!(standing, Standing::Unconfirmed | Standing::Ahead)
+        Obstacle::Hold { state, .. } => {
+            !matches!(state, HolderState::Unconfirmed | HolderState::Ahead)
         }
-        Obstacle::Device(_, finding) => matches!(finding, Finding::Used(_)),
+        Obstacle::Device(_, device_state) => matches!(device_state, DeviceState::Used(_)),
         _ => false,
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::topology::Core;
+use crate::resources::Core;
 use crate::{Cores, Cpu, CpuSet};
 
 /// A core with a free thread.

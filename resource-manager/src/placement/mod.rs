@@ -6,22 +6,26 @@
 //! | --- | --- |
 //! | `cover.rs` | Which sockets or NUMA nodes to use |
 //! | `fill.rs` | Which CPUs to take in them |
-//! | `parts.rs` | The same for a workload of several parts, some of which run in turn |
+//! | `assignments.rs` | The same for a workload of several parts, some of which run in turn |
 
+mod assignments;
 mod cover;
 mod fill;
-mod parts;
+mod policy;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+pub use self::assignments::CpuAssignment;
 use self::fill::{Group, Level, Slot, even_shares, fill, groups, room, whole_cores};
-pub use self::parts::Part;
-use crate::{Cores, CpuSet, Nodes, Numa, NumaSet, Policy, Topology};
+pub use self::policy::{
+    Align, BadPolicy, Cores, Mems, Nodes, Numa, Partitioning, Policy, Pool, Scope,
+};
+use crate::{CpuSet, NumaSet, Topology};
 
 /// A wish for exclusive CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ask {
+pub struct CpuQuery {
     /// How many.
     pub count: usize,
     /// How to choose them.
@@ -32,14 +36,14 @@ pub struct Ask {
 
 impl Topology {
     /// Chooses from `free` as the policy says, or not at all. `pool` is what an idle node has free.
-    pub fn place(&self, free: &CpuSet, pool: &CpuSet, ask: &Ask) -> Option<CpuSet> {
-        if free.len() < ask.count || ask.count == 0 {
-            return (ask.count == 0).then(CpuSet::default);
+    pub fn place(&self, free: &CpuSet, pool: &CpuSet, query: &CpuQuery) -> Option<CpuSet> {
+        if free.len() < query.count || query.count == 0 {
+            return (query.count == 0).then(CpuSet::default);
         }
-        let search = Search::new(self, ask);
+        let search = Search::new(self, query);
         let cpus = search.best(free)?;
-        if ask.policy.numa == Numa::Restricted && free != pool {
-            let level = if ask.policy.aligns_sockets() { Level::Socket } else { Level::Node };
+        if query.policy.numa == Numa::Restricted && free != pool {
+            let level = if query.policy.aligns_sockets() { Level::Socket } else { Level::Node };
             let (ours, ideal) = (search.reach(&cpus, level), search.best(&(pool | free))?);
             let ideal = search.reach(&ideal, level);
             return (ours.0 <= ideal.0 && ours.1 <= ideal.1).then_some(cpus);
@@ -47,15 +51,20 @@ impl Topology {
         Some(cpus)
     }
 
+    /// Chooses `count` CPUs of `free`: in one NUMA node if any has room, else in as few as possible.
+    pub fn pick(&self, free: &CpuSet, count: usize) -> Option<CpuSet> {
+        self.place(free, free, &CpuQuery { count, ..CpuQuery::default() })
+    }
+
     /// The CPUs of `pool` that the wish could ever be given.
-    pub(crate) fn usable(&self, pool: &CpuSet, ask: &Ask) -> CpuSet {
-        if ask.policy.numa != Numa::Single {
+    pub(crate) fn usable(&self, pool: &CpuSet, query: &CpuQuery) -> CpuSet {
+        if query.policy.numa != Numa::Single {
             return pool.clone();
         }
-        let homes = self.nodes_of(pool).into_iter().map(|node| pool & &self.cpus_in(node));
-        homes
-            .filter(|home| self.place(home, home, ask).is_some())
-            .fold(CpuSet::default(), |all, home| &all | &home)
+        let affinities = self.nodes_of(pool).into_iter().map(|node| pool & &self.cpus_in(node));
+        affinities
+            .filter(|affinity| self.place(affinity, affinity, query).is_some())
+            .fold(CpuSet::default(), |all, affinity| &all | &affinity)
     }
 }
 
@@ -69,7 +78,7 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(topology: &'a Topology, Ask { count, policy, near }: &Ask) -> Self {
+    fn new(topology: &'a Topology, CpuQuery { count, policy, near }: &CpuQuery) -> Self {
         let cores = topology.cores.iter().filter(|it| near.contains(&it.node));
         let (near, near_sockets) =
             cores.filter(|_| policy.numa != Numa::None).map(|it| (it.node, it.socket)).unzip();
@@ -102,8 +111,10 @@ impl<'a> Search<'a> {
         }
         if self.policy.numa == Numa::Single {
             let nodes = groups(&slots, Level::Node);
-            let homes = nodes.iter().filter(|it| self.near.iter().all(|near| *near == it.key));
-            return self.best_of(homes.map(|home| vec![home]), |home| self.divide(home));
+            let affinities = nodes.iter().filter(|it| self.near.iter().all(|near| *near == it.key));
+            return self.best_of(affinities.map(|affinity| vec![affinity]), |affinity| {
+                self.divide(affinity)
+            });
         }
         let found = match self.policy.aligns_sockets() && self.policy.nodes != Nodes::Spread {
             true => self.among(&slots, Level::Socket, |sockets| {

@@ -9,14 +9,19 @@ fn with(policy: &str, request: Request) -> Request {
     Request { policy: policy.parse().unwrap(), ..request }
 }
 
-fn part(name: &str, count: usize) -> Part {
-    Part { name: name.into(), count, passing: name.starts_with("init"), ..Part::default() }
+fn assignment(name: &str, count: usize) -> CpuAssignment {
+    CpuAssignment {
+        name: name.into(),
+        count,
+        is_init: name.starts_with("init"),
+        ..CpuAssignment::default()
+    }
 }
 
 impl World {
-    fn pod(&mut self, policy: &str, parts: &[Part]) -> HoldId {
+    fn pod(&mut self, policy: &str, assignments: &[CpuAssignment]) -> HoldId {
         let id = self.assign(wants("", &[], &[]));
-        self.apply(Input::Plan(id, policy.parse().unwrap(), parts.to_vec()));
+        self.apply(Input::RequestCpus(id, policy.parse().unwrap(), assignments.to_vec()));
         id
     }
 
@@ -29,9 +34,9 @@ impl World {
         grant.into_iter().flat_map(|it| &it.devices).map(|it| &*it.path).collect()
     }
 
-    fn outlook(&self, id: HoldId) -> Option<Outlook> {
+    fn fits(&self, id: HoldId) -> Option<Fits> {
         self.ledger.obstacles(id).iter().find_map(|it| match it {
-            Obstacle::Misfit { outlook, .. } => Some(*outlook),
+            Obstacle::NoFit { fits, .. } => Some(*fits),
             _ => None,
         })
     }
@@ -42,16 +47,16 @@ fn a_misfit_is_told_never_after_the_drain_or_after_a_live_owner() {
     let mut world = World::new(node("0-7"));
     let single = |name, n| with("numa=single-numa-node", request(name, count(n)));
     let never = world.run(single("never", 5));
-    assert!(matches!(world.outcomes[&never], Outcome::Rejected(Rejection::Misfit { .. })));
+    assert!(matches!(world.outcomes[&never], Outcome::Rejected(Rejection::NoFit { .. })));
 
     let [a, b] =
         [("a", "0-1"), ("b", "4-5")].map(|(name, cpus)| world.run(request(name, exact(cpus))));
     let c = world.run(single("c", 3));
-    assert_eq!(world.outlook(c), Some(Outlook::AfterLive));
-    assert_eq!(world.blockers(c), [(a, Standing::Live), (b, Standing::Live)]);
+    assert_eq!(world.fits(c), Some(Fits::AfterLive));
+    assert_eq!(world.blockers(c), [(a, HolderState::Live), (b, HolderState::Live)]);
     world.force_delete(b);
-    assert_eq!(world.outlook(c), Some(Outlook::AfterDrain));
-    assert_eq!(world.blockers(c), [(b, Standing::Draining)]);
+    assert_eq!(world.fits(c), Some(Fits::AfterDrain));
+    assert_eq!(world.blockers(c), [(b, HolderState::Draining)]);
     world.exit(b);
     assert_eq!(world.cpus(c), "4-6");
 }
@@ -135,11 +140,11 @@ fn a_user_at_the_cap_waits_and_lets_others_pass() {
 #[test]
 fn a_successor_takes_spare_cpus_and_waits_only_when_there_are_none() {
     let mut world = World::new(node("2-7"));
-    let a = world.pod("", &[part("main", 4)]);
+    let a = world.pod("", &[assignment("main", 4)]);
     world.force_delete(a);
-    let big = world.pod("", &[part("main", 4)]);
-    assert_eq!(world.blockers(big), [(a, Standing::Draining)]);
-    let small = world.pod("", &[part("main", 2)]);
+    let big = world.pod("", &[assignment("main", 4)]);
+    assert_eq!(world.blockers(big), [(a, HolderState::Draining)]);
+    let small = world.pod("", &[assignment("main", 2)]);
     assert_eq!([a, big, small].map(|id| world.cpus(id)), ["4-7", "", "2-3"]);
     world.restart();
     world.exit(a);
@@ -149,13 +154,13 @@ fn a_successor_takes_spare_cpus_and_waits_only_when_there_are_none() {
 #[test]
 fn a_pod_keeps_its_place_behind_a_drain_but_not_behind_live_pods() {
     let mut world = World::new(node("2-7"));
-    let a = world.pod("", &[part("main", 4)]);
-    let big = world.pod("", &[part("main", 5)]);
-    let passes = world.pod("", &[part("main", 2)]);
+    let a = world.pod("", &[assignment("main", 4)]);
+    let big = world.pod("", &[assignment("main", 5)]);
+    let passes = world.pod("", &[assignment("main", 2)]);
     assert_eq!(world.cpus(passes), "2-3");
     world.exit(passes);
     world.force_delete(a);
-    let [fits, queues] = [(); 2].map(|()| world.pod("", &[part("main", 1)]));
+    let [fits, queues] = [(); 2].map(|()| world.pod("", &[assignment("main", 1)]));
     assert_eq!([fits, queues].map(|id| world.cpus(id)), ["3", ""]);
     world.exit(a);
     assert_eq!(world.cpus(big), "2,4-7");
@@ -164,19 +169,20 @@ fn a_pod_keeps_its_place_behind_a_drain_but_not_behind_live_pods() {
 #[test]
 fn a_pod_gets_all_its_parts_or_none_and_gives_back_only_what_it_yields() {
     let mut world = World::new(node("2-7"));
-    let a = world.pod("", &[part("main", 2)]);
-    let b = world.pod("", &[part("sidecar", 2), part("init", 4), part("main", 1)]);
+    let a = world.pod("", &[assignment("main", 2)]);
+    let b =
+        world.pod("", &[assignment("sidecar", 2), assignment("init", 4), assignment("main", 1)]);
     assert_eq!(world.cpus(b), "");
     world.exit(a);
-    let mut parts = world.ledger.hold(b).unwrap().request.parts.clone();
-    let init = parts.remove(1);
-    assert!(parts[1].cpus.is_subset(&init.cpus));
-    world.apply(Input::Plan(b, Policy::default(), parts.clone()));
+    let mut assignments = world.ledger.hold(b).unwrap().request.assignments.clone();
+    let init = assignments.remove(1);
+    assert!(assignments[1].cpus.is_subset(&init.cpus));
+    world.apply(Input::RequestCpus(b, Policy::default(), assignments.clone()));
     assert_eq!(world.cpus(b), "2-7");
-    world.apply(Input::Yield(b, &init.cpus - &parts[1].cpus));
-    assert_eq!(world.cpus(b), Part::cpus_of(&parts).to_string());
-    let never = world.pod("", &[part("main", 7)]);
-    assert_eq!(world.outlook(never), Some(Outlook::Never));
+    world.apply(Input::ReleaseCpus(b, &init.cpus - &assignments[1].cpus));
+    assert_eq!(world.cpus(b), CpuAssignment::cpus_of(&assignments).to_string());
+    let never = world.pod("", &[assignment("main", 7)]);
+    assert_eq!(world.fits(never), Some(Fits::Never));
 }
 
 #[test]
@@ -189,15 +195,15 @@ fn another_allocator_is_steered_to_what_is_really_free() {
     let devices: Vec<_> = devices.collect();
     let gone = world.assign(wants("", &[0], &[]));
     world.force_delete(gone);
-    let mut findings: std::collections::BTreeMap<_, _> =
-        devices.iter().map(|it| (it.clone(), Finding::Clear)).collect();
-    findings.insert(devices[2].clone(), Finding::Claimed("mounted".into()));
+    let mut states: std::collections::BTreeMap<_, _> =
+        devices.iter().map(|it| (it.clone(), DeviceState::Clear)).collect();
+    states.insert(devices[2].clone(), DeviceState::Claimed("mounted".into()));
     let prefer = |count| {
         let chosen = world.ledger.prefer(
             &Vec::from_iter(&devices),
             Vec::new(),
-            Wish { count, cpus_beside: None },
-            &findings,
+            DeviceQuery { count, cpus_beside: None },
+            &states,
         );
         chosen.iter().map(|it| &it.path[6..]).collect::<String>()
     };
@@ -211,13 +217,13 @@ fn a_strict_workload_is_steered_to_the_node_where_it_can_start() {
     let [gone, _live] =
         [wants("0-3", &[0], &[]), wants("4-6", &[], &[])].map(|it| world.assign(it));
     world.force_delete(gone);
-    let findings = [(devices[1].clone(), Finding::Clear)].into();
+    let states = [(devices[1].clone(), DeviceState::Clear)].into();
     let prefer = |cpus_beside| {
         world.ledger.prefer(
             &devices.each_ref(),
             Vec::new(),
-            Wish { count: 1, cpus_beside },
-            &findings,
+            DeviceQuery { count: 1, cpus_beside },
+            &states,
         )[0]
         .numa
     };
@@ -256,7 +262,7 @@ fn a_strict_job_takes_its_devices_from_one_node_or_is_rejected() {
     let never = world.run(job("never", "numa=single-numa-node", gpus(3)));
     assert_eq!(world.outcomes[&never], Outcome::Rejected(Rejection::NoHome));
     let pair = world.run(job("pair", "numa=restricted", gpus(2)));
-    assert_eq!(world.blockers(pair), [(a, Standing::Live)]);
+    assert_eq!(world.blockers(pair), [(a, HolderState::Live)]);
     world.exit(a);
     assert!(world.is_running(pair));
     assert_eq!(world.devices(pair), ["/dev/d1", "/dev/d2"]);
@@ -265,7 +271,8 @@ fn a_strict_job_takes_its_devices_from_one_node_or_is_rejected() {
 #[test]
 fn a_part_with_a_device_chooses_its_node_before_a_larger_one() {
     let mut world = World::new(node("1-7"));
-    let parts = [part("large", 3), Part { near: [0].into(), ..part("small", 2) }];
-    let pod = world.pod("numa=single-numa-node", &parts);
+    let assignments =
+        [assignment("large", 3), CpuAssignment { near: [0].into(), ..assignment("small", 2) }];
+    let pod = world.pod("numa=single-numa-node", &assignments);
     assert_eq!(world.cpus(pod), "2-6");
 }

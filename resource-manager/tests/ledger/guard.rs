@@ -8,7 +8,8 @@ use resource_manager::*;
 use crate::world::*;
 
 pub fn wants(cpus: &str, devices: &[u32], volumes: &[&str]) -> Request {
-    let mut request = Request { tenure: Tenure::Confirmed, ..request("pod", CpuRequest::Shared) };
+    let mut request =
+        Request { allocator: Allocator::KubeletConfirmed, ..request("pod", CpuRequest::Shared) };
     request.set_exact(Grant {
         cpus: cpus.parse().unwrap(),
         devices: devices.iter().copied().map(device).collect(),
@@ -30,9 +31,9 @@ impl World {
         self.ledger.hold(id).is_some_and(|it| it.grant().is_some() && it.outstanding().is_empty())
     }
 
-    pub fn blockers(&self, id: HoldId) -> Vec<(HoldId, Standing)> {
+    pub fn blockers(&self, id: HoldId) -> Vec<(HoldId, HolderState)> {
         let holder = |obstacle: &Obstacle| match obstacle {
-            Obstacle::Hold { by, standing, .. } => Some((*by, *standing)),
+            Obstacle::Hold { by, state, .. } => Some((*by, *state)),
             _ => None,
         };
         self.ledger.obstacles(id).iter().filter_map(holder).collect()
@@ -43,11 +44,11 @@ impl World {
 fn cpus_are_never_shared_and_need_not_be_in_the_pool() {
     let mut world = World::new(node("7"));
     let (a, b) = (world.assign(wants("2-3", &[], &[])), world.assign(wants("3-4", &[], &[])));
-    assert_eq!(world.blockers(b), [(a, Standing::Live)]);
-    let passing = world.assign(wants("4", &[], &[]));
-    assert!(world.has_all(passing), "a waiter earmarks nothing");
-    world.exit(passing);
-    world.apply(Input::Yield(a, "3".parse().unwrap()));
+    assert_eq!(world.blockers(b), [(a, HolderState::Live)]);
+    let is_init = world.assign(wants("4", &[], &[]));
+    assert!(world.has_all(is_init), "a waiter earmarks nothing");
+    world.exit(is_init);
+    world.apply(Input::ReleaseCpus(a, "3".parse().unwrap()));
     assert!(world.has_all(a) && world.has_all(b));
     assert_eq!(world.ledger.hold(a).unwrap().grant().unwrap().cpus.to_string(), "2");
 }
@@ -60,7 +61,7 @@ fn live_holds_share_and_a_holdover_blocks_only_newcomers() {
     world.apply(Input::Assign(b, wants("", &[0], &["/v/sub"])));
     let c = world.assign(wants("", &[0], &["/v"]));
     assert!(world.has_all(b));
-    assert_eq!(world.blockers(c), [(a, Standing::Draining); 2]);
+    assert_eq!(world.blockers(c), [(a, HolderState::Draining); 2]);
 
     // The device is open, as it should be: b has it.
     world.open.insert(device(0), None);
@@ -71,11 +72,11 @@ fn live_holds_share_and_a_holdover_blocks_only_newcomers() {
 #[test]
 fn sharing_waits_until_both_are_confirmed() {
     let mut world = World::new(node("7"));
-    let unconfirmed = || Request { tenure: Tenure::Assigned, ..wants("", &[], &["/v"]) };
+    let unconfirmed = || Request { allocator: Allocator::Kubelet, ..wants("", &[], &["/v"]) };
     let (a, b) = (world.assign(unconfirmed()), world.assign(unconfirmed()));
     assert!(world.has_all(a), "it overlaps nothing");
     world.apply(Input::Confirm(b));
-    assert_eq!(world.blockers(b), [(a, Standing::Unconfirmed)]);
+    assert_eq!(world.blockers(b), [(a, HolderState::Unconfirmed)]);
     world.apply(Input::Confirm(a));
     assert!(world.has_all(b));
 }
@@ -87,12 +88,12 @@ fn a_later_container_waits_while_its_hold_keeps_the_rest() {
     world.open.insert(device(0), None);
     world.apply(Input::Assign(b, wants("", &[0], &[])));
     world.settle();
-    assert!(matches!(world.ledger.obstacles(b), [Obstacle::Device(_, Finding::Used(_))]));
+    assert!(matches!(world.ledger.obstacles(b), [Obstacle::Device(_, DeviceState::Used(_))]));
     world.restart();
     world.settle();
     assert!(!world.has_all(b));
     world.open.clear();
-    world.apply(Input::Recheck);
+    world.apply(Input::Rescan);
     world.settle();
     assert_eq!(world.ledger.hold(b).unwrap().grant(), Some(&wants("2", &[0], &[]).exact()));
 }
@@ -106,7 +107,7 @@ fn an_occupation_is_reported_once_and_held() {
     assert_eq!(world.effects.iter().filter(|it| matches!(it, Effect::Overlap(..))).count(), 1);
     world.exit(a);
     let c = world.assign(wants("2", &[], &[]));
-    assert_eq!(world.blockers(c), [(b, Standing::Live)]);
+    assert_eq!(world.blockers(c), [(b, HolderState::Live)]);
 }
 
 #[test]
@@ -117,7 +118,7 @@ fn jobs_and_assigned_holds_share_nothing() {
         (world.assign(wants("", &[], &["/job"])), world.assign(wants("", &[], &["/pod"])));
     let later =
         world.submit(Request { volumes: vec![volume("/pod")], ..request("later", exact("3")) });
-    assert_eq!(world.blockers(blocked), [(job, Standing::Live)]);
+    assert_eq!(world.blockers(blocked), [(job, HolderState::Live)]);
     assert_eq!(world.ledger.hold(later).unwrap().phase, Phase::Waiting);
 }
 
@@ -127,14 +128,17 @@ fn any_input() -> impl Strategy<Value = Option<Input>> {
     let devices = prop::collection::vec(0..2u32, 0..2);
     let volumes = prop::collection::vec(select(&["/a", "/a/b", "/c"]), 0..2);
     let assign = |(id, cpus, devices, volumes): (_, _, Vec<_>, Vec<_>)| {
-        Input::Assign(id, Request { tenure: Tenure::Assigned, ..wants(cpus, &devices, &volumes) })
+        Input::Assign(
+            id,
+            Request { allocator: Allocator::Kubelet, ..wants(cpus, &devices, &volumes) },
+        )
     };
     let input = prop_oneof![
         4 => (id(), cpus(), devices, volumes).prop_map(assign),
         2 => id().prop_map(Input::Confirm),
-        1 => id().prop_map(|id| Input::unwant(id, Cause::Deleted)),
+        1 => id().prop_map(|id| Input::drain(id, Cause::Deleted)),
         1 => id().prop_map(Input::Vacated),
-        1 => (id(), cpus()).prop_map(|(id, cpus)| Input::Yield(id, cpus.parse().unwrap())),
+        1 => (id(), cpus()).prop_map(|(id, cpus)| Input::ReleaseCpus(id, cpus.parse().unwrap())),
     ];
     prop::option::weighted(0.8, input)
 }
@@ -160,7 +164,7 @@ proptest! {
                     let theirs = other.grant().cloned().unwrap_or_default();
                     let shares = theirs.devices.iter().any(|it| new.devices.contains(it))
                         || theirs.volumes.iter().any(|it| new.volumes.iter().any(|ours| ours.conflicts_with(it)));
-                    let may = other.drain().is_none() && [hold, other].iter().all(|it| it.request.tenure == Tenure::Confirmed);
+                    let may = other.drain().is_none() && [hold, other].iter().all(|it| it.request.allocator == Allocator::KubeletConfirmed);
                     prop_assert!(!theirs.cpus.intersects(&new.cpus) && (may || !shares), "{hold:?} {other:?}");
                 }
             }

@@ -17,7 +17,7 @@ fn a_newcomer_waits_only_when_a_holdover_is_what_makes_it_not_fit() {
     let [a, _live] = [60, 20].map(|bytes| world.assign(weighing(bytes)));
     world.force_delete(a);
     let [waits, fits] = [21, 20].map(|bytes| world.assign(weighing(bytes)));
-    assert_eq!(world.blockers(waits), [(a, Standing::Draining)]);
+    assert_eq!(world.blockers(waits), [(a, HolderState::Draining)]);
     assert!(world.has_all(fits));
     let overcommitted = world.assign(weighing(61));
     assert!(world.has_all(overcommitted), "that is the other allocator's own choice");
@@ -30,11 +30,11 @@ fn a_newcomer_waits_only_when_a_holdover_is_what_makes_it_not_fit() {
 fn until_the_news_has_caught_up_a_live_hold_may_be_a_holdover() {
     let mut world = World::new(node("7"));
     let a = world.assign(weighing(60));
-    let [fits, b] =
-        [10, 60].map(|bytes| world.assign(Request { tenure: Tenure::Assigned, ..weighing(bytes) }));
+    let [fits, b] = [10, 60]
+        .map(|bytes| world.assign(Request { allocator: Allocator::Kubelet, ..weighing(bytes) }));
     assert!(world.has_all(fits));
-    assert_eq!(world.blockers(b)[0], (a, Standing::Unconfirmed));
-    world.apply(Input::Weigh(a, Memory::normal(30)));
+    assert_eq!(world.blockers(b)[0], (a, HolderState::Unconfirmed));
+    world.apply(Input::SetMemory(a, Memory::normal(30)));
     assert!(world.has_all(b));
 }
 
@@ -50,7 +50,7 @@ fn hugepages_in_files_outlast_the_tasks_and_the_cpus_do_not() {
         Request { memory: huge(6), ..weighing(0) },
     ]
     .map(|request| world.assign(request));
-    world.apply(Input::Lingers(a, huge(4)));
+    world.apply(Input::VacatedExcept(a, huge(4)));
     world.restart();
     assert_eq!([cpus, some, all].map(|id| world.has_all(id)), [true, true, false]);
     world.apply(Input::Vacated(a));

@@ -98,7 +98,7 @@ impl Machine {
         let of = |cpu| self.0.iter().find(|it| it.cpu == cpu).unwrap();
         let first = |core| self.cpus(|it| it.core == core).iter().next().unwrap();
         let places =
-            self.0.iter().map(|it| Place { cpu: it.cpu, core: first(it.core), node: it.node });
+            self.0.iter().map(|it| CpuInfo { cpu: it.cpu, core: first(it.core), node: it.node });
         let pairs = (0..12u32).flat_map(|a| (0..12).map(move |b| ((a, b), 10 + a.abs_diff(b))));
         Topology::from_iter(places)
             .with_sockets(|cpu| of(cpu).socket)
@@ -107,8 +107,8 @@ impl Machine {
     }
 
     fn place(&self, count: usize, policy: &str, near: &NumaSet) -> Option<CpuSet> {
-        let ask = Ask { count, policy: policy.parse().unwrap(), near: near.clone() };
-        self.topology().place(&self.free(), &self.pool(), &ask)
+        let query = CpuQuery { count, policy: policy.parse().unwrap(), near: near.clone() };
+        self.topology().place(&self.free(), &self.pool(), &query)
     }
 
     /// How many of `cpus` each core, cache, node or socket has.
@@ -195,10 +195,10 @@ proptest! {
     ) {
         let near = machine.known(&near);
         let cpus = machine.place(count, &Policy { numa: Numa::Single, ..policy }.to_string(), &near);
-        let homes: Vec<_> = (0..12).filter(|node| near.iter().all(|it| it == node))
+        let affinities: Vec<_> = (0..12).filter(|node| near.iter().all(|it| it == node))
             .map(|node| machine.cpus(|it| it.free && it.node == node)).collect();
-        prop_assert_eq!(cpus.is_some(), homes.iter().any(|home| machine.has_room(home, count, policy.cores)));
-        prop_assert!(cpus.is_none_or(|cpus| homes.iter().any(|home| cpus.is_subset(home))));
+        prop_assert_eq!(cpus.is_some(), affinities.iter().any(|affinity| machine.has_room(affinity, count, policy.cores)));
+        prop_assert!(cpus.is_none_or(|cpus| affinities.iter().any(|affinity| cpus.is_subset(affinity))));
     }
 
     #[test]
@@ -271,18 +271,18 @@ proptest! {
         machine in any_machine(), policy in any_policy(), scope in select(Scope::ALL),
         wants in vec((1..=6usize, any::<bool>()), 1..5),
     ) {
-        let part = |(count, passing)| Part { count, passing, ..Part::default() };
-        let (parts, policy) = (Vec::from_iter(wants.into_iter().map(part)), Policy { scope, ..policy });
-        let seated = machine.topology().seat(&parts, policy, &machine.free(), &machine.pool());
+        let assignment = |(count, is_init)| CpuAssignment { count, is_init, ..CpuAssignment::default() };
+        let (assignments, policy) = (Vec::from_iter(wants.into_iter().map(assignment)), Policy { scope, ..policy });
+        let allocated = machine.topology().allocate(&assignments, policy, &machine.free(), &machine.pool());
         let lenient = matches!(policy.numa, Numa::None | Numa::BestEffort) && policy.cores != Cores::Whole;
-        prop_assert!(!lenient || seated.is_some() == (machine.free().len() >= Part::peak(&parts)));
-        let Some(seated) = seated else { return Ok(()) };
-        let all = Part::cpus_of(&seated);
-        prop_assert!(all.is_subset(&machine.free()) && seated.iter().all(Part::is_seated));
-        prop_assert!(!lenient || all.len() == Part::peak(&parts), "{:?}", seated);
-        for (at, part) in seated.iter().enumerate() {
-            prop_assert!(part.passing || !part.cpus.intersects(&Part::cpus_of(&seated[at + 1..])));
-            let unit = if scope == Scope::Pod { &all } else { &part.cpus };
+        prop_assert!(!lenient || allocated.is_some() == (machine.free().len() >= CpuAssignment::peak(&assignments)));
+        let Some(allocated) = allocated else { return Ok(()) };
+        let all = CpuAssignment::cpus_of(&allocated);
+        prop_assert!(all.is_subset(&machine.free()) && allocated.iter().all(CpuAssignment::is_allocated));
+        prop_assert!(!lenient || all.len() == CpuAssignment::peak(&assignments), "{:?}", allocated);
+        for (at, assignment) in allocated.iter().enumerate() {
+            prop_assert!(assignment.is_init || !assignment.cpus.intersects(&CpuAssignment::cpus_of(&allocated[at + 1..])));
+            let unit = if scope == Scope::Pod { &all } else { &assignment.cpus };
             prop_assert!(policy.numa != Numa::Single || machine.tally(unit, NODE).len() == 1);
         }
     }
@@ -292,12 +292,12 @@ proptest! {
         machine in any_machine(), policy in any_policy(), before in 1..=8usize, after in 1..=8usize,
     ) {
         let Some(cpus) = machine.place(before, &policy.to_string(), NOWHERE) else { return Ok(()) };
-        let parts = [Part { count: after, cpus: cpus.clone(), ..Part::default() }];
-        let Some(seated) = machine.topology().seat(&parts, policy, &(&machine.free() - &cpus), &machine.pool()) else {
+        let assignments = [CpuAssignment { count: after, cpus: cpus.clone(), ..CpuAssignment::default() }];
+        let Some(allocated) = machine.topology().allocate(&assignments, policy, &(&machine.free() - &cpus), &machine.pool()) else {
             prop_assert!(policy.cores == Cores::Whole || after > before);
             return Ok(());
         };
-        let new = &seated[0].cpus;
+        let new = &allocated[0].cpus;
         prop_assert!(new.len() == after && (new & &cpus).len() == before.min(after) && new.is_subset(&machine.free()));
         prop_assert!(policy.numa != Numa::Single || machine.tally(new, NODE).len() == 1);
         prop_assert!(policy.cores != Cores::Whole || machine.whole(new).iter().sum::<usize>() == after);
@@ -306,7 +306,7 @@ proptest! {
 
 #[test]
 fn among_equals_the_closest_nodes_are_chosen() {
-    let places = (0..8).map(|cpu| Place { cpu, core: cpu, node: u32::from(cpu / 2) });
+    let places = (0..8).map(|cpu| CpuInfo { cpu, core: cpu, node: u32::from(cpu / 2) });
     let far = |a: u32, b: u32| if a % 2 == b % 2 { 12 } else { 32 };
     let pairs = (0..4).flat_map(|a| (0..4).map(move |b| ((a, b), far(a, b))));
     let topology = Topology::from_iter(places).with_distances(pairs);

@@ -45,11 +45,11 @@ fn any_request() -> impl Strategy<Value = Request> {
         (prop::collection::vec(device, 0..2), prop::collection::vec(volume, 0..2));
     let memory = select(&[0, 0, 0, 30, 50, MEMORY]).prop_map(Memory::normal);
     ((0..40u8, cpus), devices, volumes, memory, span(), span()).prop_map(
-        |((name, cpus), devices, volumes, memory, patience, max_runtime)| Request {
+        |((name, cpus), devices, volumes, memory, wait_timeout, max_runtime)| Request {
             memory,
             devices,
             volumes,
-            patience,
+            wait_timeout,
             max_runtime,
             ..request(&name.to_string(), cpus)
         },
@@ -94,7 +94,7 @@ impl World {
             }
             Step::Delete(index, force) => {
                 let Some(id) = choose(index, self.ids().into_iter()) else { return };
-                self.apply(Input::Unwant { id, cause: Cause::Deleted, grace: None, force });
+                self.apply(Input::Drain { id, cause: Cause::Deleted, grace: None, force });
             }
             Step::Exit(index, leak) => {
                 let Some(id) = choose(index, self.ids().into_iter()) else { return };
@@ -125,8 +125,8 @@ impl World {
     /// Like the agent, the world tells of a change only while the ledger says that it cares.
     fn change(&mut self, change: impl FnOnce(&mut Self)) {
         change(self);
-        if self.ledger.awaits_outside() || self.survey.is_some() {
-            self.apply(Input::Recheck);
+        if self.ledger.needs_rescan() || self.scan.is_some() {
+            self.apply(Input::Rescan);
         }
     }
 
@@ -249,7 +249,7 @@ proptest! {
         let mut world = World::new(node);
         for step in steps {
             world.step(step);
-            if world.survey.is_some() {
+            if world.scan.is_some() {
                 continue;
             }
             let mut ahead = Vec::new();

@@ -18,7 +18,7 @@ fn a_shared_volume_makes_only_a_successor_wait() {
     let other = world.assign(pod("web-1", Sharing::Shared));
     let successor = world.assign(pod("web-0", Sharing::Shared));
     assert!(world.has_all(other));
-    assert_eq!(world.blockers(successor), [(old, Standing::Draining)]);
+    assert_eq!(world.blockers(successor), [(old, HolderState::Draining)]);
 }
 
 #[test]
@@ -29,8 +29,8 @@ fn either_hold_can_ask_for_one_writer_and_take_that_back() {
         let mut world = World::new(node("7"));
         let (a, b) = (world.assign(pod("a", first)), world.assign(pod("b", second)));
         world.restart();
-        assert_eq!(world.blockers(b), [(a, Standing::Live)]);
-        [a, b].into_iter().for_each(|id| world.apply(Input::Share(id, [].into())));
+        assert_eq!(world.blockers(b), [(a, HolderState::Live)]);
+        [a, b].into_iter().for_each(|id| world.apply(Input::SetSharing(id, [].into())));
         assert!(world.has_all(b));
     }
 }
@@ -40,18 +40,18 @@ fn what_a_live_hold_shares_waits_for_no_orderly_shutdown() {
     let pod = |name: &str| Request { name: name.parse().unwrap(), ..wants("", &[0], &["/v"]) };
     let mut world = World::new(node("7"));
     let (leaving, staying) = (world.assign(pod("leaving")), world.assign(pod("staying")));
-    world.apply(Input::unwant(leaving, Cause::Deleted));
+    world.apply(Input::drain(leaving, Cause::Deleted));
     let newcomer = world.assign(pod("newcomer"));
     assert!(world.has_all(newcomer));
 
     world.pass(GRACE);
     let late = world.assign(pod("late"));
-    assert_eq!(world.blockers(late), [(leaving, Standing::Draining); 2], "its grace has ended");
+    assert_eq!(world.blockers(late), [(leaving, HolderState::Draining); 2], "its grace has ended");
 
     [leaving, newcomer, late].into_iter().for_each(|id| world.exit(id));
-    world.apply(Input::unwant(staying, Cause::Deleted));
+    world.apply(Input::drain(staying, Cause::Deleted));
     let replacement = world.assign(pod("replacement"));
-    assert_eq!(world.blockers(replacement), [(staying, Standing::Draining); 2], "it was alone");
+    assert_eq!(world.blockers(replacement), [(staying, HolderState::Draining); 2], "it was alone");
 }
 
 #[test]
@@ -61,5 +61,5 @@ fn naming_a_device_does_not_spare_it_the_search_for_other_users() {
     world.open.insert(device(0), None);
     let owner = world.assign(wants("", &[0], &[]));
     assert!(world.has_all(monitor));
-    assert!(matches!(world.ledger.obstacles(owner), [Obstacle::Device(_, Finding::Used(_))]));
+    assert!(matches!(world.ledger.obstacles(owner), [Obstacle::Device(_, DeviceState::Used(_))]));
 }

@@ -24,9 +24,9 @@ impl World {
         self.ledger.hold(id).unwrap().drain().unwrap().stage
     }
 
-    fn in_the_way(&self, id: HoldId) -> Vec<(HoldId, Standing)> {
+    fn in_the_way(&self, id: HoldId) -> Vec<(HoldId, HolderState)> {
         let hold = |obstacle: &Obstacle| match obstacle {
-            Obstacle::Hold { by, standing, .. } => (*by, *standing),
+            Obstacle::Hold { by, state, .. } => (*by, *state),
             other => panic!("{other:?} is not a hold"),
         };
         self.ledger.obstacles(id).iter().map(hold).collect()
@@ -46,7 +46,7 @@ fn force_frees_the_name_and_nothing_else() {
 
     world.force_delete(a);
     let b = world.run(request("train", count(2)));
-    assert_eq!(world.in_the_way(b), [(a, Standing::Draining)]);
+    assert_eq!(world.in_the_way(b), [(a, HolderState::Draining)]);
 
     world.exit(a);
     assert!(world.is_running(b));
@@ -72,7 +72,7 @@ fn timeouts_escalate_and_never_free() {
     let signal = |effect: &&Effect| matches!(effect, Effect::Terminate(_) | Effect::Kill(_));
     let signals: Vec<_> = world.effects.iter().filter(signal).collect();
     assert_eq!(signals, [&Effect::Terminate(a), &Effect::Kill(a)]);
-    assert_eq!(world.in_the_way(b), [(a, Standing::Stuck)]);
+    assert_eq!(world.in_the_way(b), [(a, HolderState::Stuck)]);
     assert_eq!(world.ledger.next_deadline(), None);
 }
 
@@ -82,7 +82,7 @@ fn zero_grace_is_one_second_and_a_second_delete_can_only_shorten() {
     let id = world.run(request("a", count(1)));
     for (grace, kill_at) in [(5, 5), (9, 5), (0, 1)] {
         let grace = Some(SECOND * grace);
-        world.apply(Input::Unwant { id, cause: Cause::Deleted, grace, force: false });
+        world.apply(Input::Drain { id, cause: Cause::Deleted, grace, force: false });
         assert_eq!(world.stage(id), Stage::Terminating { kill_at: Moment(0) + SECOND * kill_at });
     }
 }
@@ -95,7 +95,7 @@ fn an_empty_cgroup_frees_nothing_that_is_still_wanted() {
     world.apply(Input::Vacated(a));
     world.settle();
     world.apply(Input::Vacated(a));
-    assert_eq!(world.in_the_way(b), [(a, Standing::Live)]);
+    assert_eq!(world.in_the_way(b), [(a, HolderState::Live)]);
 }
 
 #[test]
@@ -123,9 +123,9 @@ fn a_leaked_device_does_not_keep_the_cpus_or_the_other_devices() {
 
     world.exit(other);
     world.settle();
-    assert_eq!(world.in_the_way(same), [(a, Standing::Leaked)]);
+    assert_eq!(world.in_the_way(same), [(a, HolderState::Leaked)]);
     world.open.clear();
-    world.apply(Input::Recheck);
+    world.apply(Input::Rescan);
     assert!(world.is_running(same));
 }
 
@@ -133,7 +133,7 @@ fn a_leaked_device_does_not_keep_the_cpus_or_the_other_devices() {
 fn a_survey_begun_before_the_tasks_were_gone_frees_nothing() {
     let mut world = World::new(node("2-3"));
     let a = world.run(with_devices("a", count(1), &[gpus(1)]));
-    world.apply(Input::Recheck);
+    world.apply(Input::Rescan);
     world.open.insert(device(0), Some(a));
     world.exit(a);
     world.settle();
@@ -148,7 +148,7 @@ fn a_later_request_passes_only_with_what_the_earlier_could_not_use() {
     let passes = world.run(request("passes", count(2)));
     let queues = world.run(request("queues", count(1)));
     assert!(world.is_running(passes));
-    assert!(world.in_the_way(queues).contains(&(big, Standing::Ahead)));
+    assert!(world.in_the_way(queues).contains(&(big, HolderState::Ahead)));
     world.exit(a);
     assert!(world.is_running(big) && !world.is_running(queues));
 }
@@ -175,7 +175,7 @@ fn shared_jobs_move_before_the_exclusive_one_starts_and_keep_a_cpu() {
     assert!(world.effects.ends_with(&[moved, Effect::Start(most)]));
 
     let last = world.run(request("last", count(1)));
-    assert_eq!(world.in_the_way(last), [(shared, Standing::Sharing)]);
+    assert_eq!(world.in_the_way(last), [(shared, HolderState::Sharing)]);
     world.exit(most);
     assert!(world.is_running(last));
     assert_eq!(world.alive[&shared].cpus.len(), 7);
@@ -184,12 +184,13 @@ fn shared_jobs_move_before_the_exclusive_one_starts_and_keep_a_cpu() {
 #[test]
 fn an_impatient_request_is_judged_on_a_survey_newer_than_itself() {
     let mut world = World::new(Node { has_conditions: true, ..node("2-7") });
-    let impatient = |name| Request { patience: Some(Duration::ZERO), ..request(name, count(1)) };
+    let impatient =
+        |name| Request { wait_timeout: Some(Duration::ZERO), ..request(name, count(1)) };
     world.disk_full = true;
     let refused = world.run(impatient("refused"));
     assert_eq!(world.outcomes[&refused], Outcome::Cancelled(Cause::GaveUp));
     assert_eq!(world.ledger.obstacles(refused), [Obstacle::Condition("disk".into())]);
-    assert!(!world.ledger.awaits_outside());
+    assert!(!world.ledger.needs_rescan());
 
     world.disk_full = false;
     let served = world.run(impatient("served"));
@@ -203,9 +204,9 @@ fn a_class_that_is_short_is_waited_for() {
     let id = world.run(with_devices("all", count(1), &[gpus(2), gpus(1)]));
     let short = Obstacle::ClassShort { class: gpu(), present: 2, wanted: 3 };
     assert_eq!(world.ledger.obstacles(id), [short]);
-    assert!(world.ledger.awaits_outside());
+    assert!(world.ledger.needs_rescan());
     world.unplugged.clear();
-    world.apply(Input::Recheck);
+    world.apply(Input::Rescan);
     assert!(world.is_running(id));
 }
 
@@ -214,9 +215,9 @@ fn a_cpu_that_goes_offline_is_waited_for() {
     let mut world = World::new(node("2-7"));
     let a = world.run(request("a", exact("7")));
     let b = world.run(request("b", exact("7")));
-    world.apply(Input::Topology((0..7).map(|cpu| Place { cpu, core: cpu, node: 0 }).collect()));
+    world.apply(Input::Topology((0..7).map(|cpu| CpuInfo { cpu, core: cpu, node: 0 }).collect()));
     world.exit(a);
-    assert_eq!(world.ledger.obstacles(b), [Obstacle::CpusAway("7".parse().unwrap())]);
+    assert_eq!(world.ledger.obstacles(b), [Obstacle::CpusLost("7".parse().unwrap())]);
     world.apply(Input::Topology(node("").topology));
     assert!(world.is_running(b));
 }
@@ -269,7 +270,7 @@ fn shared_workloads_keep_off_isolated_cpus_and_keep_one_of_the_rest() {
     let quiet = world.run(request("quiet", exact("7")));
     let last = world.run(request("last", exact("0")));
     assert!(world.is_running(quiet));
-    assert_eq!(world.in_the_way(last), [(shared, Standing::Sharing)]);
+    assert_eq!(world.in_the_way(last), [(shared, HolderState::Sharing)]);
 }
 
 #[test]
@@ -310,7 +311,7 @@ fn only_a_draining_hold_can_be_abandoned_and_it_ends_with_its_tasks() {
     tell(Input::Submit(a, request("a", count(1))));
     tell(Input::Submit(b, request("b", count(1))));
     assert_eq!([a, b].map(|id| tell(Input::Abandon(id))), [[], []]);
-    tell(Input::unwant(a, Cause::Deleted));
+    tell(Input::drain(a, Cause::Deleted));
     let effects = tell(Input::Abandon(a));
     assert!(
         effects.contains(&Effect::Kill(a)) && effects.contains(&Effect::Start(b)),
@@ -327,20 +328,23 @@ fn a_hurried_handover_leaves_the_back_of_the_queue_to_the_next_tick_and_nobody_l
     let (mut ledger, _) = Ledger::open(node("2-3"), Vec::new(), Moment(0));
     let wants = ["2-3", "2", "2", "2", "2", "2", "3", "3"];
     for (id, cpus) in (0..).zip(wants) {
-        ledger.hurry(Moment(0), Input::Submit(HoldId(id), request(&format!("j{id}"), exact(cpus))));
+        ledger.apply_fast(
+            Moment(0),
+            Input::Submit(HoldId(id), request(&format!("j{id}"), exact(cpus))),
+        );
     }
-    ledger.hurry(Moment(0), Input::unwant(HoldId(0), Cause::Exited));
+    ledger.apply_fast(Moment(0), Input::drain(HoldId(0), Cause::Exited));
     let mut whole = ledger.clone();
     whole.apply(Moment(0), Input::Vacated(HoldId(0)));
-    let effects = ledger.hurry(Moment(0), Input::Vacated(HoldId(0)));
+    let effects = ledger.apply_fast(Moment(0), Input::Vacated(HoldId(0)));
     assert!(effects.contains(&Effect::Start(HoldId(1))) && effects.len() < 8 && ledger.is_behind());
 
     // Even a newcomer that comes before the tick.
     let mut sooner = ledger.clone();
-    sooner.hurry(Moment(0), Input::Submit(HoldId(9), request("late", exact("3"))));
+    sooner.apply_fast(Moment(0), Input::Submit(HoldId(9), request("late", exact("3"))));
     assert!(sooner.hold(HoldId(6)).unwrap().grant().is_some());
     assert!(ledger.next_deadline().unwrap() < Moment(0) + SECOND / 100);
-    ledger.hurry(Moment(0), Input::Tick);
+    ledger.apply_fast(Moment(0), Input::Tick);
     assert!(ledger.holds() == whole.holds() && !ledger.is_behind());
     assert!((0..8).map(HoldId).all(|id| ledger.obstacles(id) == whole.obstacles(id)));
 }
@@ -352,6 +356,6 @@ fn a_repeated_request_is_told_of_a_waiter_that_came_in_between() {
         [("a", "/v"), ("b", "/v"), ("c", "/v/w"), ("d", "/v")].map(|(name, path)| {
             world.run(Request { volumes: vec![volume(path)], ..request(name, CpuRequest::Shared) })
         });
-    assert_eq!(world.in_the_way(first), [(holder, Standing::Live)]);
-    assert_eq!(world.in_the_way(again), [(holder, Standing::Live), (inner, Standing::Ahead)]);
+    assert_eq!(world.in_the_way(first), [(holder, HolderState::Live)]);
+    assert_eq!(world.in_the_way(again), [(holder, HolderState::Live), (inner, HolderState::Ahead)]);
 }

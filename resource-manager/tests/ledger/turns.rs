@@ -25,13 +25,13 @@ fn a_waiter_reserves_nothing_behind_a_hold_with_no_end_in_sight() {
 fn a_suspended_waiter_is_passed_and_keeps_its_place() {
     let mut world = World::new(node("2"));
     let stopped = world.submit(request("stopped", count(1)));
-    let [passing, last] = ["passing", "last"].map(|name| world.submit(request(name, count(1))));
+    let [is_init, last] = ["passing", "last"].map(|name| world.submit(request(name, count(1))));
     world.apply(Input::Suspend(stopped, "it is stopped".into()));
-    assert!(world.is_running(passing) && !world.is_running(stopped));
+    assert!(world.is_running(is_init) && !world.is_running(stopped));
     assert_eq!(world.ledger.obstacles(stopped), [Obstacle::Suspended("it is stopped".into())]);
 
     world.apply(Input::Requeue(stopped, Vec::new()));
-    world.exit(passing);
+    world.exit(is_init);
     assert!(world.is_running(stopped) && !world.is_running(last));
 }
 

@@ -45,7 +45,7 @@ pub fn request(name: &str, cpus: CpuRequest) -> Request {
 pub fn node(pool: &str) -> Node {
     Node {
         topology: (0..8)
-            .map(|cpu| Place { cpu, core: cpu & !1, node: u32::from(cpu / 4) })
+            .map(|cpu| CpuInfo { cpu, core: cpu & !1, node: u32::from(cpu / 4) })
             .collect(),
         pool: pool.parse().unwrap(),
         memory: Memory::normal(MEMORY),
@@ -75,7 +75,7 @@ pub struct World {
     pub outcomes: BTreeMap<HoldId, Outcome>,
     pub effects: Vec<Effect>,
     /// A survey that has looked but not yet answered.
-    pub survey: Option<Survey>,
+    pub scan: Option<Scan>,
     /// Granted, and not yet started.
     pub starting: BTreeSet<HoldId>,
     next_id: u64,
@@ -93,7 +93,7 @@ impl World {
             disk_full: false,
             outcomes: BTreeMap::new(),
             effects: Vec::new(),
-            survey: None,
+            scan: None,
             starting: BTreeSet::new(),
             next_id: 0,
         };
@@ -106,7 +106,7 @@ impl World {
         let stored = serde_json::to_string(&self.ledger.holds()).unwrap();
         let stored = serde_json::from_str(&stored).unwrap();
         let (ledger, effects) = Ledger::open(self.ledger.node().clone(), stored, self.now);
-        (self.ledger, self.survey) = (ledger, None);
+        (self.ledger, self.scan) = (ledger, None);
         self.starting.clear();
         self.carry_out(effects);
     }
@@ -124,8 +124,8 @@ impl World {
                     assert!(!cpus.is_empty(), "{id:?} was given no CPU");
                     self.alive.entry(*id).and_modify(|tasks| tasks.cpus = cpus.clone());
                 }
-                Effect::Survey(order) => {
-                    let earlier = self.survey.replace(self.look(order));
+                Effect::Scan(order) => {
+                    let earlier = self.scan.replace(self.look(order));
                     assert!(earlier.is_none(), "two surveys at once");
                 }
                 Effect::Finished(hold, outcome) => {
@@ -140,7 +140,7 @@ impl World {
         self.effects.extend(effects);
     }
 
-    fn look(&self, order: &SurveyOrder) -> Survey {
+    fn look(&self, order: &ScanRequest) -> Scan {
         let member = |n| Device { numa: self.attached.get(n as usize).copied(), ..device(n) };
         let members = (0..GPUS).map(member).filter(|device| !self.unplugged.contains(device));
         let mut inventory = BTreeMap::from([(gpu(), Vec::from_iter(members))]);
@@ -148,24 +148,24 @@ impl World {
         for class in self.ledger.node().classes.keys() {
             inventory.entry(class.clone()).or_insert((0..2).map(member).collect());
         }
-        let finding = |device: Device| {
-            let finding = if self.open.contains_key(&device) {
-                Finding::Used(vec![DeviceUser {
+        let device_state = |device: Device| {
+            let device_state = if self.open.contains_key(&device) {
+                DeviceState::Used(vec![DeviceUser {
                     pid: 1,
                     comm: "daemon".into(),
                     ..DeviceUser::default()
                 }])
             } else if self.unplugged.contains(&device) {
-                Finding::Missing
+                DeviceState::Missing
             } else {
-                Finding::Clear
+                DeviceState::Clear
             };
-            (device, finding)
+            (device, device_state)
         };
-        let findings = order.devices(&inventory).into_iter().map(finding).collect();
+        let states = order.devices(&inventory).into_iter().map(device_state).collect();
         let unmet = order.conditions && self.disk_full && self.ledger.node().has_conditions;
         let unmet = unmet.then(|| "disk".to_owned()).into_iter().collect();
-        Survey { ticket: order.ticket, inventory, findings, unmet }
+        Scan { id: order.id, inventory, states, unmet }
     }
 
     pub fn new_id(&mut self) -> HoldId {
@@ -190,8 +190,8 @@ impl World {
     }
 
     pub fn answer_survey(&mut self) {
-        if let Some(survey) = self.survey.take() {
-            self.apply(Input::Surveyed(survey));
+        if let Some(scan) = self.scan.take() {
+            self.apply(Input::Scanned(scan));
         }
     }
 
@@ -200,7 +200,7 @@ impl World {
         for _ in 0..1000 {
             match self.starting.first() {
                 Some(&id) => self.start(id),
-                None if self.survey.is_some() => self.answer_survey(),
+                None if self.scan.is_some() => self.answer_survey(),
                 None => return,
             }
         }
@@ -217,11 +217,11 @@ impl World {
     /// The workload's tasks end, and the ledger hears of it.
     pub fn exit(&mut self, id: HoldId) {
         self.alive.remove(&id);
-        self.apply(Input::unwant(id, Cause::Exited));
+        self.apply(Input::drain(id, Cause::Exited));
         self.apply(Input::Vacated(id));
     }
 
     pub fn force_delete(&mut self, id: HoldId) {
-        self.apply(Input::Unwant { id, cause: Cause::Deleted, grace: None, force: true });
+        self.apply(Input::Drain { id, cause: Cause::Deleted, grace: None, force: true });
     }
 }

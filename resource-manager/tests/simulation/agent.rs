@@ -33,7 +33,7 @@ pub struct Agent {
     pub ledger: Ledger,
     inputs: VecDeque<Input>,
     /// The survey that has been ordered, and not yet looked.
-    pub order: Option<SurveyOrder>,
+    pub order: Option<ScanRequest>,
     /// The pods that the API server has shown, and those of them that it has shown deleted.
     seen: BTreeSet<Uid>,
     deleted: BTreeSet<Uid>,
@@ -69,7 +69,7 @@ impl Agent {
             if world.verbose {
                 println!("{input:?}");
             }
-            let effects = self.ledger.hurry(world.now, input);
+            let effects = self.ledger.apply_fast(world.now, input);
             self.carry_out(world, effects)?;
         }
         Ok(())
@@ -99,14 +99,14 @@ impl Agent {
                 }
                 Effect::Terminate(id) => self.look(world, id),
                 Effect::Kill(id) => world.truth.get(id).killed = true,
-                Effect::Survey(order) => {
+                Effect::Scan(order) => {
                     assert!(self.order.replace(order).is_none(), "two surveys at once")
                 }
                 Effect::Overlap(id, obstacles) => panic!("{id:?} overlaps {obstacles:?}"),
                 Effect::Finished(hold, outcome) => finished(world, &hold, &outcome),
                 Effect::Explain(id) => {
                     let holdover = |it: &Obstacle| {
-                        matches!(it, Obstacle::Hold { standing: Standing::Draining, .. })
+                        matches!(it, Obstacle::Hold { state: HolderState::Draining, .. })
                     };
                     world.waits += u64::from(self.ledger.obstacles(id).iter().any(holdover));
                 }
@@ -136,12 +136,14 @@ impl Agent {
         let (Some(hold), workload) = (self.ledger.hold(id), world.truth.get(id)) else { return };
         match (hold.drain(), &workload.tasks) {
             (_, Some(_)) => {}
-            (Some(_), None) => self.inputs.push_back(Input::Lingers(id, workload.files.clone())),
+            (Some(_), None) => {
+                self.inputs.push_back(Input::VacatedExcept(id, workload.files.clone()))
+            }
             (None, None) if workload.over => {
-                self.inputs.push_back(Input::unwant(id, Cause::Stopped))
+                self.inputs.push_back(Input::drain(id, Cause::Stopped))
             }
             (None, None) if !workload.is_pod() && workload.starts > 0 => {
-                self.inputs.push_back(Input::unwant(id, Cause::Exited))
+                self.inputs.push_back(Input::drain(id, Cause::Exited))
             }
             (None, None) => {}
         }
@@ -163,7 +165,7 @@ impl Agent {
         match &world.truth.workloads[&id] {
             pod if pod.is_static => Some(Input::Confirm(id)),
             pod if self.deleted.contains(&pod.uid) => {
-                Some(Input::Unwant { id, cause: Cause::Deleted, grace: None, force: true })
+                Some(Input::Drain { id, cause: Cause::Deleted, grace: None, force: true })
             }
             pod => self.seen.contains(&pod.uid).then_some(Input::Confirm(id)),
         }
@@ -174,16 +176,19 @@ impl Agent {
         let (request, uid) = (world.truth.get(id).request.clone(), world.truth.get(id).uid);
         // A new sandbox is news that the kubelet is done with the old.
         let old = world.truth.ids(|it| it.uid == uid).into_iter().filter(|old| *old != id);
-        self.inputs.extend(old.map(|old| Input::unwant(old, Cause::Stopped)));
+        self.inputs.extend(old.map(|old| Input::drain(old, Cause::Stopped)));
         let mut claims = request.exact();
-        let old = self.ledger.hold(id).map(|hold| hold.request.parts.clone()).unwrap_or_default();
-        let known =
-            |part: &Part| old.iter().find(|it| it.name == part.name).unwrap_or(part).clone();
-        self.inputs.push_back(Input::Assign(id, Request { parts: Vec::new(), ..request.clone() }));
-        self.inputs.push_back(Input::Plan(
+        let old =
+            self.ledger.hold(id).map(|hold| hold.request.assignments.clone()).unwrap_or_default();
+        let known = |assignment: &CpuAssignment| {
+            old.iter().find(|it| it.name == assignment.name).unwrap_or(assignment).clone()
+        };
+        self.inputs
+            .push_back(Input::Assign(id, Request { assignments: Vec::new(), ..request.clone() }));
+        self.inputs.push_back(Input::RequestCpus(
             id,
             request.policy,
-            request.parts.iter().map(known).collect(),
+            request.assignments.iter().map(known).collect(),
         ));
         self.inputs.extend(self.fate(world, id));
         self.settle(world)?;
@@ -192,17 +197,21 @@ impl Agent {
             return Ok(());
         };
         let Some(grant) = hold.grant() else { return Ok(()) };
-        let spare = &(&grant.cpus - &Part::cpus_of(&hold.request.parts)) - &claims.cpus;
+        let spare =
+            &(&grant.cpus - &CpuAssignment::cpus_of(&hold.request.assignments)) - &claims.cpus;
         if !spare.is_empty() {
-            self.tell(world, Input::Yield(id, spare))?;
+            self.tell(world, Input::ReleaseCpus(id, spare))?;
         }
-        if let Some(next) = request.parts.first() {
-            let Some(part) =
-                hold.request.parts.iter().find(|it| it.name == next.name && it.is_seated())
+        if let Some(next) = request.assignments.first() {
+            let Some(assignment) = hold
+                .request
+                .assignments
+                .iter()
+                .find(|it| it.name == next.name && it.is_allocated())
             else {
                 return Ok(());
             };
-            claims.cpus = part.cpus.clone();
+            claims.cpus = assignment.cpus.clone();
         }
         if claims.without(grant).is_empty() {
             world.survive()?;
@@ -219,12 +228,12 @@ fn finished(world: &mut Surroundings, hold: &Hold, outcome: &Outcome) {
     });
     hold.kept_devices().iter().for_each(|it| world.truth.free(hold.id, it));
     let workload = world.truth.get(hold.id);
-    let excused = match outcome {
+    let ignored = match outcome {
         Outcome::Rejected(Rejection::NameTaken(_)) => namesakes.iter().any(|id| *id != hold.id),
         Outcome::Rejected(_) => true,
-        Outcome::Cancelled(Cause::GaveUp) => hold.request.patience.is_some(),
+        Outcome::Cancelled(Cause::GaveUp) => hold.request.wait_timeout.is_some(),
         _ => !workload.is_pending(),
     };
-    assert!(excused, "{:?} was dropped: {outcome:?}", hold.id);
+    assert!(ignored, "{:?} was dropped: {outcome:?}", hold.id);
     workload.over |= !workload.is_pod();
 }

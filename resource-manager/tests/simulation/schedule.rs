@@ -28,7 +28,7 @@ struct Schedule {
     /// Pods that have been added or deleted, in order. `None` once the watch has broken.
     watch: Option<VecDeque<(Uid, bool)>>,
     /// Surveys that have looked, and are yet to answer.
-    surveys: Vec<Survey>,
+    scans: Vec<Scan>,
     /// Inputs that were true once, and so may come again at any time.
     echoes: Vec<Input>,
     crashes: u64,
@@ -37,7 +37,7 @@ struct Schedule {
 /// Returns how many starts, waits for a holdover, and crashes there were.
 pub fn run(seed: u64, verbose: bool) -> [u64; 3] {
     let world = Surroundings { verbose, ..Surroundings::default() };
-    let (wakeups, surveys, echoes) = Default::default();
+    let (wakeups, scans, echoes) = Default::default();
     let rng = Rng::with_seed(seed);
     let mut it = Schedule {
         rng,
@@ -47,7 +47,7 @@ pub fn run(seed: u64, verbose: bool) -> [u64; 3] {
         wakeups,
         overflowed: false,
         watch: None,
-        surveys,
+        scans,
         echoes,
         crashes: 0,
     };
@@ -76,8 +76,8 @@ impl Schedule {
         self.agent = agent.and_then(|mut agent| act(self, &mut agent).map(|()| agent)).ok();
         if self.agent.is_none() {
             (self.world.fuse, self.watch, self.crashes) = (None, None, self.crashes + 1);
-            self.surveys.clear();
-            self.echoes.retain(|it| !matches!(it, Input::Surveyed(_)));
+            self.scans.clear();
+            self.echoes.retain(|it| !matches!(it, Input::Scanned(_)));
             if self.world.verbose {
                 println!("The agent crashes.");
             }
@@ -141,7 +141,7 @@ impl Schedule {
             request.cpus = NonZeroUsize::new(count).map_or(CpuRequest::Shared, CpuRequest::Count);
             let class = NonZeroUsize::new(rng.usize(..6).saturating_sub(3));
             request.devices.extend(class.map(|count| DeviceRequest::Class { class: gpu(), count }));
-            request.patience = (rng.u8(..5) == 0).then(|| Duration::from_secs(rng.u64(..60)));
+            request.wait_timeout = (rng.u8(..5) == 0).then(|| Duration::from_secs(rng.u64(..60)));
         } else {
             let taken = self.world.truth.kubelets_view();
             let port = Port { protocol: Protocol::Tcp, address: None, number: 80 };
@@ -151,17 +151,18 @@ impl Schedule {
             if kind == 1 {
                 claims.cpus = (&pool - &taken.cpus).iter().take(count).collect();
             } else {
-                let part = |(name, count): (&str, _)| Part {
+                let assignment = |(name, count): (&str, _)| CpuAssignment {
                     name: name.into(),
                     count,
-                    passing: name == "init",
-                    ..Part::default()
+                    is_init: name == "init",
+                    ..CpuAssignment::default()
                 };
-                let parts = [("init", rng.usize(..4)), ("main", count.max(1))];
-                request.parts = parts.into_iter().filter(|it| it.1 > 0).map(part).collect();
+                let assignments = [("init", rng.usize(..4)), ("main", count.max(1))];
+                request.assignments =
+                    assignments.into_iter().filter(|it| it.1 > 0).map(assignment).collect();
             }
             request.set_exact(claims);
-            (request.tenure, request.user) = (Tenure::Assigned, UserId(9));
+            (request.allocator, request.user) = (Allocator::Kubelet, UserId(9));
         }
         let is_static = kind > 0 && self.is_caught_up() && self.chance(2);
         self.add(request, self.steps, is_static);
@@ -182,7 +183,7 @@ impl Schedule {
     }
 
     fn add(&mut self, request: Request, uid: Uid, is_static: bool) {
-        let (id, is_pod) = (HoldId(self.steps.into()), request.tenure != Tenure::Queued);
+        let (id, is_pod) = (HoldId(self.steps.into()), request.allocator != Allocator::Queue);
         self.watch.iter_mut().filter(|_| is_pod).for_each(|watch| watch.push_back((uid, false)));
         let (cpuset, files) = Default::default();
         let (pid, created) = (self.rng.u8(..PIDS), self.steps);
@@ -221,9 +222,9 @@ impl Schedule {
         if workload.is_pod()
             && workload.deleted.is_none()
             && !workload.over
-            && (restarts || workload.request.parts.len() > 1)
+            && (restarts || workload.request.assignments.len() > 1)
         {
-            workload.request.parts.retain(|part| !part.passing);
+            workload.request.assignments.retain(|assignment| !assignment.is_init);
             return;
         }
         if workload.is_pod() {
@@ -239,10 +240,10 @@ impl Schedule {
     /// The runtime tells an agent that is there before the kubelet counts the pod as finished.
     fn stop_sandbox(&mut self, id: HoldId) {
         self.world.truth.get(id).over = true;
-        self.echoes.push(Input::unwant(id, Cause::Stopped));
+        self.echoes.push(Input::drain(id, Cause::Stopped));
         if self.agent.is_some() {
             self.with_agent(|this, agent| {
-                agent.tell(&mut this.world, Input::unwant(id, Cause::Stopped))
+                agent.tell(&mut this.world, Input::drain(id, Cause::Stopped))
             });
         }
     }
@@ -256,14 +257,14 @@ impl Schedule {
                 let asks = |it: &Workload| {
                     it.is_pending() || (late && it.is_pod() && it.tasks.is_none() && !it.over)
                 };
-                self.any(asks).map_or(Ok(()), |id| self.ask(agent, id))
+                self.any(asks).map_or(Ok(()), |id| self.query(agent, id))
             }
             5 => self
                 .any(|it| it.deleted.is_some() && !it.over && !it.is_pod())
                 .map_or(Ok(()), |id| self.delete_job(agent, id)),
             6 => self.wake(agent),
             7 | 8 => self.follow_watch(agent),
-            9 | 10 => self.survey(agent),
+            9 | 10 => self.scan(agent),
             _ => match self.rng.choice(&self.echoes).cloned().filter(|_| !self.chance(3)) {
                 Some(echo) => agent.tell(&mut self.world, echo),
                 None => self.timers(agent),
@@ -271,7 +272,7 @@ impl Schedule {
         }
     }
 
-    fn ask(&mut self, agent: &mut Agent, id: HoldId) -> Step {
+    fn query(&mut self, agent: &mut Agent, id: HoldId) -> Step {
         let workload = self.world.truth.get(id);
         if workload.is_pod() {
             return agent.gate(&mut self.world, id);
@@ -282,7 +283,7 @@ impl Schedule {
 
     fn delete_job(&mut self, agent: &mut Agent, id: HoldId) -> Step {
         let force = self.world.truth.get(id).force;
-        let input = Input::Unwant { id, cause: Cause::Deleted, grace: None, force };
+        let input = Input::Drain { id, cause: Cause::Deleted, grace: None, force };
         self.echoes.push(input.clone());
         agent.tell(&mut self.world, input)
     }
@@ -319,12 +320,12 @@ impl Schedule {
         agent.hear(&mut self.world, &pods)
     }
 
-    fn survey(&mut self, agent: &mut Agent) -> Step {
-        self.surveys.extend(agent.order.take().map(|order| self.world.truth.survey(&order)));
-        let Some(at) = self.rng.choice(0..self.surveys.len()).filter(|_| !self.chance(4)) else {
+    fn scan(&mut self, agent: &mut Agent) -> Step {
+        self.scans.extend(agent.order.take().map(|order| self.world.truth.scan(&order)));
+        let Some(at) = self.rng.choice(0..self.scans.len()).filter(|_| !self.chance(4)) else {
             return Ok(());
         };
-        let answer = Input::Surveyed(self.surveys.swap_remove(at));
+        let answer = Input::Scanned(self.scans.swap_remove(at));
         self.echoes.push(answer.clone());
         agent.tell(&mut self.world, answer)
     }
@@ -334,8 +335,8 @@ impl Schedule {
         if agent.ledger.next_deadline().is_some_and(|at| at <= self.world.now) {
             agent.tell(&mut self.world, Input::Tick)?;
         }
-        if agent.ledger.awaits_outside() {
-            agent.tell(&mut self.world, Input::Recheck)?;
+        if agent.ledger.needs_rescan() {
+            agent.tell(&mut self.world, Input::Rescan)?;
         }
         for id in self.world.truth.ids(|it| it.is_pod() && it.over) {
             agent.look(&mut self.world, id);
@@ -370,9 +371,9 @@ impl Schedule {
                     .truth
                     .ids(Workload::is_pending)
                     .into_iter()
-                    .try_for_each(|id| this.ask(agent, id))?;
+                    .try_for_each(|id| this.query(agent, id))?;
                 (0..3).try_for_each(|_| {
-                    this.wake(agent).and(this.follow_watch(agent)).and(this.survey(agent))
+                    this.wake(agent).and(this.follow_watch(agent)).and(this.scan(agent))
                 })?;
                 this.timers(agent)
             });

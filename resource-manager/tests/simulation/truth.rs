@@ -28,7 +28,7 @@ pub fn gpu() -> ClassName {
 pub fn node() -> Node {
     Node {
         topology: (0..8)
-            .map(|cpu| Place { cpu, core: cpu & !1, node: u32::from(cpu / 4) })
+            .map(|cpu| CpuInfo { cpu, core: cpu & !1, node: u32::from(cpu / 4) })
             .collect(),
         pool: POOL.parse().unwrap(),
         memory: Memory::normal(MEMORY),
@@ -42,7 +42,7 @@ pub type Uid = u32;
 
 /// One incarnation of a job or a pod. A pod runs one container at a time.
 pub struct Workload {
-    /// A pod's `parts` are those of the containers that it has yet to finish.
+    /// A pod's `assignments` are those of the containers that it has yet to finish.
     pub request: Request,
     pub pid: u8,
     /// A static pod that is put back has the UID of its old self. The API server has only its mirror.
@@ -67,7 +67,7 @@ pub struct Workload {
 
 impl Workload {
     pub fn is_pod(&self) -> bool {
-        self.request.tenure != Tenure::Queued
+        self.request.allocator != Allocator::Queue
     }
 
     /// Whether it is yet to start, or as a pod, may start another container.
@@ -156,9 +156,9 @@ impl Truth {
         taken
     }
 
-    pub fn survey(&self, order: &SurveyOrder) -> Survey {
+    pub fn scan(&self, order: &ScanRequest) -> Scan {
         let inventory = BTreeMap::from([(gpu(), (0..DEVICES).map(device).collect())]);
-        let finding = |device: Device| {
+        let device_state = |device: Device| {
             let has =
                 |it: &Workload| it.tasks.as_ref().is_some_and(|it| it.devices.contains(&device));
             let holds = self
@@ -174,9 +174,9 @@ impl Truth {
                     ..DeviceUser::default()
                 })
                 .collect();
-            (device, if users.is_empty() { Finding::Clear } else { Finding::Used(users) })
+            (device, if users.is_empty() { DeviceState::Clear } else { DeviceState::Used(users) })
         };
-        let findings = order.devices(&inventory).into_iter().map(finding).collect();
-        Survey { ticket: order.ticket, inventory, findings, unmet: Vec::new() }
+        let states = order.devices(&inventory).into_iter().map(device_state).collect();
+        Scan { id: order.id, inventory, states, unmet: Vec::new() }
     }
 }

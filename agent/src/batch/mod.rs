@@ -1,0 +1,4 @@
+//! Workloads outside Kubernetes.
+
+pub mod external;
+pub mod run;

@@ -1,0 +1,53 @@
+//! The memory in files that finished jobs have left behind, as in `/dev/shm`. It stays charged to the root.
+
+use std::time::Duration;
+
+use resource_manager::{Hold, HoldId, Input, Ledger, Memory, Obstacle, Pages};
+use tracing::warn;
+
+use super::Jobs;
+use crate::linux::{self, memory};
+
+pub(super) const REMEASURE: Duration = Duration::from_secs(1);
+
+impl Jobs {
+    /// Tells the ledger how much that is. The files of `ending`, whose tasks have just gone, count too.
+    pub fn measure_leftover(&mut self, ledger: &Ledger, ending: Option<&Hold>) {
+        let leftover = match self.leftover(ledger, ending.map(|hold| hold.id)) {
+            Ok(bytes) if bytes < memory::TRIFLE => Memory::default(),
+            Ok(bytes) => Memory::normal(bytes),
+            Err(error) => {
+                warn!("{error}");
+                ending
+                    .into_iter()
+                    .fold(ledger.leftover().clone(), |sum, hold| sum.plus(&hold.request.memory))
+            }
+        };
+        if leftover != *ledger.leftover() {
+            self.inputs.push_back(Input::Leftover(leftover));
+        }
+    }
+
+    fn leftover(&self, ledger: &Ledger, ending: Option<HoldId>) -> linux::Result<u64> {
+        let all = memory::in_files(&self.root, Pages::Normal)?;
+        if all < memory::TRIFLE {
+            return Ok(all);
+        }
+        let mut running = self.seated(ledger).filter(|(id, _)| Some(*id) != ending);
+        running.try_fold(all, |left, (_, job)| {
+            Ok(left.saturating_sub(memory::in_files(&job.cgroup, Pages::Normal)?))
+        })
+    }
+
+    /// Has it measured again for as long as it is in a waiter's way.
+    pub fn follow_leftover(&mut self, ledger: &Ledger, id: HoldId) {
+        if ledger.obstacles(id).iter().any(|obstacle| matches!(obstacle, Obstacle::Leftover(..))) {
+            self.crowded.add(id);
+        }
+    }
+
+    pub(super) fn remeasure(&mut self, ledger: &Ledger) {
+        self.measure_leftover(ledger, None);
+        self.crowded.take().into_iter().for_each(|id| self.follow_leftover(ledger, id));
+    }
+}

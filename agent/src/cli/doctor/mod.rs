@@ -1,0 +1,246 @@
+//! `holdover doctor`: what this kernel allows, what is guaranteed as a result, and how to mend the rest.
+//!
+//! It tries what the agent would, leaves nothing behind, and needs no agent.
+
+mod bundle;
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use holdover_api::v1::{Opener, Stage, StatusRequest, StatusResponse};
+use serde::Serialize;
+
+use crate::cli::client::{Client, print};
+use crate::config::Config;
+use crate::daemon::bpf::{self, Abilities};
+use crate::devices::{self, AllowList, Classes, ScanContext, Users};
+use crate::linux::cgroups::{Cgroup, RootName};
+use crate::linux::hierarchy::Hierarchy;
+use crate::linux::{self, partition, topology};
+use crate::util::Output;
+use crate::util::failure::Failure;
+use crate::util::text::{count, label, list};
+
+const PACKAGED_CONFIG: &str = "/etc/holdover/config.toml";
+const UPGRADE: &str = "upgrade to Linux 6.1 or later";
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Ok,
+    /// The agent works, with a weaker guarantee.
+    Weak,
+    /// The agent cannot start.
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    verdict: Verdict,
+    detail: String,
+    remedy: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    checks: Vec<Check>,
+    bundle: Option<PathBuf>,
+}
+
+fn ok(name: &'static str, detail: impl Display) -> Check {
+    Check { name, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
+}
+
+fn weak(name: &'static str, detail: impl Display, remedy: impl Display) -> Check {
+    Check { verdict: Verdict::Weak, remedy: Some(remedy.to_string()), ..ok(name, detail) }
+}
+
+fn fail(name: &'static str, detail: impl Display, remedy: impl Display) -> Check {
+    Check { verdict: Verdict::Fail, ..weak(name, detail, remedy) }
+}
+
+pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Result<(), Failure> {
+    if !rustix::process::geteuid().is_root() {
+        return Err(Failure::refused(
+            "doctor tries what the agent would, so it must be root; run it with sudo",
+        ));
+    }
+    let release = linux::read("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let version = linux::version();
+    let mut checks = vec![match version {
+        _ if version < (5, 14) => {
+            fail("kernel", format!("Linux {release} has no cgroup.kill"), UPGRADE)
+        }
+        _ if version < (6, 1) => weak(
+            "kernel",
+            format!(
+                "Linux {release} is older than any that is tested, and may have no device filter"
+            ),
+            UPGRADE,
+        ),
+        _ => ok("kernel", format!("Linux {release}")),
+    }];
+    let hierarchy = Hierarchy::discover();
+    match &hierarchy {
+        Ok(hierarchy) => {
+            checks.extend(cpus(hierarchy, version));
+            checks.extend(probes(hierarchy));
+        }
+        Err(error) => {
+            let (cause, remedy) = error.split_once("; ").unwrap_or((error, "mount /proc"));
+            checks.push(fail("cpus", cause, remedy));
+        }
+    }
+    match client.ask(async |api| api.status(StatusRequest { openers: true }).await).await {
+        Ok(status) => {
+            checks.extend(agent(&status, &checks));
+            checks.extend(status.openers.iter().map(opener));
+        }
+        Err(failure) => {
+            let (cause, remedy) =
+                failure.message.split_once("; ").unwrap_or((&failure.message, "check its log"));
+            checks.push(weak("agent", cause, remedy));
+            if let Ok(hierarchy) = hierarchy {
+                checks.extend(openers_without_agent(hierarchy).await.iter().map(opener));
+            }
+        }
+    }
+
+    let failed = checks.iter().any(|check| check.verdict == Verdict::Fail);
+    let report = Report { checks, bundle };
+    if let Some(path) = &report.bundle {
+        bundle::write(client, path, &report).await?;
+    }
+    print(output, &report, lines)?;
+    if failed {
+        Err(Failure::refused("the agent cannot run on this node; mend what failed above"))
+    } else {
+        Ok(())
+    }
+}
+
+fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
+    let hybrid = hierarchy.cpuset_v1.is_some();
+    let mut confined =
+        format!("a job cannot leave its CPUs (cgroup {})", if hybrid { "v1" } else { "v2" });
+    if !topology::isolated().is_empty() {
+        confined += &format!(
+            "; isolcpus={} stays out of the default pool and the shared CPUs",
+            topology::isolated()
+        );
+    }
+    let partitions = match (hybrid, version >= (6, 7)) {
+        (false, true) if !partition::isolation_is_safe() => {
+            weak("partitions", partition::WITHOUT_ISOLATION, "upgrade to Linux 7.3 or later")
+        }
+        (false, true) => ok(
+            "partitions",
+            "with partition = \"isolated\", the host's own tasks leave a job's CPUs too",
+        ),
+        (true, _) => weak(
+            "partitions",
+            partition::WITHOUT_PARTITIONS,
+            "boot Linux 6.7 or later with cgroup_no_v1=cpuset",
+        ),
+        (false, false) => {
+            weak("partitions", partition::WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later")
+        }
+    };
+    [ok("cpus", confined), partitions]
+}
+
+fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
+    let root = RootName::default();
+    let Abilities { tasks, filter, files } = Abilities::load(hierarchy, &root, 1, None);
+    let allow_bpf = "give the agent CAP_BPF and CAP_SYS_ADMIN, on a kernel with CONFIG_DEBUG_INFO_BTF and no lockdown";
+    let tasks = match tasks {
+        Ok(_) => ok("tasks", "a probe reports the moment a job's last task is gone"),
+        Err(cause) => weak("tasks", format!("{} ({cause})", bpf::WITHOUT_TASK_PROBE), allow_bpf),
+    };
+    let devices = match filter {
+        None => ok("devices", "a job cannot open another's device (cgroup v1)"),
+        Some(Ok(_)) => ok("devices", "a job cannot open another's device (BPF filter)"),
+        Some(Err(cause)) => {
+            weak("devices", format!("{} ({cause})", bpf::WITHOUT_DEVICE_FILTER), allow_bpf)
+        }
+    };
+    let files = match files.and_then(|(mut probe, _)| probe.attach().map_err(|it| it.to_string())) {
+        Ok(()) => ok("files", "probes follow each open file of a device to its last release"),
+        Err(cause) => weak(
+            "files",
+            format!("{} ({cause})", bpf::WITHOUT_FILE_PROBES),
+            "use a kernel that allows fentry: CONFIG_FUNCTION_TRACER, CONFIG_SECURITY, and no policy against it",
+        ),
+    };
+    let pins = match bpf::pins(&root) {
+        Some(_) => ok("pins", "bpffs keeps the file probes going while the agent restarts"),
+        None => weak("pins", bpf::WITHOUT_PINS, "mount -t bpf bpf /sys/fs/bpf"),
+    };
+    let pins = (files.verdict == Verdict::Ok).then_some(pins);
+    [tasks, devices, files].into_iter().chain(pins).collect()
+}
+
+fn agent(status: &StatusResponse, above: &[Check]) -> Vec<Check> {
+    let mut checks = vec![ok(
+        "agent",
+        format!("version {}, with {}", status.version, count(status.holds.len(), "job")),
+    )];
+    // A caveat ends with its effect, and a check starts with it.
+    let is_news = |caveat: &&String| {
+        !above.iter().any(|it| caveat.ends_with(it.detail.split(" (").next().unwrap_or(&it.detail)))
+    };
+    let caveats = status.caveats.iter().filter(is_news);
+    checks.extend(caveats.map(|caveat| Check { verdict: Verdict::Weak, ..ok("agent", caveat) }));
+    let stuck =
+        status.holds.iter().filter(|hold| matches!(hold.stage(), Stage::Stuck | Stage::Leaked));
+    let stuck = list(stuck.map(|hold| label(&hold.name, &hold.id)));
+    checks.extend(
+        (!stuck.is_empty()).then(|| weak("jobs", format!("stuck: {stuck}"), "see holdover why ID")),
+    );
+    checks
+}
+
+fn opener(opener: &Opener) -> Check {
+    if opener.blocks {
+        return weak(
+            "open",
+            opener,
+            "end it or, if it only monitors, put it in [allow] in the config",
+        );
+    }
+    ok("open", opener)
+}
+
+/// What an agent with the packaged config would find.
+async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
+    let config = Config::load(PACKAGED_CONFIG.as_ref()).unwrap_or_default();
+    let root = Cgroup::root(hierarchy, &config.cgroup_root.map(|it| it.0).unwrap_or_default());
+    let (users, classes) = (
+        Users::new(AllowList::new(config.allow), root, None),
+        Arc::new(Classes::new(config.devices)),
+    );
+    let inventory = classes.inventory().await.unwrap_or_default();
+    devices::openers(&users, &classes, &inventory, ScanContext::default()).await
+}
+
+fn lines(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    for Check { name, verdict, detail, remedy } in &report.checks {
+        let verdict = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Weak => "weak",
+            Verdict::Fail => "FAIL",
+        };
+        lines.push(format!("{verdict:4}  {name:10}  {detail}"));
+        lines.extend(remedy.iter().map(|remedy| format!("{:18}to mend: {remedy}", "")));
+    }
+    lines.extend(report.bundle.iter().map(|path| {
+        format!(
+            "The bundle is {}. It has names, user ids and paths; read it before you send it.",
+            path.display()
+        )
+    }));
+    lines
+}

@@ -1,0 +1,55 @@
+//! The flags of `holdover agent`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use resource_manager::CpuSet;
+
+use crate::config::Mode;
+use crate::linux::cgroups::RootName;
+use crate::util::Output;
+
+// Where an agent keeps things, and what it is called.
+#[derive(Args)]
+pub struct NodeArgs {
+    /// A TOML file; flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where holds are stored [default: /run/holdover/state]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// The cgroup under which jobs run [default: holdover]
+    #[arg(long, value_name = "NAME")]
+    pub cgroup_root: Option<RootName>,
+    /// This node's name in Kubernetes [default, for the agent: the host's name]
+    #[arg(long, value_name = "NAME", value_parser = parse_node_name)]
+    pub node_name: Option<String>,
+    /// Where to serve /metrics, /healthz and /readyz [default: nowhere]
+    #[arg(long, value_name = "IP:PORT")]
+    pub metrics_address: Option<SocketAddr>,
+}
+
+#[derive(Args)]
+pub struct AgentArgs {
+    #[command(flatten)]
+    pub node: NodeArgs,
+    /// The CPUs that jobs may have exclusively [default: all but the lowest core]
+    #[arg(long, value_name = "LIST")]
+    pub cpu_pool: Option<CpuSet>,
+    /// Look after this node's pods too
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    pub kubernetes: Option<Mode>,
+    /// How to write the log, which goes to stderr [default: text, or what -o says]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub log_format: Option<Output>,
+}
+
+pub fn parse_node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_lowercase();
+    let valid = (1..=253).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    valid.then_some(name).ok_or_else(|| {
+        format!("{text:?} cannot name a node; give the name that kubectl get nodes shows")
+    })
+}

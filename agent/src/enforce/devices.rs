@@ -1,0 +1,134 @@
+//! The device cgroup: keeps each job from opening devices that are not its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
+use holdover_ebpf::{CgroupId, DeviceFilter};
+use resource_manager::{DeviceKind, DeviceNode, HoldId};
+
+use crate::linux::cgroups::{Cgroup, cause};
+use crate::linux::devices::number;
+use crate::linux::{During, Result};
+
+/// Each guarded node, and the one job that may open it, if any.
+pub type Owners = BTreeMap<DeviceNode, Option<HoldId>>;
+
+/// Whichever way was last written stays in force while the agent is down.
+pub enum DeviceGuard {
+    /// The v1 controller, and the nodes that each job is denied.
+    Lists(BTreeMap<HoldId, BTreeSet<DeviceNode>>),
+    /// One BPF filter on the root, for cgroup v2.
+    Filter { filter: DeviceFilter, owners: BTreeMap<DeviceNode, Option<CgroupId>>, attached: bool },
+    /// cgroup v2 without BPF.
+    Absent,
+}
+
+impl DeviceGuard {
+    pub fn lists() -> Self {
+        Self::Lists(BTreeMap::new())
+    }
+
+    pub fn filter(filter: DeviceFilter) -> Self {
+        Self::Filter { filter, owners: BTreeMap::new(), attached: false }
+    }
+
+    /// An earlier agent's filter would go on enforcing grants that have ended.
+    pub fn absent(root: &Cgroup) -> Self {
+        if let Ok(dir) = File::open(root.unified()) {
+            let _ = DeviceFilter::detach_all(dir.as_fd());
+        }
+        Self::Absent
+    }
+
+    /// Makes the kernel's rules for `jobs` match `wanted`. After an error, call it again.
+    pub fn sync(
+        &mut self,
+        root: &Cgroup,
+        wanted: &Owners,
+        jobs: &BTreeMap<HoldId, CgroupId>,
+    ) -> Result<()> {
+        match self {
+            Self::Lists(denied) => {
+                denied.retain(|id, _| jobs.contains_key(id));
+                jobs.keys().try_for_each(|&id| {
+                    let others = wanted.iter().filter(|(_, owner)| **owner != Some(id));
+                    let others = others.map(|(node, _)| *node).collect();
+                    sync_list(root, id, denied.entry(id).or_default(), &others)
+                })
+            }
+            Self::Filter { filter, owners, attached } => {
+                let synced = sync_filter(filter, owners, wanted, jobs).map_err(io::Error::other);
+                synced.during("update the device filter of", root.unified())?;
+                if !*attached {
+                    // Only now: the filter that it replaces knew the owners all along.
+                    let dir = File::open(root.unified()).during("open", root.unified())?;
+                    let done = filter.attach(dir.as_fd()).map_err(io::Error::other);
+                    done.during("filter the devices of", root.unified())?;
+                    *attached = true;
+                }
+                Ok(())
+            }
+            Self::Absent => Ok(()),
+        }
+    }
+}
+
+fn sync_list(
+    root: &Cgroup,
+    id: HoldId,
+    denied: &mut BTreeSet<DeviceNode>,
+    wanted: &BTreeSet<DeviceNode>,
+) -> Result<()> {
+    let changed: Vec<_> = denied.symmetric_difference(wanted).copied().collect();
+    for node in changed {
+        let Some(dir) = root.job(id).devices_v1() else { continue };
+        let controller = DevicesController::new(dir.clone(), dir.clone());
+        let kind = match node.kind {
+            DeviceKind::Block => DeviceType::Block,
+            DeviceKind::Char => DeviceType::Char,
+        };
+        let deny = wanted.contains(&node);
+        let rule =
+            if deny { DevicesController::deny_device } else { DevicesController::allow_device };
+        match rule(
+            &controller,
+            kind,
+            node.major.into(),
+            node.minor.into(),
+            &DevicePermissions::all(),
+        )
+        .map_err(cause)
+        {
+            Err(error) if !crate::linux::is_gone(&error) => {
+                return Err(error).during("set a device rule on", dir);
+            }
+            _ if deny => denied.insert(node),
+            _ => denied.remove(&node),
+        };
+    }
+    Ok(())
+}
+
+fn sync_filter(
+    filter: &mut DeviceFilter,
+    owners: &mut BTreeMap<DeviceNode, Option<CgroupId>>,
+    wanted: &Owners,
+    jobs: &BTreeMap<HoldId, CgroupId>,
+) -> std::result::Result<(), holdover_ebpf::Error> {
+    let ended: Vec<_> = owners.keys().filter(|node| !wanted.contains_key(node)).copied().collect();
+    for node in ended {
+        filter.release(number(node))?;
+        owners.remove(&node);
+    }
+    for (node, owner) in wanted {
+        let owner = owner.and_then(|id| jobs.get(&id).copied());
+        if owners.get(node) != Some(&owner) {
+            filter.reserve(number(*node), owner)?;
+            owners.insert(*node, owner);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! The limits that a process would escape by leaving its cgroup for a job's.
+//!
+//! Each cgroup above the caller that has a limit gets one copy under the agent's root, nested as the
+//! originals are. Jobs go inside, so all that come from one user's slice share one limit between them.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Mutex;
+
+use resource_manager::HoldId;
+
+use super::inherit::relative;
+use crate::linux::cgroups::Cgroup;
+use crate::linux::process::Membership;
+use crate::linux::{During, Result, digest, is_gone, memory, read, write};
+use crate::util::lock;
+
+const PREFIX: &str = "limits-";
+const V2: [&str; 6] =
+    ["memory.max", "memory.high", "memory.swap.max", "pids.max", "cpu.max", "io.max"];
+/// A job stays in its caller's cgroups of the other v1 controllers. The second may not be below the first.
+const V1: [&str; 2] = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"];
+/// cgroup v1 writes a number above this for no limit.
+const V1_UNLIMITED: u64 = 1 << 62;
+/// The device filter looks only so deep for a job. The outermost are kept: those are the operator's.
+const MAX_COPIES: usize = 7;
+
+/// Keeps a copy from being removed between its making and that of its job's cgroup.
+static CHANGING: Mutex<()> = Mutex::new(());
+
+/// A cgroup that has limits.
+struct Original {
+    inode: u64,
+    /// Each file that has one, with its text.
+    files: Vec<(&'static str, String)>,
+}
+
+pub fn is_copy(name: &OsStr) -> bool {
+    let digits = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+    digits.is_some_and(|digits| digits.len() == 16 && u64::from_str_radix(digits, 16).is_ok())
+}
+
+/// Makes a job's cgroup, within its caller's limits. With `moves_memory` it leaves a v1 memory cgroup too.
+pub fn create_job(
+    root: &Cgroup,
+    id: HoldId,
+    caller: &Membership,
+    moves_memory: bool,
+) -> Result<Cgroup> {
+    let hierarchy = root.hierarchy();
+    let mut all = originals(&hierarchy.unified, caller.unified(), &V2)?;
+    if let Some(top) = hierarchy.memory_v1.as_ref().filter(|_| moves_memory) {
+        all.extend(originals(top, caller.v1("memory"), &V1)?);
+    }
+    let _changing = lock(&CHANGING);
+    let mut parent = root.clone();
+    for original in all.iter().take(MAX_COPIES) {
+        parent = original.copy_into(&parent)?;
+    }
+    let job = parent.job(id);
+    job.create()?;
+    if let Some(dir) = job.memory_v1().filter(|_| moves_memory) {
+        fs::create_dir_all(&dir).during("create", &dir)?;
+    }
+    Ok(job)
+}
+
+/// Removes the copies above a removed job that have no other. Files in memory keep one, and count against it.
+pub fn remove_above(job: &Cgroup) {
+    let at = |path: &Path| Cgroup::at(job.hierarchy().clone(), path.to_owned());
+    let mut is_any_kept = false;
+    for above in job.path().ancestors().skip(1) {
+        if !above.file_name().is_some_and(is_copy) {
+            // Nothing tells when files go. So that kept copies cannot pile up, each looks at the others.
+            if is_any_kept {
+                remove_unused(&at(above));
+            }
+            return;
+        }
+        match memory::has_files(&at(above)) {
+            true => is_any_kept = true,
+            false => remove(&at(above)),
+        }
+    }
+}
+
+/// Removes every copy that has neither a job nor files in memory.
+pub fn remove_unused(root: &Cgroup) {
+    let copies = root.copies().unwrap_or_default();
+    copies.iter().rev().filter(|copy| !memory::has_files(copy)).for_each(remove);
+}
+
+/// Removes a copy, unless it has children.
+pub fn remove(copy: &Cgroup) {
+    let _changing = lock(&CHANGING);
+    if fs::remove_dir(copy.unified()).is_ok() {
+        let _ = copy.memory_v1().map(fs::remove_dir);
+    }
+}
+
+/// Those from `top` down to `path`, outermost first.
+fn originals(top: &Path, path: Option<&str>, names: &[&'static str]) -> Result<Vec<Original>> {
+    let mut found = Vec::new();
+    for dir in relative(path).ancestors().map(|path| top.join(path)) {
+        let mut files = Vec::new();
+        for &name in names {
+            match read(dir.join(name)) {
+                Ok(text) if is_limit(&text) => files.push((name, text)),
+                // A limit that cannot be read must not pass for none.
+                Err(error) if !is_gone(&error.source) => return Err(error),
+                _ => {}
+            }
+        }
+        if !files.is_empty() {
+            found.push(Original { inode: fs::metadata(&dir).during("stat", &dir)?.ino(), files });
+        }
+    }
+    found.reverse();
+    Ok(found)
+}
+
+fn is_limit(text: &str) -> bool {
+    !(text.is_empty()
+        || text.starts_with("max")
+        || text.parse().is_ok_and(|bytes: u64| bytes > V1_UNLIMITED))
+}
+
+impl Original {
+    /// Changed limits get a new copy, so that the jobs which run keep what they started with.
+    fn copy_into(&self, parent: &Cgroup) -> Result<Cgroup> {
+        let copy = parent.child(format!("{PREFIX}{:016x}", digest((self.inode, &self.files))));
+        copy.create_bare()?;
+        for (name, text) in &self.files {
+            let dir = match copy.memory_v1().filter(|_| V1.contains(name)) {
+                Some(dir) => fs::create_dir_all(&dir).during("create", &dir).map(|()| dir)?,
+                None => parent
+                    .enable(&[name.split('.').next().unwrap_or(name)])
+                    .map(|()| copy.unified())?,
+            };
+            // `io.max` has a line for each disk, and takes one at a time.
+            text.lines().try_for_each(|line| write(dir.join(name), line))?;
+        }
+        copy.enable_controllers().map(|()| copy)
+    }
+}

@@ -1,0 +1,140 @@
+//! What is written to the node: its condition, and if wanted its taint.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::spec::thousandths;
+use super::{Backoff, Failures, request};
+
+const CONDITION: &str = "HoldoverStuck";
+const TAINT: &str = "holdover/stuck";
+/// Anybody can change a node, and a watch on it would take the right to read every node.
+const READ_AGAIN: Duration = Duration::from_secs(60);
+const READ_AGAIN_WHILE_STUCK: Duration = Duration::from_secs(10);
+const PAGE: u32 = 100;
+
+/// Keeps the node as `stuck` says, and `allocatable` at its whole CPUs. Never returns.
+pub async fn serve(
+    client: &Client,
+    name: &str,
+    taint: bool,
+    mut stuck: watch::Receiver<String>,
+    allocatable: Option<&AtomicUsize>,
+    failures: &Failures,
+) {
+    let (api, mut backoff) = (Api::all(client.clone()), Backoff::default());
+    loop {
+        let text = stuck.borrow_and_update().clone();
+        let outcome = publish(&api, name, taint, &text).await;
+        failures.note("update the node", &outcome);
+        let Ok(cpus) = outcome else {
+            backoff.pause().await;
+            continue;
+        };
+        allocatable.inspect(|it| it.store(cpus, Ordering::Relaxed));
+        backoff = Backoff::default();
+        tokio::select! {
+            Ok(()) = stuck.changed() => {}
+            () = tokio::time::sleep(if text.is_empty() { READ_AGAIN } else { READ_AGAIN_WHILE_STUCK }) => {}
+        }
+    }
+}
+
+/// Removes the condition and the taint.
+pub async fn clear(name: &str) -> Result<(), String> {
+    unmark(&Api::all(super::client().await?), name).await
+}
+
+/// The same for every node that has either. Returns how many those were.
+pub async fn clear_all() -> Result<usize, String> {
+    let api = Api::<Node>::all(super::client().await?);
+    let is_marked = |node: &Node| {
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        let mut conditions =
+            node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        taints.any(|taint| taint.key == TAINT)
+            || conditions.any(|condition| condition.type_ == CONDITION)
+    };
+    let (mut params, mut names) = (ListParams::default().limit(PAGE), Vec::new());
+    loop {
+        let page = request(api.list(&params)).await?;
+        names
+            .extend(page.items.into_iter().filter(is_marked).filter_map(|node| node.metadata.name));
+        let Some(token) = page.metadata.continue_.filter(|token| !token.is_empty()) else { break };
+        params = params.continue_token(&token);
+    }
+    for name in &names {
+        unmark(&api, name).await?;
+    }
+    Ok(names.len())
+}
+
+async fn unmark(api: &Api<Node>, name: &str) -> Result<(), String> {
+    let node = patch_conditions(api, name, json!({"type": CONDITION, "$patch": "delete"})).await?;
+    set_taint(api, name, node, false).await
+}
+
+/// Returns its allocatable CPUs.
+async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Result<usize, String> {
+    let (status, reason, message) = match stuck {
+        "" => ("False", "NothingStuck", "No deleted pod is stuck on anything that it holds"),
+        _ => ("True", "PodStuck", stuck),
+    };
+    // An empty patch reads the node, which spares the agent the right to read every node.
+    let mut node =
+        request(api.patch_status(name, &PatchParams::default(), &Patch::Strategic(json!({}))))
+            .await?;
+    let theirs =
+        node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|info| &info.boot_id);
+    if theirs.is_some_and(|theirs| {
+        !theirs.is_empty() && crate::linux::boot_id().is_ok_and(|ours| ours != *theirs)
+    }) {
+        return Err(format!("{name} has another boot id than this machine; check --node-name"));
+    }
+    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let old =
+        conditions.into_iter().find(|it| it.type_ == CONDITION).filter(|it| it.status == status);
+    if old.is_none_or(|old| old.message.as_deref() != Some(message)) {
+        let now = Time(Timestamp::now());
+        let since = old.and_then(|old| old.last_transition_time.clone()).unwrap_or(now.clone());
+        let condition = json!({
+            "type": CONDITION, "status": status, "reason": reason, "message": message,
+            "lastHeartbeatTime": now, "lastTransitionTime": since,
+        });
+        node = patch_conditions(api, name, condition).await?;
+    }
+    let cpus =
+        node.status.as_ref().and_then(|it| thousandths(&it.allocatable.as_ref()?.get("cpu")?.0));
+    // Also when it is not wanted any more: it may be left from when it was.
+    set_taint(api, name, node, taint && !stuck.is_empty()).await?;
+    Ok(cpus.and_then(|it| usize::try_from(it / 1000).ok()).unwrap_or(0))
+}
+
+async fn patch_conditions(api: &Api<Node>, name: &str, condition: Value) -> Result<Node, String> {
+    let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
+    request(api.patch_status(name, &PatchParams::default(), &patch)).await
+}
+
+async fn set_taint(api: &Api<Node>, name: &str, node: Node, wanted: bool) -> Result<(), String> {
+    let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
+    if taints.iter().any(|taint| taint.key == TAINT) == wanted {
+        return Ok(());
+    }
+    taints.retain(|taint| taint.key != TAINT);
+    taints.extend(wanted.then(|| Taint {
+        key: TAINT.into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    }));
+    // The list is replaced whole, so the patch must fail if another has changed it since.
+    let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
+    request(api.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+}

@@ -1,0 +1,230 @@
+//! The few fields of a pod that the agent reads. The rest is dropped as it is parsed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::PersistentVolumeClaimVolumeSource;
+use kube::api::ObjectMeta;
+use resource_manager::{Memory, Pages};
+use serde::Deserialize;
+
+use crate::pods::{ANNOTATION_PREFIX, ClaimName, Listing, Member, Spec};
+
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+type Requests = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: ObjectMeta,
+    spec: PodSpec,
+    status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodSpec {
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+    resources: Resources,
+    overhead: Requests,
+    volumes: Vec<PodVolume>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodVolume {
+    persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodStatus {
+    qos_class: String,
+    start_time: Option<String>,
+    init_container_statuses: Vec<Container>,
+    container_statuses: Vec<Container>,
+}
+
+/// In a spec or in a status.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    name: String,
+    restart_policy: String,
+    resources: Resources,
+    allocated_resources: Option<Requests>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    requests: Requests,
+}
+
+impl k8s_openapi::Resource for Pod {
+    const API_VERSION: &str = "v1";
+    const GROUP: &str = "";
+    const KIND: &str = "Pod";
+    const VERSION: &str = "v1";
+    const URL_PATH_SEGMENT: &str = "pods";
+    type Scope = NamespaceResourceScope;
+}
+
+impl k8s_openapi::Metadata for Pod {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+impl Pod {
+    pub fn listing(&self) -> Listing {
+        let ObjectMeta { uid, deletion_timestamp, deletion_grace_period_seconds, .. } =
+            &self.metadata;
+        let grace = deletion_grace_period_seconds.and_then(|it| u64::try_from(it).ok());
+        Listing {
+            uid: uid.clone().unwrap_or_default(),
+            mirrors: self.metadata.annotations.as_ref().and_then(|all| all.get(MIRROR).cloned()),
+            deleting: deletion_timestamp.as_ref().map(|_| Duration::from_secs(grace.unwrap_or(0))),
+            spec: self.spec(),
+        }
+    }
+
+    /// Adds requests up as the scheduler does.
+    fn spec(&self) -> Spec {
+        let Self { spec, status, metadata } = self;
+        // The kubelet gives no exclusive CPUs to a pod that has resources of its own.
+        let pools_resources = !spec.resources.requests.is_empty();
+        let exclusive = status.qos_class == "Guaranteed" && !pools_resources;
+        let (mut members, mut lasting, mut peak) =
+            (Vec::new(), Memory::default(), Memory::default());
+        for (at, container) in spec.init_containers.iter().chain(&spec.containers).enumerate() {
+            // A resize that the kubelet has put off is in the spec, and counts for nothing.
+            let mut statuses =
+                status.init_container_statuses.iter().chain(&status.container_statuses);
+            let allocated = statuses
+                .find(|it| it.name == container.name)
+                .and_then(|it| it.allocated_resources.as_ref());
+            let mut requests = container.resources.requests.clone();
+            requests.extend(allocated.cloned().unwrap_or_default());
+
+            let is_init = at < spec.init_containers.len() && container.restart_policy != "Always";
+            let now = lasting.plus(&memory(&requests));
+            peak = peak.at_least(&now);
+            lasting = if is_init { lasting } else { now };
+            let millis = requests.get("cpu").and_then(|it| thousandths(it));
+            let whole = millis.filter(|it| exclusive && *it > 0 && it % 1000 == 0);
+            let cpus = whole.and_then(|it| usize::try_from(it / 1000).ok());
+            members.push(Member { name: container.name.clone(), is_init, cpus });
+        }
+        let requested = spec
+            .init_containers
+            .iter()
+            .chain(&spec.containers)
+            .flat_map(|it| it.resources.requests.keys());
+        let annotations = metadata.annotations.iter().flatten();
+        let claims =
+            spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let namespace = metadata.namespace.clone().unwrap_or_default();
+        Spec {
+            claims: claims
+                .map(|claim| ClaimName {
+                    namespace: namespace.clone(),
+                    name: claim.claim_name.clone(),
+                })
+                .collect(),
+            members,
+            pools_resources,
+            awaited: requested
+                .filter(|name| name.contains('/') && status.start_time.is_none())
+                .cloned()
+                .collect(),
+            memory: peak.at_least(&memory(&spec.resources.requests)).plus(&memory(&spec.overhead)),
+            annotations: annotations
+                .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect(),
+        }
+    }
+}
+
+fn memory(requests: &Requests) -> Memory {
+    let bytes = |text: &str| u64::try_from(thousandths(text)?.div_ceil(1000)).ok();
+    let amount = |(name, quantity): (&String, &String)| match name.strip_prefix("hugepages-") {
+        Some(size) => Some((Pages::Huge(bytes(size)?), bytes(quantity)?)),
+        None => Some((Pages::Normal, bytes(quantity).filter(|_| name == "memory")?)),
+    };
+    requests.iter().filter_map(amount).collect()
+}
+
+/// A quantity such as `500m`, `1.5Gi` or `12e6`, in thousandths and rounded up.
+pub fn thousandths(text: &str) -> Option<u128> {
+    let (number, suffix) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let step = |names: &[&str]| i32::try_from(names.iter().position(|it| *it == suffix)?).ok();
+    let (twos, tens) = match (
+        step(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]),
+        step(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]),
+    ) {
+        (Some(step), _) => (10 * (step + 1), 0),
+        (_, Some(step)) => (0, 3 * (step - 3)),
+        _ => (0, suffix.strip_prefix(['e', 'E'])?.parse().ok()?),
+    };
+    let value = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(1 << twos)?;
+    let tens = tens.checked_add(3)?.checked_sub(i32::try_from(fraction.len()).ok()?)?;
+    let scale = 10_u128.checked_pow(tens.unsigned_abs())?;
+    if tens < 0 { Some(value.div_ceil(scale)) } else { value.checked_mul(scale) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn quantities_are_read_in_each_form() {
+        for (text, value) in [
+            ("2", 2000),
+            ("1500m", 1500),
+            ("0.5Ki", 512_000),
+            ("3M", 3_000_000_000),
+            ("12e2", 1_200_000),
+            ("1u", 1),
+        ] {
+            assert_eq!(thousandths(text), Some(value), "{text}");
+        }
+        for text in ["", "-1", "Mi", "1Qi", "1e2147483647", "1e-2147483648", "1é"] {
+            assert_eq!(thousandths(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn requests_add_up_as_the_kubelet_has_allocated_them() {
+        let container = |name: &str, cpu: &str, memory: &str, policy: &str| json!({"name": name, "restartPolicy": policy, "resources": {"requests": {"cpu": cpu, "memory": memory, "hugepages-2Mi": "2Mi"}}});
+        let pod = json!({
+            "spec": {
+                "initContainers": [container("sidecar", "1", "10", "Always"), container("init", "500m", "50", "")],
+                "containers": [container("main", "64", "1Ti", "")],
+                "overhead": {"memory": "1"},
+            },
+            "status": {"qosClass": "Guaranteed", "containerStatuses": [{"name": "main", "allocatedResources": {"cpu": "2", "memory": "20"}}]},
+        });
+        let spec = serde_json::from_value::<Pod>(pod).unwrap().spec();
+        assert_eq!(
+            spec.memory,
+            [(Pages::Normal, 61), (Pages::Huge(2 << 20), 4 << 20)].into_iter().collect()
+        );
+        let members: Vec<_> = spec.members.iter().map(|it| (it.is_init, it.cpus)).collect();
+        assert_eq!(members, [(false, Some(1)), (true, None), (false, Some(2))]);
+    }
+}

@@ -1,0 +1,173 @@
+//! The kubelet's calls about one class. It makes them while it admits a pod, so none waits for a device.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use resource_manager::{ClassName, Device, DeviceQuery};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::WatchStream;
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Status};
+
+use super::api::device_plugin_server::DevicePlugin;
+use super::{api, offer};
+use crate::devices::{Inventory, Scanner};
+use crate::engine::Handle;
+use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::lock;
+
+pub const OPTIONS: api::Options = api::Options { get_preferred_allocation_available: true };
+/// After this, advice rests on the ledger alone.
+const LOOK: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Plugin {
+    pub class: ClassName,
+    resource: String,
+    scanner: Arc<Scanner>,
+    engine: Handle,
+    inventory: watch::Receiver<Inventory>,
+    /// Every member that was ever offered, by its id. The kubelet may yet ask for one that has gone.
+    known: Arc<Mutex<BTreeMap<String, Device>>>,
+    /// How many lists the kubelet is watching.
+    pub listeners: watch::Sender<usize>,
+}
+
+struct Listener(watch::Sender<usize>);
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
+
+impl Plugin {
+    pub fn new(
+        class: ClassName,
+        resource: String,
+        scanner: Arc<Scanner>,
+        engine: Handle,
+        inventory: watch::Receiver<Inventory>,
+    ) -> Self {
+        Self {
+            class,
+            resource,
+            scanner,
+            engine,
+            inventory,
+            known: Arc::default(),
+            listeners: watch::Sender::new(0),
+        }
+    }
+
+    /// A held member stays healthy: were it not, the kubelet would fail its next pod for good.
+    fn list(&self, inventory: &Inventory) -> api::Devices {
+        let members = inventory.get(&self.class).map_or(&[][..], Vec::as_slice);
+        let mut known = lock(&self.known);
+        known.extend(members.iter().map(|it| (offer::id(it).to_owned(), it.clone())));
+        let device = |(id, device): (&String, &Device)| api::Device {
+            id: id.clone(),
+            health: if members.contains(device) { "Healthy" } else { "Unhealthy" }.into(),
+            topology: device
+                .numa
+                .map(|node| api::Topology { nodes: vec![api::NumaNode { id: node.into() }] }),
+        };
+        api::Devices { devices: known.iter().map(device).collect() }
+    }
+
+    fn devices(&self, ids: &[String]) -> Vec<Device> {
+        let known = lock(&self.known);
+        ids.iter().filter_map(|id| known.get(id).cloned()).collect()
+    }
+
+    async fn prefer(&self, choice: api::Choice) -> Option<api::Ids> {
+        let (mut offered, fixed) =
+            (self.devices(&choice.available), self.devices(&choice.must_include));
+        offered.sort();
+        let context = self.engine.call(|engine| engine.context()).await?;
+        let unheld =
+            offered.iter().filter(|it| !context.held.iter().any(|held| held.conflicts_with(it)));
+        let (unheld, inventory) = (unheld.cloned().collect(), self.inventory.borrow().clone());
+        // On a task of its own, so that a look that overruns still ends in good order.
+        let scanner = self.scanner.clone();
+        let look = tokio::spawn(async move { scanner.inspect(unheld, &inventory, context).await });
+        let states = timeout(LOOK, look).await.ok().and_then(Result::ok).unwrap_or_default();
+        let (count, resource) = (usize::try_from(choice.size).unwrap_or(0), self.resource.clone());
+        self.engine
+            .call(move |engine| {
+                let wish = DeviceQuery {
+                    count,
+                    cpus_beside: engine.pods().and_then(|it| it.cpus_beside(&resource)),
+                };
+                let chosen = engine.ledger().prefer(
+                    &Vec::from_iter(&offered),
+                    fixed.iter().collect(),
+                    wish,
+                    &states,
+                );
+                api::Ids { ids: chosen.into_iter().map(|it| offer::id(it).to_owned()).collect() }
+            })
+            .await
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Plugin {
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<api::Empty>,
+    ) -> tonic::Result<Response<api::Options>> {
+        Ok(Response::new(OPTIONS))
+    }
+
+    type ListAndWatchStream = BoxStream<api::Devices>;
+
+    async fn list_and_watch(
+        &self,
+        _: Request<api::Empty>,
+    ) -> tonic::Result<Response<Self::ListAndWatchStream>> {
+        self.listeners.send_modify(|count| *count += 1);
+        let (this, listener) = (self.clone(), Listener(self.listeners.clone()));
+        let lists = WatchStream::new(self.inventory.clone()).map(move |inventory| {
+            let _until_the_stream_ends = &listener;
+            Ok(this.list(&inventory))
+        });
+        Ok(Response::new(Box::pin(lists)))
+    }
+
+    /// An error would fail the pod. No advice leaves the choice to the kubelet.
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<api::Choices>,
+    ) -> tonic::Result<Response<api::PerContainer>> {
+        let mut containers = Vec::new();
+        for choice in request.into_inner().containers {
+            containers.push(self.prefer(choice).await.unwrap_or_default());
+        }
+        Ok(Response::new(api::PerContainer { containers }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<api::PerContainer>,
+    ) -> tonic::Result<Response<api::Allocations>> {
+        let mut containers = Vec::new();
+        for api::Ids { ids } in request.into_inner().containers {
+            let (devices, class) = (self.devices(&ids), self.class.clone());
+            if devices.len() < ids.len() {
+                return Err(Status::not_found(format!(
+                    "holdover: class {class} has never had one of {ids:?}"
+                )));
+            }
+            let least = offer::allocation(&class, &devices, |_| Vec::new());
+            let whole = run_with_deadline(Kind::Gate, &self.class, move || {
+                offer::allocation(&class, &devices, offer::more_nodes)
+            });
+            containers.push(whole.await.unwrap_or(least));
+        }
+        Ok(Response::new(api::Allocations { containers }))
+    }
+}

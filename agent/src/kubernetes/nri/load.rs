@@ -1,0 +1,77 @@
+//! The memory, hugepages and host ports in a container's spec.
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use bytesize::ByteSize;
+use resource_manager::{Memory, Pages, Port, Protocol};
+use serde::Deserialize;
+
+use super::api;
+
+static INSTALLED: LazyLock<u64> = LazyLock::new(crate::linux::memory::installed);
+
+pub fn limit(resources: &api::Resources) -> Option<u64> {
+    u64::try_from(resources.memory?.limit?.value).ok()
+}
+
+/// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit. In a
+/// Burstable one, the kubelet takes a point off the OOM score for each thousandth of the node's memory.
+pub fn memory(
+    resources: &api::Resources,
+    guaranteed: bool,
+    oom_score: Option<api::Signed>,
+) -> Memory {
+    // The kernel's `2MB` is 2 MiB.
+    let size = |name: &str| name.replace('B', "iB").parse::<ByteSize>().ok();
+    let huge = resources
+        .hugepage_limits
+        .iter()
+        .filter_map(|it| Some((Pages::Huge(size(&it.page_size)?.as_u64()), it.limit)));
+    let points =
+        oom_score.and_then(|it| u64::try_from(it.value).ok()).filter(|it| (2..999).contains(it));
+    let request = if guaranteed {
+        limit(resources)
+    } else {
+        points.map(|it| *INSTALLED / 1000 * (1000 - it))
+    };
+    huge.chain(request.map(|bytes| (Pages::Normal, bytes))).collect()
+}
+
+/// From the kubelet's own note of them, which has a `hostPort` for each port of a `hostNetwork` pod.
+pub fn ports(note: &str) -> Vec<Port> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Noted {
+        host_port: u16,
+        protocol: String,
+        #[serde(rename = "hostIP")]
+        host_ip: String,
+    }
+    let port = |noted: Noted| Port {
+        protocol: match &*noted.protocol {
+            "UDP" => Protocol::Udp,
+            "SCTP" => Protocol::Sctp,
+            _ => Protocol::Tcp,
+        },
+        address: noted.host_ip.parse().ok().filter(|it: &IpAddr| !it.is_unspecified()),
+        number: noted.host_port,
+    };
+    let all: Vec<Noted> = serde_json::from_str(note).unwrap_or_default();
+    all.into_iter().filter(|it| it.host_port > 0).map(port).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_host_ports_are_claimed() {
+        let note = r#"[{"containerPort":80,"protocol":"TCP"},{"hostPort":53,"containerPort":53,"protocol":"UDP","hostIP":"::1"},
+            {"hostPort":8080,"containerPort":80,"protocol":"TCP","hostIP":"0.0.0.0"}]"#;
+        assert_eq!(
+            ports(note).iter().map(Port::to_string).collect::<Vec<_>>(),
+            ["[::1]:53/UDP", "8080/TCP"]
+        );
+    }
+}

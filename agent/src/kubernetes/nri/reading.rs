@@ -1,0 +1,371 @@
+//! What a pod is, and what a container's spec claims of the node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use resource_manager::{CpuSet, Device, DeviceKind, DeviceNode, Extent, Grant, Memory, Volume};
+
+use super::volumes::Volumes;
+use super::{api, gpus, load};
+use crate::config::{DEFAULT_GRACE, Kubernetes, Mode};
+use crate::devices::Inventory;
+use crate::kubernetes::kubelet::NodeFiles;
+use crate::linux::devices;
+use crate::pods::{ANNOTATION_PREFIX, Cpus, Gap, Sandbox, Sighting};
+
+const SHARES_PER_CPU: u64 = 1024;
+const MAX_SHARES: u64 = Sighting::MOST_CPUS as u64 * SHARES_PER_CPU;
+
+pub fn sandbox(pod: &api::Pod) -> Sandbox {
+    let source = annotation(&pod.annotations, "kubernetes.io/config.source");
+    Sandbox {
+        id: pod.id.clone(),
+        uid: pod.uid.clone(),
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        is_static: source.is_some_and(|source| source != "api"),
+        has_pause: pod.pid != 0,
+        cgroup: pod.linux.as_ref().and_then(|linux| cgroup(&linux.cgroup_parent)),
+    }
+}
+
+fn annotation<'a>(all: &'a [api::Annotation], key: &str) -> Option<&'a str> {
+    str::from_utf8(&all.iter().find(|it| it.key == key)?.value).ok()
+}
+
+/// Those of a pod's annotations that are addressed to the agent.
+fn annotations(pod: &api::Pod) -> BTreeMap<String, String> {
+    let ours = pod.annotations.iter().filter(|it| it.key.starts_with(ANNOTATION_PREFIX));
+    ours.map(|it| (it.key.clone(), String::from_utf8_lossy(&it.value).into_owned())).collect()
+}
+
+pub fn cgroup_of(container: &api::Container) -> Option<PathBuf> {
+    cgroup(&container.linux.as_ref()?.cgroups_path)
+}
+
+/// A cgroup's path from the top, given that path, systemd's `slice:prefix:id`, or a slice's name.
+pub fn cgroup(text: &str) -> Option<PathBuf> {
+    let slice = |name: &str| {
+        let stem = name.strip_suffix(".slice")?;
+        let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]);
+        Some(ends.map(|end| format!("{}.slice", &stem[..end])).collect::<PathBuf>())
+    };
+    let path = match text.split(':').collect::<Vec<_>>()[..] {
+        [parent, prefix, id] => {
+            slice(parent.rsplit('/').next()?)?.join(format!("{prefix}-{id}.scope"))
+        }
+        _ if text.contains('/') => text.trim_start_matches('/').into(),
+        _ => slice(text)?,
+    };
+    let plain = path.components().all(|part| matches!(part, std::path::Component::Normal(_)));
+    Some(path).filter(|path| plain && path.iter().next().is_some())
+}
+
+/// A container's claims. Most need nothing but its spec; [`Self::complete`] reads the node for the rest.
+#[derive(Clone)]
+pub struct Reading {
+    pub sandbox: Sandbox,
+    pub sighting: Sighting,
+    sources: Vec<PathBuf>,
+    /// Device nodes of no class.
+    strays: Vec<DeviceNode>,
+    /// GPUs that it only names, which any pod can do.
+    named: Vec<Device>,
+    privileged: bool,
+    /// The agent is to choose CPUs for its pod, and so must know where the pod's devices are.
+    chooses: bool,
+    /// It has a cpuset, in `manage` mode.
+    contested: bool,
+}
+
+impl Reading {
+    pub fn of(
+        pod: &api::Pod,
+        container: &api::Container,
+        config: &Kubernetes,
+        mode: Mode,
+        inventory: &Inventory,
+    ) -> Self {
+        let sandbox = sandbox(pod);
+        let linux = container.linux.clone().unwrap_or_default();
+        let resources = linux.resources.unwrap_or_default();
+        let cgroup = cgroup_of(container);
+        // It is given every device, and says nothing about which it uses.
+        let privileged =
+            resources.devices.iter().any(|rule| rule.allow && matches!(&*rule.r#type, "" | "a"));
+
+        let (mut claims, mut gaps, mut strays) = (Grant::default(), BTreeSet::new(), Vec::new());
+        let mut claim = |device| claims.add(&Grant { devices: vec![device], ..Grant::default() });
+        let has_slice = gpus::has_slice(container, inventory);
+        let given: Vec<_> =
+            linux.devices.iter().filter_map(|device| Some((node(device)?, &device.path))).collect();
+        for &(node, path) in &given {
+            match inventory.values().flatten().find(|member| member.nodes.contains(&node)) {
+                Some(_) if privileged => drop(gaps.insert(Gap::Privileged)),
+                Some(member) => claim(member.clone()),
+                None if privileged || gpus::is_shared(path, has_slice) => {}
+                None => strays.push(node),
+            }
+        }
+        let mut named = Vec::new();
+        for gpu in gpus::named(container, inventory) {
+            let is_given = |gpu: &&Device| {
+                !privileged && given.iter().any(|(node, _)| gpu.nodes.contains(node))
+            };
+            named.extend(gpu.iter().filter(|gpu| !is_given(gpu)).cloned());
+            gaps.extend(gpu.map(&mut claim).err());
+        }
+
+        let volumes = volumes(&sandbox, config);
+        let writable = container
+            .mounts
+            .iter()
+            .filter(|it| !it.options.iter().any(|it| it == b"ro" || it == b"rro"));
+        let sources = writable.map(|mount| PathBuf::from(OsStr::from_bytes(&mount.source)));
+        let sources = sources.filter(|source| volumes.may_guard(source)).collect();
+        let grace = annotation(&container.annotations, "io.kubernetes.pod.terminationGracePeriod");
+        let (cpu, guaranteed) =
+            (resources.cpu.clone().unwrap_or_default(), is_guaranteed(cgroup.as_deref()));
+        let shares = cpu
+            .shares
+            .map(|it| it.value)
+            .filter(|it| guaranteed && *it > 0 && it % SHARES_PER_CPU == 0);
+        let mems: CpuSet = cpu.mems.parse().unwrap_or_default();
+        let sighting = Sighting {
+            id: container.id.clone(),
+            name: container.name.clone(),
+            cpus: cpus(&cpu, cgroup.as_deref()),
+            wants: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
+            mems: mems.iter().map(u32::from).collect(),
+            weight: load::memory(&resources, guaranteed, linux.oom_score_adj),
+            ports: annotation(&container.annotations, "io.kubernetes.container.ports")
+                .map(load::ports)
+                .unwrap_or_default(),
+            cgroup,
+            devices: claims.devices,
+            unallocated: BTreeSet::new(),
+            volumes: Vec::new(),
+            blocks: BTreeMap::new(),
+            gaps,
+            grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
+            static_policy: false,
+            neighbours: BTreeMap::new(),
+            annotations: annotations(pod),
+            memory: Memory::default(),
+        };
+        Self {
+            sandbox,
+            sighting,
+            sources,
+            strays,
+            named,
+            privileged,
+            chooses: guaranteed && mode == Mode::Manage,
+            contested: mode == Mode::Manage && !cpu.cpus.is_empty(),
+        }
+    }
+
+    /// Whether it has a device that the inventory lacks.
+    pub fn has_strays(&self) -> bool {
+        !self.strays.is_empty() || self.sighting.gaps.contains(&Gap::UnknownGpu)
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.sources.is_empty()
+            && self.named.is_empty()
+            && !self.has_strays()
+            && !self.privileged
+            && !self.chooses
+            && !self.contested
+            && self.sighting.cpus.own().is_none()
+    }
+
+    /// Leaves out all that [`Self::complete`] would have added.
+    pub fn give_up(&mut self) {
+        self.sighting.gaps.extend((!self.is_complete()).then_some(Gap::Unread));
+    }
+
+    /// Can block.
+    pub fn complete(&mut self, node: &mut NodeFiles, config: &Kubernetes) {
+        self.sources.retain(|source| !node.is_inline(source));
+        let (sighting, mut found) = (&mut self.sighting, Vec::new());
+        let volumes = volumes(&self.sandbox, config);
+        match self.sources.first().map(|_| node.mounts()) {
+            Some(Some(table)) => {
+                let identify = |source: &PathBuf| {
+                    Some((volumes.identify(source, table)?, volumes.whole_of(source, table)))
+                };
+                for (volume, whole) in Vec::from_iter(self.sources.iter().filter_map(identify)) {
+                    if whole.is_none_or(|whole| !node.is_inline(&whole)) {
+                        found.push(volume);
+                    }
+                }
+            }
+            Some(None) => drop(sighting.gaps.insert(Gap::Unread)),
+            None => {}
+        }
+        let pod_dir = config.kubelet_dir.0.0.join("pods").join(&self.sandbox.uid);
+        let has_blocks =
+            self.privileged || self.strays.iter().any(|stray| stray.kind == DeviceKind::Block);
+        let claimed = if has_blocks { node.block_claims(&pod_dir) } else { BTreeMap::new() };
+        sighting.blocks =
+            claimed.iter().map(|(node, volume)| (devices::name(*node), volume.clone())).collect();
+        for stray in self
+            .strays
+            .iter()
+            .chain(claimed.keys().filter(|_| self.privileged))
+            .filter(|it| !devices::is_control(**it))
+        {
+            match stray.kind {
+                // The kubelet keeps a block claim open itself, so it can only be guarded as a volume is.
+                DeviceKind::Block => {
+                    let whole = Extent { filesystem: (stray.major, stray.minor), root: "/".into() };
+                    found.push(Volume::new(devices::name(*stray), vec![whole]))
+                }
+                DeviceKind::Char => drop(sighting.gaps.insert(Gap::UnclassedDevice)),
+            }
+        }
+        found.retain(|volume| !config.ignores(&volume.path));
+        let mut claims = Grant::default();
+        found
+            .into_iter()
+            .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
+        sighting.volumes = claims.volumes;
+        if let Some(ids) = self.named.first().and_then(|_| node.allocated(&self.sandbox.uid)) {
+            let taken = self.named.iter().filter(|gpu| !ids.iter().any(|id| gpus::has_id(gpu, id)));
+            sighting.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
+        }
+        sighting.static_policy =
+            self.contested && node.cpu_policy(config).is_some_and(|it| it != "none");
+        if self.chooses {
+            sighting.neighbours = node.neighbours(&self.sandbox.uid);
+        }
+        // A shared container can have as many CPUs as it asked for by chance.
+        if let Some(own) =
+            sighting.cpus.own().filter(|own| node.shared_pool(config).as_ref() == Some(own))
+        {
+            sighting.cpus = Cpus::shared(own.clone());
+        }
+    }
+}
+
+fn volumes<'a>(sandbox: &'a Sandbox, config: &'a Kubernetes) -> Volumes<'a> {
+    Volumes {
+        pod_uid: &sandbox.uid,
+        host_paths: config.host_paths.iter().map(|it| &*it.0.0).collect(),
+    }
+}
+
+pub(super) fn node(device: &api::Device) -> Option<DeviceNode> {
+    let kind = match &*device.r#type {
+        "b" => DeviceKind::Block,
+        "c" | "u" => DeviceKind::Char,
+        _ => return None,
+    };
+    Some(DeviceNode {
+        kind,
+        major: device.major.try_into().ok()?,
+        minor: device.minor.try_into().ok()?,
+    })
+}
+
+fn is_guaranteed(cgroup: Option<&Path>) -> bool {
+    let path = cgroup.map(Path::to_string_lossy).unwrap_or_default();
+    !path.contains("burstable") && !path.contains("besteffort")
+}
+
+/// NRI does not say whether a cpuset is exclusive. The kubelet makes one so for a container of a
+/// Guaranteed pod that asks for whole CPUs, and gives it just that many.
+fn cpus(cpu: &api::Cpu, cgroup: Option<&Path>) -> Cpus {
+    let given: CpuSet = cpu.cpus.parse().unwrap_or_default();
+    let whole = cpu
+        .shares
+        .is_some_and(|it| it.value == MAX_SHARES.min(given.len() as u64 * SHARES_PER_CPU));
+    if is_guaranteed(cgroup) && whole && !given.is_empty() {
+        Cpus::Own(given)
+    } else {
+        Cpus::shared(given)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cgroups_are_read_in_both_drivers_forms() {
+        let slice = "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice";
+        for (text, path) in [
+            ("/kubepods/pod1-2/abc", "kubepods/pod1-2/abc"),
+            ("kubepods-burstable-pod1_2.slice:crio:abc", &format!("{slice}/crio-abc.scope")),
+            ("kubepods-burstable-pod1_2.slice", slice),
+            (&format!("/{slice}"), slice),
+        ] {
+            assert_eq!(cgroup(text), Some(path.into()));
+        }
+        for text in ["", "/", "/kubepods/../..", "a.slice:../../..:x", "a:b:c"] {
+            assert_eq!(cgroup(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_slice_is_guarded_and_what_comes_with_it_is_no_gap() {
+        let cap = DeviceNode { kind: DeviceKind::Char, major: 510, minor: 21 };
+        let slice = Device {
+            names: vec!["MIG-GPU-aa/1/0".into()],
+            ..devices::device("/dev/nvidia-caps/nvidia-cap21".into(), cap)
+        };
+        let inventory = [(resource_manager::ClassName("mig".into()), vec![slice.clone()])].into();
+        let nodes = [
+            ("nvidia0", 195, 0),
+            ("nvidia-caps/nvidia-cap20", 510, 20),
+            ("nvidia-caps/nvidia-cap21", 510, 21),
+            ("nvidia-caps-imex-channels/channel0", 511, 0),
+        ];
+        let device = |(name, major, minor)| api::Device {
+            path: format!("/dev/{name}").into(),
+            r#type: "c".into(),
+            major,
+            minor,
+        };
+        let mut container = api::Container {
+            env: vec![b"NVIDIA_VISIBLE_DEVICES=MIG-bb".into()],
+            ..Default::default()
+        };
+        container.linux.get_or_insert_default().devices = nodes.map(device).into();
+        let reading = Reading::of(
+            &api::Pod::default(),
+            &container,
+            &Kubernetes::default(),
+            Mode::Guard,
+            &inventory,
+        );
+        assert!(reading.is_complete() && reading.sighting.gaps.is_empty());
+        assert_eq!(reading.sighting.devices, [slice]);
+    }
+
+    #[test]
+    fn only_a_guaranteed_container_with_whole_cpus_has_them_to_itself() {
+        for (shares, list, path, own) in [
+            (2048, "2-3", "kubepods/pod1/c", true),
+            (262_144, "0-299", "kubepods/pod1/c", true),
+            (2048, "2-3", "kubepods/burstable/pod1/c", false),
+            (1536, "2-3", "kubepods/pod1/c", false),
+            (2048, "", "kubepods/pod1/c", false),
+        ] {
+            let cpu = api::Cpu {
+                shares: Some(api::Number { value: shares }),
+                cpus: list.into(),
+                ..api::Cpu::default()
+            };
+            assert_eq!(
+                cpus(&cpu, Some(Path::new(path))).own().is_some(),
+                own,
+                "{shares} {list} {path}"
+            );
+        }
+    }
+}

@@ -1,0 +1,477 @@
+//! The agent's cgroups: one root, and under it one for each job, in each hierarchy it needs.
+//! Copies of its caller's limits can lie between the two; see [`super::limits`].
+//!
+//! `cgroups-rs` makes, sets and deletes them. Evidence is read here, where an error stays an error.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use cgroups_rs::CgroupPid;
+use cgroups_rs::fs::Controller;
+use cgroups_rs::fs::cpuset::CpuSetController;
+use holdover_ebpf::CgroupId;
+use resource_manager::{CpuSet, HoldId, NumaSet};
+use rustix::buffer::spare_capacity;
+use rustix::fs::XattrFlags;
+
+use super::hierarchy::Hierarchy;
+use super::process::Membership;
+use super::topology::{self, read_list};
+use super::{During, Result, is_gone, read, write};
+use crate::enforce::inherit::DevicesV1;
+use crate::enforce::limits::is_copy;
+
+const PREFIX: &str = "hold-";
+const ACQUIRED: &str = "acquired-";
+/// Only root can read or write a `trusted` attribute.
+const STAMP: &str = "trusted.holdover";
+const USUAL_STAMP: usize = 2 << 10;
+const MAX_STAMP: usize = 64 << 10;
+
+/// The root's path within each hierarchy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RootName(PathBuf);
+
+impl FromStr for RootName {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let parts: Vec<_> = text.trim_matches('/').split('/').collect();
+        let plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+        let valid = |part: &&str| !matches!(*part, "" | "." | "..") && part.chars().all(plain);
+        if parts.len() > 8 || !parts.iter().all(valid) {
+            return Err(format!(
+                "{text:?} cannot name a cgroup; write one such as holdover or batch/jobs"
+            ));
+        }
+        Ok(Self(parts.iter().collect()))
+    }
+}
+
+impl Default for RootName {
+    fn default() -> Self {
+        Self("holdover".into())
+    }
+}
+
+impl std::fmt::Display for RootName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.display().fmt(f)
+    }
+}
+
+impl RootName {
+    /// How many cgroups down from the top it is.
+    pub fn depth(&self) -> u32 {
+        self.0.iter().count() as u32
+    }
+
+    /// Whether any job has a cgroup under it. Doubt means yes.
+    pub fn has_jobs(&self) -> bool {
+        Hierarchy::discover().map(|it| Cgroup::root(it, self)).map_or(true, |root| {
+            !root.is_gone() && root.jobs().map_or(true, |jobs| !jobs.is_empty())
+        })
+    }
+}
+
+/// The hold that a cgroup of this name belongs to.
+pub fn hold_named(name: &str) -> Option<HoldId> {
+    name.strip_prefix(PREFIX)?.parse().ok()
+}
+
+/// One cgroup, at the same path in each hierarchy. It need not exist.
+#[derive(Clone, Debug)]
+pub struct Cgroup {
+    hierarchy: Hierarchy,
+    path: PathBuf,
+}
+
+impl Cgroup {
+    pub fn root(hierarchy: Hierarchy, name: &RootName) -> Self {
+        Self { hierarchy, path: name.0.clone() }
+    }
+
+    /// One that is not the agent's, by its path from the top.
+    pub fn at(hierarchy: Hierarchy, path: PathBuf) -> Self {
+        Self { hierarchy, path }
+    }
+
+    /// Doubt means that it is there.
+    pub fn is_gone(&self) -> bool {
+        fs::metadata(self.unified()).is_err_and(|error| is_gone(&error))
+    }
+
+    /// The job of this root that a process belongs to.
+    pub fn hold_of(&self, membership: &Membership) -> Option<HoldId> {
+        let within = Path::new(membership.unified()?).strip_prefix(Path::new("/").join(&self.path));
+        hold_named(within.ok()?.iter().find(|name| !is_copy(name))?.to_str()?)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn child(&self, name: impl AsRef<Path>) -> Self {
+        Self { hierarchy: self.hierarchy.clone(), path: self.path.join(name) }
+    }
+
+    /// A job's cgroup directly under this one.
+    pub fn job(&self, id: HoldId) -> Self {
+        self.child(format!("{PREFIX}{id}"))
+    }
+
+    /// The jobs that have a cgroup under this root, in any hierarchy.
+    pub fn jobs(&self) -> Result<BTreeMap<HoldId, Self>> {
+        let mut jobs = BTreeMap::new();
+        for dir in self.dirs() {
+            jobs.extend(named(&dir, PREFIX)?.into_iter().map(|id| (id, self.job(id))));
+        }
+        for copy in self.copies()? {
+            let ids = named(&copy.unified(), PREFIX)?;
+            jobs.extend(ids.into_iter().map(|id| (id, copy.job(id))));
+        }
+        Ok(jobs)
+    }
+
+    /// The cgroup one level below this one's on the way to `path`, which need not lie within it.
+    pub fn child_towards(&self, path: &Path) -> Option<CgroupId> {
+        let depth = self.path.iter().count() + 1;
+        let ancestor: PathBuf = path.iter().take(depth).collect();
+        let dir = fs::metadata(self.hierarchy.unified.join(ancestor)).ok()?;
+        (path.iter().count() >= depth).then(|| CgroupId(dir.ino()))
+    }
+
+    /// The copies of limits under it, each before those within it.
+    pub fn copies(&self) -> Result<Vec<Self>> {
+        let mut copies = Vec::new();
+        for name in names(&self.unified())?.iter().filter(|name| is_copy(name)) {
+            copies.push(self.child(name));
+            copies.extend(self.child(name).copies()?);
+        }
+        Ok(copies)
+    }
+
+    /// The empty cgroup under this root that has the note of an acquired hold.
+    pub fn acquired(&self, id: HoldId) -> Self {
+        Self::at(self.hierarchy.unified_only(), self.path.join(format!("{ACQUIRED}{id}")))
+    }
+
+    /// The holds that have one.
+    pub fn all_acquired(&self) -> Result<Vec<HoldId>> {
+        named(&self.unified(), ACQUIRED)
+    }
+
+    pub fn hierarchy(&self) -> &Hierarchy {
+        &self.hierarchy
+    }
+
+    pub fn unified(&self) -> PathBuf {
+        self.hierarchy.unified.join(&self.path)
+    }
+
+    pub fn devices_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.devices_v1.as_ref()?.join(self.direct_path()))
+    }
+
+    /// Only a job with a memory limit has one.
+    pub fn memory_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.memory_v1.as_ref()?.join(&self.path))
+    }
+
+    pub fn cpu_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.cpu_v1.as_ref()?.join(&self.path))
+    }
+
+    fn cpuset_v1(&self) -> Option<PathBuf> {
+        Some(self.hierarchy.cpuset_v1.as_ref()?.join(self.direct_path()))
+    }
+
+    /// Its path in the hierarchies that have no limits to copy.
+    fn direct_path(&self) -> PathBuf {
+        self.path.iter().filter(|name| !is_copy(name)).collect()
+    }
+
+    fn dirs(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        [Some(self.unified()), self.cpuset_v1(), self.devices_v1()].into_iter().flatten()
+    }
+
+    fn cpuset(&self) -> CpuSetController {
+        let base = self.hierarchy.cpuset_v1.as_ref().unwrap_or(&self.hierarchy.unified);
+        let dir = self.cpuset_v1().unwrap_or_else(|| self.unified());
+        CpuSetController::new(dir, base.clone(), self.cpuset_v1().is_none())
+    }
+
+    /// Makes it, if it is not there.
+    pub fn create(&self) -> Result<()> {
+        let cpuset = self.cpuset();
+        cpuset.create().map_err(cause).during("create", cpuset.path())?;
+        self.dirs().try_for_each(|dir| fs::create_dir_all(&dir).during("create", &dir))
+    }
+
+    /// Makes it in cgroup v2, and sets nothing on it.
+    pub fn create_bare(&self) -> Result<()> {
+        fs::create_dir_all(self.unified()).during("create", self.unified())
+    }
+
+    /// Locks this root for one agent, for as long as the file is open. `None` if another has it.
+    pub fn lock(&self) -> Result<Option<File>> {
+        // Only root can open this file, so nobody else can take the lock. It came with Linux 5.14.
+        let path = self.unified().join("cgroup.kill");
+        let file = File::options().write(true).open(&path).during("open", &path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Ok(None),
+            locked => locked.map(|()| Some(file)).during("lock", &path),
+        }
+    }
+
+    /// Gives this root's children the v2 controllers that they use.
+    pub fn enable_controllers(&self) -> Result<()> {
+        self.enable(&["cpuset", "memory", "pids"])
+    }
+
+    /// Gives its children those of these controllers that cgroup v2 has.
+    pub fn enable(&self, controllers: &[&str]) -> Result<()> {
+        let ancestors: Vec<_> = self.path.ancestors().collect();
+        for controller in controllers {
+            for ancestor in ancestors.iter().rev().filter(|_| self.hierarchy.offers(controller)) {
+                let file = self.hierarchy.unified.join(ancestor).join("cgroup.subtree_control");
+                write(file, &format!("+{controller}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens this root to every CPU that its parent has. cgroup v1 does not follow hotplug.
+    pub fn widen(&self) -> Result<()> {
+        let Some(dir) = self.cpuset_v1() else { return Ok(()) };
+        write(dir.join("cpuset.cpus"), &read(dir.with_file_name("cpuset.cpus"))?)
+    }
+
+    /// Gives its tasks exactly `cpus`, and confirms it.
+    pub fn pin(&self, cpus: &CpuSet) -> Result<()> {
+        self.set_cpus(cpus, |given| given == cpus)
+    }
+
+    /// Gives its tasks those of `cpus` that its parent has, and confirms that they have no others.
+    pub fn confine(&self, cpus: &CpuSet) -> Result<()> {
+        let parent = Self { path: self.path.with_file_name(""), ..self.clone() };
+        // cgroup v1 refuses a CPU that the parent lacks.
+        let cpus = if self.cpuset_v1().is_some() { cpus & &parent.cpus()? } else { cpus.clone() };
+        self.set_cpus(&cpus, |given| given.is_subset(&cpus))
+    }
+
+    /// Has its tasks take their memory from these NUMA nodes. The kernel moves what they have.
+    pub fn set_mems(&self, nodes: &NumaSet) -> Result<()> {
+        let (cpuset, list) = (self.cpuset(), topology::list(nodes));
+        cpuset
+            .set_mems(&list)
+            .map_err(cause)
+            .during(format_args!("set NUMA nodes {list} on"), cpuset.path())
+    }
+
+    fn set_cpus(&self, cpus: &CpuSet, right: impl Fn(&CpuSet) -> bool) -> Result<()> {
+        let cpuset = self.cpuset();
+        let doing = format_args!("set CPUs {cpus} on");
+        cpuset.set_cpus(&cpus.to_string()).map_err(cause).during(doing, cpuset.path())?;
+        match self.cpus()? {
+            given if right(&given) => Ok(()),
+            given => Err(io::Error::other(format!("the kernel gave it {given:?}")))
+                .during(doing, cpuset.path()),
+        }
+    }
+
+    /// cgroup v1 moves the tasks out of a cpuset whose CPUs all go offline. This brings them back.
+    pub fn regather(&self) -> Result<()> {
+        let Some(dir) = self.cpuset_v1() else { return Ok(()) };
+        let evicted = &processes([self.unified()])? - &processes([dir.clone()])?;
+        evicted.into_iter().try_for_each(|pid| {
+            match write(dir.join("cgroup.procs"), &pid.to_string()) {
+                Err(error) if is_gone(&error.source) => Ok(()),
+                moved => moved,
+            }
+        })
+    }
+
+    /// The CPUs that its tasks may use.
+    pub fn cpus(&self) -> Result<CpuSet> {
+        read_list(match self.cpuset_v1() {
+            Some(dir) => dir.join("cpuset.effective_cpus"),
+            None => self.unified().join("cpuset.cpus.effective"),
+        })
+    }
+
+    /// Moves a process in. Takes milliseconds.
+    pub fn add(&self, pid: u32, devices: DevicesV1) -> Result<()> {
+        let cpuset = self.cpuset();
+        let moved = cpuset.add_task_by_tgid(&CgroupPid::from(u64::from(pid)));
+        moved.map_err(cause).during("move a process to", cpuset.path())?;
+        let spared = self.devices_v1().filter(|_| devices == DevicesV1::Stay);
+        let mut others =
+            self.dirs().filter(|dir| dir != cpuset.path() && Some(dir) != spared.as_ref());
+        others.try_for_each(|dir| write(dir.join("cgroup.procs"), &pid.to_string()))
+    }
+
+    /// Every process in its subtree, in any hierarchy.
+    pub fn processes(&self) -> Result<BTreeSet<u32>> {
+        processes(self.dirs())
+    }
+
+    /// Those, and any that a crash left in its v1 memory cgroup alone. Each keeps it from being removed.
+    pub fn tenants(&self) -> Result<BTreeSet<u32>> {
+        processes(self.dirs().chain(self.memory_v1()))
+    }
+
+    /// Sends SIGKILL to its whole subtree, with no gap for a fork.
+    pub fn kill(&self) -> Result<()> {
+        write(self.unified().join("cgroup.kill"), "1")
+    }
+
+    /// Removes it and its subtree. Fails, after some 150 ms, if it has tasks.
+    pub fn remove(&self) -> Result<()> {
+        let delete = |dir: PathBuf| {
+            // Deleting is the same for every controller.
+            let any = CpuSetController::new(dir.clone(), dir.clone(), false);
+            any.delete().map_err(cause).during("remove", dir)
+        };
+        self.memory_v1()
+            .filter(|dir| dir.exists())
+            .into_iter()
+            .chain(self.dirs())
+            .try_for_each(delete)
+    }
+
+    /// Removes it if it has no children.
+    pub fn remove_if_unused(&self) {
+        self.memory_v1().into_iter().chain(self.dirs()).for_each(|dir| drop(fs::remove_dir(dir)));
+    }
+
+    /// Leaves a note with the kernel that lasts as long as the cgroup.
+    pub fn stamp(&self, note: &[u8]) -> Result<()> {
+        let dir = self.unified();
+        rustix::fs::setxattr(&dir, STAMP, note, XattrFlags::empty()).during("label", &dir)
+    }
+
+    /// The note that [`Self::stamp`] left.
+    pub fn stamped(&self) -> Option<Vec<u8>> {
+        // The kernel allocates and clears as much as it is offered.
+        [USUAL_STAMP, MAX_STAMP].into_iter().find_map(|size| {
+            let mut note = Vec::with_capacity(size);
+            rustix::fs::getxattr(self.unified(), STAMP, spare_capacity(&mut note)).ok()?;
+            Some(note)
+        })
+    }
+
+    /// Starts to follow whether it has tasks.
+    pub fn occupancy(&self) -> Result<Occupancy> {
+        let (dir, path) = (self.unified(), self.unified().join("cgroup.events"));
+        let events = File::open(&path).during("open", &path)?;
+        let id = CgroupId(fs::metadata(&dir).during("stat", &dir)?.ino());
+        Ok(Occupancy { id, path, events, cpuset_v1: self.cpuset_v1() })
+    }
+}
+
+/// Whether one incarnation of a cgroup has tasks.
+#[derive(Debug)]
+pub struct Occupancy {
+    pub id: CgroupId,
+    /// Its `cgroup.events`.
+    pub path: PathBuf,
+    events: File,
+    cpuset_v1: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tasks {
+    None,
+    /// An event will tell when they are gone.
+    Some,
+    /// They left cgroup v2 but are still on the v1 cpuset, which has no events.
+    Strayed,
+}
+
+impl Occupancy {
+    pub fn tasks(&self) -> Result<Tasks> {
+        let mut text = [0; 128];
+        let empty = match self.events.read_at(&mut text, 0) {
+            Ok(len) => text[..len].split(|byte| *byte == b'\n').any(|line| line == b"populated 0"),
+            // Only an empty cgroup can be removed.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => true,
+            Err(error) => return Err(error).during("read", &self.path),
+        };
+        if !empty {
+            return Ok(Tasks::Some);
+        }
+        let strays = processes(self.cpuset_v1.clone())?;
+        Ok(if strays.is_empty() { Tasks::None } else { Tasks::Strayed })
+    }
+}
+
+fn processes(tops: impl IntoIterator<Item = PathBuf>) -> Result<BTreeSet<u32>> {
+    let mut pids = BTreeSet::new();
+    for top in tops {
+        for dir in subtree(top)? {
+            match fs::read_to_string(dir.join("cgroup.procs")) {
+                Ok(listed) => pids.extend(listed.lines().filter_map(|it| it.parse::<u32>().ok())),
+                // A threaded cgroup's processes are listed by its parent.
+                Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                }
+                Err(error) => return Err(error).during("list the processes of", &dir),
+            }
+        }
+    }
+    Ok(pids)
+}
+
+/// A cgroup's directory and all beneath it, each before its children.
+pub fn subtree(top: PathBuf) -> Result<Vec<PathBuf>> {
+    let (mut dirs, mut next) = (vec![top], 0);
+    while let Some(dir) = dirs.get(next) {
+        match children(dir) {
+            Err(error) if is_gone(&error) => {}
+            children => dirs.extend(children.during("list", dir)?),
+        }
+        next += 1;
+    }
+    Ok(dirs)
+}
+
+/// The holds after which the children of `dir` are named.
+fn named(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
+    let id = |name: &OsString| name.to_str()?.strip_prefix(prefix)?.parse().ok();
+    Ok(names(dir)?.iter().filter_map(id).collect())
+}
+
+fn names(dir: &Path) -> Result<Vec<OsString>> {
+    match children(dir) {
+        Err(error) if is_gone(&error) => Ok(Vec::new()),
+        dirs => Ok(dirs
+            .during("list", dir)?
+            .iter()
+            .filter_map(|dir| dir.file_name())
+            .map(OsString::from)
+            .collect()),
+    }
+}
+
+fn children(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut children = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            children.push(entry.path());
+        }
+    }
+    Ok(children)
+}
+
+/// The system's own error, from inside one of `cgroups-rs`.
+pub fn cause(error: cgroups_rs::fs::error::Error) -> io::Error {
+    let inner = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<io::Error>());
+    let code = inner.and_then(io::Error::raw_os_error);
+    code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
+}

@@ -1,0 +1,191 @@
+//! Turns a user's paths into identities, as that user and in that user's mount namespace.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use nix::unistd::{AccessFlags, faccessat};
+use resource_manager::{Device, DirectoryId, UserId, Volume};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, openat2, statx,
+};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use super::process::Process;
+use super::{devices, digest, host, mounts};
+use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::text::reason;
+
+/// The most mounts beneath one volume.
+const MAX_EXTENTS: usize = 128;
+/// How many directories up a volume is still known to lie within one that has been renamed.
+const MAX_ANCESTORS: usize = 12;
+
+/// What a path leads to.
+pub enum Target {
+    Device(Device),
+    /// A device that the user may neither read nor write.
+    Forbidden(Device),
+    Volume(Volume),
+    /// A device that everyone opens.
+    ControlNode,
+    /// Neither a device nor a directory.
+    Other,
+}
+
+pub struct Credentials {
+    pub user: UserId,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// The filesystem as one process sees it.
+pub struct View {
+    root: OwnedFd,
+    mounts: Vec<mounts::Mount>,
+    /// Its mount namespace and the node's mounts, if it is not in the node's.
+    apart: Option<(u64, Vec<mounts::Mount>)>,
+}
+
+impl View {
+    /// Gives the calling thread the user's ids for good, so call it only in an errand.
+    fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> Result<Self, String> {
+        let failed = |error: &dyn std::fmt::Display| format!("cannot see your filesystem: {error}");
+        let root = File::open(format!("/proc/{pid}/root")).map_err(|it| failed(&it))?.into();
+        let mounts = mounts::of(pid).map_err(|it| failed(&it))?;
+        let namespace = |process: &str| {
+            std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|link| link.ino())
+        };
+        let theirs = namespace(&pid.to_string()).map_err(|error| failed(&error))?;
+        let apart = if namespace(host::process()).ok() == Some(theirs) {
+            None
+        } else {
+            Some((theirs, mounts::of(host::process()).map_err(|error| failed(&error))?))
+        };
+        if !user.is_root() {
+            // Only the effective ids: with the real ones, the user could signal this thread.
+            set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())
+                .and_then(|()| set_thread_res_gid(None, Gid::from_raw(*gid), None))
+                .and_then(|()| set_thread_res_uid(None, Uid::from_raw(user.0), None))
+                .map_err(|it| failed(&it))?;
+        }
+        Ok(Self { root, mounts, apart })
+    }
+
+    /// Can block.
+    pub fn resolve(&self, path: &str) -> Result<Target, String> {
+        if !path.starts_with('/')
+            || Path::new(path).components().any(|it| it == Component::ParentDir)
+        {
+            return Err(format!(
+                "{path} is not a full path; give one without .. or symbolic links"
+            ));
+        }
+        let (file, stat) = self.stat(path, ResolveFlags::NO_SYMLINKS).map_err(|error| {
+            format!("cannot reach {path}: {}; check the path", reason(&error.into()))
+        })?;
+        if let Some(node) = devices::node(&stat) {
+            let device = devices::device(path.to_owned(), node);
+            return Ok(match may(&file, AccessFlags::R_OK) || may(&file, AccessFlags::W_OK) {
+                _ if devices::is_control(node) => Target::ControlNode,
+                true => Target::Device(device),
+                false => Target::Forbidden(device),
+            });
+        }
+        if FileType::from_raw_mode(stat.stx_mode.into()) != FileType::Directory {
+            return Ok(Target::Other);
+        }
+        let extents = mounts::extents(&self.mounts, stat.stx_mnt_id, Path::new(path));
+        match extents
+            .ok_or_else(|| format!("cannot tell which mount {path} is on; run outside a chroot"))?
+        {
+            extents if extents.len() > MAX_EXTENTS => Err(format!(
+                "{path} has more than {MAX_EXTENTS} mounts beneath it; name a directory further down"
+            )),
+            extents => {
+                let on_node = self
+                    .apart
+                    .as_ref()
+                    .map(|(_, table)| mounts::extents_at(table, Path::new(path)));
+                Ok(Target::Volume(Volume {
+                    namespace: self.apart.as_ref().map(|(namespace, _)| *namespace),
+                    private: on_node.is_some_and(|theirs| {
+                        theirs.unwrap_or_default().first() != extents.first()
+                    }),
+                    directories: self.directories(path, stat.stx_mnt_id),
+                    ..Volume::new(path, extents)
+                }))
+            }
+        }
+    }
+
+    /// A directory, and those above it in its mount. The time of birth tells it from a later one with its inode.
+    fn directories(&self, path: &str, mount: u64) -> Vec<DirectoryId> {
+        let identify = |dir: &Path| {
+            let (_, stat) = self.stat(dir.to_str()?, ResolveFlags::NO_SYMLINKS).ok()?;
+            let born = (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec);
+            // Without it, a new directory would pass for a held one that was removed.
+            let is_known =
+                stat.stx_mnt_id == mount && stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+            is_known.then(|| {
+                DirectoryId(digest((stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino, born)))
+            })
+        };
+        Path::new(path).ancestors().take(1 + MAX_ANCESTORS).map_while(identify).collect()
+    }
+
+    /// Whether the user could open a member of a class, and if it is to be reset, write to it. Can block.
+    pub fn reaches(&self, member: &Device, is_reset: bool) -> bool {
+        // The agent's path can be a link that the caller lacks, or lead through the node's root.
+        let plain = member.path.rfind("/dev/").map(|at| member.path[at..].to_owned());
+        let kernels = devices::reachable(&Device { path: String::new(), ..member.clone() });
+        let mut paths =
+            [Some(member.path.clone()), plain, kernels.map(|it| it.path)].into_iter().flatten();
+        paths.any(|path| {
+            self.stat(&path, ResolveFlags::empty()).is_ok_and(|(file, stat)| {
+                devices::node(&stat).is_some_and(|node| member.nodes.contains(&node))
+                    && (may(&file, AccessFlags::W_OK)
+                        || (!is_reset && may(&file, AccessFlags::R_OK)))
+            })
+        })
+    }
+
+    fn stat(&self, path: &str, links: ResolveFlags) -> rustix::io::Result<(OwnedFd, Statx)> {
+        let within = ResolveFlags::IN_ROOT | links;
+        let open = |flags| {
+            openat2(&self.root, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), within)
+        };
+        // Asking for a directory triggers an automount, whose filesystem is the one that is meant.
+        let file = open(OFlags::DIRECTORY).or_else(|_| open(OFlags::empty()))?;
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let wanted = StatxFlags::TYPE | StatxFlags::MNT_ID | StatxFlags::INO | StatxFlags::BTIME;
+        statx(&file, "", flags, wanted).map(|stat| (file, stat))
+    }
+}
+
+fn may(file: &OwnedFd, mode: AccessFlags) -> bool {
+    let flags = nix::fcntl::AtFlags::AT_EMPTY_PATH | nix::fcntl::AtFlags::AT_EACCESS;
+    faccessat(file, "", mode, flags).is_ok()
+}
+
+/// Looks at the paths `shown` with the rights and the mounts of a process.
+pub async fn look_as<T: Send + 'static>(
+    process: Arc<Process>,
+    credentials: Arc<Credentials>,
+    shown: &str,
+    look: impl FnOnce(View) -> T + Send + 'static,
+) -> Result<T, String> {
+    let kind = Kind::Path(credentials.user);
+    let assume = move || {
+        let view = View::assume(process.pid(), &credentials)?;
+        if process.has_exited() {
+            return Err("the caller has exited".to_owned());
+        }
+        Ok(look(view))
+    };
+    let hung = |_| format!("the filesystem of {shown} does not answer; check its mount");
+    run_with_deadline(kind, shown, assume).await.map_err(hung)?
+}

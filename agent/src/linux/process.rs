@@ -1,0 +1,312 @@
+//! Processes, known by a pidfd and never by a bare pid.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use procfs::process::Stat;
+use procfs::{FromRead, ProcError};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+
+use super::hierarchy::Hierarchy;
+use super::is_gone;
+use super::readiness::Readiness;
+use crate::util::deadline::{Kind, run_with_deadline};
+
+/// One incarnation of a pid, in a form that can be stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// Clock ticks after boot.
+    pub started: u64,
+}
+
+/// A process that may have exited, but is never mistaken for another.
+#[derive(Debug)]
+pub struct Process {
+    pid: u32,
+    fd: OwnedFd,
+    /// It has a stored pid, and could not be told from a stranger. It is waited for, and never signalled.
+    pub doubtful: bool,
+}
+
+impl Process {
+    /// Whichever process has this pid now.
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let raw = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?;
+        Ok(Self { pid, fd: pidfd_open(raw, PidfdFlags::empty())?, doubtful: false })
+    }
+
+    pub fn from_pidfd(pid: u32, fd: OwnedFd) -> Self {
+        Self { pid, fd, doubtful: false }
+    }
+
+    /// The stored process, unless it is known to have exited.
+    pub async fn reopen(id: ProcessId) -> io::Result<Option<Self>> {
+        let Some(process) = Self::open_unless_gone(id.pid)? else { return Ok(None) };
+        let started = run_with_deadline(Kind::Process, id.pid, move || started(id.pid)).await;
+        Ok(process.checked(id, started.ok().flatten()))
+    }
+
+    /// The same for many, in one errand. It leaves out those that fail, and all if one hangs.
+    pub async fn reopen_all(ids: Vec<ProcessId>) -> HashMap<ProcessId, Option<Self>> {
+        let reopen = |id: ProcessId| {
+            let process = Self::open_unless_gone(id.pid).ok()?;
+            Some((id, process.and_then(|it| it.checked(id, started(id.pid)))))
+        };
+        let all = move || ids.into_iter().filter_map(reopen).collect();
+        run_with_deadline(Kind::Process, "stored", all).await.unwrap_or_default()
+    }
+
+    fn open_unless_gone(pid: u32) -> io::Result<Option<Self>> {
+        match Self::open(pid) {
+            // The pid has passed to a thread.
+            Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    /// `started` must have been read after this was opened.
+    fn checked(self, id: ProcessId, started: Option<u64>) -> Option<Self> {
+        let another = started.is_some_and(|it| it != id.started);
+        (!another && !self.has_exited()).then_some(Self { doubtful: started.is_none(), ..self })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Whether its last thread has exited. Doubt means no.
+    pub fn has_exited(&self) -> bool {
+        poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Returns when it has exited.
+    pub async fn exited(&self) {
+        while !self.has_exited() {
+            match Readiness::new(&self.fd, Interest::READABLE) {
+                Ok(readiness) => readiness.edge().await,
+                // Out of descriptors or epoll watches: late is better than never.
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    /// One that has exited needs no signal, so failure is not reported.
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.fd, signal);
+    }
+}
+
+/// `/proc/PID/stat`. Can block.
+pub fn stat(pid: u32) -> Result<Stat, ProcError> {
+    // The line is far shorter than this, and the kernel gives it whole.
+    let mut line = [0; 4096];
+    let len = std::fs::File::open(format!("/proc/{pid}/stat"))?.read(&mut line)?;
+    Stat::from_read(&line[..len])
+}
+
+fn started(pid: u32) -> Option<u64> {
+    Some(stat(pid).ok()?.starttime)
+}
+
+/// The first word of a field of `/proc/PID/status`. Unlike `stat`, that waits for no exec.
+fn status_field(pid: u32, name: &str) -> Option<String> {
+    let status = super::read(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(str::to_owned)
+}
+
+/// Its real user id.
+pub fn real_user(pid: u32) -> Option<u32> {
+    status_field(pid, "Uid")?.parse().ok()
+}
+
+/// Whether a signal has stopped it, as after Ctrl-Z.
+pub fn is_stopped(pid: u32) -> bool {
+    status_field(pid, "State").is_some_and(|state| state == "T")
+}
+
+/// The signals that have been sent to it and not taken, one bit for each from signal 1.
+pub fn pending_signals(pid: u32) -> u64 {
+    status_field(pid, "ShdPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0)
+}
+
+/// Who logged in to start its session, if the kernel knows. `sudo` does not change that. Can block.
+pub fn login_user(pid: u32) -> Option<u32> {
+    super::read(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)
+}
+
+/// Its command name, or nothing if it has gone.
+pub fn comm(pid: u32) -> String {
+    super::read(format!("/proc/{pid}/comm")).unwrap_or_default()
+}
+
+fn since_boot(ticks: u64) -> Duration {
+    Duration::from_millis(ticks.saturating_mul(1000) / procfs::ticks_per_second().max(1))
+}
+
+/// Whether the process that has this pid had it already at a time on `CLOCK_BOOTTIME`. Can block.
+pub fn started_by(pid: u32, time: Duration) -> bool {
+    stat(pid).is_ok_and(|stat| since_boot(stat.starttime) <= time && stat.state != 'Z')
+}
+
+/// Whether a process has exited with status 0. Once it has been reaped, that is not known. Can block.
+pub fn exited_with_zero(id: ProcessId) -> bool {
+    stat(id.pid)
+        .is_ok_and(|it| it.starttime == id.started && it.state == 'Z' && it.exit_code == Some(0))
+}
+
+/// A process's cgroup in each hierarchy.
+pub struct Membership(String);
+
+/// From the text of `/proc/PID/cgroup`.
+impl From<String> for Membership {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl Membership {
+    pub fn of(pid: u32) -> super::Result<Self> {
+        super::read(format!("/proc/{pid}/cgroup")).map(Self::from)
+    }
+
+    /// Its path in cgroup v2.
+    pub fn unified(&self) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix("0::"))
+    }
+
+    /// Its path in the v1 hierarchy of a controller.
+    pub fn v1(&self, controller: &str) -> Option<&str> {
+        let mut lines = self.0.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        lines.find(|(names, _)| names.split(',').any(|it| it == controller)).map(|it| it.1)
+    }
+
+    /// The cgroup v2 of the whole workload that it is part of: a Slurm job, a systemd unit, or else its own.
+    pub fn workload(&self) -> Result<&Path, &'static str> {
+        let own = Path::new(self.unified().ok_or("it is in no cgroup v2; mount that")?);
+        let whole = match slurm_job(own) {
+            Some(job) => job,
+            None if self.is_in_slurm_job() => {
+                return Err("Slurm keeps its jobs in cgroup v1; set CgroupPlugin=cgroup/v2");
+            }
+            // Where systemd puts the ExecStartPre= of a unit that has Delegate=.
+            None if own.ends_with(".control") => own.parent().unwrap_or(own),
+            None => own,
+        };
+        match whole.parent() {
+            Some(_) => Ok(whole),
+            None => Err(
+                "it is in the root cgroup, which is never empty; start it in a cgroup of its own",
+            ),
+        }
+    }
+
+    pub fn is_in_slurm_job(&self) -> bool {
+        self.paths().any(|path| slurm_job(Path::new(path)).is_some())
+    }
+
+    /// Whether it is where Slurm keeps `slurmstepd`, beside a step's tasks or before it has a step.
+    pub fn is_slurm_step_daemon(&self) -> bool {
+        let path = Path::new(self.unified().unwrap_or_default());
+        let parent = path.parent().unwrap_or(path);
+        let is_step = parent.parent().is_some_and(|job| slurm_job(parent) == Some(job));
+        (is_step && path.ends_with("slurm"))
+            || (path.ends_with("system") && parent.to_string_lossy().ends_with("slurmstepd.scope"))
+    }
+
+    /// Its path in every hierarchy.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.0.lines().filter_map(|line| line.splitn(3, ':').nth(2))
+    }
+}
+
+/// Releases of Slurm differ in what they call a job's cgroup, but it has one for each step beneath it.
+fn slurm_job(path: &Path) -> Option<&Path> {
+    let is = |dir: &Path, prefix: &[u8]| {
+        dir.file_name().is_some_and(|it| it.as_bytes().starts_with(prefix))
+    };
+    let mut dirs: Vec<_> = path.ancestors().collect();
+    dirs.retain(|dir| dir.parent().is_some_and(|above| above.to_string_lossy().contains("slurm")));
+    dirs.into_iter().rev().find_map(|dir| match is(dir, b"step_") {
+        true => dir.parent(),
+        false => is(dir, b"job_").then_some(dir),
+    })
+}
+
+/// What an operator needs to know of a process that will not go.
+pub struct ProcessInfo {
+    pub comm: String,
+    pub age: Duration,
+    /// A thread in uninterruptible sleep if there is one, else a live one.
+    pub tid: u32,
+    pub state: char,
+    pub wchan: String,
+    pub tracer: Option<u32>,
+    /// The cgroup v1 freezer that has frozen it. One of cgroup v2 lets a killed process go.
+    pub freezer: Option<PathBuf>,
+}
+
+impl ProcessInfo {
+    /// Can block.
+    pub fn of(pid: u32) -> Result<Self, ProcError> {
+        let process = procfs::process::Process::new(pid.cast_signed())?;
+        let main = process.stat()?;
+        let threads = process.tasks()?.filter_map(|task| task.ok()?.stat().ok());
+        let telling = threads.min_by_key(|thread| (thread.state != 'D', thread.state == 'Z'));
+        let (tid, state) = telling.map_or((main.pid, main.state), |it| (it.pid, it.state));
+        let wchan = super::read(format!("/proc/{pid}/task/{tid}/wchan")).ok();
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Ok(Self {
+            comm: main.comm,
+            age: uptime.saturating_sub(since_boot(main.starttime)),
+            tid: tid.cast_unsigned(),
+            state,
+            wchan: wchan.filter(|name| name != "0").unwrap_or_default(),
+            tracer: status_field(tid.cast_unsigned(), "TracerPid")
+                .and_then(|pid| pid.parse().ok())
+                .filter(|pid| *pid != 0),
+            freezer: freezer(pid),
+        })
+    }
+}
+
+fn freezer(pid: u32) -> Option<PathBuf> {
+    let membership = Membership::of(pid).ok()?;
+    let path = Path::new(membership.v1("freezer")?).strip_prefix("/").ok()?;
+    let top = Hierarchy::discover().ok()?.freezer_v1?;
+    let freezes = |dir: &PathBuf| {
+        super::read(dir.join("freezer.self_freezing")).is_ok_and(|flag| flag == "1")
+    };
+    path.ancestors().map(|path| top.join(path)).find(freezes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_stands_for_its_whole_job_or_unit() {
+        let scope = "/system.slice/slurmstepd.scope";
+        for (listed, whole) in [
+            (format!("0::{scope}/job_7/step_batch/user/task_0"), Some(format!("{scope}/job_7"))),
+            (format!("0::{scope}/s5K1Q0T/step_extern/slurm"), Some(format!("{scope}/s5K1Q0T"))),
+            (format!("0::{scope}/job_7/step_0/user/job_9/step_1"), Some(format!("{scope}/job_7"))),
+            ("0::/system.slice/a.service/.control".into(), Some("/system.slice/a.service".into())),
+            ("0::/batch/step_1".into(), Some("/batch/step_1".into())),
+            ("7:freezer:/slurm/uid_1/job_7/step_0\n0::/system.slice/slurmd.service".into(), None),
+            ("0::/".into(), None),
+        ] {
+            let membership = Membership::from(listed.clone());
+            assert_eq!(membership.workload().ok(), whole.as_deref().map(Path::new), "{listed}");
+        }
+    }
+}

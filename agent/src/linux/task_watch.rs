@@ -1,0 +1,164 @@
+//! Wakes the engine when a cgroup may have lost its last task.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+
+use holdover_ebpf::{CgroupEvent, CgroupId, CgroupProbe};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use resource_manager::HoldId;
+use tokio::io::Interest;
+
+use super::cgroups::Occupancy;
+use super::readiness::Readiness;
+use crate::util::lock;
+
+enum Channel {
+    Probe(Box<CgroupProbe>),
+    /// Notifications on `cgroup.events`, which the kernel delays by up to 20 ms.
+    Files(Inotify),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Cgroup(CgroupId),
+    File(WatchDescriptor),
+}
+
+struct State {
+    channel: Channel,
+    /// A unit that is restarted can have one cgroup for an old hold and a new one.
+    holds: HashMap<Key, Vec<HoldId>>,
+    keys: HashMap<HoldId, Vec<(CgroupId, Key)>>,
+    lost: u64,
+}
+
+/// Each adapter has a clone, to add its own cgroups. Only one may wait for events.
+#[derive(Clone)]
+pub struct TaskWatch {
+    state: Arc<Mutex<State>>,
+    readiness: Arc<Readiness>,
+}
+
+impl TaskWatch {
+    /// Uses the probe if there is one, else `cgroup.events`.
+    pub fn new(probe: Option<CgroupProbe>) -> io::Result<Self> {
+        let channel = match probe {
+            Some(probe) => Channel::Probe(probe.into()),
+            None => Channel::Files(Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?),
+        };
+        let fd = match &channel {
+            Channel::Probe(probe) => probe.as_fd(),
+            Channel::Files(files) => files.as_fd(),
+        };
+        let readiness = Readiness::new(fd, Interest::READABLE)?.into();
+        let state = State { channel, holds: HashMap::new(), keys: HashMap::new(), lost: 0 };
+        Ok(Self { state: Mutex::new(state).into(), readiness })
+    }
+
+    pub fn uses_probe(&self) -> bool {
+        matches!(lock(&self.state).channel, Channel::Probe(_))
+    }
+
+    /// How many events the kernel has dropped.
+    pub fn lost(&self) -> u64 {
+        lock(&self.state).lost
+    }
+
+    pub fn is_watching(&self, id: HoldId) -> bool {
+        lock(&self.state).keys.contains_key(&id)
+    }
+
+    /// Adds a cgroup to a hold's. If that fails, it says so, and the hold has to be polled.
+    pub fn watch(&self, id: HoldId, cgroup: &Occupancy) {
+        let state = &mut *lock(&self.state);
+        let key = match &mut state.channel {
+            Channel::Probe(probe) => {
+                probe.watch(cgroup.id).map(|()| Key::Cgroup(cgroup.id)).map_err(io::Error::other)
+            }
+            Channel::Files(files) => files
+                .add_watch(&cgroup.path, AddWatchFlags::IN_MODIFY)
+                .map(Key::File)
+                .map_err(Into::into),
+        };
+        match key {
+            Ok(key) => {
+                state.holds.entry(key).or_default().push(id);
+                state.keys.entry(id).or_default().push((cgroup.id, key));
+            }
+            Err(error) => tracing::warn!("{id} will be polled while it drains: {error}"),
+        }
+    }
+
+    pub fn unwatch(&self, id: HoldId) {
+        let state = &mut *lock(&self.state);
+        state.keys.remove(&id).into_iter().flatten().for_each(|(_, key)| state.remove(id, key));
+    }
+
+    /// Takes one cgroup from a hold's.
+    pub fn forget(&self, id: HoldId, cgroup: CgroupId) {
+        let state = &mut *lock(&self.state);
+        let keys = state
+            .keys
+            .get_mut(&id)
+            .into_iter()
+            .flat_map(|keys| keys.extract_if(.., |it| it.0 == cgroup));
+        keys.collect::<Vec<_>>().into_iter().for_each(|(_, key)| state.remove(id, key));
+    }
+
+    /// The holds worth a look. After a lost event, all of them.
+    pub async fn next(&self) -> Vec<HoldId> {
+        self.readiness.edge().await;
+        self.take()
+    }
+
+    /// The same without waiting. A ring that has an unread event sends no more wake-ups.
+    pub fn take(&self) -> Vec<HoldId> {
+        lock(&self.state).read()
+    }
+}
+
+impl State {
+    fn remove(&mut self, id: HoldId, key: Key) {
+        let holds = self.holds.entry(key).or_default();
+        holds.retain(|other| *other != id);
+        if !holds.is_empty() {
+            return;
+        }
+        self.holds.remove(&key);
+        match (&mut self.channel, key) {
+            (Channel::Probe(probe), Key::Cgroup(cgroup)) => probe.unwatch(cgroup),
+            (Channel::Files(files), Key::File(watch)) => drop(files.rm_watch(watch)),
+            _ => {}
+        }
+    }
+
+    fn read(&mut self) -> Vec<HoldId> {
+        let (mut keys, mut lost) = (Vec::new(), 0);
+        match &mut self.channel {
+            Channel::Probe(probe) => {
+                for event in probe.read() {
+                    match event {
+                        CgroupEvent::Emptied(id) | CgroupEvent::Removed(id) => {
+                            keys.push(Key::Cgroup(id))
+                        }
+                        CgroupEvent::Populated(_) => {}
+                        CgroupEvent::Lost(count) => lost += count,
+                    }
+                }
+            }
+            Channel::Files(files) => {
+                for event in std::iter::from_fn(|| files.read_events().ok()).flatten() {
+                    lost += u64::from(event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW));
+                    keys.push(Key::File(event.wd));
+                }
+            }
+        }
+        self.lost += lost;
+        if lost > 0 {
+            return self.keys.keys().copied().collect();
+        }
+        keys.iter().filter_map(|key| self.holds.get(key)).flatten().copied().collect()
+    }
+}

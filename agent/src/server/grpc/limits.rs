@@ -1,0 +1,125 @@
+//! What one user may have of the API at a time, so that nobody's load is at another's cost.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
+
+use resource_manager::{MAX_HOLDS, UserId};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::Status;
+
+use super::Terms;
+use super::server::Inbox;
+use crate::util::Current;
+
+/// At most: its launcher's, its child's, and one that asks why it is not released.
+const CONNECTIONS_PER_JOB: usize = 3;
+const SPARE_CONNECTIONS: usize = 64;
+/// A connection takes two descriptors, and a job three more.
+const DESCRIPTORS_PER_CONNECTION: u64 = 4;
+const MAX_CONNECTIONS: usize = 8 * MAX_HOLDS;
+/// What the agent would like its limit on descriptors to be.
+pub const DESCRIPTORS: u64 = DESCRIPTORS_PER_CONNECTION * MAX_CONNECTIONS as u64;
+/// Each can have a window of unsent events.
+const MAX_FOLLOWERS: usize = 64;
+/// Each of these can take a thread. More wait for their turn.
+const LOOKS_AT_ONCE: usize = 4;
+const REQUESTS_AT_ONCE: usize = 16;
+
+/// A share of something that is limited, until it is dropped.
+pub type Share = OwnedSemaphorePermit;
+
+struct Limit {
+    free: Arc<Semaphore>,
+    refusal: String,
+}
+
+impl Limit {
+    fn new(most: usize, who: &str, what: &str) -> Self {
+        let refusal = format!("{who} the limit of {most} {what}; end some, and try again");
+        Self { free: Semaphore::new(most).into(), refusal }
+    }
+
+    fn take(&self) -> Result<Share, Status> {
+        self.free.clone().try_acquire_owned().map_err(|_| Status::resource_exhausted(&self.refusal))
+    }
+}
+
+/// One user's, for as long as they have a connection or a call.
+pub struct Allowance {
+    pub inbox: OnceLock<Inbox>,
+    connections: Limit,
+    calls: Limit,
+    followers: Limit,
+    looks: Arc<Semaphore>,
+    requests: Arc<Semaphore>,
+}
+
+impl Allowance {
+    pub fn call(&self) -> Result<Share, Status> {
+        self.calls.take()
+    }
+
+    pub fn follower(&self) -> Result<Share, Status> {
+        self.followers.take()
+    }
+
+    pub async fn turn_to_look(&self) -> Option<Share> {
+        self.looks.clone().acquire_owned().await.ok()
+    }
+
+    pub async fn turn_to_act(&self) -> Option<Share> {
+        self.requests.clone().acquire_owned().await.ok()
+    }
+}
+
+pub struct Limits {
+    terms: Current<Terms>,
+    all: Limit,
+    /// Half of all, so that root can always get in.
+    but_root: Limit,
+    users: HashMap<u32, Weak<Allowance>>,
+}
+
+impl Limits {
+    pub fn new(terms: Current<Terms>, descriptors: u64) -> Self {
+        let most = (descriptors.min(DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION) as usize;
+        Self {
+            terms,
+            all: Limit::new(most, "the agent has", "connections"),
+            but_root: Limit::new(most / 2, "users have between them", "connections to the agent"),
+            users: HashMap::new(),
+        }
+    }
+
+    /// What a new connection takes, or why it may not be served.
+    pub fn connect(&mut self, user: UserId) -> (Arc<Allowance>, Result<Vec<Share>, Status>) {
+        let allowance = self.allowance(user);
+        let limits = [
+            Some(&allowance.connections),
+            (!user.is_root()).then_some(&self.but_root),
+            Some(&self.all),
+        ];
+        let shares = limits.into_iter().flatten().map(Limit::take).collect();
+        (allowance, shares)
+    }
+
+    pub fn allowance(&mut self, user: UserId) -> Arc<Allowance> {
+        if let Some(known) = self.users.get(&user.0).and_then(Weak::upgrade) {
+            return known;
+        }
+        let jobs =
+            if user.is_root() { MAX_HOLDS } else { self.terms.get().jobs_per_user.min(MAX_HOLDS) };
+        let most = CONNECTIONS_PER_JOB * jobs + SPARE_CONNECTIONS;
+        let allowance = Arc::new(Allowance {
+            inbox: OnceLock::new(),
+            connections: Limit::new(most, "you have", "connections to the agent"),
+            calls: Limit::new(most, "you have", "unfinished calls to the agent"),
+            followers: Limit::new(MAX_FOLLOWERS, "you have", "readers of events"),
+            looks: Semaphore::new(LOOKS_AT_ONCE).into(),
+            requests: Semaphore::new(REQUESTS_AT_ONCE).into(),
+        });
+        self.users.retain(|_, it| it.strong_count() > 0);
+        self.users.insert(user.0, Arc::downgrade(&allowance));
+        allowance
+    }
+}

@@ -1,0 +1,247 @@
+//! The ledger and the kernel, as the API shows them.
+
+use std::collections::BTreeMap;
+
+use holdover_api::v1;
+use resource_manager::{ClassName, Device, DeviceState, Grant, Hold, Memory, Phase, Stage};
+use tokio::task::JoinSet;
+
+use crate::batch::run::Progress;
+use crate::engine::Engine;
+use crate::explain;
+use crate::explain::Viewer;
+use crate::linux::cgroups::Cgroup;
+use crate::linux::process::ProcessInfo;
+use crate::linux::{self, now};
+use crate::pods::{Pods, Sandbox};
+use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::units::millis;
+
+const MAX_BLOCKERS: usize = 32;
+/// The most holds whose blockers are read at once.
+const PARALLEL: usize = 16;
+
+/// A hold as the engine knows it. Its blockers are still to be read, which can block.
+pub struct Sketch {
+    pub hold: v1::Hold,
+    pub grant: Grant,
+    cgroups: Vec<Cgroup>,
+    pids: Vec<u32>,
+}
+
+/// All of the node's status that the engine knows, but the holds.
+pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
+    let (ledger, jobs) = (engine.ledger(), engine.jobs());
+    let (node, shared) = (ledger.node(), ledger.shared_cpus());
+    let free = &node.online_pool() - &ledger.held_cpus();
+    let held = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| it.memory.iter());
+    v1::StatusResponse {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        evidence: Some(v1::Evidence {
+            tasks: jobs.evidence().into(),
+            files: files.into(),
+            lost_events: jobs.lost_events(),
+        }),
+        enforcement: Some(jobs.enforcement()),
+        caveats: engine.caveats().collect(),
+        cpus: Some(v1::Cpus {
+            online: node.topology.online().to_string(),
+            pool: node.pool.to_string(),
+            free: free.to_string(),
+            shared: shared.to_string(),
+            isolated_pool: node.isolated_pool.to_string(),
+            cores: node
+                .topology
+                .cores()
+                .map(|(numa, cpus)| v1::Core { numa, cpus: cpus.to_string() })
+                .collect(),
+        }),
+        policy: String::new(),
+        node: linux::host_name().unwrap_or_default(),
+        config: None,
+        memory_pool: Some((&node.memory).into()),
+        memory_held: Some((&held.collect::<Memory>()).into()),
+        classes: Vec::new(),
+        holds: Vec::new(),
+        kubernetes: engine.pods().map(Pods::status),
+        openers: Vec::new(),
+    }
+}
+
+pub fn class((name, members): (ClassName, Vec<Device>), holds: &[Sketch]) -> v1::Class {
+    let ids = members.iter().map(|it| it.names.first().unwrap_or(&it.path).clone()).collect();
+    let holder = |member: &Device| {
+        let has = |it: &&Sketch| it.grant.devices.iter().any(|held| held.conflicts_with(member));
+        holds.iter().find(has).map(|it| it.hold.id.clone()).unwrap_or_default()
+    };
+    let holders = members.iter().map(holder).collect();
+    v1::Class {
+        name: name.0,
+        devices: members.into_iter().map(|it| it.path).collect(),
+        ids,
+        holders,
+    }
+}
+
+pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
+    let (ledger, jobs, now) = (engine.ledger(), engine.jobs(), now());
+    let grant = viewer.grant(hold, hold.grant());
+    let mut shown = v1::Hold {
+        id: hold.id.to_string(),
+        name: hold.request.name.to_string(),
+        uid: hold.request.user.0,
+        cpus: grant.cpus.to_string(),
+        devices: grant.devices.iter().map(|device| device.path.clone()).collect(),
+        volumes: grant.volumes.iter().map(|volume| volume.path.clone()).collect(),
+        memory: Some((&grant.memory).into()),
+        ports: grant.ports.iter().map(ToString::to_string).collect(),
+        policy: hold.request.policy.to_string(),
+        containers: hold
+            .request
+            .assignments
+            .iter()
+            .map(|it| (it.name.clone(), it.cpus.to_string()))
+            .collect(),
+        obstacles: explain::obstacles(ledger, viewer, hold),
+        request: explain::request(&viewer.request(hold)),
+        forgotten: hold.forgotten,
+        age_ms: millis(now.since(hold.submitted)),
+        phase_age_ms: millis(now.since(hold.since)),
+        pid: jobs.main_pid(hold.id),
+        command: viewer.command(hold, jobs.command(hold.id)),
+        acquired: engine.acquired().has(hold.id),
+        cgroup: engine.acquired().bound(hold.id).map(ToString::to_string),
+        pod: engine.pods().and_then(|pods| pods.record(hold.id)).map(|record| {
+            let Sandbox { id, uid, namespace, name, .. } = record.sandbox.clone();
+            v1::Pod { namespace, name, uid, sandbox: id }
+        }),
+        ..v1::Hold::default()
+    };
+    // Only the adapter knows what keeps a pod from what it has been granted.
+    let refusal =
+        engine.pods().and_then(|pods| pods.refusal(hold.id)).filter(|_| hold.is_live_pod());
+    if let Some(reason) = refusal.filter(|_| shown.obstacles.is_empty()) {
+        let reason = if viewer.is_root() { reason } else { "the gate has refused it" };
+        shown.obstacles.push(v1::Obstacle::plain(reason));
+    }
+    let dirty = |device| {
+        matches!(ledger.device_state(device), Some(DeviceState::Resetting | DeviceState::Dirty(_)))
+    };
+    shown.set_phase(match hold.phase {
+        Phase::Waiting => v1::Phase::Waiting,
+        // One of a pod's containers waits, whatever the others do.
+        _ if refusal.is_some() || !hold.outstanding().is_empty() || hold.needs_cpus() => {
+            v1::Phase::Waiting
+        }
+        Phase::Reserved(_) => v1::Phase::Reserved,
+        Phase::Running(_) => v1::Phase::Running,
+        Phase::Draining(..)
+            if !hold.kept_devices().is_empty() && hold.kept_devices().iter().all(dirty) =>
+        {
+            v1::Phase::Resetting
+        }
+        Phase::Draining(..) => v1::Phase::Draining,
+    });
+    // Only the adapter knows what keeps a reserved job from starting.
+    if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, engine.progress(hold.id))
+        && let Progress::Waiting(obstacles) = &*progress.borrow()
+    {
+        shown.obstacles.clone_from(obstacles);
+    }
+    let foreign = Vec::from_iter(engine.acquired().cgroup(hold.id));
+    let Some(drain) = hold.drain() else {
+        return Sketch { hold: shown, grant, cgroups: foreign, pids: Vec::new() };
+    };
+
+    shown.set_cause(drain.cause.into());
+    shown.set_stage(match drain.stage {
+        Stage::Terminating { .. } => v1::Stage::Terminating,
+        Stage::Killed { .. } => v1::Stage::Killed,
+        Stage::Stuck => v1::Stage::Stuck,
+        Stage::Vacated { .. } => v1::Stage::Vacated,
+        Stage::Leaked => v1::Stage::Leaked,
+        Stage::Abandoned => v1::Stage::Abandoned,
+    });
+    if let (Stage::Terminating { kill_at }, false) = (drain.stage, shown.acquired) {
+        shown.kill_in_ms = Some(millis(kill_at.since(now)));
+    }
+    let mut pids = Vec::from_iter(shown.pid);
+    for device in hold.kept_devices() {
+        if let Some(DeviceState::Used(users)) = ledger.device_state(device) {
+            pids.extend(
+                explain::in_the_way(ledger, users).filter(|user| !user.unseen).map(|user| user.pid),
+            );
+        }
+    }
+    let cgroups = match engine.pods().filter(|_| hold.is_pod()) {
+        _ if hold.is_vacated() => Vec::new(),
+        Some(pods) => pods.cgroups(hold.id),
+        None if shown.acquired => foreign,
+        None => Vec::from_iter(jobs.cgroup(hold.id)),
+    };
+    Sketch { hold: shown, grant, cgroups, pids }
+}
+
+/// Gives each of these holds that waits its place among all that do.
+pub fn number(engine: &Engine, sketches: &mut [Sketch]) {
+    let ledger = engine.ledger();
+    let waits = |hold: &&Hold| hold.grant().is_none() || !ledger.obstacles(hold.id).is_empty();
+    let places: BTreeMap<_, _> =
+        ledger.holds().into_iter().filter(waits).map(|it| it.id).zip(1..).collect();
+    for Sketch { hold, .. } in sketches {
+        hold.position = hold.id.parse().ok().and_then(|id| places.get(&id).copied());
+    }
+}
+
+/// Adds each draining hold's blockers and, with `live`, the processes of others that a kill would not end.
+pub async fn complete(sketches: Vec<Sketch>, live: bool) -> Vec<v1::Hold> {
+    let (mut holds, mut reading, mut read) = (Vec::new(), JoinSet::new(), Vec::new());
+    for (index, Sketch { hold, cgroups, pids, .. }) in sketches.into_iter().enumerate() {
+        let drains = hold.stage() != v1::Stage::Unspecified;
+        holds.push(hold);
+        if (drains || live) && (!cgroups.is_empty() || !pids.is_empty()) {
+            reading.spawn(async move { (index, blockers(cgroups, pids).await) });
+        }
+        if reading.len() >= PARALLEL {
+            read.extend(reading.join_next().await.and_then(Result::ok));
+        }
+    }
+    for (index, blockers) in read.into_iter().chain(reading.join_all().await) {
+        let drains = holds[index].stage() != v1::Stage::Unspecified;
+        holds[index].blockers =
+            blockers.into_iter().filter(|it| drains || it.state == "D").collect();
+    }
+    holds
+}
+
+async fn blockers(cgroups: Vec<Cgroup>, known: Vec<u32>) -> Vec<v1::Process> {
+    let list = move || cgroups.iter().flat_map(Cgroup::processes).flatten().collect();
+    let listed = run_with_deadline(Kind::ProcessInfo, "cgroups", list);
+    let mut pids: std::collections::BTreeSet<_> = listed.await.unwrap_or_default();
+    pids.extend(known);
+    let infos = pids.into_iter().take(MAX_BLOCKERS).map(|pid| async move {
+        match run_with_deadline(Kind::ProcessInfo, pid, move || ProcessInfo::of(pid)).await {
+            Ok(Ok(ProcessInfo { comm, age, tid, state, wchan, tracer, freezer })) => {
+                Some(v1::Process {
+                    pid,
+                    comm,
+                    state: state.to_string(),
+                    tid,
+                    wchan,
+                    age_ms: millis(age),
+                    tracer,
+                    freezer: freezer.map(|dir| dir.display().to_string()),
+                })
+            }
+            // It has just exited.
+            Ok(Err(_)) => None,
+            Err(_) => {
+                Some(v1::Process { pid, tid: pid, state: "?".to_owned(), ..v1::Process::default() })
+            }
+        }
+    });
+    let mut blockers: Vec<_> =
+        JoinSet::from_iter(infos).join_all().await.into_iter().flatten().collect();
+    blockers.sort_by_key(|process| process.pid);
+    blockers
+}

@@ -1,0 +1,269 @@
+//! Finds the holds that a name, an id or a resource refers to.
+
+use std::collections::BTreeSet;
+
+use holdover_api::v1::Kind;
+use holdover_api::{Named, v1};
+use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
+use tonic::Status;
+
+use super::refusal::{invalid, not_found};
+use super::view::{Sketch, sketch};
+use crate::devices::{Classes, Inventory};
+use crate::engine::{Engine, Entry};
+use crate::explain::Viewer;
+use crate::util::text;
+use crate::util::text::{count, list};
+
+/// An answer, less what only the kernel knows.
+#[derive(Default)]
+pub struct Answer {
+    pub summary: String,
+    pub holds: Vec<Sketch>,
+    /// The ids of those that the subject names.
+    pub subjects: Vec<String>,
+    /// The subject's devices that no hold has. Something else may.
+    pub unheld: Vec<Device>,
+    /// The subject, if it is a directory that no hold has.
+    pub unheld_volume: Option<Volume>,
+    /// The subject is any this many of `unheld`.
+    pub enough: Option<usize>,
+    pub finished: bool,
+}
+
+/// A resource that has a name.
+enum Resource {
+    /// With how many of its members are meant, if not all.
+    Class(ClassName, Option<usize>),
+    Device(Device),
+    Claim(String),
+    Cpus(CpuSet),
+}
+
+impl Resource {
+    fn named(ledger: &Ledger, inventory: &Inventory, word: &str) -> Option<Self> {
+        let lower = word.to_lowercase();
+        let class = |name: &str| {
+            Some(ClassName(name.to_owned())).filter(|name| ledger.node().classes.contains_key(name))
+        };
+        let counted = || {
+            let (name, count) = lower.split_once(':')?;
+            Some(Self::Class(class(name)?, Some(count.parse().ok()?)))
+        };
+        let cpus = || {
+            lower
+                .strip_prefix("cpu:")
+                .unwrap_or(word)
+                .parse()
+                .ok()
+                .filter(|cpus: &CpuSet| !cpus.is_empty())
+        };
+        let mut volumes = ledger.granted().filter_map(Hold::grant).flat_map(|grant| &grant.volumes);
+        let is_claim = !word.starts_with('/') && volumes.any(|volume| volume.path == word);
+        class(&lower)
+            .map(|name| Self::Class(name, None))
+            .or_else(counted)
+            .or_else(|| Classes::named(inventory, word).cloned().map(Self::Device))
+            .or_else(|| is_claim.then(|| Self::Claim(word.to_owned())))
+            .or_else(|| cpus().map(Self::Cpus))
+    }
+
+    /// How to write it so that it is no job's name, if the node has it.
+    fn unambiguous(&self, ledger: &Ledger, inventory: &Inventory) -> Option<String> {
+        match self {
+            Self::Class(name, _) => {
+                Some(format!("{name}:{}", inventory.get(name).filter(|all| !all.is_empty())?.len()))
+            }
+            Self::Device(device) => Some(device.path.clone()),
+            Self::Claim(name) => Some(format!("the id of the holder of {name}")),
+            Self::Cpus(cpus) => {
+                cpus.is_subset(ledger.node().topology.online()).then(|| format!("cpu:{cpus}"))
+            }
+        }
+    }
+}
+
+/// The hold with this id, else the user's with this name. A force-deleted hold has no name.
+pub fn job<'a>(ledger: &'a Ledger, user: UserId, word: &str) -> Option<&'a Hold> {
+    let own = |hold: &&Hold| is_called(hold, word) && hold.request.user == user && !hold.forgotten;
+    word.parse()
+        .ok()
+        .and_then(|id| ledger.hold(id))
+        .or_else(|| ledger.holds().into_iter().find(own))
+}
+
+/// Why [`job`] found nothing.
+pub fn no_such_job(ledger: &Ledger, word: &str) -> Status {
+    let holds = ledger.holds().into_iter().filter(|hold| is_called(hold, word));
+    let namesake = |hold: &Hold| match hold.forgotten {
+        true => format!("{} (force-deleted)", hold.id),
+        false => format!("{} (uid {})", hold.id, hold.request.user.0),
+    };
+    not_found(match list(holds.map(namesake)) {
+        none if none.is_empty() => format!("you have no job {word}; see holdover status"),
+        ids => format!("you have no job {word}; to reach another of that name, give its id: {ids}"),
+    })
+}
+
+fn is_called(hold: &Hold, word: &str) -> bool {
+    hold.request.name.as_str() == word
+}
+
+/// `None` if the word is no unfinished job's and no resource's.
+pub fn word(
+    engine: &Engine,
+    inventory: &Inventory,
+    user: UserId,
+    word: &str,
+) -> Result<Option<Answer>, Status> {
+    let ledger = engine.ledger();
+    let named = match job(ledger, user, word) {
+        Some(hold) => vec![hold],
+        None => ledger.holds().into_iter().filter(|hold| is_called(hold, word)).collect(),
+    };
+    let other = Resource::named(ledger, inventory, word);
+    // With a colon it can only be meant as a resource.
+    if named.is_empty() || (other.is_some() && word.contains(':')) {
+        return resource(engine, inventory, user, word);
+    }
+    match other.and_then(|other| other.unambiguous(ledger, inventory)) {
+        Some(spelling) => {
+            let ids = list(named.iter().map(|hold| hold.id));
+            Err(invalid(format!(
+                "{word} is both a job and a resource; give the job's id, {ids}, or {spelling}"
+            )))
+        }
+        None => Ok(Some(jobs(engine, &Viewer::of(user), named))),
+    }
+}
+
+/// `None` if the word names no resource.
+pub fn resource(
+    engine: &Engine,
+    inventory: &Inventory,
+    user: UserId,
+    word: &str,
+) -> Result<Option<Answer>, Status> {
+    let viewer = &Viewer::of(user);
+    let answer = |resource| match resource {
+        Resource::Class(class, enough) => {
+            let members = inventory.get(&class).cloned().unwrap_or_default();
+            let (all, answer) =
+                (count(members.len(), "device"), devices(engine, viewer, "", members.clone()));
+            if enough.is_some_and(|enough| !(1..=members.len()).contains(&enough)) {
+                return Err(invalid(format!(
+                    "class {class} has {all}; give a count from 1 up to that"
+                )));
+            }
+            let summary = format!(
+                "class {class} has {all}; jobs hold {}",
+                members.len() - answer.unheld.len()
+            );
+            Ok(Answer { summary, enough, ..answer })
+        }
+        Resource::Device(device) => Ok(devices(engine, viewer, &device.path.clone(), vec![device])),
+        Resource::Claim(name) => {
+            Ok(volume(engine, &viewer.naming([name.clone()]), Volume::new(name, Vec::new())))
+        }
+        Resource::Cpus(listed) => cpus(engine, viewer, &listed),
+    };
+    Resource::named(engine.ledger(), inventory, word).map(answer).transpose()
+}
+
+/// Whether an event is the end of a job of this name or id.
+pub fn is_end_of(entry: &Entry, word: &str) -> bool {
+    let ends = [Kind::Released, Kind::Cancelled, Kind::Rejected, Kind::Abandoned].map(i32::from);
+    ends.contains(&entry.kind) && (entry.name == word || word.parse() == Ok(entry.id))
+}
+
+/// What became of a job, given its last event. An id that has none is of a job that has left the history.
+pub fn finished(end: Option<&Entry>, user: UserId, word: &str) -> Result<Answer, Status> {
+    let summary = match end.map(|entry| entry.shown_to(user)) {
+        Some(event) => {
+            let why = match (event.kind(), &event.reason) {
+                (Kind::Rejected, _) => &event.detail,
+                (_, Some(reason)) => reason,
+                (_, None) => event.cause().phrase(),
+            };
+            let who = text::label(&event.name, &event.id);
+            format!("{who} was {} at {}: {why}", event.kind().word(), event.time)
+        }
+        None if word.parse::<HoldId>().is_ok() => format!("no unfinished job has the id {word}"),
+        None => return Err(unknown(word)),
+    };
+    Ok(Answer { summary, finished: true, ..Answer::default() })
+}
+
+pub fn unknown(word: &str) -> Status {
+    not_found(format!(
+        "there is no job, device, class or CPU list {word}; see holdover status, and write a path with a slash"
+    ))
+}
+
+/// The subjects, then everyone who is in the way of one already listed.
+fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
+    let mut holds: Vec<_> = subjects.iter().map(|hold| sketch(engine, viewer, hold)).collect();
+    let state = |it: &Sketch| {
+        format!("{} is {}", text::label(&it.hold.name, &it.hold.id), it.hold.phase().word())
+    };
+    let summary = list(holds.iter().map(state));
+    let (mut next, mut known) = (0, BTreeSet::from_iter(subjects.iter().map(|hold| hold.id)));
+    while let Some(listed) = holds.get(next) {
+        let holders =
+            listed.hold.obstacles.iter().filter_map(|it| it.holder.as_ref()?.parse().ok());
+        for id in holders.collect::<Vec<HoldId>>() {
+            let new = engine.ledger().hold(id).filter(|_| known.insert(id));
+            holds.extend(new.map(|hold| sketch(engine, viewer, hold)));
+        }
+        next += 1;
+    }
+    let subjects = subjects.iter().map(|hold| hold.id.to_string()).collect();
+    Answer { summary, holds, subjects, ..Answer::default() }
+}
+
+fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Status> {
+    let node = engine.ledger().node();
+    if !cpus.is_subset(node.topology.online()) {
+        let (away, online) = (cpus - node.topology.online(), node.topology.online());
+        return Err(not_found(format!(
+            "CPU {away} is offline or does not exist; this node has {online}"
+        )));
+    }
+    let mut answer =
+        holders(engine, viewer, &text::cpus(cpus), |grant| grant.cpus.intersects(cpus));
+    if answer.holds.is_empty() && !cpus.intersects(&node.pool) {
+        answer.summary =
+            format!("the pool leaves {} to the system and to shared jobs", text::cpus(cpus));
+    }
+    Ok(answer)
+}
+
+pub fn devices(engine: &Engine, viewer: &Viewer, what: &str, mut devices: Vec<Device>) -> Answer {
+    let has = |grant: &Grant, device| grant.devices.iter().any(|it| it.conflicts_with(device));
+    let answer =
+        holders(engine, viewer, what, |grant| devices.iter().any(|device| has(grant, device)));
+    let grants: Vec<_> = engine.ledger().holds().into_iter().filter_map(Hold::grant).collect();
+    devices.retain(|device| {
+        !grants.iter().any(|grant| grant.devices.iter().any(|it| it.conflicts_with(device)))
+    });
+    Answer { unheld: devices, ..answer }
+}
+
+pub fn volume(engine: &Engine, viewer: &Viewer, volume: Volume) -> Answer {
+    let answer = holders(engine, viewer, &volume.path, |grant| {
+        grant.volumes.iter().any(|it| it.conflicts_with(&volume))
+    });
+    Answer { unheld_volume: answer.holds.is_empty().then_some(volume), ..answer }
+}
+
+fn holders(engine: &Engine, viewer: &Viewer, what: &str, has: impl Fn(&Grant) -> bool) -> Answer {
+    let holds = engine.ledger().holds().into_iter().filter(|hold| hold.grant().is_some_and(&has));
+    let holds: Vec<_> = holds.map(|hold| sketch(engine, viewer, hold)).collect();
+    let label = |Sketch { hold: v1::Hold { name, id, .. }, .. }: &Sketch| text::label(name, id);
+    let summary = match holds.len() {
+        0 => format!("no job holds {what}"),
+        1 => format!("{} holds {what}", list(holds.iter().map(label))),
+        _ => format!("{} hold {what}", list(holds.iter().map(label))),
+    };
+    Answer { summary, holds, ..Answer::default() }
+}

@@ -1,0 +1,107 @@
+//! The HTTP port: `/metrics`, `/healthz` and `/readyz`. It shows no name of a user, job or pod.
+
+mod metrics;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tracing::warn;
+
+use crate::server::grpc::Service;
+use crate::util::text::reason;
+
+/// Each connection has one request and this long, so a stalled client keeps nothing.
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 256;
+const MAX_REQUEST_BYTES: usize = 8192;
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub struct Monitor(std::net::TcpListener);
+
+impl Monitor {
+    pub fn bind(address: SocketAddr) -> Result<Self, String> {
+        std::net::TcpListener::bind(address).map(Self).map_err(|error| {
+            format!(
+                "cannot listen on {address}: {}; choose another --metrics-address",
+                reason(&error)
+            )
+        })
+    }
+
+    /// Returns only on an error. With no agent behind it, it only says that all is well.
+    pub async fn serve(self, agent: Option<Service>) -> Result<(), String> {
+        let socket = self.0.set_nonblocking(true).and_then(|()| TcpListener::from_std(self.0));
+        let socket = socket.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
+        let (agent, mut open) = (agent.map(Arc::new), VecDeque::<JoinHandle<()>>::new());
+        loop {
+            match socket.accept().await {
+                Ok((socket, _)) => {
+                    open.retain(|task| !task.is_finished());
+                    // The oldest makes way, so that idle connections cannot starve the kubelet's probe.
+                    if open.len() == MAX_CONNECTIONS {
+                        open.pop_front().iter().for_each(JoinHandle::abort);
+                    }
+                    let agent = agent.clone();
+                    open.push_back(tokio::spawn(async move {
+                        converse(socket, agent.as_deref()).await
+                    }));
+                }
+                Err(error) => {
+                    warn!("cannot accept a connection: {}", reason(&error));
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, agent: Option<&Service>) {
+    let service = service_fn(|request: Request<_>| async move {
+        let (status, kind, text) = page(request.uri().path(), agent).await;
+        let mut response = Response::new(text);
+        *response.status_mut() = status;
+        response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+        Ok::<_, Infallible>(response)
+    });
+    let mut http = http1::Builder::new();
+    let connection = http
+        .keep_alive(false)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(socket), service);
+    let _ = tokio::time::timeout(TIMEOUT, connection).await;
+}
+
+async fn page(path: &str, agent: Option<&Service>) -> (StatusCode, &'static str, String) {
+    let plain = |status, text: &str| (status, "text/plain; charset=utf-8", format!("{text}\n"));
+    let unavailable = |why| plain(StatusCode::SERVICE_UNAVAILABLE, why);
+    match (path, agent) {
+        ("/healthz" | "/readyz", None) => plain(StatusCode::OK, "ok"),
+        ("/healthz" | "/readyz", Some(agent)) => {
+            let synchronised = agent
+                .engine
+                .jobs
+                .call(|engine| engine.pods().is_none_or(|it| it.status().gate_connected));
+            match synchronised.await {
+                None => unavailable("the agent is stopping"),
+                Some(false) if path == "/readyz" => {
+                    unavailable("the gate is not synchronised with the runtime")
+                }
+                Some(_) => plain(StatusCode::OK, "ok"),
+            }
+        }
+        ("/metrics", Some(agent)) => match metrics::page(agent).await {
+            Some(page) => (StatusCode::OK, OPENMETRICS, page),
+            None => unavailable("the agent is stopping"),
+        },
+        _ => plain(StatusCode::NOT_FOUND, "there is only /metrics, /healthz and /readyz"),
+    }
+}

@@ -1,0 +1,4 @@
+//! What the agent serves: its API, and its metrics.
+
+pub mod grpc;
+pub mod metrics;

@@ -1,0 +1,422 @@
+//! Holds, kept across the agent's restarts in a journal of JSON lines.
+//!
+//! Holds need to outlive the agent, not the machine, so nothing is synced to disk.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use resource_manager::{Hold, HoldId};
+use serde::{Deserialize, Serialize};
+use tracing::{error, info, warn};
+
+use crate::batch::external::Custody;
+use crate::batch::run::JobRecord;
+use crate::linux::cgroups::RootName;
+use crate::pods::PodRecord;
+use crate::util::text::reason;
+
+const FORMAT: u32 = 1;
+const JOURNAL: &str = "holds.jsonl";
+const LOCK: &str = "lock";
+/// The journal is rewritten when it has this many dead lines, and more dead than live ones.
+const SLACK: usize = 1024;
+/// How many bad journals are kept to be looked at.
+const MAX_SET_ASIDE: usize = 4;
+const SET_ASIDE: &str = "holds.bad-";
+
+/// A hold, and what its adapter needs to find its workload again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub hold: Hold,
+    pub owner: Owner,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    Job(JobRecord),
+    Pod(PodRecord),
+    Acquired(Custody),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    boot: String,
+    cgroup_root: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Line {
+    Put(Box<Record>),
+    Drop(HoldId),
+}
+
+/// A record by itself, as the note on its job's cgroup.
+#[derive(Serialize, Deserialize)]
+struct Stamp {
+    format: u32,
+    record: Record,
+}
+
+impl Record {
+    pub fn into_stamp(self) -> Vec<u8> {
+        line(&Stamp { format: FORMAT, record: self })
+    }
+
+    /// One of a newer format is taken too if it can be read: the choice is to hold only its CPUs.
+    pub fn from_stamp(note: &[u8]) -> Option<Self> {
+        serde_json::from_slice(note).ok().map(|stamp: Stamp| stamp.record)
+    }
+}
+
+pub struct Store {
+    path: PathBuf,
+    header: Header,
+    /// The journal, or why it could not be written. The next change then rewrites it whole.
+    file: Result<File, String>,
+    live: BTreeMap<HoldId, Vec<u8>>,
+    lines: usize,
+    lock: Option<File>,
+}
+
+impl Store {
+    /// Locks `dir`, and reads what was stored in it during this boot.
+    pub fn open(
+        dir: &Path,
+        boot: String,
+        cgroup_root: String,
+    ) -> Result<(Self, Vec<Record>), String> {
+        let shown = dir.display();
+        let unusable = |error| {
+            format!("cannot keep state in {shown}: {}; choose another --state-dir", reason(&error))
+        };
+        let lock = match make_dir(dir).and_then(|()| private_file().open(dir.join(LOCK))) {
+            // The lock on the cgroup root has to do.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                None
+            }
+            opened => Some(opened.map_err(unusable)?),
+        };
+        lock.iter().try_for_each(File::try_lock).map_err(|error| match error {
+            TryLockError::Error(error) => unusable(error),
+            TryLockError::WouldBlock => format!(
+                "another agent is running on the state in {shown}; stop it, or give this one its own --state-dir, --socket and --cgroup-root"
+            ),
+        })?;
+
+        let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
+        let bytes = read_own(&path).inspect_err(|error| {
+            if error.kind() != ErrorKind::NotFound {
+                set_aside(&path, &format!("cannot be read ({})", reason(error)), |from, to| {
+                    fs::rename(from, to)
+                });
+            }
+        });
+        let Replayed { records, whole } =
+            bytes.as_ref().map_or(Replayed::NOTHING, |it| replay(it, &header));
+        if let Some(theirs) = bytes.ok().and_then(|bytes| header_of(&bytes))
+            && theirs.cgroup_root != header.cgroup_root
+            && records.iter().any(|it| matches!(it.owner, Owner::Job(_)))
+            && theirs.cgroup_root.parse().is_ok_and(|root: RootName| root.has_jobs())
+        {
+            let root = theirs.cgroup_root;
+            return Err(format!(
+                "the jobs in {shown} are under the cgroup root {root}; keep --cgroup-root {root} until they have finished"
+            ));
+        }
+        if !whole {
+            // It stays until its successor is whole, which on a full disk can take long.
+            set_aside(&path, "is damaged or of a newer format", |from, to| fs::hard_link(from, to));
+        }
+        let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
+        let live = records.iter().map(put).collect();
+        let mut store = Self { path, header, file: Err(String::new()), live, lines: 0, lock };
+        store.file = store.rewrite().map_err(|error| reason(&error));
+        Ok((store, records))
+    }
+
+    pub fn put(&mut self, record: Record) {
+        let (id, line) = (record.hold.id, line(&Line::Put(record.into())));
+        if self.live.insert(id, line.clone()).as_ref() != Some(&line) {
+            self.append(&line);
+        }
+    }
+
+    pub fn remove(&mut self, id: HoldId) {
+        if self.live.remove(&id).is_some() {
+            self.append(&line(&Line::Drop(id)));
+        }
+    }
+
+    /// Removes its files, and its directory unless that has others.
+    pub fn destroy(self) -> Result<(), String> {
+        let dir = self.path.parent().unwrap_or(&self.path);
+        let ours = |name: &str| {
+            matches!(name, JOURNAL | LOCK | "holds.new") || name.starts_with(SET_ASIDE)
+        };
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().is_some_and(ours) {
+                let failed =
+                    |error| format!("cannot remove {}: {}", entry.path().display(), reason(&error));
+                fs::remove_file(entry.path()).map_err(failed)?;
+            }
+        }
+        let _ = fs::remove_dir(dir);
+        Ok(())
+    }
+
+    /// What is lost if the agent stops now, if anything.
+    pub fn caveat(&self) -> Option<String> {
+        let (cause, path) = (self.file.as_ref().err()?, self.path.display());
+        Some(format!(
+            "cannot write {path} ({cause}): waiting jobs would not survive a restart of the agent"
+        ))
+    }
+
+    fn append(&mut self, line: &[u8]) {
+        self.lines += 1;
+        let bloated = self.lines > SLACK + 2 * self.live.len();
+        if !bloated && self.file.as_mut().is_ok_and(|file| file.write_all(line).is_ok()) {
+            return;
+        }
+        self.start_anew();
+    }
+
+    /// Writes the journal if the last try failed.
+    pub fn retry(&mut self) {
+        if self.file.is_err() {
+            self.start_anew();
+        }
+    }
+
+    /// Writes the journal and takes the lock again, if either has been removed. Returns whether it did.
+    pub fn restore(&mut self) -> bool {
+        let lock = self.path.with_file_name(LOCK);
+        if self.file.is_err() || (self.path.exists() && (lock.exists() || self.lock.is_none())) {
+            return false;
+        }
+        warn!("{} or its lock was removed, and is made again", self.path.display());
+        self.start_anew();
+        self.lock = None;
+        self.lock = private_file().open(lock).ok().filter(|file| file.try_lock().is_ok());
+        self.file.is_ok()
+    }
+
+    fn start_anew(&mut self) {
+        let was_well = self.file.is_ok();
+        self.file = self.rewrite().map_err(|error| reason(&error));
+        match self.caveat() {
+            Some(caveat) if was_well => error!("{caveat}"),
+            None if !was_well => info!("{} can be written again", self.path.display()),
+            _ => {}
+        }
+    }
+
+    fn rewrite(&mut self) -> io::Result<File> {
+        let next = self.path.with_extension("new");
+        let mut bytes = line(&self.header);
+        bytes.extend(self.live.values().flatten());
+        self.path.parent().map_or(Ok(()), make_dir)?;
+        let _ = fs::remove_file(&next);
+        let mut file = private_file().create_new(true).open(&next)?;
+        // What did fit is of no use, and takes the last of a full disk.
+        let written = file.write_all(&bytes).and_then(|()| fs::rename(&next, &self.path));
+        written.inspect_err(|_| drop(fs::remove_file(&next)))?;
+        self.lines = self.live.len();
+        Ok(file)
+    }
+}
+
+struct Replayed {
+    /// Those that a journal ends with, as far as it can be read.
+    records: Vec<Record>,
+    whole: bool,
+}
+
+impl Replayed {
+    const NOTHING: Self = Self { records: Vec::new(), whole: true };
+}
+
+fn replay(journal: &[u8], ours: &Header) -> Replayed {
+    let lines = journal.split_inclusive(|byte| *byte == b'\n').skip(1);
+    match header_of(journal) {
+        Some(header) if header.boot == ours.boot && header.format == FORMAT => {}
+        // No process outlives a boot.
+        Some(header) if header.boot != ours.boot => return Replayed::NOTHING,
+        _ => return Replayed { whole: false, ..Replayed::NOTHING },
+    }
+    let (mut records, mut damaged) = (BTreeMap::new(), false);
+    for line in lines {
+        match serde_json::from_slice(line) {
+            Ok(Line::Put(record)) => drop(records.insert(record.hold.id, *record)),
+            Ok(Line::Drop(id)) => drop(records.remove(&id)),
+            Err(_) => damaged = true,
+        }
+    }
+    Replayed { records: records.into_values().collect(), whole: !damaged }
+}
+
+/// What an agent of a journal's own boot would take from it.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn records_in(journal: &[u8]) -> Vec<Record> {
+    header_of(journal).map(|header| replay(journal, &header).records).unwrap_or_default()
+}
+
+fn header_of(journal: &[u8]) -> Option<Header> {
+    serde_json::from_slice(journal.split(|byte| *byte == b'\n').next()?).ok()
+}
+
+pub fn line(value: &impl Serialize) -> Vec<u8> {
+    // These types have only string keys and UTF-8 paths, so this cannot fail.
+    let mut bytes = serde_json::to_vec(value).unwrap_or_default();
+    bytes.push(b'\n');
+    bytes
+}
+
+pub fn make_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(dir)
+}
+
+pub fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// A journal names processes that the agent will signal, so only its own will do.
+pub fn read_own(path: &Path) -> io::Result<Vec<u8>> {
+    let mut file =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+    let (about, mut bytes) = (file.metadata()?, Vec::new());
+    if !about.is_file() || about.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("it is not a file of the agent's"));
+    }
+    file.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn set_aside(journal: &Path, fault: &str, how: fn(&Path, &Path) -> io::Result<()>) {
+    let entries = journal.parent().and_then(|dir| fs::read_dir(dir).ok()).into_iter().flatten();
+    let mut earlier: Vec<_> = entries
+        .flatten()
+        .filter(|it| it.file_name().to_string_lossy().starts_with(SET_ASIDE))
+        .collect();
+    earlier.sort_by_cached_key(|it| it.metadata().and_then(|it| it.modified()).ok());
+    earlier.iter().rev().skip(MAX_SET_ASIDE - 1).for_each(|it| drop(fs::remove_file(it.path())));
+
+    let aside = journal.with_file_name(format!("{SET_ASIDE}{}", crate::linux::now().0));
+    match how(journal, &aside) {
+        Ok(()) => warn!("{} {fault}; it is kept as {}", journal.display(), aside.display()),
+        Err(error) => {
+            warn!("{} {fault}, and cannot be kept: {}", journal.display(), reason(&error))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release wrote it: three holds, after a fourth came and went.
+    const FORMAT_1: &[u8] =
+        include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-1.jsonl"));
+    const BOOT: &str = "fixture";
+    const ROOT: &str = "holdover";
+
+    fn open(journal: &[u8], boot: &str) -> (tempfile::TempDir, Store, Vec<Record>) {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(JOURNAL), journal).unwrap();
+        let (store, records) = Store::open(dir.path(), boot.to_owned(), ROOT.to_owned()).unwrap();
+        (dir, store, records)
+    }
+
+    fn names(records: &[Record]) -> Vec<&str> {
+        let mut names: Vec<_> = records.iter().map(|it| it.hold.request.name.as_str()).collect();
+        names.sort_unstable();
+        names
+    }
+
+    fn kept_aside(dir: &Path) -> Option<Vec<u8>> {
+        let mut files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+        files.find(|path| path.to_str().unwrap().contains(".bad-")).map(|it| fs::read(it).unwrap())
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let (dir, _store, records) = open(FORMAT_1, BOOT);
+        assert_eq!(names(&records), ["draining", "running", "waiting"]);
+        assert_eq!(kept_aside(dir.path()), None);
+        let stamp = records[0].clone().into_stamp();
+        assert_eq!(Record::from_stamp(&stamp).as_ref(), records.first());
+    }
+
+    #[test]
+    fn a_note_of_format_1_opens_whole() {
+        let note = include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/note-1.json"));
+        assert_eq!(Record::from_stamp(note).unwrap().into_stamp(), note);
+    }
+
+    #[test]
+    fn format_1_with_pods_opens_whole() {
+        assert_opens_whole(
+            include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-1-pods.jsonl")),
+            6,
+        );
+        assert_opens_whole(
+            include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-1-managed.jsonl")),
+            5,
+        );
+    }
+
+    #[test]
+    fn acquired_and_abandoned_holds_open_whole() {
+        assert_opens_whole(
+            include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-1-acquired.jsonl")),
+            6,
+        );
+    }
+
+    fn assert_opens_whole(journal: &[u8], count: usize) {
+        let (dir, _store, records) = open(journal, BOOT);
+        assert_eq!((records.len(), kept_aside(dir.path())), (count, None));
+        // Nothing is dropped on the way in.
+        let lines = |bytes: &[u8]| {
+            bytes
+                .split(|it| *it == b'\n')
+                .map(<[u8]>::to_vec)
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        assert_eq!(lines(&fs::read(dir.path().join(JOURNAL)).unwrap()), lines(journal));
+    }
+
+    #[test]
+    fn a_damaged_journal_is_set_aside_and_its_good_lines_count() {
+        let damaged = [FORMAT_1, b"{\"put\":{\"ho"].concat();
+        let (dir, _store, records) = open(&damaged, BOOT);
+        assert_eq!(records.len(), 3);
+        assert_eq!(kept_aside(dir.path()), Some(damaged));
+    }
+
+    #[test]
+    fn another_boots_holds_are_gone() {
+        assert_eq!(open(FORMAT_1, "later").2, []);
+    }
+
+    #[test]
+    fn churn_does_not_grow_the_journal() {
+        let (dir, mut store, records) = open(FORMAT_1, BOOT);
+        for _ in 0..3 * SLACK {
+            store.remove(records[0].hold.id);
+            store.put(records[0].clone());
+        }
+        drop(store);
+        assert!(fs::read_to_string(dir.path().join(JOURNAL)).unwrap().lines().count() < 2 * SLACK);
+        assert_eq!(Store::open(dir.path(), BOOT.to_owned(), ROOT.to_owned()).unwrap().1, records);
+    }
+}

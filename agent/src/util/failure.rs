@@ -1,0 +1,42 @@
+//! holdover's own failures: one line, and an exit status after `timeout(1)` and `env(1)`.
+
+use std::fmt::Display;
+
+/// An exit status that is holdover's and not the job's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Unreachable = 123,
+    GaveUp = 124,
+    Refused = 125,
+    NotExecutable = 126,
+    NotFound = 127,
+}
+
+/// Why a command failed. The message has the cause and the remedy.
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    pub message: String,
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::refused(error)
+    }
+}
+
+impl Failure {
+    pub fn new(exit: Exit, message: impl Display) -> Self {
+        Self { exit, message: message.to_string() }
+    }
+
+    pub fn refused(message: impl Display) -> Self {
+        Self::new(Exit::Refused, message)
+    }
+
+    /// Prints the line, and gives the exit status.
+    pub fn report(&self) -> u8 {
+        crate::util::text::say(&self.message);
+        self.exit as u8
+    }
+}

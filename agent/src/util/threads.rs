@@ -1,0 +1,42 @@
+//! Threads, each with a runtime of its own, so that a load on one cannot hold up another.
+
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use crate::util::failure::Failure;
+use crate::util::text::reason;
+
+const MAX_WORKERS: usize = 8;
+
+/// Runs `work` on this thread alone, and does not wait for what it left blocked in other threads.
+pub fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_WORKERS)
+        .thread_keep_alive(Duration::MAX)
+        .build()
+        .map_err(|error| Failure::refused(format!("cannot start: {}", reason(&error))))?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Starts a worker, which then stays. When a fork storm has taken every pid, it is what ends the storm.
+pub fn keep_a_worker() {
+    tokio::task::spawn_blocking(|| ());
+}
+
+/// Runs `work` on a new thread. The future that is returned tells how it ended, and need not be awaited.
+pub fn aside(
+    name: &'static str,
+    work: impl Future<Output = Result<(), String>> + Send + 'static,
+) -> Result<impl Future<Output = Result<(), String>>, String> {
+    let (ended, outcome) = oneshot::channel();
+    let run = move || drop(ended.send(block_on(async { work.await.map_err(Failure::refused) })));
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(run);
+    spawned.map_err(|error| format!("cannot start a thread: {}", reason(&error)))?;
+    Ok(async move {
+        outcome.await.map_err(|_| format!("the {name} thread died"))?.map_err(|it| it.message)
+    })
+}

@@ -1,0 +1,63 @@
+//! The cap on what one user's jobs may have of a class.
+//!
+//! A job at the cap earmarks nothing, so that other users go first. Its own user's later jobs do not.
+
+use super::{Attempt, Claim, Pass};
+use crate::{ClassName, Device, HolderState, Obstacle, Request, UserId};
+
+impl Pass<'_> {
+    /// Why `user` may not have `wanted` more of a class.
+    fn over_cap(
+        &self,
+        user: UserId,
+        class: &ClassName,
+        cap: usize,
+        wanted: usize,
+    ) -> Option<Obstacle> {
+        if wanted == 0 {
+            return None;
+        }
+        let own = |it: &&Claim| it.user == Some(user) && it.state != HolderState::Ahead;
+        let held = self.claims.iter().filter(own).flat_map(|claim| &claim.grant.devices);
+        let held = Device::count_among(held, class, &self.scans.latest.inventory);
+        let queued = self.queued.get(&(user.0, class.clone())).copied().unwrap_or(0);
+        (held + queued + wanted > cap).then(|| Obstacle::Capped {
+            class: class.clone(),
+            held,
+            queued,
+            cap,
+        })
+    }
+
+    /// Why these devices may not all be chosen as members of `through`, which another class can overlap.
+    pub(super) fn over_another_cap<'d>(
+        &self,
+        user: UserId,
+        through: &ClassName,
+        devices: impl Iterator<Item = &'d Device> + Clone,
+    ) -> Option<Obstacle> {
+        self.node.caps().filter(|(class, _)| *class != through).find_map(|(class, cap)| {
+            let wanted = Device::count_among(devices.clone(), class, &self.scans.latest.inventory);
+            self.over_cap(user, class, cap, wanted)
+        })
+    }
+
+    /// Comes after all else: a job that has another wait with no end in sight holds nobody back.
+    pub(super) fn try_caps(&mut self, request: &Request, attempt: &mut Attempt, waits: bool) {
+        let (inventory, keeps_place) = (&self.scans.latest.inventory, !attempt.indefinite);
+        let wanted = |(class, cap)| (class, cap, request.count_of(class, inventory));
+        let wanted: Vec<_> = self.node.caps().map(wanted).collect();
+        for (class, cap, wanted) in &wanted {
+            self.over_cap(request.user, class, *cap, *wanted)
+                .into_iter()
+                .for_each(|it| attempt.stall(it));
+        }
+        if keeps_place && (waits || !attempt.obstacles.is_empty()) {
+            for (class, _, wanted) in
+                wanted.into_iter().filter(|(_, cap, wanted)| (1..=*cap).contains(wanted))
+            {
+                *self.queued.entry((request.user.0, class.clone())).or_default() += wanted;
+            }
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Soft admission: walks the queue in order of arrival and decides who can be served now.
+//!
+//! A request that must wait earmarks what it could use, so that later ones pass it only with the
+//! rest. One that waits on something with no end in sight earmarks nothing.
+
+mod affinity;
+mod caps;
+mod cpus;
+mod devices;
+mod repeats;
+mod volumes;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub(crate) use self::affinity::Affinity;
+use crate::model::{Holds, Scans};
+use crate::{
+    ClassName, CpuAssignment, CpuRequest, CpuSet, Device, DeviceState, Grant, Hold, HoldId,
+    HolderState, Memory, Moment, Node, Obstacle, Phase, Resource, UserId,
+};
+
+/// The most obstacles kept for one waiter.
+pub(crate) const MAX_OBSTACLES: usize = 16;
+
+/// What becomes of a waiter.
+pub(crate) enum Decision {
+    Grant(Grant),
+    /// An assigned hold's parts, each with its CPUs.
+    AssignCpus(Vec<CpuAssignment>),
+    Wait(Vec<Obstacle>),
+    GiveUp(Vec<Obstacle>),
+}
+
+/// Resources that are held, or earmarked, by one hold.
+struct Claim {
+    by: HoldId,
+    /// Whose job it is. An assigned hold is nobody's.
+    user: Option<UserId>,
+    state: HolderState,
+    open_ended: bool,
+    grant: Grant,
+}
+
+impl Claim {
+    fn is_live_pod(&self) -> bool {
+        self.user.is_none() && self.state == HolderState::Live
+    }
+
+    /// A job ends. A pod or a service that is wanted need not, and a pod may be waiting behind whoever waits for it.
+    fn is_indefinite(&self) -> bool {
+        self.state.is_indefinite() || (self.open_ended && self.state == HolderState::Live)
+    }
+}
+
+/// How one request fares.
+#[derive(Default)]
+struct Attempt {
+    /// With no obstacle, its grant. Otherwise what it could use.
+    wants: Grant,
+    obstacles: Vec<Obstacle>,
+    /// It could not be served even if every drain and every live hold ended.
+    indefinite: bool,
+}
+
+impl Attempt {
+    fn note(&mut self, obstacle: Obstacle) {
+        if self.obstacles.len() < MAX_OBSTACLES && !self.obstacles.contains(&obstacle) {
+            self.obstacles.push(obstacle);
+        }
+    }
+
+    /// Notes an obstacle that nothing under way will end.
+    fn stall(&mut self, obstacle: Obstacle) {
+        self.indefinite = true;
+        self.note(obstacle);
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.wants.add(&other.wants);
+        other.obstacles.into_iter().for_each(|obstacle| self.note(obstacle));
+    }
+}
+
+/// One walk of the queue.
+pub(crate) struct Pass<'a> {
+    node: &'a Node,
+    scans: &'a Scans,
+    /// The latest survey arrived in this very step.
+    fresh: bool,
+    /// Holds come before earmarks, so that a waiter is told of the holder first.
+    claims: Vec<Claim>,
+    volumes: volumes::Index,
+    /// Online CPUs that no claim covers.
+    spare: CpuSet,
+    spare_memory: Memory,
+    /// How many members of a capped class each user's earlier jobs wait for.
+    queued: BTreeMap<(u32, ClassName), usize>,
+    /// A hold that needs at least one spare CPU to stay so.
+    sharer: Option<HoldId>,
+    holds: &'a Holds,
+    last_decision: Option<repeats::LastDecision<'a>>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(node: &'a Node, scans: &'a Scans, fresh: bool, holds: &'a Holds) -> Self {
+        let mut pass = Self {
+            node,
+            scans,
+            fresh,
+            claims: Vec::new(),
+            volumes: volumes::Index::default(),
+            spare: node.topology.online().clone(),
+            spare_memory: node.memory.minus(&scans.leftover),
+            queued: BTreeMap::new(),
+            sharer: None,
+            holds,
+            last_decision: None,
+        };
+        for hold in holds.granted() {
+            let Some(grant) = hold.grant() else { continue };
+            let state = scans.state(hold, |user| pass.is_waiting(user));
+            pass.claim(hold, state, grant.clone());
+            if hold.is_sharing() && (pass.sharer.is_none() || hold.is_open_ended()) {
+                pass.sharer = Some(hold.id);
+            }
+        }
+        pass
+    }
+
+    /// Waiters have run nothing yet, so a device that one inherited from its caller is in nobody's way.
+    fn is_waiting(&self, id: HoldId) -> bool {
+        self.holds.get(&id).is_some_and(|hold| hold.phase == Phase::Waiting)
+    }
+
+    fn judge(&mut self, hold: &Hold, now: Moment) -> Decision {
+        let request = &hold.request;
+        let mut attempt = self.try_cpus_and_devices(request);
+        self.try_memory(&request.memory, &mut attempt);
+        self.try_volumes(&request.volumes, &mut attempt);
+        for condition in &self.scans.latest.unmet {
+            attempt.stall(Obstacle::Condition(condition.clone()));
+        }
+        let unscanned = self.needs_scan(hold, &attempt);
+        self.try_caps(request, &mut attempt, unscanned);
+
+        let checking = self.needs_scan(hold, &attempt);
+        if !checking && attempt.obstacles.is_empty() {
+            self.take(hold, HolderState::Live, attempt.wants.clone());
+            return Decision::Grant(attempt.wants);
+        }
+        if !checking && hold.deadline().is_some_and(|deadline| deadline <= now) {
+            return Decision::GiveUp(attempt.obstacles);
+        }
+        if checking || !attempt.indefinite {
+            self.take(hold, HolderState::Ahead, attempt.wants);
+        }
+        Decision::Wait(if checking { vec![Obstacle::Checking] } else { attempt.obstacles })
+    }
+
+    /// Neither a grant nor a refusal may rest on a survey older than the request.
+    fn needs_scan(&self, hold: &Hold, attempt: &Attempt) -> bool {
+        if !self.node.has_conditions && hold.request.devices.is_empty() {
+            return false;
+        }
+        let seen = |device| self.device_state(device).is_some();
+        let confirmed = self.fresh && attempt.wants.devices.iter().all(seen);
+        hold.seq >= self.scans.covers || (attempt.obstacles.is_empty() && !confirmed)
+    }
+
+    fn take(&mut self, hold: &Hold, state: HolderState, grant: Grant) {
+        if hold.request.cpus == CpuRequest::Shared && grant.cpus.is_empty() {
+            self.sharer.get_or_insert(hold.id);
+        }
+        self.claim(hold, state, grant);
+    }
+
+    /// Keeps only what is new, so that a long queue for the same things stays a short list.
+    fn claim(&mut self, hold: &Hold, state: HolderState, mut grant: Grant) {
+        if state == HolderState::Ahead {
+            grant.cpus = &grant.cpus & &self.spare;
+            grant.memory = grant.memory.at_most(&self.spare_memory);
+            let known = || self.claims.iter().map(|claim| &claim.grant);
+            grant.devices.retain(|new| !known().any(|old| old.devices.contains(new)));
+        }
+        if grant != Grant::default() {
+            self.spare = &self.spare - &grant.cpus;
+            self.spare_memory = self.spare_memory.minus(&grant.memory);
+            let user = (!hold.is_pod()).then_some(hold.request.user);
+            self.claims.push(Claim {
+                by: hold.id,
+                user,
+                state,
+                open_ended: hold.is_open_ended(),
+                grant,
+            });
+        }
+    }
+
+    /// Keeps later jobs off the memory that an assigned hold waits for.
+    pub fn earmark_memory(&mut self, hold: &Hold, obstacles: &[Obstacle]) {
+        if !obstacles.iter().any(|it| self.is_indefinite(it)) {
+            let memory =
+                hold.outstanding().memory.minus(&hold.grant().cloned().unwrap_or_default().memory);
+            self.claim(hold, HolderState::Ahead, Grant { memory, ..Grant::default() });
+        }
+    }
+
+    fn try_memory(&self, memory: &Memory, attempt: &mut Attempt) {
+        attempt.wants.memory = memory.clone();
+        for (pages, _) in memory.minus(&self.spare_memory).iter() {
+            let (mut obtainable, mut holders) = (self.node.memory.of(pages), Vec::new());
+            for claim in self.claims.iter().filter(|it| it.grant.memory.of(pages) > 0) {
+                let bytes = claim.grant.memory.of(pages);
+                obtainable =
+                    obtainable.saturating_sub(if claim.is_indefinite() { bytes } else { 0 });
+                holders.push((claim.state, bytes, claim.by));
+            }
+            if self.node.memory.of(pages) < memory.of(pages) {
+                attempt.stall(Obstacle::MemoryShort(pages, memory.of(pages)));
+                continue;
+            }
+            let leftover = self.scans.leftover.of(pages);
+            attempt.indefinite |= obtainable.saturating_sub(leftover) < memory.of(pages);
+            if leftover > 0 {
+                attempt.note(Obstacle::Leftover(pages, leftover));
+            }
+            holders
+                .sort_by_key(|(state, bytes, _)| (*state == HolderState::Ahead, Reverse(*bytes)));
+            for (state, bytes, by) in holders {
+                attempt.note(Obstacle::Hold {
+                    resource: Resource::Memory(pages, bytes),
+                    by,
+                    state,
+                });
+            }
+        }
+    }
+
+    /// Notes an obstacle to something that has no substitute.
+    fn require(&self, obstacle: Obstacle, attempt: &mut Attempt) {
+        attempt.indefinite |= self.is_indefinite(&obstacle);
+        attempt.note(obstacle);
+    }
+
+    fn is_indefinite(&self, obstacle: &Obstacle) -> bool {
+        match obstacle {
+            Obstacle::Hold { by, state: HolderState::Live, .. } => {
+                self.claims.iter().any(|it| it.by == *by && it.is_indefinite())
+            }
+            Obstacle::Hold { state, .. } => state.is_indefinite(),
+            Obstacle::Device(_, device_state) => !device_state.is_transient(),
+            _ => true,
+        }
+    }
+
+    fn device_state(&self, device: &Device) -> Option<&DeviceState> {
+        self.scans.latest.states.get(device)
+    }
+}

@@ -1,0 +1,71 @@
+//! A long queue is mostly one request many times over, as a job array is. That needs only one verdict.
+
+use super::{Decision, Pass};
+use crate::{Hold, HoldId, Moment, Obstacle, Request};
+
+/// A waiter that left the walk as it found it.
+pub(super) struct LastDecision<'a> {
+    hold: &'a Hold,
+    obstacles: Vec<Obstacle>,
+    state: State,
+}
+
+/// A walk only ever adds, so these differ if anything does: its claims, its queued members and its sharer.
+type State = (usize, usize, Option<HoldId>);
+
+impl<'a> Pass<'a> {
+    /// Decides for the next waiter in order of arrival.
+    pub fn serve(&mut self, hold: &'a Hold, now: Moment) -> Decision {
+        let (state, is_patient) = (self.state(), hold.deadline().is_none_or(|it| it > now));
+        let applies =
+            |it: &&LastDecision| is_patient && it.state == state && self.alike(it.hold, hold);
+        if let Some(same) =
+            self.last_decision.as_ref().filter(applies).map(|it| it.obstacles.clone())
+        {
+            debug_assert!(
+                matches!(self.judge(hold, now), Decision::Wait(anew) if anew == same)
+                    && self.state() == state
+            );
+            return Decision::Wait(same);
+        }
+        let decision = self.judge(hold, now);
+        if let Decision::Wait(obstacles) = &decision
+            && self.state() == state
+        {
+            self.last_decision = Some(LastDecision { hold, obstacles: obstacles.clone(), state });
+        }
+        decision
+    }
+
+    fn state(&self) -> State {
+        (self.claims.len(), self.queued.values().sum(), self.sharer)
+    }
+
+    fn alike(&self, a: &Hold, b: &Hold) -> bool {
+        // Every field is named, so that a new one cannot be overlooked.
+        let Request {
+            user,
+            cpus,
+            devices,
+            volumes,
+            memory,
+            policy,
+            excluded,
+            name: _,
+            grace: _,
+            wait_timeout: _,
+            max_runtime: _,
+            allocator: _,
+            ports: _,
+            assignments: _,
+            unallocated: _,
+            sharing: _,
+            open_ended: _,
+        } = &a.request;
+        let theirs = &b.request;
+        (a.seq < self.scans.covers) == (b.seq < self.scans.covers)
+            && (user, cpus, policy, memory)
+                == (&theirs.user, &theirs.cpus, &theirs.policy, &theirs.memory)
+            && (devices, excluded, volumes) == (&theirs.devices, &theirs.excluded, &theirs.volumes)
+    }
+}

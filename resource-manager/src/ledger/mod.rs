@@ -1,0 +1,452 @@
+//! The ledger: every unfinished hold, and the transitions between phases.
+
+mod assigned;
+mod preferred;
+mod serve;
+
+use std::collections::BTreeMap;
+use std::mem::take;
+use std::time::Duration;
+
+pub use self::preferred::DeviceQuery;
+use self::serve::{Depth, Reasons};
+use crate::admission::{admit, admit_members};
+use crate::model::{Holds, Scans};
+use crate::{
+    Cause, Change, ClassName, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
+    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage, Volume,
+};
+
+/// Zero grace is not force: every workload gets this long to stop.
+const MIN_GRACE: Duration = Duration::from_secs(1);
+
+/// The node's holds and its queue.
+#[derive(Clone, Debug)]
+pub struct Ledger {
+    pub(crate) node: Node,
+    pub(crate) holds: Holds,
+    next_seq: u64,
+    pub(crate) reasons: Reasons,
+    /// The waiters that could not start, and why. Adapters find them again after a restart.
+    pub(crate) suspended: BTreeMap<HoldId, String>,
+    /// When to walk the whole queue, if the last walk was cut short.
+    pub(crate) catch_up: Option<Moment>,
+    pub(crate) scans: Scans,
+    /// The CPUs that shared workloads were last told to use.
+    pub(crate) shared: CpuSet,
+    /// The time and the output of the step under way.
+    pub(crate) now: Moment,
+    pub(crate) effects: Vec<Effect>,
+}
+
+impl Ledger {
+    /// Opens a ledger with the holds that were stored, none for a new one.
+    ///
+    /// The effects repeat whatever a crash may have cut short.
+    pub fn open(node: Node, stored: Vec<Hold>, now: Moment) -> (Self, Vec<Effect>) {
+        let mut ledger = Self {
+            node,
+            next_seq: stored.iter().map(|hold| hold.seq.saturating_add(1)).max().unwrap_or(0),
+            holds: Holds::default(),
+            reasons: Reasons::default(),
+            suspended: BTreeMap::new(),
+            catch_up: None,
+            scans: Scans::default(),
+            shared: CpuSet::default(),
+            now,
+            effects: Vec::new(),
+        };
+        stored.into_iter().for_each(|hold| ledger.holds.insert(hold));
+        ledger.holds.reindex();
+        ledger.scans.wanted = true;
+        ledger.repin_shared();
+        let unfinished = ledger.holds.values().filter_map(|hold| match hold.phase {
+            Phase::Reserved(_) => Some(Effect::Start(hold.id)),
+            Phase::Draining(_, drain) => match drain.stage {
+                Stage::Terminating { .. } => Some(Effect::Terminate(hold.id)),
+                Stage::Killed { .. } | Stage::Stuck | Stage::Abandoned => {
+                    Some(Effect::Kill(hold.id))
+                }
+                Stage::Vacated { .. } | Stage::Leaked => None,
+            },
+            Phase::Waiting | Phase::Running(_) => None,
+        });
+        ledger.effects.extend(unfinished);
+        let effects = ledger.apply(now, Input::Tick);
+        (ledger, effects)
+    }
+
+    /// Takes one step.
+    pub fn apply(&mut self, now: Moment, input: Input) -> Vec<Effect> {
+        self.step(now, input, Depth::Whole)
+    }
+
+    /// The same, but a handover does not wait for a long queue. Those far back in it may get their reasons,
+    /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds. None loses its turn.
+    pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
+        let reach = match &input {
+            Input::Started(_) => Depth::Head,
+            Input::Drain { id, .. } if self.hold(*id).is_none_or(|it| it.grant().is_some()) => {
+                Depth::Head
+            }
+            Input::Vacated(_) => Depth::FirstGrant,
+            // Findings count only in the step that brings them, so none must be left for those further back.
+            Input::Scanned(scan) if scan.states.len() <= 1 && !self.node.has_conditions => {
+                Depth::FirstGrant
+            }
+            _ => Depth::Whole,
+        };
+        self.step(now, input, reach)
+    }
+
+    /// Whether [`Self::apply_fast`] has left some waiters' obstacles out of date.
+    pub fn is_behind(&self) -> bool {
+        self.catch_up.is_some()
+    }
+
+    fn step(&mut self, now: Moment, input: Input, reach: Depth) -> Vec<Effect> {
+        self.now = now;
+        let mut fresh = false;
+        match input {
+            Input::Submit(id, request) => self.submit(id, request),
+            Input::Assign(id, request) => self.assign(id, request),
+            Input::Occupy(id, request) => self.occupy(id, request),
+            Input::RequestCpus(id, policy, assignments) => {
+                self.request_cpus(id, policy, assignments)
+            }
+            Input::SetMemory(id, memory) => self.set_memory(id, memory),
+            Input::SetSharing(id, sharing) => self.share(id, sharing),
+            Input::Suspend(id, reason) => self.suspend(id, reason),
+            Input::Requeue(id, volumes) => self.requeue(id, volumes),
+            Input::Confirm(id) => self.confirm(id),
+            Input::ReleaseCpus(id, cpus) => self.release_cpus(id, &cpus),
+            Input::Started(id) => self.start(id),
+            Input::Drain { id, cause, grace, force } => self.drain(id, cause, grace, force),
+            Input::Abandon(id) => self.abandon(id),
+            Input::Vacated(id) => self.vacate(id, &Memory::default()),
+            Input::VacatedExcept(id, memory) => self.vacate(id, &memory),
+            Input::Scanned(scan) => fresh = self.scanned(scan),
+            Input::Rescan => self.scans.wanted = true,
+            Input::Topology(topology) => self.node.topology = topology,
+            Input::Capacity(memory) => self.node.memory = memory,
+            Input::Leftover(memory) => self.scans.leftover = memory,
+            Input::Configure(node) => (self.node, self.scans.wanted) = (*node, true),
+            Input::Tick => self.escalate(),
+        }
+        self.serve_queue(fresh, reach);
+        let order = self.scans.order(self.holds.values(), self.next_seq);
+        self.effects.extend(order.map(Effect::Scan));
+        take(&mut self.effects)
+    }
+
+    /// The node as the ledger knows it.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// An unfinished hold.
+    pub fn hold(&self, id: HoldId) -> Option<&Hold> {
+        self.holds.get(&id)
+    }
+
+    /// Every unfinished hold, in order of arrival.
+    pub fn holds(&self) -> Vec<&Hold> {
+        let mut holds: Vec<_> = self.holds.values().collect();
+        holds.sort_by_key(|hold| hold.seq);
+        holds
+    }
+
+    /// The holds that have been granted, in no order.
+    pub fn granted(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.granted()
+    }
+
+    /// Those of them that drain, or have more than memory.
+    pub fn resource_holders(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.resource_holders()
+    }
+
+    /// How many holds are in the queue.
+    pub fn queue_length(&self) -> usize {
+        self.holds.queue_length()
+    }
+
+    /// Every unfinished hold, in no order.
+    pub fn unsorted(&self) -> impl ExactSizeIterator<Item = &Hold> {
+        self.holds.values()
+    }
+
+    /// Why a hold waits. For one that gave up in the last step, why it waited.
+    pub fn obstacles(&self, id: HoldId) -> &[Obstacle] {
+        self.reasons.of(id)
+    }
+
+    /// The waiters that [`Input::Suspend`] has taken out of the running.
+    pub fn suspended(&self) -> impl Iterator<Item = HoldId> {
+        self.suspended.keys().copied()
+    }
+
+    /// The memory in files that finished holds have left behind.
+    pub fn leftover(&self) -> &Memory {
+        &self.scans.leftover
+    }
+
+    /// The online CPUs that are not isolated, and that no hold has to itself. With strict reservation,
+    /// only those in the pool, while there are any.
+    pub fn shared_cpus(&self) -> CpuSet {
+        let all = &(self.node.topology.online() - &self.node.isolated) - &self.held_cpus();
+        let strict = self.node.strict_reservation && all.intersects(&self.node.pool);
+        if strict { &all & &self.node.pool } else { all }
+    }
+
+    /// The CPUs that some hold has to itself.
+    pub fn held_cpus(&self) -> CpuSet {
+        let grants =
+            self.holds.resource_holders().filter_map(Hold::grant).filter(|it| !it.cpus.is_empty());
+        grants.fold(CpuSet::default(), |held, grant| &held | &grant.cpus)
+    }
+
+    /// The CPUs that a granted hold runs on.
+    pub fn cpus_of(&self, hold: &Hold) -> Option<CpuSet> {
+        let grant = hold.grant()?;
+        let shared = hold.request.cpus == CpuRequest::Shared;
+        Some(if shared { self.shared_cpus() } else { grant.cpus.clone() })
+    }
+
+    /// The members of each class, as last surveyed.
+    pub fn inventory(&self) -> &BTreeMap<ClassName, Vec<Device>> {
+        &self.scans.latest.inventory
+    }
+
+    /// What the last survey found of a device, if it looked.
+    pub fn device_state(&self, device: &Device) -> Option<&DeviceState> {
+        self.scans.latest.states.get(device)
+    }
+
+    /// Whether some hold waits on the world outside, so that [`Input::Rescan`] is due when it changes.
+    pub fn needs_rescan(&self) -> bool {
+        self.holds.resource_holders().any(|hold| !hold.kept_devices().is_empty())
+            || self.reasons.any_needs_rescan()
+    }
+
+    /// When [`Input::Tick`] is next due.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        let decided =
+            self.holds.deadlines().find(|(_, id)| self.obstacles(*id) != [Obstacle::Checking]);
+        decided.map(|(at, _)| at).into_iter().chain(self.catch_up).min()
+    }
+
+    fn submit(&mut self, id: HoldId, request: Request) {
+        if self.holds.contains_key(&id) {
+            return;
+        }
+        match admit(&request, &self.node, self.inventory(), self.holds.values()) {
+            Ok(()) => self.insert(id, request),
+            Err(rejection) => {
+                let hold = self.newcomer(id, request);
+                self.effects.push(Effect::Finished(hold.into(), Outcome::Rejected(rejection)));
+            }
+        }
+    }
+
+    fn newcomer(&self, id: HoldId, request: Request) -> Hold {
+        let (seq, now, phase) = (self.next_seq, self.now, Phase::Waiting);
+        Hold { id, seq, request, forgotten: false, submitted: now, since: now, phase }
+    }
+
+    pub(crate) fn insert(&mut self, id: HoldId, request: Request) {
+        self.holds.insert(self.newcomer(id, request));
+        self.next_seq = self.next_seq.saturating_add(1);
+        self.effects.push(Effect::Changed(id, Change::Submitted));
+    }
+
+    fn start(&mut self, id: HoldId) {
+        if let Some(Hold { phase: Phase::Reserved(grant), .. }) = self.holds.get(&id) {
+            self.enter(id, Phase::Running(grant.clone()), Change::Running);
+        }
+    }
+
+    fn suspend(&mut self, id: HoldId, reason: String) {
+        if self.return_to_queue(id).is_some() {
+            self.suspended.insert(id, reason);
+        }
+    }
+
+    fn requeue(&mut self, id: HoldId, volumes: Vec<Volume>) {
+        self.suspended.remove(&id);
+        if let Some(hold) = self.return_to_queue(id)
+            && hold.request.volumes != volumes
+        {
+            hold.request.volumes = volumes;
+            self.effects.push(Effect::Changed(id, Change::Amended));
+        }
+    }
+
+    /// Takes back the grant of a queued hold that has not started. Returns the hold, if it now waits.
+    fn return_to_queue(&mut self, id: HoldId) -> Option<&mut Hold> {
+        match self.hold(id).filter(|hold| !hold.is_pod())?.phase {
+            Phase::Waiting => {}
+            Phase::Reserved(_) => self.enter(id, Phase::Waiting, Change::Amended),
+            Phase::Running(_) | Phase::Draining(..) => return None,
+        }
+        self.holds.get_mut(&id)
+    }
+
+    fn drain(&mut self, id: HoldId, cause: Cause, grace: Option<Duration>, force: bool) {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let deadline = self.now + grace.unwrap_or(hold.request.grace).max(MIN_GRACE);
+        let forget = force && !hold.forgotten;
+        hold.forgotten |= force;
+        match &mut hold.phase {
+            Phase::Waiting => return self.finish(id, Outcome::Cancelled(cause)),
+            Phase::Reserved(grant) | Phase::Running(grant) => {
+                let drain = Drain { cause, stage: Stage::Terminating { kill_at: deadline } };
+                let phase = Phase::Draining(take(grant), drain);
+                self.enter(id, phase, Change::Draining(cause));
+                self.effects.push(Effect::Terminate(id));
+            }
+            Phase::Draining(_, Drain { stage: Stage::Terminating { kill_at }, .. })
+                if grace.is_some() && deadline < *kill_at =>
+            {
+                *kill_at = deadline;
+                self.effects.push(Effect::Changed(id, Change::GraceShortened));
+            }
+            Phase::Draining(..) => {}
+        }
+        if forget {
+            self.effects.push(Effect::Changed(id, Change::Forgotten));
+        }
+    }
+
+    fn abandon(&mut self, id: HoldId) {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let Phase::Draining(grant, drain) = &mut hold.phase else { return };
+        match drain.stage {
+            Stage::Abandoned => {}
+            Stage::Vacated { .. } | Stage::Leaked => {
+                let outcome = Outcome::Abandoned(drain.cause);
+                self.finish(id, outcome);
+            }
+            Stage::Terminating { .. } | Stage::Killed { .. } | Stage::Stuck => {
+                (*grant, drain.stage, hold.forgotten) = (Grant::default(), Stage::Abandoned, true);
+                self.effects.extend([Effect::Changed(id, Change::Abandoned), Effect::Kill(id)]);
+            }
+        }
+    }
+
+    /// Moves on every granted hold whose time has come. Frees nothing.
+    fn escalate(&mut self) {
+        let due: Vec<_> = self.holds.deadlines().take_while(|(at, _)| *at <= self.now).collect();
+        for (_, id) in due {
+            match self.holds.get_mut(&id).map(|hold| &mut hold.phase) {
+                Some(Phase::Running(_)) => self.drain(id, Cause::Overran, None, false),
+                Some(Phase::Draining(
+                    _,
+                    Drain { stage: stage @ Stage::Terminating { .. }, .. },
+                )) => {
+                    *stage = Stage::Killed { stuck_at: self.now + self.node.stuck_after };
+                    self.effects.extend([Effect::Changed(id, Change::Killed), Effect::Kill(id)]);
+                }
+                Some(Phase::Draining(_, Drain { stage: stage @ Stage::Killed { .. }, .. })) => {
+                    *stage = Stage::Stuck;
+                    self.effects.push(Effect::Changed(id, Change::Stuck));
+                }
+                Some(Phase::Draining(_, Drain { stage: stage @ Stage::Vacated { .. }, .. })) => {
+                    *stage = Stage::Leaked;
+                    self.effects.push(Effect::Changed(id, Change::Stuck));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// An empty cgroup frees nothing while the hold is wanted: its tasks may be about to restart.
+    fn vacate(&mut self, id: HoldId, in_files: &Memory) {
+        let Some(Hold { phase: Phase::Draining(grant, drain), .. }) = self.holds.get_mut(&id)
+        else {
+            return;
+        };
+        let freed =
+            Grant { devices: Vec::new(), memory: grant.memory.minus(in_files), ..grant.clone() };
+        if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
+            drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
+            self.scans.wanted |= !grant.devices.is_empty();
+        } else if freed.is_empty() {
+            return;
+        }
+        self.free(id, freed);
+    }
+
+    /// Frees the devices that the survey vouches for. Returns whether it was the one ordered.
+    fn scanned(&mut self, scan: Scan) -> bool {
+        let is_first = self.inventory().is_empty();
+        let Some(pending) = self.scans.accept(scan) else { return false };
+        if is_first {
+            self.admit_again();
+        }
+        for hold in
+            pending.vacated.into_iter().filter_map(|id| self.hold(id).cloned()).collect::<Vec<_>>()
+        {
+            let unused = |device: &&Device| {
+                self.device_state(device)
+                    .is_some_and(|it| it.is_unused(|user| self.ignores(&hold, user)))
+            };
+            let (id, devices) =
+                (hold.id, Vec::from_iter(hold.kept_devices().iter().filter(unused).cloned()));
+            if !devices.is_empty() {
+                self.free(id, Grant { devices, ..Grant::default() });
+            }
+        }
+        true
+    }
+
+    /// Judges the waiters that came before any class's members were known.
+    fn admit_again(&mut self) {
+        let waiters = self.holds.values().filter(|it| it.phase == Phase::Waiting && !it.is_pod());
+        let no_fit = |hold: &Hold| {
+            Some((hold.id, admit_members(&hold.request, &self.node, self.inventory()).err()?))
+        };
+        for (id, rejection) in waiters.filter_map(no_fit).collect::<Vec<_>>() {
+            self.finish(id, Outcome::Rejected(rejection));
+        }
+    }
+
+    /// Whether `user`'s having a device open is in nobody's way, as far as `hold` is concerned.
+    pub(crate) fn ignores(&self, hold: &Hold, user: HoldId) -> bool {
+        // A waiter that inherited the device has not run yet; blocking on it would be a deadlock.
+        let harmless =
+            |user: &Hold| user.phase == Phase::Waiting || (hold.is_pod() && user.is_live_pod());
+        self.hold(user).is_some_and(harmless)
+    }
+
+    /// Takes `freed` from a vacated hold, and finishes the hold with its last resource.
+    pub(crate) fn free(&mut self, id: HoldId, freed: Grant) {
+        let Some(Hold { phase: Phase::Draining(grant, drain), .. }) = self.holds.get_mut(&id)
+        else {
+            return;
+        };
+        if *grant == freed {
+            let cause = drain.cause;
+            return self.finish(id, Outcome::Released(cause));
+        }
+        grant.cpus = &grant.cpus - &freed.cpus;
+        grant.devices.retain(|device| !freed.devices.contains(device));
+        grant.volumes.retain(|volume| !freed.volumes.contains(volume));
+        grant.memory = grant.memory.minus(&freed.memory);
+        grant.ports.retain(|port| !freed.ports.contains(port));
+        self.effects.push(Effect::Changed(id, Change::Freed(freed)));
+    }
+
+    pub(crate) fn enter(&mut self, id: HoldId, phase: Phase, change: Change) {
+        if let Some(hold) = self.holds.get_mut(&id) {
+            (hold.phase, hold.since) = (phase, self.now);
+            self.effects.push(Effect::Changed(id, change));
+        }
+    }
+
+    pub(crate) fn finish(&mut self, id: HoldId, outcome: Outcome) {
+        self.suspended.remove(&id);
+        let hold = self.holds.remove(&id);
+        self.effects.extend(hold.map(|hold| Effect::Finished(hold.into(), outcome)));
+    }
+}

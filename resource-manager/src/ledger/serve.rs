@@ -1,0 +1,146 @@
+//! The end of each step: who can be served now, and why the rest wait.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::admission::{Decision, Pass};
+use crate::{Cause, Change, Effect, HoldId, HolderState, Ledger, Obstacle, Outcome, Phase};
+
+/// A walk that is cut short ends after this many waiters in a row that it cannot serve.
+const STRIDE: usize = 2;
+/// When the whole queue is walked after that. The next job has started by then.
+const CATCH_UP: Duration = Duration::from_millis(5);
+
+/// How much of the queue a step must walk. Each waiter's verdict depends only on those ahead of it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Depth {
+    Whole,
+    /// Until it has served somebody.
+    FirstGrant,
+    /// The step has freed nothing, so only reasons can have changed.
+    Head,
+}
+
+/// Why each waiter waits.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reasons {
+    all: BTreeMap<HoldId, Vec<Obstacle>>,
+    /// Those that only a survey can clear.
+    rescanned: BTreeSet<HoldId>,
+    /// Those that gave up in the last step, and are still to be told why.
+    gave_up: Vec<HoldId>,
+}
+
+impl Reasons {
+    pub fn of(&self, id: HoldId) -> &[Obstacle] {
+        self.all.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn any_needs_rescan(&self) -> bool {
+        self.rescanned.iter().any(|id| !self.gave_up.contains(id))
+    }
+
+    /// Returns whether they are new.
+    fn set(&mut self, id: HoldId, obstacles: Vec<Obstacle>) -> bool {
+        if self.all.get(&id) == Some(&obstacles) {
+            return false;
+        }
+        self.clear(id);
+        self.rescanned.extend(obstacles.iter().any(Obstacle::needs_rescan).then_some(id));
+        self.all.insert(id, obstacles);
+        true
+    }
+
+    fn clear(&mut self, id: HoldId) {
+        self.all.remove(&id);
+        self.rescanned.remove(&id);
+    }
+}
+
+impl Ledger {
+    /// `fresh` says that the latest survey arrived in this step.
+    pub(crate) fn serve_queue(&mut self, fresh: bool, reach: Depth) {
+        // These come first: what another allocator has assigned has no substitute.
+        let mut decisions = self.serve_assigned(fresh);
+        let is_whole =
+            self.holds.queued().next().is_none() || self.pass(fresh, reach, &mut decisions);
+        self.catch_up = (!is_whole).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
+
+        std::mem::take(&mut self.reasons.gave_up).into_iter().for_each(|id| self.reasons.clear(id));
+        let mut starts = Vec::new();
+        for (id, decision) in decisions {
+            match decision {
+                Decision::Grant(grant) => {
+                    self.enter(id, Phase::Reserved(grant), Change::Reserved);
+                    starts.push(Effect::Start(id));
+                }
+                Decision::AssignCpus(assignments) => self.allocate(id, assignments),
+                Decision::GiveUp(obstacles) => {
+                    self.reasons.set(id, obstacles);
+                    self.reasons.gave_up.push(id);
+                    self.finish(id, Outcome::Cancelled(Cause::GaveUp));
+                }
+                Decision::Wait(obstacles) => {
+                    self.scans.wanted |= obstacles == [Obstacle::Checking];
+                    // What keeps a leaked device can change while the obstacle stays the same.
+                    let leak = |it: &Obstacle| {
+                        matches!(it, Obstacle::Hold { state: HolderState::Leaked, .. })
+                    };
+                    let has_leak = fresh && obstacles.iter().any(leak);
+                    if self.reasons.set(id, obstacles) || has_leak {
+                        self.effects.push(Effect::Explain(id));
+                    }
+                }
+            }
+        }
+        for id in self.holds.reindex() {
+            if !self.hold(id).is_some_and(|hold| hold.waits())
+                && !self.reasons.gave_up.contains(&id)
+            {
+                self.reasons.clear(id);
+            }
+        }
+        self.repin_shared();
+        self.effects.append(&mut starts);
+    }
+
+    /// Adds the queue's verdicts. Returns whether it came to its end.
+    fn pass(&self, fresh: bool, mut reach: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
+        let mut pass = Pass::new(&self.node, &self.scans, fresh, &self.holds);
+        let decided: BTreeSet<_> = decisions.iter().map(|it| it.0).collect();
+        for (id, decision) in decisions.iter() {
+            if let (Some(hold), Decision::Wait(obstacles)) = (self.hold(*id), decision) {
+                pass.earmark_memory(hold, obstacles);
+            }
+        }
+        let mut unserved = 0;
+        for hold in self.holds.queued().filter(|hold| !decided.contains(&hold.id)) {
+            if reach == Depth::Head && unserved >= STRIDE {
+                return false;
+            }
+            let decision = match self.suspended.get(&hold.id) {
+                Some(reason) if hold.deadline().is_some_and(|deadline| deadline <= self.now) => {
+                    Decision::GiveUp(vec![Obstacle::Suspended(reason.clone())])
+                }
+                Some(reason) => Decision::Wait(vec![Obstacle::Suspended(reason.clone())]),
+                None if hold.is_pod() => pass.allocate(hold),
+                None => pass.serve(hold, self.now),
+            };
+            unserved += 1;
+            if matches!(decision, Decision::Grant(_)) && reach != Depth::Whole {
+                (reach, unserved) = (Depth::Head, 0);
+            }
+            decisions.push((hold.id, decision));
+        }
+        true
+    }
+
+    pub(crate) fn repin_shared(&mut self) {
+        let shared = self.shared_cpus();
+        if shared != self.shared && !shared.is_empty() {
+            let sharers = self.holds.granted().filter(|hold| hold.is_sharing());
+            self.effects.extend(sharers.map(|hold| Effect::Repin(hold.id, shared.clone())));
+        }
+        self.shared = shared;
+    }
+}

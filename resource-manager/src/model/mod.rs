@@ -1,0 +1,24 @@
+//! What a workload asks for and has, what goes into the ledger, and what comes out.
+
+mod grant;
+mod hold;
+mod holds;
+mod message;
+mod node;
+mod obstacle;
+mod rejection;
+mod request;
+mod scan;
+mod time;
+
+pub use grant::Grant;
+pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, Outcome, Phase, Stage};
+pub(crate) use holds::Holds;
+pub use message::{Change, Effect, Input};
+pub use node::{Class, Node};
+pub use obstacle::{Fits, HolderState, Obstacle, Resource};
+pub use rejection::{MAX_DEVICES, MAX_HOLDS, MAX_VOLUMES, Rejection};
+pub use request::{Allocator, BadName, CpuRequest, DeviceRequest, Name, Request, UserId};
+pub(crate) use scan::Scans;
+pub use scan::{DeviceState, DeviceUser, Scan, ScanId, ScanRequest};
+pub use time::Moment;
