@@ -1,5 +1,6 @@
-//! Field offsets from the kernel's BTF. Rust probes have no CO-RE, and aya keeps members private.
+//! Field offsets from the kernel's BTF. Rust probes have no CO-RE.
 //!
+//! `aya-obj` keeps a struct's members private, and `btf-rs` is LGPL, which `deny.toml` does not allow.
 //! The format is in the kernel's `Documentation/bpf/btf.rst`.
 
 const MAGIC: u16 = 0xeb9f;
@@ -34,10 +35,11 @@ impl<'a> Types<'a> {
         let body = blob.get(word(blob, 1)? as usize..)?;
         let section =
             |index| body.get(word(blob, index)? as usize..)?.get(..word(blob, index + 1)? as usize);
-        let (mut rest, strings) = (section(2)?, section(4)?);
+        let mut rest = section(2)?;
         let mut records = Vec::new();
         while !rest.is_empty() {
             let items = (word(rest, 1)? & 0xff_ffff) as usize;
+            // The numbers are the values of `BTF_KIND_*`.
             let trailing = match kind(rest)? {
                 2 | 7..=12 | 16 | 18 => 0,
                 1 | 14 | 17 => 4,
@@ -50,17 +52,14 @@ impl<'a> Types<'a> {
             records.push(record);
             rest = after;
         }
-        Some(Self { records, strings })
+        Some(Self { records, strings: section(4)? })
     }
 
     /// The byte offset of `field` in `struct name`.
     pub fn offset(&self, name: &str, field: &str) -> Option<u64> {
-        let named = |record: &&&[u8]| {
-            kind(record) == Some(STRUCT) && self.name(record) == Some(name.as_bytes())
-        };
-        let bits =
-            self.records.iter().filter(named).find_map(|it| self.bit_offset(it, field, 0))?;
-        Some(bits / 8)
+        let structs = self.records.iter().filter(|record| kind(record) == Some(STRUCT));
+        let mut named = structs.filter(|record| self.name(record) == Some(name.as_bytes()));
+        Some(named.find_map(|record| self.bit_offset(record, field, 0))? / 8)
     }
 
     fn bit_offset(&self, record: &[u8], field: &str, depth: u32) -> Option<u64> {

@@ -6,8 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya::maps::{HashMap, MapData};
 use aya::programs::{CgroupDevice, ProgramFd};
+use libc::{EINVAL, ENOSYS, EPERM};
 
 use crate::abi::{BLOCK, CHAR, device_key};
+use crate::object::program;
 use crate::{CgroupId, Error, Probes, during};
 
 const BPF_PROG_ATTACH: libc::c_long = 8;
@@ -57,7 +59,7 @@ pub struct DeviceFilter {
 impl DeviceFilter {
     /// Loads the filter. It has no effect before [`Self::attach`].
     pub fn load(probes: &mut Probes) -> Result<Self, Error> {
-        let program: &mut CgroupDevice = probes.program("guard_devices")?;
+        let program: &mut CgroupDevice = program(&mut probes.ebpf, "guard_devices")?;
         program.load().map_err(during("loading the device filter"))?;
         let program = program.fd().map_err(during("loading the device filter"))?;
         let program = program.try_clone().map_err(during("keeping the device filter"))?;
@@ -80,7 +82,7 @@ impl DeviceFilter {
     /// The filter stays until the cgroup is removed, so it holds while the agent is down.
     pub fn attach(&self, cgroup: BorrowedFd<'_>) -> Result<(), Error> {
         let earlier = CgroupDevice::query(cgroup).map_err(during("listing device filters"))?;
-        if let Err(error) = attach_for_good(self.program.as_fd(), cgroup) {
+        if let Err(error) = attach_without_link(self.program.as_fd(), cgroup) {
             // Dropping these detaches them, and an old filter is better than none.
             std::mem::forget(earlier);
             return Err(during("attaching the device filter")(error));
@@ -89,25 +91,19 @@ impl DeviceFilter {
         Ok(())
     }
 
-    /// Puts on `to` each filter, whoever's, that is in force on `from` and not there yet.
+    /// Attaches to `to` each filter that is in effect on `from` and not on `to`, whoever loaded it.
     ///
     /// It does nothing where the kernel has no such filters, or does not let this process see them.
     pub fn inherit(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<(), Error> {
-        let theirs = match in_force(from) {
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(libc::ENOSYS | libc::EINVAL | libc::EPERM)
-                ) =>
-            {
-                return Ok(());
-            }
+        let theirs = match effective_filters(from) {
+            Err(error) if let Some(ENOSYS | EINVAL | EPERM) = error.raw_os_error() => return Ok(()),
             listed => listed.map_err(during("listing device filters"))?,
         };
-        let ours = in_force(to).map_err(during("listing device filters"))?;
+        let ours = effective_filters(to).map_err(during("listing device filters"))?;
         for id in theirs.difference(&ours) {
-            let program = by_id(*id).map_err(during("opening a device filter"))?;
-            attach_for_good(program.as_fd(), to).map_err(during("attaching a device filter"))?;
+            let program = open_program(*id).map_err(during("opening a device filter"))?;
+            attach_without_link(program.as_fd(), to)
+                .map_err(during("attaching a device filter"))?;
         }
         Ok(())
     }
@@ -119,21 +115,15 @@ impl DeviceFilter {
 }
 
 /// aya attaches only through a link, which would end with this process unless bpffs were there to pin it.
-fn attach_for_good(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>) -> io::Result<()> {
+fn attach_without_link(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>) -> io::Result<()> {
     let [cgroup, program] = [cgroup, program].map(|fd| fd.as_raw_fd().cast_unsigned());
-    let attr: [u32; 4] = [cgroup, program, BPF_CGROUP_DEVICE, BPF_F_ALLOW_MULTI];
-    // SAFETY: `attr` is the start of `bpf_attr` for this command. The kernel reads only the size
-    // given, and takes the rest as zero.
-    match unsafe {
-        libc::syscall(libc::SYS_bpf, BPF_PROG_ATTACH, attr.as_ptr(), size_of_val(&attr))
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let mut attr: [u32; 4] = [cgroup, program, BPF_CGROUP_DEVICE, BPF_F_ALLOW_MULTI];
+    // SAFETY: `attr` is the start of `bpf_attr` for this command, and has no pointers.
+    unsafe { bpf(BPF_PROG_ATTACH, &mut attr) }.map(drop)
 }
 
 /// The ids of the filters on a cgroup and above it. aya lists only its own, as links that detach them.
-fn in_force(cgroup: BorrowedFd<'_>) -> io::Result<BTreeSet<u32>> {
+fn effective_filters(cgroup: BorrowedFd<'_>) -> io::Result<BTreeSet<u32>> {
     /// `bpf_attr` for this command.
     #[repr(C)]
     #[derive(Default)]
@@ -157,20 +147,20 @@ fn in_force(cgroup: BorrowedFd<'_>) -> io::Result<BTreeSet<u32>> {
         ..Query::default()
     };
     // SAFETY: the kernel writes within `query`, and at most `count` ids to `ids`, which has that many.
-    match unsafe {
-        libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>())
-    } {
-        0 => Ok(ids.into_iter().take(query.count as usize).collect()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    unsafe { bpf(BPF_PROG_QUERY, &mut query) }?;
+    Ok(ids.into_iter().take(query.count as usize).collect())
 }
 
-fn by_id(id: u32) -> io::Result<OwnedFd> {
+fn open_program(mut id: u32) -> io::Result<OwnedFd> {
     // SAFETY: `bpf_attr` for this command starts with the id, and the result is a new descriptor.
-    unsafe {
-        match libc::syscall(libc::SYS_bpf, BPF_PROG_GET_FD_BY_ID, &raw const id, size_of_val(&id)) {
-            ..0 => Err(io::Error::last_os_error()),
-            fd => Ok(OwnedFd::from_raw_fd(fd as i32)),
-        }
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(BPF_PROG_GET_FD_BY_ID, &mut id)?)) }
+}
+
+/// Safety: `attr` must be a valid start of `bpf_attr` for `command`. The kernel takes the rest as zero.
+unsafe fn bpf<T>(command: libc::c_long, attr: &mut T) -> io::Result<i32> {
+    // SAFETY: the size is that of `attr`, and the caller guarantees its contents.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
     }
 }

@@ -26,15 +26,15 @@ unsafe impl aya::Pod for abi::OpenFile {}
 /// A reason why the list may be wrong about a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Doubt {
-    /// Nobody has yet looked for files that were open before it was followed.
+    /// No scan has yet checked for files that were open before the node was followed.
     Unchecked = 1,
-    /// There was such a file.
+    /// A file was open before the node was followed.
     OpenedBefore = 2,
-    /// A file of it did not fit in the map.
+    /// A file of the node did not fit in the map.
     Overflow = 4,
     /// The kernel skipped the probe for some open, as it does while a preempted run is unfinished.
     MissedOpen = 8,
-    /// It skipped the probe for some release, so a file on the list may be closed.
+    /// The kernel skipped the probe for some release, so a file on the list may be closed.
     MissedClose = 16,
 }
 
@@ -71,7 +71,7 @@ pub struct FileProbe {
     links: Vec<FdLink>,
 }
 
-/// Tells of each last release. Its descriptor is readable when there is one.
+/// Reports each final release of a file. Its descriptor is readable when there is one.
 pub struct Closes(RingBuf<MapData>);
 
 impl FileProbe {
@@ -81,7 +81,7 @@ impl FileProbe {
         for (name, hook, _) in HOOKS {
             match probes.pins.as_ref().filter(|pins| pins.are_whole()) {
                 Some(pins) => {
-                    let pinned = ProgramInfo::from_pin(pins.path(name)).and_then(|it| it.fd());
+                    let pinned = ProgramInfo::from_pin(pins.path(name)).and_then(|info| info.fd());
                     attached.push(pinned.map_err(during("opening a pinned program"))?);
                     // Else removing the pins would detach the probes, and their list would stay empty.
                     let link = PinnedLink::from_pin(pins.link(name));
@@ -94,8 +94,9 @@ impl FileProbe {
             }
         }
         let closes = Closes(probes.take_map("CLOSES")?);
-        let (followed, files, notes) =
-            (probes.take_map("FOLLOWED")?, probes.take_map("FILES")?, probes.take_map("NOTES")?);
+        let followed = probes.take_map("FOLLOWED")?;
+        let files = probes.take_map("FILES")?;
+        let notes = probes.take_map("NOTES")?;
         let Probes { ebpf, pins, .. } = probes;
         Ok((Self { ebpf, pins, followed, files, notes, attached, links }, closes))
     }
@@ -196,7 +197,9 @@ impl FileProbe {
         let counts: Vec<_> = self.attached.iter().map(missed_runs).collect::<Result<_, _>>()?;
         for ((count, (.., doubt)), key) in counts.into_iter().zip(HOOKS).zip(0..) {
             if count != self.notes.get(&key, 0).unwrap_or(0) {
-                self.nodes()?.into_iter().try_for_each(|node| self.set_doubt(node, doubt, true))?;
+                for node in self.nodes()? {
+                    self.set_doubt(node, doubt, true)?;
+                }
                 self.notes.insert(key, count, 0).map_err(during("noting missed runs"))?;
             }
         }
@@ -207,12 +210,10 @@ impl FileProbe {
 /// aya does not pass on this part of a program's statistics.
 fn missed_runs(program: &ProgramFd) -> Result<u64, Error> {
     let step = "counting missed runs";
-    let info =
-        std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
-    let info = info.map_err(during(step))?;
-    let count =
-        info.lines().find_map(|line| line.strip_prefix("recursion_misses:")).unwrap_or_default();
-    count.trim().parse().map_err(during(step))
+    let path = format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd());
+    let info = std::fs::read_to_string(path).map_err(during(step))?;
+    let count = info.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
+    count.unwrap_or_default().trim().parse().map_err(during(step))
 }
 
 impl Closes {
@@ -220,9 +221,9 @@ impl Closes {
     pub fn read(&mut self) -> Vec<DeviceNumber> {
         let mut nodes = Vec::new();
         while let Some(item) = self.0.next() {
-            nodes.extend(
-                item.first_chunk().map(|key| DeviceNumber::from_key(u64::from_ne_bytes(*key))),
-            );
+            if let Some(key) = item.first_chunk() {
+                nodes.push(DeviceNumber::from_key(u64::from_ne_bytes(*key)));
+            }
         }
         nodes
     }

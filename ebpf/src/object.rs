@@ -1,4 +1,4 @@
-//! The embedded object, fitted to the running kernel.
+//! The embedded object, adapted to the running kernel.
 
 use std::path::PathBuf;
 
@@ -73,8 +73,10 @@ impl Probes {
         loader.map_max_entries("NOTES", settings.device_nodes.saturating_add(2));
         loader.map_max_entries("FILES", settings.open_files);
         let pins = settings.pins.as_deref().map(Pins::prepare).transpose()?;
-        for (pins, name) in pins.iter().flat_map(|pins| PINNED_MAPS.map(|name| (pins, name))) {
-            loader.map_pin_path(name, pins.path(name));
+        if let Some(pins) = &pins {
+            for name in PINNED_MAPS {
+                loader.map_pin_path(name, pins.path(name));
+            }
         }
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
         // The loader has its own copy of the BTF.
@@ -88,13 +90,6 @@ impl Probes {
         M: TryFrom<Map, Error: std::error::Error + 'static>,
     {
         self.ebpf.take_map(name).ok_or_else(|| absent(name))?.try_into().map_err(during(name))
-    }
-
-    pub(crate) fn program<P>(&mut self, name: &'static str) -> Result<&mut P, Error>
-    where
-        for<'a> &'a mut P: TryFrom<&'a mut Program>,
-    {
-        program(&mut self.ebpf, name)
     }
 
     /// The program stays attached for as long as the link lives.
@@ -114,7 +109,7 @@ pub(crate) fn program<'e, P>(ebpf: &'e mut Ebpf, name: &'static str) -> Result<&
 where
     &'e mut P: TryFrom<&'e mut Program>,
 {
-    ebpf.program_mut(name).and_then(|it| it.try_into().ok()).ok_or_else(|| absent(name))
+    ebpf.program_mut(name).and_then(|program| program.try_into().ok()).ok_or_else(|| absent(name))
 }
 
 fn absent(name: &'static str) -> Error {

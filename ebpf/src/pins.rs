@@ -1,4 +1,4 @@
-//! The directory in bpffs that keeps the file probes going while no agent runs.
+//! The directory in bpffs that keeps the file probes attached while no agent runs.
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -8,7 +8,7 @@ use crate::{Error, during};
 
 /// The layout and meaning of what is pinned.
 const PIN_FORMAT: &str = "v1";
-/// Pinned last, so that its presence vouches for the rest.
+/// Pinned last, so if it exists, all the others do.
 const LAST: &str = "file_opened_link";
 
 pub(crate) struct Pins(PathBuf);
@@ -41,7 +41,9 @@ impl Pins {
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.0.parent().into_iter().for_each(unpin_unattached);
+        if let Some(dir) = self.0.parent() {
+            unpin_unattached(dir);
+        }
     }
 }
 
