@@ -1,4 +1,6 @@
 //! A headless Chromium, driven through WebDriver.
+//!
+//! `fantoccini` is async, has no call for Chromium's logs, and would not start or kill the driver.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -14,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::{Signal, until};
 
-/// With these, the browser calls nobody of its own accord.
+/// With these, the browser makes no network requests of its own.
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --disable-dev-shm-usage \
     --window-size=1280,1000";
@@ -53,11 +55,11 @@ impl Browser {
             // Chromium refuses to start as root with its sandbox.
             args.push("--no-sandbox");
         }
-        let wanted = json!({
+        let capabilities = json!({
             "goog:chromeOptions": { "args": args },
             "goog:loggingPrefs": { "browser": "ALL", "performance": "ALL" },
         });
-        let opened = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } }));
+        let opened = browser.post("", json!({ "capabilities": { "alwaysMatch": capabilities } }));
         browser.base = format!("/session/{}", opened["sessionId"].as_str().unwrap());
         browser
     }
@@ -104,7 +106,8 @@ impl Browser {
 
     #[track_caller]
     pub fn drag(&self, from: (f64, f64), to: (f64, f64)) {
-        let [down, up] = ["pointerDown", "pointerUp"].map(|it| json!({ "type": it, "button": 0 }));
+        let [down, up] =
+            ["pointerDown", "pointerUp"].map(|kind| json!({ "type": kind, "button": 0 }));
         self.mouse(&[move_to(from), down, move_to(to), up]);
     }
 
@@ -117,12 +120,14 @@ impl Browser {
     /// The URLs that were requested since the last call, or since [`Self::open`].
     #[track_caller]
     pub fn requests(&self) -> Vec<String> {
-        let url = |entry: &String| {
-            let event = &serde_json::from_str::<Value>(entry).unwrap()["message"];
-            (event["method"] == "Network.requestWillBeSent")
-                .then(|| event["params"]["request"]["url"].as_str().unwrap().to_owned())
-        };
-        self.take_log("performance").iter().filter_map(url).collect()
+        let mut urls = Vec::new();
+        for entry in self.take_log("performance") {
+            let event = &serde_json::from_str::<Value>(&entry).unwrap()["message"];
+            if event["method"] == "Network.requestWillBeSent" {
+                urls.push(event["params"]["request"]["url"].as_str().unwrap().to_owned());
+            }
+        }
+        urls
     }
 
     #[track_caller]

@@ -7,7 +7,7 @@ use holdover_tests::{Browser, LoopDevice, Node, Signal, until, until_true};
 use serde::Deserialize;
 
 /// Markup that would end the page's data, add an element and fail loudly, were it not kept as text.
-const ODD: &str = "</script><img/src=x/onerror=fail()>";
+const MARKUP: &str = "</script><img/src=x/onerror=fail()>";
 
 const TAB: &str = "\u{e004}";
 const ENTER: &str = "\u{e007}";
@@ -32,7 +32,7 @@ struct Bar {
 }
 
 impl Lane {
-    /// The leftmost bar in this state. Bars are in the order of their starts.
+    /// The leftmost bar in this state. Bars are in the order of tsuccessor starts.
     #[track_caller]
     fn first(&self, state: &str) -> &Bar {
         self.bars.iter().find(|bar| bar.state == state).expect(state)
@@ -55,14 +55,14 @@ impl Bar {
     }
 
     fn is(&self, class: &str) -> bool {
-        self.classes.iter().any(|it| it == class)
+        self.classes.iter().any(|name| name == class)
     }
 }
 
 /// The lanes that can be seen, once the page has drawn what it was last asked to.
 fn lanes(browser: &Browser) -> Vec<Lane> {
     let script = "new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)))
-        .then(() => [...document.querySelectorAll('.lane')].filter(it => it.checkVisibility()).map(lane => ({
+        .then(() => [...document.querySelectorAll('.lane')].filter(lane => lane.checkVisibility()).map(lane => ({
             name: lane.querySelector('h2').title,
             bars: [...lane.querySelectorAll('.bar')].map(bar => ({
                 state: bar.dataset.state, classes: [...bar.classList], ...bar.getBoundingClientRect().toJSON(),
@@ -97,16 +97,17 @@ fn assert_self_contained(browser: &Browser, url: &str) {
     assert_eq!(browser.requests(), [url]);
 }
 
-/// Waits until the present state is a quarter of the story so far. However slow the machine was in
+/// Waits until the present state is a quarter of the time so far. However slow the machine was in
 /// between, its bar is then wide enough to aim at.
-fn linger(began: Instant) {
+fn let_bar_grow(began: Instant) {
     let enough = began.elapsed() * 4 / 3;
     until_true("the state has lasted", || began.elapsed() >= enough);
 }
 
 #[test]
 fn the_page_shows_who_held_what_and_who_waited() {
-    let (browser, disk) = (Browser::start(), LoopDevice::attach());
+    let browser = Browser::start();
+    let disk = LoopDevice::attach();
     let reset = "['sh', '-c', 'while [ -e {dir}/slow ]; do sleep 0.01; done']";
     let mut node =
         Node::with_config(format!("[devices.disk]\npaths = ['{disk}']\nreset.command = {reset}"));
@@ -115,23 +116,23 @@ fn the_page_shows_who_held_what_and_who_waited() {
 
     let began = Instant::now();
     let train = node.running("train", &format!("{all} --grace 10m"), "stubborn");
-    let _odd = node.running("odd", &format!("--name {ODD} --volume {aside}"), "");
-    linger(began);
+    let _odd = node.running("odd", &format!("--name {MARKUP} --volume {aside}"), "");
+    let_bar_grow(began);
     node.holdover("delete train --force").ok();
     train.await_signal(Signal::SIGTERM);
     node.stop_agent(Signal::SIGKILL);
     node.start_agent();
     let next = node.submit("next", &all, "");
     next.assert_waits("is draining");
-    linger(began);
+    let_bar_grow(began);
     fs::write(node.path("slow"), "").unwrap();
     train.finish();
     node.await_phase("train", "resetting");
-    linger(began);
+    let_bar_grow(began);
     fs::remove_file(node.path("slow")).unwrap();
     next.started();
     node.await_phase("next", "running");
-    linger(began);
+    let_bar_grow(began);
 
     let url = open_timeline(&browser, &node);
     let whole = until("every lane is drawn", || {
@@ -143,15 +144,18 @@ fn the_page_shows_who_held_what_and_who_waited() {
 
     // One job hands over to the next, which waits in a row beneath.
     for lane in [&whole[0], &whole[1], &whole[3]] {
-        let [ran, draining] = ["running", "draining"].map(|it| lane.first(it));
-        let [waiting, heir] = ["waiting", "running"].map(|it| lane.last(it));
+        let [ran, draining] = ["running", "draining"].map(|state| lane.first(state));
+        let [waiting, successor] = ["waiting", "running"].map(|state| lane.last(state));
         assert!(ran.right <= draining.left + 1.0, "{lane:?}");
-        assert!(draining.right <= heir.left + 1.0 && heir.is("open"), "{lane:?}");
+        assert!(draining.right <= successor.left + 1.0 && successor.is("open"), "{lane:?}");
         assert!(draining.left < waiting.left && waiting.left < draining.right, "{lane:?}");
-        assert!(waiting.right <= heir.left + 1.0 && waiting.top >= draining.bottom, "{lane:?}");
+        assert!(
+            waiting.right <= successor.left + 1.0 && waiting.top >= draining.bottom,
+            "{lane:?}"
+        );
     }
     let draining = whole[1].first("draining");
-    let [resetting, waiting] = ["resetting", "waiting"].map(|it| whole[1].last(it));
+    let [resetting, waiting] = ["resetting", "waiting"].map(|state| whole[1].last(state));
     assert!(draining.right <= resetting.left + 1.0, "{whole:?}");
     assert!(resetting.right <= waiting.right + 1.0, "{whole:?}");
     for other in [&whole[0], &whole[2], &whole[3]] {
@@ -171,7 +175,7 @@ fn the_page_shows_who_held_what_and_who_waited() {
     assert_details(&browser, &[&next.started().id, "train: draining, resetting"]);
 
     browser.hover(whole[2].last("running").middle());
-    assert_eq!(browser.text("#details h2"), ODD);
+    assert_eq!(browser.text("#details h2"), MARKUP);
     assert_details(&browser, &["not yet"]);
     assert_eq!(browser.eval("document.images.length"), 0);
     browser.hover((1.0, 1.0));
@@ -218,7 +222,8 @@ fn the_page_shows_who_held_what_and_who_waited() {
 
 #[test]
 fn the_page_of_an_idle_node_says_so() {
-    let (browser, node) = (Browser::start(), Node::start());
+    let browser = Browser::start();
+    let node = Node::start();
     let url = open_timeline(&browser, &node);
     assert!(lanes(&browser).is_empty());
     assert_eq!(browser.text("#empty"), "No job held or waited for anything in this time.");

@@ -55,7 +55,7 @@ let pinned = false, frame = 0;
 // Words
 
 /** Spells out what is invisible or would reorder the text around it. @param {string} text */
-const plain = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (it) => `\\u{${it.charCodeAt(0).toString(16)}}`);
+const plain = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (char) => `\\u{${char.charCodeAt(0).toString(16)}}`);
 const pad = (/** @type {number} */ n, digits = 2) => String(n).padStart(digits, "0");
 const counted = (/** @type {number} */ n, /** @type {string} */ noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const user = (/** @type {Span} */ span) => (data.users[span.uid] ? `${data.users[span.uid]} (${span.uid})` : `uid ${span.uid}`);
@@ -76,7 +76,7 @@ function clock(us, step = MS) {
 
 const stamp = (/** @type {number} */ us, step = MS) => `${date(us)} ${clock(us, step)}`;
 const zoneFormat = new Intl.DateTimeFormat("en", { timeZoneName: "short" });
-const zone = (/** @type {number} */ us) => zoneFormat.formatToParts(us / MS).find((it) => it.type === "timeZoneName")?.value;
+const zone = (/** @type {number} */ us) => zoneFormat.formatToParts(us / MS).find((part) => part.type === "timeZoneName")?.value;
 
 /** @param {number} us */
 function duration(us) {
@@ -118,7 +118,7 @@ function cpuLanes() {
   const runs = [];
   for (const [cpu, own] of [...spansBy((span) => cpusIn(span.cpus))].sort(([a], [b]) => a - b)) {
     const run = runs.at(-1);
-    if (run?.last === cpu - 1 && run.own.length === own.length && run.own.every((it, i) => it === own[i])) run.last = cpu;
+    if (run?.last === cpu - 1 && run.own.length === own.length && run.own.every((span, i) => span === own[i])) run.last = cpu;
     else runs.push({ first: cpu, last: cpu, own });
   }
   return runs.map(({ first, last, own }) => [cpuName(first === last ? `${first}` : `${first}-${last}`), own]);
@@ -215,9 +215,9 @@ const isSliver = (/** @type {Bar} */ bar) => bar.right - bar.left < SLIVER_PX + 
 
 /** Elements are reused, which is faster and keeps the one under the pointer alive. @param {Lane} lane @param {number} width */
 function drawLane(lane, width) {
-  const wanted = barsOf(lane, width), nodes = /** @type {HTMLElement[]} */ ([...lane.track.children]);
-  nodes.splice(wanted.length).forEach((node) => node.remove());
-  wanted.forEach((bar, i) => {
+  const visible = barsOf(lane, width), nodes = /** @type {HTMLElement[]} */ ([...lane.track.children]);
+  nodes.splice(visible.length).forEach((node) => node.remove());
+  visible.forEach((bar, i) => {
     const node = nodes[i] ?? lane.track.appendChild(element("div")), { span, top, left, right } = bar;
     const label = right - left > 36 && !waits(span) ? plain(span.name) : "";
     if (node.textContent !== label) node.textContent = label;
@@ -248,7 +248,7 @@ function placed(className, x, text = "") {
 /** Ticks fall on round local times, also across a change of the clocks. @param {number} width */
 function drawTicks(width) {
   const least = ((view.to - view.from) * TICK_PX) / width;
-  const step = TICK_STEPS.find((it) => it >= least) ?? Math.ceil(least / DAY) * DAY;
+  const step = TICK_STEPS.find((size) => size >= least) ?? Math.ceil(least / DAY) * DAY;
   const offset = (/** @type {number} */ us) => new Date((step > HOUR ? us : view.from) / MS).getTimezoneOffset() * MINUTE;
   for (let local = Math.ceil((view.from - offset(view.from)) / step) * step; ; local += step) {
     const us = local + offset(local + offset(local)), x = xOf(us, width);
@@ -261,15 +261,15 @@ function drawTicks(width) {
 
 /** A label takes the room up to the next mark, or else what the last one left. @param {number} width */
 function drawMarks(width) {
-  const shown = marks.filter((it) => it.time_us >= view.from && it.time_us <= view.to);
+  const shown = marks.filter((mark) => mark.time_us >= view.from && mark.time_us <= view.to);
   let taken = 0;
   shown.forEach(({ time_us, text }, i) => {
     const x = Math.min(xOf(time_us, width), width - 2), after = xOf(shown[i + 1]?.time_us ?? view.to, width) - x;
-    const wanted = text.length * 7 + 12, before = after < wanted && x - taken > after;
+    const needed = text.length * 7 + 12, before = after < needed && x - taken > after;
     const label = placed(before ? "mark before" : "mark", x, plain(text)), room = before ? x - taken : after;
     Object.assign(label.style, { maxWidth: `${room}px`, textIndent: room < 30 ? "30px" : "" });
     label.title = `${stamp(time_us)}: ${plain(text)}`;
-    taken = before ? x : x + wanted;
+    taken = before ? x : x + needed;
     $("axis").append(label);
     $("rules").append(placed("rule marked", x));
   });
@@ -278,7 +278,7 @@ function drawMarks(width) {
 function draw() {
   const width = Math.max($("axis").clientWidth, SLIVER_PX);
   $("zone").textContent = `${date(view.from)} ${zone(view.from)}`;
-  [$("axis"), $("rules")].forEach((it) => it.replaceChildren());
+  [$("axis"), $("rules")].forEach((layer) => layer.replaceChildren());
   drawTicks(width);
   drawMarks(width);
   inSight.forEach((lane) => drawLane(lane, width));
@@ -293,14 +293,14 @@ function redraw() {
 
 const lives = spansBy((span) => [span.id]);
 /** A state comes in several spans if what is held, or the reason, changes during it. */
-const byState = (/** @type {Span[]} */ own) => spansBy((it) => [it.state], own);
-const total = (/** @type {Span[]} */ own) => own.reduce((sum, it) => sum + (it.end_us - it.start_us), 0);
+const byState = (/** @type {Span[]} */ own) => spansBy((span) => [span.state], own);
+const total = (/** @type {Span[]} */ own) => own.reduce((sum, span) => sum + (span.end_us - span.start_us), 0);
 const listed = (/** @type {string[]} */ items, most = 6) => (items.length > most ? [...items.slice(0, most), `and ${items.length - most} more`] : items);
 
 /** Who had this lane while a span waited in it. @param {Lane} lane @param {Span} wait */
 function holdersDuring(lane, wait) {
-  const meanwhile = (/** @type {Span} */ it) => !waits(it) && it.start_us < wait.end_us && it.end_us > wait.start_us;
-  const jobs = spansBy((it) => [it.id], lane.spans.filter(meanwhile));
+  const meanwhile = (/** @type {Span} */ other) => !waits(other) && other.start_us < wait.end_us && other.end_us > wait.start_us;
+  const jobs = spansBy((other) => [other.id], lane.spans.filter(meanwhile));
   return listed([...jobs.values()].map((own) => `${own[0].name}: ${[...byState(own).keys()].join(", ")}`));
 }
 
@@ -372,7 +372,7 @@ function pan(share) {
 /** @param {Iterable<{start_us: number, end_us: number}>} some */
 function fit(some) {
   let [from, to] = [Infinity, -Infinity];
-  for (const it of some) [from, to] = [Math.min(from, Math.max(it.start_us, data.from_us)), Math.max(to, it.end_us)];
+  for (const range of some) [from, to] = [Math.min(from, Math.max(range.start_us, data.from_us)), Math.max(to, range.end_us)];
   const margin = (to - from) / 30;
   if (from <= to) setView(Math.max(from - margin, data.from_us), Math.min(to + margin, data.now_us));
 }
@@ -390,27 +390,27 @@ function select(lane, span) {
   current = { lane, span };
   inSight.add(lane);
   draw();
-  const node = [...lane.track.children].find((it) => bars.get(it)?.span === span);
+  const node = [...lane.track.children].find((child) => bars.get(child)?.span === span);
   node?.scrollIntoView({ block: "nearest" });
   if (node) show(node);
 }
 
 /** The lanes are one stop for Tab, and the arrow keys move among them. @param {Lane | undefined} lane */
 function setTabStop(lane) {
-  lanes.forEach((it) => (it.track.tabIndex = it === lane ? 0 : -1));
+  lanes.forEach((other) => (other.track.tabIndex = other === lane ? 0 : -1));
 }
 
 /** Selects the same span in another lane if it is there, or else the nearest in time. @param {Lane} lane */
 function enter(lane) {
-  const own = lane.spans.filter((it) => matches.has(it)), time = Math.max(current?.span.start_us ?? 0, view.from);
+  const own = lane.spans.filter((span) => matches.has(span)), time = Math.max(current?.span.start_us ?? 0, view.from);
   setTabStop(lane);
-  select(lane, own.find((it) => it === current?.span) ?? own.find((it) => it.end_us > time) ?? own.at(-1));
+  select(lane, own.find((span) => span === current?.span) ?? own.find((span) => span.end_us > time) ?? own.at(-1));
 }
 
 /** @param {Lane} lane @param {number} by */
 function stepSpan(lane, by) {
   if (current?.lane !== lane) return enter(lane);
-  const { span } = current, own = lane.spans.filter((it) => it === span || matches.has(it));
+  const { span } = current, own = lane.spans.filter((other) => other === span || matches.has(other));
   select(lane, own[own.indexOf(span) + by]);
 }
 
@@ -430,11 +430,11 @@ function zoomToCurrent() {
 /** Other jobs stay, dimmed, in the lanes of those that match: they are why those waited. */
 function applyFilter() {
   const text = filter.value.trim().toLowerCase();
-  matches = new Set(spans.filter((it) => [it.name, it.id, user(it)].some((field) => field.toLowerCase().includes(text))));
-  lanes.forEach((lane) => (lane.box.hidden = !lane.spans.some((it) => matches.has(it))));
+  matches = new Set(spans.filter((span) => [span.name, span.id, user(span)].some((field) => field.toLowerCase().includes(text))));
+  lanes.forEach((lane) => (lane.box.hidden = !lane.spans.some((span) => matches.has(span))));
   for (const group of $("lanes").querySelectorAll("details")) group.hidden = !group.querySelector(".lane:not([hidden])");
   $("lanes").classList.toggle("filtered", text !== "");
-  $("count").textContent = (text ? `${new Set([...matches].map((it) => it.id)).size.toLocaleString("en")} of ` : "") + counted(lives.size, "job");
+  $("count").textContent = (text ? `${new Set([...matches].map((span) => span.id)).size.toLocaleString("en")} of ` : "") + counted(lives.size, "job");
   $("empty").textContent = spans.length ? "No job has that in its name, id or user." : "No job held or waited for anything in this time.";
   $("empty").hidden = matches.size > 0;
   setTabStop(shownLanes()[0]);
