@@ -22,7 +22,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize)]");
     for (field, kind) in ENUM_FIELDS {
-        let attribute = format!("#[serde(serialize_with = \"super::by_name::<{kind}, _>\")]");
+        let attribute =
+            format!("#[serde(serialize_with = \"crate::named::by_name::<{kind}, _>\")]");
         builder = builder.field_attribute(format!(".holdover.v1.{field}"), attribute);
     }
     Ok(builder.compile_fds(protox::compile(["holdover/v1/holdover.proto"], ["proto"])?)?)

@@ -1,4 +1,4 @@
-//! Text on its way to a terminal.
+//! Escaping and formatting of text for a terminal.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -7,43 +7,44 @@ use resource_manager::{CpuSet, Memory, Pages};
 
 const MAX_COMMAND_CHARS: usize = 256;
 
-/// Spells out what a terminal would act on, so that a name or a path stays one line of text.
+/// Escapes control characters, so that a name or a path stays one line of text.
 pub fn printable(text: impl Display) -> String {
-    let mut safe = String::new();
-    for c in text.to_string().chars() {
-        if acts(c) {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
+    escape_controls(&text.to_string(), |c| c.escape_default().to_string())
+}
+
+/// Escapes the control characters that JSON allows unescaped.
+pub fn printable_json(json: &str) -> String {
+    escape_controls(json, |c| format!("\\u{:04x}", u32::from(c)))
+}
+
+fn escape_controls(text: &str, escape: fn(char) -> String) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_control(c) { safe += &escape(c) } else { safe.push(c) }
     }
     safe
 }
 
-/// The same JSON, with an escape for each character that a terminal would act on and JSON allows.
-pub fn printable_json(json: &str) -> String {
-    let escape = |c| if acts(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
-    if json.contains(acts) { json.chars().map(escape).collect() } else { json.to_owned() }
-}
-
-/// It is a control character, or it reorders a line.
-fn acts(c: char) -> bool {
+/// Includes Unicode's line separators and bidirectional controls, which reorder a line.
+fn is_control(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// A long message quotes long input, so it loses its middle and keeps its cause and its remedy.
+/// Cuts out the middle of a long message, which is quoted input, and keeps its cause and remedy.
 pub fn clip(text: &str, most: usize) -> String {
-    let Some(skipped) = text.chars().count().checked_sub(most).filter(|it| *it > 0) else {
+    let skipped = text.chars().count().saturating_sub(most);
+    if skipped == 0 {
         return text.to_owned();
-    };
+    }
     let (head, tail) = (text.chars().take(most / 2), text.chars().skip(most / 2 + skipped));
     head.chain("...".chars()).chain(tail).collect()
 }
 
-/// As much of a command as is worth showing.
+/// The first 256 characters of a command.
 pub fn clip_words(words: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
-    let (mut kept, mut room) = (Vec::new(), MAX_COMMAND_CHARS);
+    let mut kept = Vec::new();
+    let mut room = MAX_COMMAND_CHARS;
     for word in words {
         kept.push(word.as_ref().chars().take(room).collect());
         room = room.saturating_sub(word.as_ref().chars().count() + 1);
@@ -54,16 +55,16 @@ pub fn clip_words(words: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
     kept
 }
 
-/// One word for a shell, or for systemd's `EnvironmentFile=`.
+/// Quotes a word for a shell, or for systemd's `EnvironmentFile=`.
 pub fn quoted(word: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./,:=@%+".contains(c);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.to_owned(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
+    if !word.is_empty() && word.chars().all(is_plain) {
+        return word.to_owned();
     }
+    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
-/// Prints one line on stderr, in one write. Nobody listening is no reason to fail a job.
+/// Prints one line on stderr, in one write. A closed stderr must not fail a job, so errors are ignored.
 pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("holdover: {}\n", printable(message)).as_bytes());
 }
@@ -84,19 +85,22 @@ pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
-/// A hold's name and id. One that was given no name is called by its id.
+/// A hold's name and id. An unnamed hold's name is its id, which is then shown once.
 pub fn label(name: &str, id: &str) -> String {
     if name == id { id.to_owned() } else { format!("{name} ({id})") }
 }
 
+/// "CPU 2", "CPUs 2-3".
 pub fn cpus(cpus: &CpuSet) -> String {
     format!("{} {cpus}", if cpus.len() == 1 { "CPU" } else { "CPUs" })
 }
 
+/// "8 GiB".
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string().replace(".0 ", " ")
 }
 
+/// "8 GiB of memory", "1 GiB in hugepages of 2 MiB".
 pub fn memory(pages: Pages, bytes: u64) -> String {
     match pages {
         Pages::Normal => format!("{} of memory", size(bytes)),
@@ -104,12 +108,13 @@ pub fn memory(pages: Pages, bytes: u64) -> String {
     }
 }
 
-pub fn port(port: impl std::fmt::Display) -> String {
+/// "host port 8080/TCP".
+pub fn port(port: impl Display) -> String {
     format!("host port {port}")
 }
 
-/// Each amount of memory, and each port.
-pub fn load(amounts: &Memory, ports: &[impl std::fmt::Display]) -> impl Iterator<Item = String> {
+/// Describes each amount of memory, and then each port.
+pub fn load(amounts: &Memory, ports: &[impl Display]) -> impl Iterator<Item = String> {
     amounts.iter().map(|(pages, bytes)| memory(pages, bytes)).chain(ports.iter().map(port))
 }
 

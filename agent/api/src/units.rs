@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
+/// Text that [`parse_duration`] cannot read.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a duration; write one such as 500ms, 30s, 2m or 1h")]
+pub struct BadDuration(String);
+
 /// Reads `500ms`, `30s`, `2m`, `1h 30m` or bare seconds, in any letter case.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, BadDuration> {
     let lower = text.trim().to_lowercase();
     let seconds = lower.parse().ok().and_then(|secs| Duration::try_from_secs_f64(secs).ok());
-    seconds.or_else(|| humantime::parse_duration(&lower).ok()).ok_or_else(|| {
-        format!("{text:?} is not a duration; write one such as 500ms, 30s, 2m or 1h")
-    })
+    let span = seconds.or_else(|| humantime::parse_duration(&lower).ok());
+    span.ok_or_else(|| BadDuration(text.to_owned()))
 }
 
 /// A duration in its two largest units.

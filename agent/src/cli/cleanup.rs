@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use resource_manager::CpuSet;
 
 use crate::batch::external;
-use crate::cli::CleanupArgs;
-use crate::cli::client::print;
+use crate::cli::{CleanupArgs, print};
 use crate::daemon::{Places, bpf, load_config, resets_cgroup, stopped};
 use crate::devices;
 use crate::enforce::limits;

@@ -8,28 +8,28 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use super::Cli;
-use crate::cli::client::write_out;
-use crate::util::failure::Failure;
+use super::stdout::write_out;
+use super::{Cli, Failure, Result};
 use crate::util::text::reason;
 
 const SEE_ALSO: &str = "holdover(1). The manual is in /usr/share/doc/holdover, and the config in /etc/holdover/config.toml.";
 
-pub fn completions(shell: Shell) -> Result<(), Failure> {
+pub fn completions(shell: Shell) -> Result {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "holdover", &mut script);
-    write_out(&script)
+    write_out(script)
 }
 
-pub fn pages(dir: &Path) -> Result<(), Failure> {
+pub fn pages(dir: &Path) -> Result {
     let mut top = Cli::command().disable_help_subcommand(true);
     top.build();
-    let mut commands = top.get_subcommands().filter(|it| !it.is_hide_set()).chain([&top]);
-    std::fs::create_dir_all(dir)
-        .and_then(|()| commands.try_for_each(|command| page(command, dir)))
-        .map_err(|it| {
-            Failure::refused(format!("cannot write in {}: {}", dir.display(), reason(&it)))
-        })
+    let failed =
+        |error| Failure::refused(format!("cannot write in {}: {}", dir.display(), reason(&error)));
+    std::fs::create_dir_all(dir).map_err(failed)?;
+    for command in top.get_subcommands().filter(|command| !command.is_hide_set()).chain([&top]) {
+        page(command, dir).map_err(failed)?;
+    }
+    Ok(())
 }
 
 fn page(command: &Command, dir: &Path) -> io::Result<()> {
@@ -48,13 +48,11 @@ fn page(command: &Command, dir: &Path) -> io::Result<()> {
     let mut rest = Roff::new();
     rest.control("SH", ["EXAMPLES"]);
     for line in command.get_after_help().map(ToString::to_string).unwrap_or_default().lines() {
-        match line.trim_end_matches(':') {
-            "Example" | "Examples" => &mut rest,
-            _ if line.starts_with(' ') => {
-                rest.control("nf", []).text([roman(line)]).control("fi", [])
-            }
-            _ => rest.text([roman(line)]),
-        };
+        if line.starts_with(' ') {
+            rest.control("nf", []).text([roman(line)]).control("fi", []);
+        } else if !matches!(line, "Example:" | "Examples:") {
+            rest.text([roman(line)]);
+        }
     }
     page.write_all(rest.control("SH", ["SEE ALSO"]).text([roman(SEE_ALSO)]).to_roff().as_bytes())
 }

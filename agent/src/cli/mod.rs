@@ -1,251 +1,77 @@
-//! The command line.
+//! The command line: flags, exit codes and one function for each command.
 
+mod acquire;
 mod args;
-pub mod cleanup;
-pub mod client;
-pub mod doctor;
-pub mod launcher;
-pub mod manual;
-pub mod timeline;
+mod cleanup;
+mod commands;
+mod doctor;
+mod grant;
+mod launcher;
+mod manual;
+mod request;
+mod status;
+mod stdout;
+mod timeline;
 mod values;
+mod wait;
+mod waiting;
+mod why;
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::Parser;
+use clap::error::ErrorKind;
+use holdover_api::{Client, DEFAULT_SOCKET};
 
-pub use self::args::*;
-pub use self::values::DeviceArg;
-use crate::daemon::AgentArgs;
+use self::args::*;
+use self::stdout::print;
 use crate::util::Output;
-use crate::util::units::parse_duration;
+use crate::util::failure::{Exit, Failure};
+use crate::util::threads::block_on;
 
-const EXIT_STATUS: &str = "\
-Example:
-  holdover run --cpus 2 --volume /scratch -- ./job
+type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
-Exit status, for holdover's own failures:
-  123  the agent cannot be reached     126  the command is not executable
-  124  gave up waiting                 127  the command was not found
-  125  rejected, or a bad request";
-
-/// Keeps CPUs, devices and volumes held until the kernel confirms that their owner is gone.
-#[derive(Parser)]
-#[command(name = "holdover", version, after_help = EXIT_STATUS)]
-pub struct Cli {
-    /// The agent's socket [default: /run/holdover/holdover.sock]
-    #[arg(
-        long,
-        global = true,
-        env = "HOLDOVER_SOCKET",
-        hide_env_values = true,
-        value_name = "PATH",
-        display_order = 100
-    )]
-    pub socket: Option<PathBuf>,
-    /// How to print results
-    #[arg(
-        short,
-        long,
-        global = true,
-        default_value = "text",
-        ignore_case = true,
-        value_name = "FORMAT",
-        display_order = 100
-    )]
-    pub output: Output,
-    #[command(subcommand)]
-    pub command: Command,
+/// Runs the command that the arguments name.
+pub fn main() -> ExitCode {
+    crate::linux::accounts::disable_nss_modules();
+    let outcome = match Cli::try_parse() {
+        Ok(cli) => dispatch(cli),
+        Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            let _ = error.print();
+            return ExitCode::from(Exit::Refused as u8);
+        }
+        Err(error) if error.use_stderr() => Err(Failure::refused(one_line(&error))),
+        Err(help) => help.exit(),
+    };
+    ExitCode::from(outcome.map_or_else(|failure| failure.report(), |()| 0))
 }
 
-// Deferred, so that a job's start does not build every other command's flags.
-#[derive(Subcommand)]
-#[command(defer = true)]
-pub enum Command {
-    /// Run the node's agent in the foreground, as root
-    #[command(after_help = "Example:\n  holdover agent --cpu-pool 2-15")]
-    Agent(AgentArgs),
-    /// Wait for resources, run a command on them, and exit with its status once they are released
-    #[command(
-        after_help = "Example:\n  holdover run --name train --cpus 4 --device gpu:1 --volume /scratch -- ./train"
-    )]
-    Run(RunArgs),
-    /// Terminate a job, and return when it is released
-    #[command(after_help = "Example:\n  holdover delete train --grace 10s")]
-    Delete(DeleteArgs),
-    /// Reserve resources for a workload that Slurm or systemd runs, or bind them to its cgroup, as root
-    #[command(
-        after_help = "It waits for the resources, and prints them as shell variables. Repeating it changes nothing.\n\nExamples:\n  holdover acquire job-7 --device /dev/nvidia0 --wait 5m\n  holdover acquire job-7 --cgroup-of 4242"
-    )]
-    Acquire(AcquireArgs),
-    /// Give up an acquired hold, and return at once. It keeps its resources until its cgroup is empty
-    #[command(after_help = "Example:\n  holdover release job-7")]
-    Release {
-        /// The hold's name or id
-        name: String,
-    },
-    /// Show the node's CPUs, devices and volumes, who has them, and who waits
-    #[command(after_help = "Examples:\n  holdover status --watch\n  holdover status -o json")]
-    Status {
-        /// Keep it up to date, until you interrupt it
-        #[arg(short, long)]
-        watch: bool,
-    },
-    /// Explain what a job waits for, or who has a resource
-    #[command(
-        after_help = "Examples:\n  holdover why train\n  holdover why default/web-0\n  holdover why /dev/nvme1n1\n  holdover why 2-3"
-    )]
-    Why {
-        /// A job's name or id, a pod's NAMESPACE/NAME, a device class or id, a CPU list, or a path with a slash in it
-        #[arg(value_name = "NAME|RESOURCE")]
-        subject: String,
-        /// Leave nothing out to fit the screen
-        #[arg(short, long)]
-        all: bool,
-    },
-    /// Return when jobs have been released, or resources are free. It reserves nothing
-    #[command(
-        after_help = "Examples:\n  holdover wait train --timeout 10m\n  holdover wait /dev/nvidia0"
-    )]
-    Wait(WaitArgs),
-    /// Print a web page of who had, and waited for, each resource
-    #[command(after_help = "Example:\n  holdover timeline --since 2h > timeline.html")]
-    Timeline {
-        /// How far back [default: as far as the history goes]
-        #[arg(long, value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-        since: Option<Duration>,
-        /// Write it to this file instead
-        #[arg(long)]
-        file: Option<PathBuf>,
-    },
-    /// Check what this kernel allows, what that guarantees, and how to mend the rest
-    #[command(
-        after_help = "Examples:\n  sudo holdover doctor\n  sudo holdover doctor --bundle report.tar.gz"
-    )]
-    Doctor {
-        /// Also write a new archive for a bug report. It has names and paths, and no command line or environment
-        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "holdover-bundle.tar.gz")]
-        bundle: Option<PathBuf>,
-    },
-    /// Free the resources of a draining hold that will never clear, without the kernel's word, as root
-    #[command(
-        after_help = "A process of it that wakes can still finish a write to what is then another's. Who did it, and why, is recorded.\n\nExample:\n  holdover abandon 15dbde7011938741 --reason 'the NFS server is gone for good'"
-    )]
-    Abandon {
-        /// The hold's id
-        id: String,
-        /// Why, for the record
-        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-        reason: String,
-    },
-    /// Remove all that a stopped agent has left on this node, as root
-    #[command(
-        after_help = "Give it the agent's own flags. With --node-name it clears the node's condition and taint too.\n\nExample:\n  holdover cleanup --config /etc/holdover/config.toml"
-    )]
-    Cleanup(CleanupArgs),
-    /// Print recent events
-    #[command(after_help = "Example:\n  holdover events --follow")]
-    Events {
-        /// Keep printing new ones
-        #[arg(short, long)]
-        follow: bool,
-        /// Begin with all that the history has, from before the agent's start too
-        #[arg(short, long)]
-        all: bool,
-    },
-    /// Print a script that completes these commands in a shell
-    #[command(
-        after_help = "Example:\n  holdover completions bash > ~/.local/share/bash-completion/completions/holdover"
-    )]
-    Completions {
-        /// The shell
-        #[arg(ignore_case = true)]
-        shell: clap_complete::Shell,
-    },
-    /// Write the man pages into a directory
-    #[command(hide = true, after_help = "Example:\n  holdover manual /usr/local/share/man/man1")]
-    Manual {
-        /// The directory
-        dir: PathBuf,
-    },
+fn dispatch(Cli { socket, output, command }: Cli) -> Result {
+    let client = &Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into()));
+    match command {
+        Command::Agent(args) => crate::daemon::run(args, socket, output),
+        Command::Cleanup(args) => cleanup::run(args, socket, output),
+        Command::Run(args) => match launcher::run(client, &args)? {},
+        Command::Delete(args) => block_on(commands::delete(client, args, output)),
+        Command::Acquire(args) => block_on(acquire::run(client, args, output)),
+        Command::Release { name } => block_on(commands::release(client, name, output)),
+        Command::Abandon { id, reason } => block_on(commands::abandon(client, id, reason, output)),
+        Command::Doctor { bundle } => block_on(doctor::run(client, bundle, output)),
+        Command::Status { watch } => block_on(status::run(client, watch, output)),
+        Command::Why { subject, all } => block_on(why::run(client, &subject, all, output)),
+        Command::Wait(args) => block_on(wait::run(client, args, output)),
+        Command::Events { follow, all } => block_on(commands::events(client, follow, all, output)),
+        Command::Timeline { since, file } => block_on(timeline::run(client, since, file, output)),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual { dir } => manual::pages(&dir),
+    }
 }
 
 /// clap's several paragraphs as one line: the error, any tip, and where to read more.
-pub fn one_line(error: &clap::Error) -> String {
+fn one_line(error: &clap::Error) -> String {
     let text = error.render().to_string();
-    let said = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
-    let parts = text.trim().trim_start_matches("error: ").split("\n\n").filter(said);
+    let parts = text.trim().trim_start_matches("error: ").split("\n\n");
+    let parts = parts.filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
     let parts = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
     format!("{} (see --help)", parts.collect::<Vec<_>>().join("; "))
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn every_command_has_an_example_that_parses() {
-        let top = Cli::command();
-        for command in top.get_subcommands().chain([&top]) {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples = help.lines().filter_map(|line| {
-                line.split_once("  holdover ").or(line.split_once("  sudo holdover "))
-            });
-            let mut count = 0;
-            for (_, example) in examples {
-                let unquoted = example
-                    .split_once('\'')
-                    .map_or(example.to_owned(), |it| format!("{}text", it.0));
-                let words = unquoted.split(' ').take_while(|word| *word != ">");
-                assert!(
-                    Cli::try_parse_from(["holdover"].into_iter().chain(words)).is_ok(),
-                    "{example}"
-                );
-                count += 1;
-            }
-            assert!(count > 0, "{} has no example", command.get_name());
-        }
-    }
-
-    /// With the flags, which are deferred.
-    fn built() -> clap::Command {
-        let mut top = Cli::command();
-        top.build();
-        top
-    }
-
-    /// A doc comment on a struct of flags would replace it.
-    #[test]
-    fn a_commands_help_begins_with_its_line_in_the_list() {
-        let built = built();
-        for listed in Cli::command().get_subcommands() {
-            let name = listed.get_name();
-            assert_eq!(built.find_subcommand(name).unwrap().get_about(), listed.get_about());
-        }
-    }
-
-    #[test]
-    fn the_manual_has_every_command_flag_and_call() {
-        let page = include_str!("../../../docs/commands.md");
-        let (top, mut flags) = (built(), 0);
-        for command in
-            top.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help")
-        {
-            let start = format!("`holdover {} ", command.get_name());
-            let synopsis = page.split(&start).nth(1).unwrap_or_else(|| panic!("no {start}"));
-            let synopsis = synopsis.split('`').next().unwrap();
-            let own = command.get_arguments().filter(|it| !it.is_global_set());
-            for flag in own.filter_map(|it| it.get_long()).filter(|it| *it != "help") {
-                flags += 1;
-                assert!(synopsis.contains(&format!("--{flag}")), "{start}lacks --{flag}");
-            }
-        }
-        assert!(flags > 0);
-        let api = include_str!("../../api/proto/holdover/v1/holdover.proto").lines();
-        for call in api.filter_map(|line| line.strip_prefix("  rpc ")?.split('(').next()) {
-            assert!(page.contains(&format!("`{call}`")), "no {call}");
-        }
-    }
 }

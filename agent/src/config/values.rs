@@ -90,7 +90,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        parse_duration(text).map(Self)
+        parse_duration(text).map(Self).map_err(|error| error.to_string())
     }
 }
 
@@ -296,8 +296,8 @@ impl FromStr for Timeout {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let span =
-            Some(parse_duration(text)?).filter(|span| !span.is_zero() && span.as_secs() <= 86400);
+        let span = Some(parse_duration(text).map_err(|error| error.to_string())?)
+            .filter(|span| !span.is_zero() && span.as_secs() <= 86400);
         span.map(Self).ok_or_else(|| {
             format!("{text:?} cannot be a timeout; give more than 0, and at most 24h")
         })

@@ -1,57 +1,43 @@
-//! The names of users and groups.
+//! The names of users and groups, from the host's `getent`.
 //!
-//! A static glibc crashes when it loads one of the host's NSS modules, as for LDAP. So a static build
-//! reads only the files, and asks the host's `getent` for the rest.
+//! A static glibc crashes when it loads an NSS module, as for LDAP, so the lookup runs in another
+//! process. The container image has neither `getent` nor `/etc/passwd`, and uses numbers.
 
 use std::collections::BTreeMap;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Mutex;
 
-use nix::unistd::{Group, User};
-
-fn is_static() -> bool {
-    // SAFETY: it only reads what the kernel gave this process: here, where its loader is, if it has one.
-    unsafe { libc::getauxval(libc::AT_BASE) == 0 }
-}
-
-/// Call before any lookup, and before any thread.
-pub fn load_no_modules() {
-    if !is_static() {
-        return;
-    }
+/// Keeps a static glibc to its built-in sources, for DNS and for the lookups that dependencies
+/// make. Call before any lookup, and before any thread is started.
+pub fn disable_nss_modules() {
     #[cfg(target_env = "gnu")]
-    for (database, sources) in
-        [(c"passwd", c"files"), (c"group", c"files"), (c"hosts", c"files dns")]
-    {
+    // SAFETY: the declaration is the one in `nss.h`, and the strings are static. `getauxval` only
+    // reads the loader's address, which is 0 in a static binary.
+    unsafe {
         unsafe extern "C" {
-            fn __nss_configure_lookup(
-                database: *const libc::c_char,
-                sources: *const libc::c_char,
-            ) -> libc::c_int;
+            fn __nss_configure_lookup(db: *const libc::c_char, sources: *const libc::c_char)
+            -> i32;
         }
-        // SAFETY: that is its declaration in `nss.h`, and both are C strings that last for ever.
-        unsafe { __nss_configure_lookup(database.as_ptr(), sources.as_ptr()) };
+        if libc::getauxval(libc::AT_BASE) == 0 {
+            __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr());
+            __nss_configure_lookup(c"passwd".as_ptr(), c"files".as_ptr());
+        }
     }
 }
 
-/// Its number, if it has no name.
+/// The user's name, or the uid if it has none.
 pub fn user_name(uid: u32) -> String {
-    static KNOWN: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
-    let look_up = || {
-        let name = User::from_uid(uid.into()).ok().flatten().map(|user| user.name);
-        name.or_else(|| getent("passwd", &uid.to_string(), 0)).unwrap_or_else(|| uid.to_string())
-    };
-    crate::util::lock(&KNOWN).entry(uid).or_insert_with(look_up).clone()
+    static CACHE: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
+    let look_up = || getent("passwd", &uid.to_string(), 0).unwrap_or_else(|| uid.to_string());
+    crate::util::lock(&CACHE).entry(uid).or_insert_with(look_up).clone()
 }
 
 pub fn group_id(name: &str) -> Option<u32> {
-    let gid = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-    gid.or_else(|| getent("group", name, 2)?.parse().ok())
+    getent("group", name, 2)?.parse().ok()
 }
 
 fn getent(database: &str, key: &str, field: usize) -> Option<String> {
-    let mut getent = is_static().then(|| Command::new("/usr/bin/getent"))?;
-    let entry = getent.args(["--", database, key]).stderr(Stdio::null()).output().ok()?.stdout;
-    let field = str::from_utf8(&entry).ok()?.split(':').nth(field)?;
-    (!field.is_empty()).then(|| field.to_owned())
+    let entry = Command::new("/usr/bin/getent").args(["--", database, key]).output().ok()?.stdout;
+    let field = String::from_utf8_lossy(&entry).split(':').nth(field)?.to_owned();
+    (!field.is_empty()).then_some(field)
 }

@@ -19,9 +19,13 @@ pub struct Failure {
     pub message: String,
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+/// Any error is a refusal, except that the client cannot reach the agent.
+impl<E: std::error::Error + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::refused(error)
+        match (&error as &dyn std::error::Error).downcast_ref::<holdover_api::Error>() {
+            Some(error) if error.is_unreachable() => Self::new(Exit::Unreachable, error),
+            _ => Self::refused(error),
+        }
     }
 }
 

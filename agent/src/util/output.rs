@@ -8,11 +8,14 @@ pub enum Output {
     Json,
 }
 
-impl std::str::FromStr for Output {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a format; write text or json")]
+pub struct BadFormat(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        ValueEnum::from_str(text, true)
-            .map_err(|_| format!("{text:?} is not a format; write text or json"))
+impl std::str::FromStr for Output {
+    type Err = BadFormat;
+
+    fn from_str(text: &str) -> Result<Self, BadFormat> {
+        ValueEnum::from_str(text, true).map_err(|_| BadFormat(text.to_owned()))
     }
 }

@@ -8,12 +8,12 @@ use std::process::{Command, Stdio};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use holdover_api::Client;
 use holdover_api::v1::{EventsRequest, StatusResponse};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{PACKAGED_CONFIG, Report};
-use crate::cli::client::Client;
 use crate::cli::timeline;
 use crate::linux::{self, wall_micros};
 use crate::util::failure::Failure;
@@ -42,7 +42,7 @@ pub async fn write(client: &Client, path: &Path, report: &Report) -> Result<(), 
     // Root is often in a directory where others can leave a link.
     let file =
         File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
-    let status = client.status().await.map(without_commands);
+    let status = client.status().await.map(without_commands).map_err(Failure::from);
     let config_path =
         status.as_ref().map_or(Some(PACKAGED_CONFIG.to_owned()), |it| it.config.clone());
     let parts = [
@@ -82,8 +82,8 @@ fn without_commands(mut status: StatusResponse) -> StatusResponse {
 async fn events(client: &Client) -> Result<String, Failure> {
     let request = EventsRequest { follow: false, all: true, only_new: false };
     let (mut events, mut text) =
-        (client.ask(async |api| api.events(request).await).await?, String::new());
-    while let Some(event) = events.message().await.map_err(|status| client.failure(&status))? {
+        (client.call(async |api| api.events(request).await).await?, String::new());
+    while let Some(event) = events.message().await.map_err(|status| client.error(&status))? {
         text += &json(&event)?;
     }
     Ok(text)

@@ -8,10 +8,11 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use holdover_api::Client;
 use holdover_api::v1::{Opener, Stage, StatusRequest, StatusResponse};
 use serde::Serialize;
 
-use crate::cli::client::{Client, print};
+use crate::cli::print;
 use crate::config::Config;
 use crate::daemon::bpf::{self, Abilities};
 use crate::devices::{self, AllowList, Classes, ScanContext, Users};
@@ -93,12 +94,13 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
             checks.push(fail("cpus", cause, remedy));
         }
     }
-    match client.ask(async |api| api.status(StatusRequest { openers: true }).await).await {
+    match client.call(async |api| api.status(StatusRequest { openers: true }).await).await {
         Ok(status) => {
             checks.extend(agent(&status, &checks));
             checks.extend(status.openers.iter().map(opener));
         }
-        Err(failure) => {
+        Err(error) => {
+            let failure = Failure::from(error);
             let (cause, remedy) =
                 failure.message.split_once("; ").unwrap_or((&failure.message, "check its log"));
             checks.push(weak("agent", cause, remedy));

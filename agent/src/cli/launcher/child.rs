@@ -1,21 +1,22 @@
-//! The job's main process: waits for its turn, says why, and becomes the command.
+//! The job's main process: waits for the grant, and then execs the command.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString};
 use std::io::{Read, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
 use holdover_api::v1::{EnterRequest, Start, SubmitRequest};
+use holdover_api::{Api, Client};
 use resource_manager::CpuSet;
 use tokio::io::AsyncReadExt;
 
-use super::asynchronous;
 use super::command::cannot_run;
 use super::signals::Inherited;
-use crate::cli::RunArgs;
-use crate::cli::client::{Api, Client, Turn};
-use crate::util::failure::{Exit, Failure};
+use super::to_async;
+use crate::cli::grant::GrantWait;
+use crate::cli::waiting::WaitTimer;
+use crate::cli::{Exit, Failure, Result, RunArgs};
 
 pub fn run(
     client: &Client,
@@ -23,29 +24,30 @@ pub fn run(
     request: &SubmitRequest,
     inherited: &Inherited,
     mut launcher: UnixStream,
-) -> Result<Infallible, Failure> {
+) -> Result<Infallible> {
     inherited.restore_mask();
     // The exec is inside, so that the runtime is not torn down on the way to it.
     crate::util::threads::block_on(async {
-        let mut turn = Turn::new(client, args.wants.wait_timeout());
-        let limit = turn.limit();
-        let wait = async {
-            let (id, ()) = tokio::join!(receive_id(&launcher), turn.connect_early());
-            let id = id?;
-            let enter = async |api: &mut Api, _| api.enter(EnterRequest { id: id.clone() }).await;
+        let timer = WaitTimer::start(args.resources.wait_timeout());
+        let granted = async {
+            // Connecting early saves time. If that fails, the wait tries again and says why.
+            let (id, connection) = tokio::join!(receive_id(&launcher), client.connect());
+            let request = EnterRequest { id: id? };
+            let mut wait = GrantWait::new(client, timer);
+            wait.connection = connection.ok();
             let is_orphaned = || matches!((&launcher).read(&mut [0]), Ok(0));
-            turn.wait(enter, is_orphaned).await
+            wait.run(async |api: &mut Api| api.enter(request.clone()).await, is_orphaned).await
         };
-        let start = limit.on(wait).await?;
-        args.wants.confirm(request)?;
+        let start = timer.limit(granted).await?;
+        args.resources.check_links(request)?;
         let _ = launcher.write_all(&[1]);
         Err(exec(args, inherited, start))
     })
 }
 
-async fn receive_id(launcher: &UnixStream) -> Result<String, Failure> {
+async fn receive_id(launcher: &UnixStream) -> Result<String> {
     let mut id = [0; 16];
-    if asynchronous(launcher)?.read_exact(&mut id).await.is_err() {
+    if to_async(launcher)?.read_exact(&mut id).await.is_err() {
         // The launcher was refused, and says why, or it was killed.
         std::process::exit(Exit::Refused as i32);
     }
@@ -56,28 +58,28 @@ fn exec(args: &RunArgs, inherited: &Inherited, start: Start) -> Failure {
     if start.exclusive {
         use_whole_cpuset(&start.cpus.parse().unwrap_or_default());
     }
-    let ours: Vec<_> = start
-        .variables()
-        .into_iter()
-        .map(|(name, value)| (OsString::from(name), OsString::from(value)))
-        .collect();
-    let theirs = std::env::vars_os().filter(|(name, _)| ours.iter().all(|ours| ours.0 != *name));
-    let entry = |(name, value): (OsString, OsString)| [name, value].join("=".as_ref() as &OsStr);
+    let granted = start.variables().into_iter().map(|(name, value)| (name.into(), value.into()));
+    let granted: Vec<(OsString, OsString)> = granted.collect();
+    let mut variables: Vec<_> = std::env::vars_os().collect();
+    variables.retain(|(name, _)| granted.iter().all(|(ours, _)| ours != name));
+    variables.extend(granted);
     // Arguments and the environment came from C strings, so they have no NUL.
-    let c_string = |text: OsString| CString::new(text.into_vec()).unwrap_or_default();
-    let environment: Vec<_> = theirs.chain(ours.clone()).map(entry).map(c_string).collect();
-    let command: Vec<_> = args.command.iter().cloned().map(c_string).collect();
-    let program = command.first().cloned().unwrap_or_default();
+    let c_string = |text: &OsString| CString::new(text.as_bytes()).unwrap_or_default();
+    let entry = |(name, value)| c_string(&[name, value].join(OsStr::new("=")));
+    let environment: Vec<_> = variables.into_iter().map(entry).collect();
+    let command: Vec<_> = args.command.iter().map(c_string).collect();
 
     inherited.restore_dispositions();
-    let Err(error) = nix::unistd::execvpe(&program, &command, &environment);
-    cannot_run(OsStr::from_bytes(program.as_bytes()), error)
+    let Err(error) = nix::unistd::execvpe(&command[0], &command, &environment);
+    cannot_run(&args.command[0], error)
 }
 
 /// A caller's `taskset` would otherwise keep the job off some of its own CPUs.
 fn use_whole_cpuset(cpus: &CpuSet) {
     let mut mask = [0_u64; 128];
-    cpus.iter().for_each(|cpu| mask[usize::from(cpu / 64)] |= 1 << (cpu % 64));
+    for cpu in cpus.iter() {
+        mask[usize::from(cpu / 64)] |= 1 << (cpu % 64);
+    }
     // SAFETY: the kernel reads the length given, which is the array's. `cpu_set_t` is too short for
     // the 8192 CPUs that a `CpuSet` can name.
     unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) };

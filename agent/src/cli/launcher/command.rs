@@ -7,26 +7,23 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, eaccess};
 
-use crate::util::failure::{Exit, Failure};
+use crate::cli::{Exit, Failure, Result};
 
-/// Where `execvp` looks if `PATH` is not set.
-const USUAL_PATH: &str = "/bin:/usr/bin";
+/// Where `execvp` searches if `PATH` is not set.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// Searches as `execvp` will.
-pub fn check(program: &OsStr) -> Result<(), Failure> {
-    let runs = |file: &Path| {
-        eaccess(file, AccessFlags::X_OK).and(if file.is_dir() {
-            Err(Errno::EACCES)
-        } else {
-            Ok(())
-        })
+pub fn check(program: &OsStr) -> Result {
+    let check_executable = |file: &Path| {
+        eaccess(file, AccessFlags::X_OK)?;
+        if file.is_dir() { Err(Errno::EACCES) } else { Ok(()) }
     };
     if program.is_empty() || program.as_bytes().contains(&b'/') {
-        return runs(Path::new(program)).map_err(|error| cannot_run(program, error));
+        return check_executable(Path::new(program)).map_err(|error| cannot_run(program, error));
     }
     let mut cause = Errno::ENOENT;
-    for dir in std::env::split_paths(&std::env::var_os("PATH").unwrap_or(USUAL_PATH.into())) {
-        match runs(&dir.join(program)) {
+    for dir in std::env::split_paths(&std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into())) {
+        match check_executable(&dir.join(program)) {
             Ok(()) => return Ok(()),
             Err(Errno::EACCES) if dir.join(program).exists() => cause = Errno::EACCES,
             Err(_) => {}

@@ -1,8 +1,8 @@
 //! The process groups of the launcher and the job, and which of them has the terminal.
 //!
-//! Nothing tells a signal to a group from one to a process, so the two never share a group while the job
+//! A process cannot tell a signal to its group from one to its pid, so the two never share a group while the job
 //! runs. The job stays in the caller's, where signals and the terminal reach it as they would without
-//! holdover. The launcher steps out, and comes back whenever its shell has to be able to signal it.
+//! holdover. The launcher leaves it, and rejoins whenever its shell has to be able to signal it.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -17,10 +17,10 @@ pub struct Groups {
     job: Pid,
     /// The group in which the launcher was started.
     callers: Pid,
-    /// The launcher's stderr may be anything, so this is opened apart.
+    /// The launcher's stderr may be anything, so this is opened separately.
     terminal: Option<File>,
     /// Another command of the caller's pipeline has asked for the terminal.
-    is_contested: bool,
+    pipeline_needs_terminal: bool,
 }
 
 impl Groups {
@@ -30,7 +30,8 @@ impl Groups {
             .read(true)
             .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
             .open("/dev/tty");
-        let groups = Self { job, callers: getpgrp(), terminal: terminal.ok(), is_contested: false };
+        let terminal = terminal.ok();
+        let groups = Self { job, callers: getpgrp(), terminal, pipeline_needs_terminal: false };
         // The leader of a session cannot leave its group, so the job does.
         if getsid(None) == Ok(getpid()) {
             setpgid(job, job)?;
@@ -43,8 +44,8 @@ impl Groups {
         getpgid(Some(self.job)) == Ok(self.job)
     }
 
-    /// Without holdover, the job would lead the caller's group, and making one would change nothing.
-    pub fn stands_in_for_leader(&self) -> bool {
+    /// Whether the launcher leads the caller's group, which the job would lead without holdover.
+    pub fn leads_callers_group(&self) -> bool {
         self.callers == getpid()
     }
 
@@ -53,7 +54,7 @@ impl Groups {
     }
 
     pub fn leave(&self) -> nix::Result<()> {
-        if !self.stands_in_for_leader() {
+        if !self.leads_callers_group() {
             return setpgid(getpid(), getpid());
         }
         if self.job_leads() {
@@ -72,43 +73,42 @@ impl Groups {
         waitpid(child, None).and(joined)
     }
 
-    /// Once the job has a group of its own, the launcher answers for the caller's, and lends it the terminal.
-    /// Returns whether that is so.
+    /// If the job has made its own group, rejoins the caller's and gives the job the terminal.
+    /// Returns whether it did.
     pub fn follow_job(&self) -> bool {
-        let answers = self.stands_in_for_leader() && self.job_leads();
-        if answers {
-            let _ = setpgid(getpid(), self.callers);
-            if !self.is_contested {
-                self.pass_terminal(self.callers, self.job);
-            }
+        if !(self.leads_callers_group() && self.job_leads()) {
+            return false;
         }
-        answers
+        let _ = setpgid(getpid(), self.callers);
+        if !self.pipeline_needs_terminal {
+            self.pass_terminal(self.callers, self.job);
+        }
+        true
     }
 
-    /// Another process of the caller's group was stopped for using the terminal. Returns whether the job had that.
+    /// Takes the terminal back for a process of the caller's group. Returns whether the job had it.
     pub fn reclaim_terminal(&mut self) -> bool {
-        let was_lent = self.pass_terminal(self.job, self.callers);
-        self.is_contested |= was_lent;
-        was_lent
+        let job_had_it = self.pass_terminal(self.job, self.callers);
+        self.pipeline_needs_terminal |= job_had_it;
+        job_had_it
     }
 
-    /// Goes back to the caller's group, with the terminal if the job's own has that.
+    /// Goes back to the caller's group, with the terminal if the job's group has it.
     pub fn rejoin(&self) {
         let _ = setpgid(getpid(), self.callers);
-        if let Some(terminal) = self
-            .terminal
-            .as_ref()
-            .filter(|terminal| self.stands_in_for_leader() && tcgetpgrp(terminal) == Ok(self.job))
+        if let Some(terminal) = &self.terminal
+            && self.leads_callers_group()
+            && tcgetpgrp(terminal) == Ok(self.job)
         {
             let _ = tcsetpgrp(terminal, self.callers);
         }
     }
 
-    /// Whoever tried the terminal too early has been stopped, and goes on.
+    /// Also sends SIGCONT, because a process that used the terminal too early has been stopped.
     fn pass_terminal(&self, from: Pid, to: Pid) -> bool {
-        let owned = self.terminal.as_ref().filter(|terminal| tcgetpgrp(terminal) == Ok(from));
-        owned.is_some_and(|terminal| {
-            tcsetpgrp(terminal, to).and_then(|()| killpg(to, Signal::SIGCONT)).is_ok()
-        })
+        let Some(terminal) = &self.terminal else { return false };
+        tcgetpgrp(terminal) == Ok(from)
+            && tcsetpgrp(terminal, to).is_ok()
+            && killpg(to, Signal::SIGCONT).is_ok()
     }
 }

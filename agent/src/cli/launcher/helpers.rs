@@ -8,8 +8,8 @@ use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, pause};
 
 use crate::linux::process::{is_stopped, pending_signals};
 
-/// How often a stopped job is looked at.
-const STOPPED_LOOK: std::time::Duration = std::time::Duration::from_millis(100);
+/// How often a stopped job is polled.
+const STOPPED_POLL: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// A child that has every signal blocked and no file open. It ends when it is dropped, or the launcher ends.
 pub struct Helper(Pid);
@@ -31,11 +31,11 @@ impl Helper {
         unsafe { libc::_exit(0) }
     }
 
-    /// Continues the launcher once `job` goes on. Whoever continues that by its pid knows no launcher.
+    /// Sends the launcher SIGCONT once `job` runs again, because `kill -CONT JOB` reaches only the job.
     pub fn waker(job: Pid) -> nix::Result<Self> {
         let launcher = getpid();
         Self::repeating(|| {
-            std::thread::sleep(STOPPED_LOOK);
+            std::thread::sleep(STOPPED_POLL);
             if !is_stopped(job.as_raw().cast_unsigned()) {
                 let _ = kill(launcher, Signal::SIGCONT);
             }
@@ -55,7 +55,7 @@ impl Drop for Helper {
 
 /// Tells a signal to the launcher's group from one to its pid: only the first is pending in another member.
 ///
-/// The kernel signals a group's newest member first, so it is there by the time that the launcher has it.
+/// The kernel signals a group's newest member first, so the helper has the signal before the launcher does.
 pub struct GroupSignals {
     member: Helper,
     unclaimed: u64,
@@ -66,7 +66,7 @@ impl GroupSignals {
         Ok(Self { member: Helper::repeating(pause)?, unclaimed: 0 })
     }
 
-    /// Whether a signal that the launcher has had went to its whole group.
+    /// Whether a signal that the launcher received was sent to its whole group.
     pub fn claim(&mut self, signal: c_int) -> bool {
         let pending = |member: &Helper| pending_signals(member.0.as_raw().cast_unsigned());
         // A new member has nothing pending.

@@ -1,13 +1,13 @@
 //! `holdover run`, which stands between the caller and the job as `env` or `timeout` would.
 //!
-//! It forks at once. The child waits for the grant and then execs the command, so the job has all
-//! that the caller had. The parent, the launcher, passes on signals and exits as the job did.
+//! It forks at once. The child waits for the grant and then execs the command, so the job inherits
+//! the caller's state. The parent, the launcher, passes on signals and exits as the job did.
 
 mod child;
 mod command;
-mod follow;
 mod group;
 mod helpers;
+mod main_process;
 mod parent;
 mod signals;
 
@@ -15,21 +15,21 @@ use std::convert::Infallible;
 use std::io;
 use std::os::unix::net::UnixStream;
 
+use holdover_api::Client;
 use holdover_api::v1::SubmitRequest;
 use nix::unistd::{ForkResult, fork};
 
-use crate::cli::RunArgs;
-use crate::cli::client::Client;
-use crate::util::failure::Failure;
+use super::{Failure, Result, RunArgs};
 use crate::util::text::{clip_words, reason};
 use crate::util::units::millis;
 
 /// Returns only on a failure of holdover's own, in either process.
-pub fn run(client: &Client, args: &RunArgs) -> Result<Infallible, Failure> {
+pub fn run(client: &Client, args: &RunArgs) -> Result<Infallible> {
     let request = request(args)?;
-    args.command.first().map_or(Ok(()), |program| command::check(program))?;
-    let inherited = signals::Inherited::take_over().map_err(cannot_launch)?;
-    // The launcher sends the job's id down it. The child sends one byte back when it is about to exec.
+    // clap requires a command.
+    command::check(&args.command[0])?;
+    let inherited = signals::Inherited::block_all().map_err(cannot_launch)?;
+    // The launcher sends the job's id over this link. The child sends one byte back when it is about to exec.
     let (ours, theirs) = UnixStream::pair().map_err(cannot_launch)?;
     // SAFETY: no thread has been started, so the child may do anything that the parent could.
     match unsafe { fork() }.map_err(cannot_launch)? {
@@ -45,24 +45,22 @@ pub fn run(client: &Client, args: &RunArgs) -> Result<Infallible, Failure> {
 }
 
 fn cannot_launch(error: impl Into<io::Error>) -> Failure {
-    Failure::refused(format!(
-        "cannot launch the job: {}; check your ulimits",
-        reason(&error.into())
-    ))
+    let cause = reason(&error.into());
+    Failure::refused(format!("cannot launch the job: {cause}; check your ulimits"))
 }
 
-fn asynchronous(link: &UnixStream) -> Result<tokio::net::UnixStream, Failure> {
+fn to_async(link: &UnixStream) -> Result<tokio::net::UnixStream> {
     link.set_nonblocking(true).map_err(cannot_launch)?;
     link.try_clone().and_then(tokio::net::UnixStream::from_std).map_err(cannot_launch)
 }
 
-fn request(args: &RunArgs) -> Result<SubmitRequest, Failure> {
+fn request(args: &RunArgs) -> Result<SubmitRequest> {
     Ok(SubmitRequest {
         name: args.name.as_ref().map(ToString::to_string),
         grace_ms: args.grace.map(millis),
         max_runtime_ms: args.max_runtime.map(millis),
         memory_bytes: args.memory,
         command: clip_words(args.command.iter().map(|word| word.to_string_lossy())),
-        ..args.wants.request()?
+        ..args.resources.request()?
     })
 }

@@ -1,4 +1,5 @@
-//! The caller's signal state, which the job must get unchanged, and acting out the job's signals.
+//! The caller's signal state, which the job must get unchanged, and signal calls that take
+//! numbers, because `nix` has no names for real-time signals.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,13 +10,13 @@ static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
 /// Rust's runtime ignores SIGPIPE before `main`. The loader calls this earlier still.
 #[used]
-// SAFETY: the section holds functions that take no arguments that they must read, as this is.
+// SAFETY: the section holds functions that take no arguments that they must read, and this is one.
 #[unsafe(link_section = ".init_array")]
-static NOTE_SIGPIPE: extern "C" fn() = {
-    extern "C" fn note() {
+static RECORD_SIGPIPE: extern "C" fn() = {
+    extern "C" fn record() {
         PIPE_WAS_IGNORED.store(is_ignored(libc::SIGPIPE), Ordering::Relaxed);
     }
-    note
+    record
 };
 
 /// What the launcher changes of the state it was started with.
@@ -26,7 +27,7 @@ pub struct Inherited {
 
 impl Inherited {
     /// Blocks every signal, so that none is lost around the fork.
-    pub fn take_over() -> nix::Result<Self> {
+    pub fn block_all() -> nix::Result<Self> {
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let child_ignored = is_ignored(libc::SIGCHLD);
         // With SIGCHLD ignored, the kernel would throw the job's exit status away.
@@ -60,10 +61,8 @@ fn set_ignored(signal: c_int, ignored: bool) {
     unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
 }
 
-/// Has a signal's default effect on this process. Returns if that was a stop, once continued.
-///
-/// It takes a number because `nix` has no names for real-time signals.
-pub fn suffer(signal: c_int) {
+/// Raises a signal with its default action. After a stop signal, returns when continued.
+pub fn raise_default(signal: c_int) {
     set_ignored(signal, false);
     // SAFETY: the set is initialised before it is read, and raising a signal that has no handler
     // runs no code of ours.

@@ -1,0 +1,17 @@
+//! The agent's answers as lines of text.
+
+mod cpu_map;
+mod event;
+mod hold;
+mod screen;
+mod status;
+mod why;
+
+pub use self::event::event;
+pub use self::hold::release_delay;
+pub use self::screen::{BAD, DIM, Line, Screen};
+pub use self::status::status;
+pub use self::why::why;
+
+/// Gives the name to show for a uid.
+pub type UserName = fn(u32) -> String;
