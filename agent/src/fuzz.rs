@@ -13,7 +13,7 @@ use crate::explain::Viewer;
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::mounts;
 use crate::linux::process::Membership;
-use crate::state::journal::{self, Record};
+use crate::state::{Record, journal};
 use crate::util::text::{printable, printable_json};
 use crate::util::units::{brief, millis, parse_duration};
 
@@ -60,9 +60,9 @@ pub fn config(bytes: &[u8]) {
 
 /// Whatever can be read of a journal is stored as it was read, and the ledger can go on from it.
 pub fn state(bytes: &[u8]) {
-    let records = journal::records_in(bytes).into_iter().chain(Record::from_stamp(bytes));
+    let records = journal::records_in(bytes).into_iter().chain(Record::from_xattr(bytes));
     let holds = records.map(|record| {
-        assert_eq!(Record::from_stamp(&record.clone().into_stamp()).as_ref(), Some(&record));
+        assert_eq!(Record::from_xattr(&record.clone().into_xattr()).as_ref(), Some(&record));
         record.hold
     });
     let node = Node {

@@ -3,22 +3,23 @@
 use std::path::PathBuf;
 
 use resource_manager::CpuSet;
+use resource_manager::enforcement::Cpuset;
+use resource_manager::pods::{Cpus, PodRecord};
 
 use crate::batch::external;
 use crate::cli::{CleanupArgs, print};
 use crate::daemon::{Places, bpf, load_config, resets_cgroup, stopped};
 use crate::devices;
-use crate::enforce::limits;
+use crate::enforce::{cpuset, limits};
 use crate::kubernetes::apiserver;
 use crate::kubernetes::kubelet::NodeFiles;
 use crate::linux::cgroups::Cgroup;
-use crate::linux::container::ContainerCgroup;
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::{self, is_gone, partition, topology};
-use crate::pods::{Cpus, PodRecord};
 use crate::server::metrics::Monitor;
 use crate::state::history::HistoryLog;
-use crate::state::journal::{Owner, Record, Store};
+use crate::state::journal::Journal;
+use crate::state::{Owner, Record};
 use crate::util::Output;
 use crate::util::failure::Failure;
 use crate::util::text::{count, list, say};
@@ -50,7 +51,7 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result
         say("this node is clean");
         print(output, &serde_json::json!({ "clean": true }), |_| Vec::new())?;
         if args.stay {
-            let stopped = stopped().map_err(Failure::refused)?;
+            let stopped = stopped()?;
             let monitor = async {
                 match args.node.metrics_address {
                     Some(address) => Monitor::bind(address)?.serve(None).await,
@@ -59,7 +60,7 @@ pub fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result
             };
             tokio::select! {
                 () = stopped => {}
-                failed = monitor => return failed.map_err(Failure::refused),
+                failed = monitor => return failed,
             }
         }
         Ok(())
@@ -93,11 +94,11 @@ fn clean(
             "these jobs still have processes: {occupied}; start the agent and delete them first"
         ));
     }
-    let (store, mut records) =
-        Store::open(state_dir, linux::boot_id().map_err(words)?, root_name.to_string())?;
+    let (journal, mut records) =
+        Journal::open(state_dir, linux::boot_id().map_err(words)?, root_name.to_string())?;
 
-    external::merge_notes(&root, &mut records).map_err(words)?;
-    let lives = |record: &&Record| matches!(&record.owner, Owner::Acquired(custody) if custody.keeps(&record.hold, &hierarchy));
+    external::merge_xattrs(&root, &mut records).map_err(words)?;
+    let lives = |record: &&Record| matches!(&record.owner, Owner::Acquired(custody) if external::is_kept(&record.hold, custody, &hierarchy));
     let held = list(records.iter().filter(lives).map(|record| crate::explain::hold(&record.hold)));
     if !held.is_empty() {
         return Err(format!(
@@ -126,7 +127,7 @@ fn clean(
         let _ = std::fs::remove_file(socket);
     }
     HistoryLog::destroy(history_dir);
-    store.destroy()
+    journal.destroy()
 }
 
 /// Gives a pod's shared containers back the CPUs that they were kept off, and undoes its partitions.
@@ -138,7 +139,7 @@ fn widen(hierarchy: &Hierarchy, pod: PodRecord, shared: Option<&CpuSet>) -> linu
         {
             partition::undo_removed(&Cgroup::at(hierarchy.clone(), path.clone()), cpus)?;
         }
-        let (Some(path), Cpus::Shared { requested, trimmed: true, .. }) =
+        let (Some(path), Cpus::Shared { requested, narrowed: true, .. }) =
             (container.cgroup, container.cpus)
         else {
             continue;
@@ -147,9 +148,8 @@ fn widen(hierarchy: &Hierarchy, pod: PodRecord, shared: Option<&CpuSet>) -> linu
         let choices =
             [shared.cloned(), Some(requested)].into_iter().flatten().find(|it| !it.is_empty());
         let cpus = choices.map_or_else(topology::online, Ok)?;
-        let cgroup = ContainerCgroup::at(hierarchy.clone(), path);
-        cgroup
-            .confine(&cpus)
+        let cgroup = Cgroup::at(hierarchy.clone(), path);
+        cpuset::apply_to_container(&cgroup, &Cpuset::Shared(cpus))
             .or_else(|error| if cgroup.is_gone() { Ok(()) } else { Err(error) })?;
     }
     Ok(())

@@ -7,26 +7,6 @@ use serde::Deserialize;
 
 use super::{AbsolutePath, Parsed};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mode {
-    /// Change nothing, and count the overlaps that `guard` would stop
-    Observe,
-    /// Make a pod wait while another is still on what the kubelet gave it
-    Guard,
-    /// The same, and choose exclusive CPUs in place of the kubelet, from those that are really free
-    Manage,
-}
-
-impl std::fmt::Display for Mode {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Observe => "observe",
-            Self::Guard => "guard",
-            Self::Manage => "manage",
-        })
-    }
-}
-
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {

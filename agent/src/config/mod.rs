@@ -1,7 +1,7 @@
 //! The agent's optional TOML file.
 
 mod kubernetes;
-mod rules;
+mod settings;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,17 +12,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use resource_manager::CpuSet;
+use resource_manager::{CpuSet, Partition};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-pub use self::kubernetes::{Kubernetes, Mode};
-pub use self::rules::Rules;
+pub use self::kubernetes::Kubernetes;
+pub use self::settings::Settings;
 pub use self::values::*;
 use crate::linux::cgroups::RootName;
 use crate::linux::discovery::Builtin;
-use crate::linux::partition::Partition;
 use crate::util::Output;
 use crate::util::text::reason;
 
@@ -43,7 +42,7 @@ pub struct Config {
     pub isolated_pool: Option<Parsed<CpuSet>>,
     pub memory_pool: Option<Parsed<Space>>,
     policy: PolicyTable,
-    locked_policy: Option<Vec<Parsed<rules::PolicyKey>>>,
+    locked_policy: Option<Vec<Parsed<PolicyKey>>>,
     pub partition: Option<Parsed<Partition>>,
     pub group: Option<Parsed<GroupId>>,
     pub max_jobs_per_user: Option<NonZeroUsize>,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use resource_manager::{ClassName, DeviceUser, Memory, Pages, Policy};
+use resource_manager::{BadPolicy, ClassName, DeviceUser, Memory, Pages, Policy};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::util::units::parse_duration;
@@ -129,6 +129,18 @@ impl FromStr for ResourceName {
         fits.then(|| Self(text.to_owned())).ok_or_else(|| {
             format!("{text:?} cannot name a resource; write one such as example.com/fpga, outside kubernetes.io")
         })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct PolicyKey(pub &'static str);
+
+impl FromStr for PolicyKey {
+    type Err = BadPolicy;
+
+    fn from_str(text: &str) -> Result<Self, BadPolicy> {
+        let known = Policy::KEYS.iter().find(|key| key.eq_ignore_ascii_case(text));
+        known.map(|key| Self(key)).ok_or_else(|| BadPolicy::Key(text.to_owned()))
     }
 }
 

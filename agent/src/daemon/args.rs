@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use resource_manager::CpuSet;
+use resource_manager::pods::Mode;
 
-use crate::config::Mode;
 use crate::linux::cgroups::RootName;
 use crate::util::Output;
 
@@ -38,11 +39,27 @@ pub struct AgentArgs {
     #[arg(long, value_name = "LIST")]
     pub cpu_pool: Option<CpuSet>,
     /// Look after this node's pods too
-    #[arg(long, value_name = "MODE", ignore_case = true)]
+    #[arg(long, value_name = "MODE", ignore_case = true, value_parser = mode_parser())]
     pub kubernetes: Option<Mode>,
     /// How to write the log, which goes to stderr [default: text, or what -o says]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<Output>,
+}
+
+fn mode_parser() -> impl TypedValueParser<Value = Mode> {
+    const MODES: [(Mode, &str); 3] = [
+        (Mode::Observe, "Change nothing, and count the overlaps that `guard` would stop"),
+        (Mode::Guard, "Make a pod wait while another is still on what the kubelet gave it"),
+        (
+            Mode::Manage,
+            "The same, and choose exclusive CPUs in place of the kubelet, from those that are really free",
+        ),
+    ];
+    let values = MODES.map(|(mode, help)| PossibleValue::new(mode.name()).help(help));
+    PossibleValuesParser::new(values).try_map(|name| {
+        let mut modes = MODES.into_iter().map(|(mode, _)| mode);
+        modes.find(|mode| mode.name().eq_ignore_ascii_case(&name)).ok_or("no such mode")
+    })
 }
 
 pub fn parse_node_name(text: &str) -> Result<String, String> {

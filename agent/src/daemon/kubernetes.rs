@@ -1,24 +1,27 @@
-//! Sets up the Kubernetes adapter, its two sources, and the device plugin.
+//! Sets up the pods, their two sources, and the device plugin.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use resource_manager::pods::Mode;
 use tokio::sync::{oneshot, watch};
 
 use super::args::parse_node_name;
-use crate::config::{self, Config, Mode};
+use crate::config::{self, Config, Settings};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
-use crate::kubernetes::apiserver::{Cluster, Outbox};
-use crate::kubernetes::{device_plugin, nri};
+use crate::kubernetes::apiserver::{ApiServer, Outbox};
+use crate::kubernetes::kubelet::NodeFiles;
+use crate::kubernetes::{Health, NodeHost, Pods, device_plugin, nri};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::task_watch::TaskWatch;
 use crate::linux::{self, host};
-use crate::pods::{Pods, Site};
+use crate::util::Current;
+use crate::util::failure::Failure;
 use crate::util::threads::aside;
 
-/// The gate waits this long for the first list of pods, so as to tell a holdover from a sharer.
-const HEAD_START: Duration = Duration::from_millis(500);
+/// The gate waits this long for the first list of pods, so as to tell a holdover from a pod that shares.
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Kubernetes {
     node_name: String,
@@ -29,7 +32,8 @@ pub struct Kubernetes {
 pub struct Sources {
     mode: Mode,
     config: Arc<config::Kubernetes>,
-    cluster: Cluster,
+    health: Arc<Health>,
+    api_server: ApiServer,
 }
 
 impl Kubernetes {
@@ -38,29 +42,38 @@ impl Kubernetes {
         mode: Mode,
         node_name: Option<String>,
         config: &mut Config,
-    ) -> Result<Self, String> {
-        host::look_outward()?;
+    ) -> Result<Self, Failure> {
+        host::look_outward().map_err(Failure::refused)?;
         let node_name = match node_name {
             Some(name) => name,
-            None => parse_node_name(&linux::host_name().map_err(|it| it.to_string())?)?,
+            None => parse_node_name(&linux::host_name()?).map_err(Failure::refused)?,
         };
-        let theirs = crate::kubernetes::kubelet::NodeFiles::new(1).cpu_policy(&config.kubernetes);
-        if let Some(policy) = theirs.filter(|policy| mode == Mode::Manage && policy != "none") {
-            return Err(format!(
+        if mode == Mode::Manage
+            && let Some(policy) = NodeFiles::new(1).cpu_policy(&config.kubernetes)
+            && policy != "none"
+        {
+            return Err(Failure::refused(format!(
                 "the kubelet's cpuManagerPolicy is {policy}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
-            ));
+            )));
         }
-        let (cluster, outbox) = Cluster::new(node_name.clone()).await?;
+        let (api_server, outbox) = ApiServer::new(node_name.clone()).await?;
         let config = Arc::new(std::mem::take(&mut config.kubernetes));
-        Ok(Self { node_name, outbox, sources: Sources { mode, config, cluster } })
+        Ok(Self {
+            node_name,
+            outbox,
+            sources: Sources { mode, config, health: Arc::default(), api_server },
+        })
     }
 
-    pub fn split(self, site: Site, hierarchy: Hierarchy, watch: TaskWatch) -> (Pods, Sources) {
-        let Sources { mode, config, .. } = &self.sources;
-        (
-            Pods::new(*mode, self.node_name, config.clone(), site, hierarchy, watch, self.outbox),
-            self.sources,
-        )
+    pub fn split(
+        self,
+        hierarchy: Hierarchy,
+        watch: TaskWatch,
+        settings: Current<Settings>,
+    ) -> (Pods, Sources) {
+        let Self { node_name, outbox, sources } = self;
+        let host = NodeHost { hierarchy, watch, config: sources.config.clone(), settings };
+        (Pods::new(sources.mode, node_name, host, sources.health.clone(), outbox), sources)
     }
 }
 
@@ -71,22 +84,27 @@ impl Sources {
         engine: Handle,
         inventory: watch::Receiver<Inventory>,
         scanner: Arc<Scanner>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Failure> {
+        let Self { mode, config, health, api_server } = self;
         let (tried, first_list) = oneshot::channel();
-        let (config, classes) = (self.config.clone(), scanner.classes.clone());
-        let calls = nri::Calls::new(self.mode, config, classes, inventory, engine.clone());
+        let calls = nri::Calls {
+            mode,
+            config: config.clone(),
+            classes: scanner.classes.clone(),
+            inventory: inventory.clone(),
+            engine: engine.clone(),
+            health: health.clone(),
+            runtime: 1,
+        };
         // The runtime has to be answered in time even if the engine's thread hangs in the kernel.
         let gate = aside("gate", async {
-            let _ = tokio::time::timeout(HEAD_START, first_list).await;
+            let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, first_list).await;
             nri::serve(calls).await
         })?;
-        let rest = async {
-            let cluster = self.cluster.serve(self.mode, &self.config, engine.clone(), tried);
-            tokio::join!(device_plugin::serve(&scanner, &engine), cluster)
-        };
         tokio::select! {
             failed = gate => failed,
-            _ = rest => Ok(()),
+            () = device_plugin::serve(&scanner, &engine, &inventory, &health) => Ok(()),
+            () = api_server.serve(mode, &config, &engine, &health, tried) => Ok(()),
         }
     }
 }

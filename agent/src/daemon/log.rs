@@ -10,8 +10,7 @@ use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::engine::timestamp;
-use crate::linux::wall_micros;
+use crate::linux::{timestamp, wall_micros};
 use crate::util::Output;
 use crate::util::text::{printable, printable_json};
 

@@ -7,6 +7,7 @@ mod log;
 mod pools;
 mod settings;
 mod upkeep;
+mod workloads;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -14,33 +15,39 @@ use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use holdover_api::DEFAULT_SOCKET;
+use holdover_api::v1::{Enforcement, Mechanism};
 use resource_manager::MAX_HOLDS;
+use resource_manager::pods::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{info, warn};
 
 pub use self::args::{AgentArgs, NodeArgs};
 use self::bpf::{Abilities, DEFAULT_OPEN_FILES};
 use self::kubernetes::Kubernetes;
-use self::settings::{Fixed, Flags, Settings};
+use self::settings::{Fixed, Flags, Loaded};
 use self::upkeep::Upkeep;
-use crate::batch::external::{self, Acquired};
-use crate::batch::run::{Jobs, Remains};
-use crate::config::{Config, Mode};
+use self::workloads::Kinds;
+use crate::batch::external::{self, ExternalHolds};
+use crate::batch::run::{Jobs, Survivors};
+use crate::config::Config;
 use crate::devices::{Resets, Scanner, Tracker, Users};
-use crate::enforce::devices::DeviceGuard;
-use crate::engine::trim::trim;
-use crate::engine::{Engine, ScanLoop};
+use crate::enforce::cpuset;
+use crate::enforce::devices::{DeviceGuard, DeviceRules};
+use crate::engine::{Configure, Engine, Handle, History, Parts, ScanLoop};
+use crate::kubernetes::Pods;
 use crate::linux;
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
+use crate::linux::hotplug::Hotplug;
+use crate::linux::malloc::trim;
 use crate::linux::task_watch::TaskWatch;
-use crate::pods::Pods;
-use crate::server::grpc::{DESCRIPTORS, Limits, Listener, Service};
+use crate::server::grpc::{self, DESCRIPTORS, Limits, Listener, Service};
 use crate::server::metrics::Monitor;
+use crate::state::Owner;
 use crate::state::history::HistoryLog;
-use crate::state::journal::{Owner, Store};
+use crate::state::journal::Journal;
 use crate::util::failure::Failure;
 use crate::util::text::reason;
 use crate::util::threads::{self, aside};
@@ -87,16 +94,19 @@ pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future ends with the first.
-pub fn stopped() -> Result<impl Future<Output = ()>, String> {
-    let stop = |kind| signal(kind).map_err(|error| format!("cannot catch signals: {error}"));
+pub fn stopped() -> Result<impl Future<Output = ()>, Failure> {
     let (mut terminate, mut interrupt) =
-        (stop(SignalKind::terminate())?, stop(SignalKind::interrupt())?);
+        (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     })
+}
+
+fn catch(kind: SignalKind) -> Result<Signal, Failure> {
+    signal(kind).map_err(|error| Failure::refused(format!("cannot catch signals: {error}")))
 }
 
 pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
@@ -109,9 +119,7 @@ pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
         log::start(asked.or(config.log_format.as_ref().map(|it| it.0)).unwrap_or(output));
-    threads::block_on(async {
-        serve(args, socket, config, descriptors).await.map_err(Failure::refused)
-    })
+    threads::block_on(serve(args, socket, config, descriptors))
 }
 
 async fn serve(
@@ -119,10 +127,9 @@ async fn serve(
     socket: Option<PathBuf>,
     mut config: Config,
     descriptors: u64,
-) -> Result<(), String> {
+) -> Result<(), Failure> {
     let stopped = stopped()?;
-    let hangups =
-        signal(SignalKind::hangup()).map_err(|error| format!("cannot catch signals: {error}"))?;
+    let hangups = catch(SignalKind::hangup())?;
     threads::keep_a_worker();
     // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
     umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -137,26 +144,34 @@ async fn serve(
         Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
         None => None,
     };
-    let (pools, topology) = flags.pools(&mut config)?;
+    let (pools, topology) = flags.pools(&mut config).map_err(Failure::refused)?;
 
-    let boot = linux::boot_id().map_err(|error| error.to_string())?;
-    let (store, mut records) = Store::open(&state_dir, boot.clone(), root_name.to_string())?;
-    let listener = Listener::bind(&socket, config.group.as_ref().map(|it| it.0.0))?;
-    let monitor = match args.node.metrics_address.or(config.metrics_address.take().map(|it| it.0)) {
-        Some(address) => Some(Monitor::bind(address)?),
-        None => None,
-    };
+    let boot = linux::boot_id()?;
+    let (mut journal, mut records) =
+        Journal::open(&state_dir, boot.clone(), root_name.to_string()).map_err(Failure::refused)?;
+    let listener = Listener::bind(&socket, config.group.as_ref().map(|group| group.0.0))
+        .map_err(Failure::refused)?;
+    let metrics_address =
+        args.node.metrics_address.or(config.metrics_address.take().map(|address| address.0));
+    let monitor = metrics_address.map(Monitor::bind).transpose()?;
     let (root, _root_lock) = claim_root(&root_name)?;
-    pools.fit(&root, &topology).inspect_err(|_| root.remove_if_unused())?;
-    external::merge_notes(&root, &mut records).map_err(|error| error.to_string())?;
-    let remains = Remains::start_reading(root.clone(), &records).await;
+    pools
+        .fit(&root, &topology)
+        .inspect_err(|_| root.remove_if_unused())
+        .map_err(Failure::refused)?;
+    external::merge_xattrs(&root, &mut records)?;
+    let survivors = Survivors::start_reading(root.clone(), &records).await;
     let abilities = abilities(&config, &root, &root_name);
-    let Settings { node, terms, site, classes, allow, require, caveats: config_lacks, .. } =
-        Settings::new(config, &flags, (pools, topology), &root);
-    let (kernel_lacks, partitions) = (abilities.caveats(), site.partitions);
-    let caveats = [&kernel_lacks[..], &config_lacks].concat();
+    let Loaded {
+        engine: Configure { node, classes, allow, require },
+        settings,
+        caveats: config_lacks,
+        ..
+    } = Loaded::new(config, &flags, (pools, topology), &root);
+    let kernel_lacks = abilities.caveats();
+    let (settings, classes) = (Current::new(settings), Current::new(classes));
 
-    let ((probe, closes), classes) = (abilities.files.ok().unzip(), Current::new(classes));
+    let (probe, closes) = abilities.files.ok().unzip();
     let scanner = Arc::new(Scanner {
         classes: classes.clone(),
         users: Users::new(allow, root.clone(), probe.map(Tracker::new)),
@@ -169,40 +184,63 @@ async fn serve(
     if records.iter().any(|record| matches!(record.owner, Owner::Acquired(_))) {
         scanner.resets.distrust_absence();
     }
-    let guard = match abilities.filter {
-        None => DeviceGuard::lists(),
-        Some(Ok(filter)) => DeviceGuard::filter(filter),
-        Some(Err(_)) => DeviceGuard::absent(&root),
+    let (guard, devices) = match abilities.filter {
+        None => (DeviceGuard::lists(), Mechanism::CgroupV1),
+        Some(Ok(filter)) => (DeviceGuard::filter(filter), Mechanism::CgroupV2),
+        Some(Err(_)) => (DeviceGuard::absent(&root), Mechanism::None),
     };
+    let cpus = if root.cpuset_v1().is_some() { Mechanism::CgroupV1 } else { Mechanism::CgroupV2 };
     let watch = TaskWatch::new(abilities.tasks.ok())
-        .map_err(|error| format!("cannot watch cgroups: {error}"))?;
-    let (pods, sources) =
-        kubernetes.map(|it| it.split(site, root.hierarchy().clone(), watch.clone())).unzip();
-    let (acquired, archive) =
-        (Acquired::new(root.clone(), watch.clone()), HistoryLog::open(history_dir)?);
-    let (jobs, outside) = (
-        Jobs::new(root.clone(), watch, guard, partitions),
-        ScanLoop::new(scanner.clone(), closes).await,
+        .map_err(|error| Failure::refused(format!("cannot watch cgroups: {error}")))?;
+    let hotplug = Hotplug::listen()
+        .map_err(|error| Failure::refused(format!("cannot listen for hotplug: {error}")))?;
+    let history =
+        History::new(HistoryLog::open(history_dir).map_err(Failure::refused)?, grpc::log_event);
+    let scans = ScanLoop::new(scanner.clone(), closes).await;
+    let (handle, inbox) = Handle::new();
+
+    let (pods, sources) = kubernetes
+        .map(|prepared| prepared.split(root.hierarchy().clone(), watch.clone(), settings.clone()))
+        .unzip();
+    let kinds = Kinds {
+        jobs: Jobs::new(
+            root.clone(),
+            handle.clone(),
+            watch.clone(),
+            DeviceRules::new(guard),
+            scans.inventory(),
+        ),
+        external: ExternalHolds::new(root.clone(), handle.clone(), watch.clone()),
+        pods,
+    };
+    let (workloads, holds) = kinds.recover(records, survivors, &node.pool, &mut journal).await?;
+    let mut engine = Engine::open(
+        node,
+        holds,
+        Parts { workloads, journal, history, scans, watch, hotplug, inbox },
     );
-    let (mut engine, handles) =
-        Engine::open(node, (store, records, remains), archive, jobs, acquired, pods, outside)
-            .await?;
 
     // The gate and the watch say for themselves when they fail to connect.
-    let of_pods = engine.pods().map(Pods::caveats).unwrap_or_default();
-    caveats
-        .iter()
-        .cloned()
-        .chain(engine.caveats().filter(|it| !of_pods.contains(it)))
-        .for_each(|caveat| warn!("{caveat}"));
-    let (terms, caveats) = (Current::new(terms), Current::new(caveats));
-    let limits = Limits::new(terms.clone(), descriptors);
-    let config = args.node.config.and_then(|path| std::path::absolute(path).ok());
-    let service =
-        Service { engine: handles.clone(), scanner: scanner.clone(), terms, caveats, config };
-    let api = aside("accept", listener.server(service.clone(), limits))?;
-    let monitor =
-        monitor.map(|it| aside("monitor", it.serve(Some(service.clone())))).transpose()?;
+    let of_pods = engine.get::<Pods>().map(|pods| pods.health.caveats()).unwrap_or_default();
+    let caveats = [&kernel_lacks[..], &config_lacks].concat();
+    for caveat in
+        caveats.iter().cloned().chain(engine.caveats()).filter(|caveat| !of_pods.contains(caveat))
+    {
+        warn!("{caveat}");
+    }
+    let service = Service {
+        engine: handle.clone(),
+        scanner: scanner.clone(),
+        settings: settings.clone(),
+        enforcement: Enforcement { cpus: cpus.into(), devices: devices.into() },
+        caveats: Current::new(caveats),
+        config: args.node.config.and_then(|path| std::path::absolute(path).ok()),
+    };
+    let api =
+        aside("accept", listener.server(service.clone(), Limits::new(settings, descriptors)))?;
+    let monitor = monitor
+        .map(|monitor| aside("monitor", monitor.serve(Some(service.clone()))))
+        .transpose()?;
     let mut upkeep = Upkeep {
         hangups,
         listener,
@@ -215,7 +253,7 @@ async fn serve(
         config_lacks,
     };
     let sources =
-        sources.map(|it| it.serve(handles.node, engine.follow_inventory(), scanner.clone()));
+        sources.map(|sources| sources.serve(handle, engine.scans().inventory(), scanner.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
     if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
@@ -229,12 +267,12 @@ async fn serve(
         Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
     };
-    engine.do_chores();
-    engine.history().archive().close();
-    engine.jobs().tidy(engine.ledger());
+    engine.shutdown();
     scanner.resets.end_all();
     // Other threads have the probes until the process ends, so nothing drops them.
-    bpf::pins(&root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin_unattached);
+    if let Some(pins) = bpf::pins(&root_name) {
+        holdover_ebpf::unpin_unattached(&pins);
+    }
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().unsorted().len());
     outcome
 }
@@ -253,23 +291,25 @@ fn make_room_for_descriptors() -> u64 {
     limit
 }
 
-fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), String> {
-    let root = Cgroup::root(Hierarchy::discover()?, name);
+fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), Failure> {
+    let root = Cgroup::root(Hierarchy::discover().map_err(Failure::refused)?, name);
     let locked = root.create().and_then(|()| root.lock()).and_then(|lock| {
-        let prepare = |lock| root.widen().and_then(|()| root.enable_controllers()).map(|()| lock);
+        let prepare = |lock| {
+            cpuset::widen_root(&root).and_then(|()| root.enable_controllers()).map(|()| lock)
+        };
         lock.map(prepare).transpose()
     });
     match locked {
         Ok(Some(lock)) => Ok((root, lock)),
-        Ok(None) => Err(format!(
+        Ok(None) => Err(Failure::refused(format!(
             "another agent is running on the cgroup {}; stop it, or give this one its own --cgroup-root",
             root.unified().display()
-        )),
+        ))),
         Err(error) => {
             root.remove_if_unused();
-            Err(format!(
+            Err(Failure::refused(format!(
                 "{error}; the agent needs Linux 6.1 or later, and the host's cgroups, writable"
-            ))
+            )))
         }
     }
 }

@@ -1,21 +1,18 @@
 //! What the config decides that can change while the agent runs.
 
-use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use resource_manager::{CpuSet, MAX_HOLDS, Node, Topology};
+use resource_manager::pods::Mode;
+use resource_manager::{CpuSet, Node, Topology};
 
 use super::pools::Pools;
-use crate::config::{Config, DEFAULT_GRACE, MemoryPool, Mode, Require, Rules};
+use crate::config::{Config, Require, Settings};
 use crate::devices::{AllowList, Classes};
+use crate::engine::Configure;
 use crate::linux::cgroups::Cgroup;
-use crate::linux::partition::{self, Partitions};
 use crate::linux::{memory, topology};
-use crate::pods::Site;
-use crate::server::grpc::Terms;
 
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
-const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;
 
 /// The flags that bear on the settings.
 #[derive(Clone)]
@@ -36,19 +33,16 @@ impl Flags {
     }
 }
 
-pub struct Settings {
-    pub node: Node,
-    pub terms: Terms,
-    pub site: Site,
-    pub classes: Classes,
-    pub allow: AllowList,
-    pub require: Require,
+/// All that a config decides and that a reload can change.
+pub struct Loaded {
+    pub engine: Configure,
+    pub settings: Settings,
     pub group: Option<u32>,
     /// What the config asks for and this node lacks.
     pub caveats: Vec<String>,
 }
 
-impl Settings {
+impl Loaded {
     /// Can block.
     pub fn new(
         config: Config,
@@ -56,48 +50,32 @@ impl Settings {
         (pools, topology): (Pools, Topology),
         root: &Cgroup,
     ) -> Self {
-        let rules = Rules::of(&config);
-        let usual = config.partition.map(|it| it.0).unwrap_or_default();
-        let partitions = Partitions { usual, supported: partition::is_supported(root) };
-        let (memory_pool, classes) =
-            (MemoryPool(config.memory_pool.map(|it| it.0)), Classes::new(config.devices));
-        let exclusive_cpus = (&pools.ordinary | &pools.isolated).len();
+        let settings = Settings::new(&config, root);
+        let classes = Classes::new(config.devices);
         let all_memory =
             if flags.mode.is_some() { memory::for_pods(root.hierarchy()) } else { memory::total() };
-        Self {
-            node: Node {
-                topology,
-                pool: pools.ordinary,
-                isolated: topology::isolated(),
-                isolated_pool: pools.isolated,
-                strict_reservation: config.strict_reservation,
-                memory: memory_pool.of(all_memory),
-                classes: classes.limits(),
-                has_conditions: config.require != Require::default(),
-                stuck_after: config.stuck_after.map_or(DEFAULT_STUCK_AFTER, |it| it.0.0),
-            },
-            terms: Terms {
-                grace: config.grace.map_or(DEFAULT_GRACE, |it| it.0.0),
-                rules: rules.clone(),
-                partitions,
-                limits_memory: memory::can_limit(root.hierarchy()),
-                jobs_per_user: config
-                    .max_jobs_per_user
-                    .map_or(DEFAULT_JOBS_PER_USER, NonZeroUsize::get),
-                keep_device_rules: config.keep_device_rules.unwrap_or(true),
-            },
-            caveats: partitions
-                .resolve(rules.policy.partition)
-                .1
-                .into_iter()
-                .chain(classes.caveats())
-                .collect(),
-            site: Site { rules, partitions, memory_pool, exclusive_cpus },
+        let node = Node {
+            topology,
+            pool: pools.ordinary,
+            isolated: topology::isolated(),
+            isolated_pool: pools.isolated,
+            strict_reservation: config.strict_reservation,
+            policy: settings.policy.clone(),
+            partitions: settings.partitions,
+            memory: settings.memory_pool.of(all_memory),
+            classes: classes.limits(),
+            has_conditions: config.require != Require::default(),
+            stuck_after: config.stuck_after.map_or(DEFAULT_STUCK_AFTER, |span| span.0.0),
+        };
+        let (_, fallback) = settings.partitions.resolve(settings.policy.default.partition);
+        let caveats = fallback.iter().map(ToString::to_string).chain(classes.caveats()).collect();
+        let engine = Configure {
+            node,
             classes,
             allow: AllowList::new(config.allow),
             require: config.require,
-            group: config.group.map(|it| it.0.0),
-        }
+        };
+        Self { engine, settings, group: config.group.map(|group| group.0.0), caveats }
     }
 }
 

@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use resource_manager::pods::Mode;
 use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
-use super::settings::{Fixed, Flags, Settings};
-use crate::config::{Config, Mode};
-use crate::engine::Engine;
+use super::settings::{Fixed, Flags, Loaded};
+use crate::config::Config;
+use crate::engine::RestoreJournal;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::removals::Removals;
 use crate::server::grpc::{Listener, Service};
 use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::failure::Failure;
 use crate::util::text::list;
 
 /// How soon to try again while a directory cannot be made.
@@ -34,14 +36,15 @@ pub struct Upkeep {
 
 impl Upkeep {
     /// Returns only on an error.
-    pub async fn run(&mut self) -> Result<(), String> {
-        let removals = Removals::new().map_err(|error| format!("cannot watch files: {error}"))?;
+    pub async fn run(&mut self) -> Result<(), Failure> {
+        let removals = Removals::new()
+            .map_err(|error| Failure::refused(format!("cannot watch files: {error}")))?;
         loop {
             let is_watching =
                 removals.watch(self.listener.directory()) & removals.watch(&self.state_dir);
             let socket = self.listener.restore().inspect_err(|error| error!("{error}"));
-            let store = self.service.engine.node.call(Engine::restore_store).await;
-            if socket == Ok(true) || store == Some(true) {
+            let journal = self.service.engine.send(RestoreJournal).await;
+            if socket == Ok(true) || journal == Some(true) {
                 continue;
             }
             tokio::select! {
@@ -74,7 +77,7 @@ impl Upkeep {
         );
     }
 
-    async fn read(&self, path: PathBuf) -> Result<(Settings, Fixed), String> {
+    async fn read(&self, path: PathBuf) -> Result<(Loaded, Fixed), String> {
         let (flags, root) = (self.flags.clone(), self.root.clone());
         let read = move || {
             let mut config = Config::load(&path)?;
@@ -83,29 +86,17 @@ impl Upkeep {
             }
             let (fixed, cpus) = (Fixed::of(&config), flags.pools(&mut config)?);
             cpus.0.fit(&root, &cpus.1)?;
-            Ok((Settings::new(config, &flags, cpus, &root), fixed))
+            Ok((Loaded::new(config, &flags, cpus, &root), fixed))
         };
         run_with_deadline(Kind::ProcScan, "config", read)
             .await
             .map_err(|_| "reading it hangs".to_owned())?
     }
 
-    async fn apply(
-        &mut self,
-        Settings { node, terms, site, classes, allow, require, group, caveats }: Settings,
-    ) {
-        let Service { engine, scanner, .. } = &self.service;
+    async fn apply(&mut self, Loaded { engine, settings, group, caveats }: Loaded) {
         self.listener.admit(group).unwrap_or_else(|error| error!("{error}"));
-        self.service.terms.set(terms);
+        self.service.settings.set(settings);
         self.config_lacks = caveats;
-        let scanner = scanner.clone();
-        // In one step, so that no survey is ordered for a mixture of old and new.
-        let configure = move |engine: &mut Engine| {
-            scanner.classes.set(classes);
-            scanner.users.allow.set(allow);
-            scanner.require.set(require);
-            engine.configure(node, site);
-        };
-        engine.node.call(configure).await;
+        self.service.engine.send(engine).await;
     }
 }

@@ -4,7 +4,6 @@ mod allow;
 mod classes;
 mod conditions;
 mod marks;
-mod openers;
 mod reset;
 mod reset_command;
 mod service;
@@ -18,13 +17,13 @@ use std::sync::Arc;
 use holdover_ebpf::CgroupId;
 pub use resource_manager::Inventory;
 use resource_manager::{
-    Device, DeviceNode, DeviceState, DeviceUser, Hold, HoldId, Scan, ScanRequest,
+    Condition, Device, DeviceNode, DeviceState, DeviceUser, Hold, HoldId, NotReset, Scan,
+    ScanRequest,
 };
 use tracing::warn;
 
 pub use self::allow::AllowList;
 pub use self::classes::Classes;
-pub use self::openers::openers;
 pub use self::reset::{Resets, remove_resets};
 pub use self::tracker::{Tracker, Trust};
 pub use self::users::Users;
@@ -137,21 +136,27 @@ impl Scanner {
         self.look(wanted, inventory, context, false).await.0
     }
 
-    async fn unmet(&self) -> Vec<String> {
+    async fn unmet(&self) -> Vec<Condition> {
         let (require, mut unmet) = (self.require.get(), Vec::new());
         for (path, space) in &require.free_disk {
             let (dir, space, shown) = (path.0.0.clone(), space.0, path.0.0.display());
             let check =
                 run_with_deadline(Kind::Scan, &shown, move || conditions::free_disk(&dir, space));
-            let hung = |_| Some(format!("the filesystem of {shown} does not answer"));
+            let hung = |_| {
+                Some(Condition::DiskUnknown(
+                    shown.to_string(),
+                    "its filesystem does not answer".into(),
+                ))
+            };
             unmet.extend(check.await.unwrap_or_else(hung));
         }
         for Parsed(name) in &require.links {
             let link = name.clone();
             let check = run_with_deadline(Kind::Scan, format!("link {name}"), move || {
-                conditions::link_up(&link)
+                conditions::link_up(link)
             });
-            let hung = |_| Some(format!("the state of link {name} is unknown"));
+            let hung =
+                |_| Some(Condition::LinkUnknown(name.clone(), "the kernel does not answer".into()));
             unmet.extend(check.await.unwrap_or_else(hung));
         }
         unmet
@@ -222,7 +227,7 @@ impl Scanner {
         }
         let runs = |user: &DeviceUser| user.hold.is_some_and(|id| !context.waiting.contains(&id));
         if users.iter().any(runs) && self.resets.is_dirty(device) {
-            return DeviceState::Dirty("a running pod has it open".to_owned());
+            return DeviceState::Dirty(NotReset::OpenInPod);
         }
         let test = match (act && !context.passive, opened) {
             (false, _) => Test::Look,

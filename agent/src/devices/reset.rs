@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use resource_manager::{Device, DeviceState};
+use resource_manager::{Device, DeviceState, NotReset};
 use tokio::sync::Notify;
 use tracing::{error, info};
 
@@ -183,10 +183,8 @@ impl Resets {
         state.marks.of(device).iter().find_map(|mark| {
             let tries = state.tries.get(&key(&mark.member))?;
             Some(match &tries.failed {
-                _ if tries.running? < Instant::now() => {
-                    DeviceState::Dirty("its reset command timed out, and is stuck".to_owned())
-                }
-                Some(failed) => DeviceState::Dirty(failed.report.clone()),
+                _ if tries.running? < Instant::now() => DeviceState::Dirty(NotReset::Stuck),
+                Some(failed) => DeviceState::Dirty(NotReset::Failed(failed.report.clone())),
                 None => DeviceState::Resetting,
             })
         })
@@ -207,17 +205,15 @@ impl Resets {
             return DeviceState::Clear;
         };
         let failed = state.tries.get(&key(&mark.member)).and_then(|tries| tries.failed.as_ref());
-        let device_state = failed.map(|it| DeviceState::Dirty(it.report.clone()));
+        let device_state = failed.map(|it| DeviceState::Dirty(NotReset::Failed(it.report.clone())));
         if context.live.iter().any(|held| held.conflicts_with(&mark.member)) {
-            return DeviceState::Dirty("a job still has another part of it".to_owned());
+            return DeviceState::Dirty(NotReset::PartHeld);
         }
         if context.passive {
-            return DeviceState::Dirty("that is done only while the gate is up".to_owned());
+            return DeviceState::Dirty(NotReset::GateDown);
         }
         if !act {
-            return device_state.unwrap_or_else(|| {
-                DeviceState::Dirty("that is done when a job asks for it".to_owned())
-            });
+            return device_state.unwrap_or(DeviceState::Dirty(NotReset::NotRequested));
         }
         if let Some(reset) = self
             .classes

@@ -7,14 +7,61 @@ use std::os::fd::AsFd;
 
 use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
 use holdover_ebpf::{CgroupId, DeviceFilter};
-use resource_manager::{DeviceKind, DeviceNode, HoldId};
+use resource_manager::enforcement::{DeviceOwners, device_owners};
+use resource_manager::{DeviceKind, DeviceNode, Hold, HoldId, Inventory, Ledger};
 
 use crate::linux::cgroups::{Cgroup, cause};
 use crate::linux::devices::number;
-use crate::linux::{During, Result};
+use crate::linux::{During, Error, Result, devices};
 
-/// Each guarded node, and the one job that may open it, if any.
-pub type Owners = BTreeMap<DeviceNode, Option<HoldId>>;
+/// Keeps the kernel's device rules as the ledger's grants say.
+pub struct DeviceRules {
+    guard: DeviceGuard,
+    /// The partitions that held disks were last seen to have.
+    partitions: BTreeMap<DeviceNode, BTreeSet<DeviceNode>>,
+    /// What the kernel enforces, unless that is in doubt.
+    applied: Option<DeviceOwners>,
+    failure: Option<Error>,
+}
+
+impl DeviceRules {
+    pub fn new(guard: DeviceGuard) -> Self {
+        Self { guard, partitions: BTreeMap::new(), applied: None, failure: None }
+    }
+
+    /// Why the rules are out of date, if they are.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Call when a job has joined those that run.
+    pub fn invalidate(&mut self) {
+        self.applied = None;
+    }
+
+    /// Call after devices have come or gone: a held disk may have new partitions.
+    pub fn read_partitions(&mut self, ledger: &Ledger) {
+        let held = ledger.granted().filter_map(Hold::grant).flat_map(|grant| &grant.devices);
+        let disks =
+            held.flat_map(|device| &device.nodes).filter(|node| node.kind == DeviceKind::Block);
+        self.partitions = disks.map(|disk| (*disk, devices::partitions(*disk))).collect();
+    }
+
+    /// Writes the rules for the jobs that are `running` under `root`, if the grants have changed.
+    pub fn apply(
+        &mut self,
+        root: &Cgroup,
+        ledger: &Ledger,
+        inventory: &Inventory,
+        running: impl Iterator<Item = (HoldId, CgroupId)>,
+    ) {
+        let owners = device_owners(ledger, inventory, &self.partitions);
+        if self.applied.as_ref() != Some(&owners) {
+            self.failure = self.guard.sync(root, &owners, &running.collect()).err();
+            self.applied = self.failure.is_none().then_some(owners);
+        }
+    }
+}
 
 /// Whichever way was last written stays in force while the agent is down.
 pub enum DeviceGuard {
@@ -44,10 +91,10 @@ impl DeviceGuard {
     }
 
     /// Makes the kernel's rules for `jobs` match `wanted`. After an error, call it again.
-    pub fn sync(
+    fn sync(
         &mut self,
         root: &Cgroup,
-        wanted: &Owners,
+        wanted: &DeviceOwners,
         jobs: &BTreeMap<HoldId, CgroupId>,
     ) -> Result<()> {
         match self {
@@ -115,7 +162,7 @@ fn sync_list(
 fn sync_filter(
     filter: &mut DeviceFilter,
     owners: &mut BTreeMap<DeviceNode, Option<CgroupId>>,
-    wanted: &Owners,
+    wanted: &DeviceOwners,
     jobs: &BTreeMap<HoldId, CgroupId>,
 ) -> std::result::Result<(), holdover_ebpf::Error> {
     let ended: Vec<_> = owners.keys().filter(|node| !wanted.contains_key(node)).copied().collect();

@@ -7,16 +7,9 @@ use std::path::Path;
 
 use holdover_ebpf::DeviceFilter;
 
-use crate::linux::cgroups::Cgroup;
+use crate::linux::cgroups::{Cgroup, DevicesV1};
 use crate::linux::process::Membership;
 use crate::linux::{During, Result, read};
-
-/// Whether a job's process is to join the job's cgroup in the v1 device hierarchy.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum DevicesV1 {
-    Join,
-    Stay,
-}
 
 /// A path from `/proc/PID/cgroup`, fit to join to its hierarchy's top.
 pub(super) fn relative(path: Option<&str>) -> &Path {

@@ -3,7 +3,6 @@
 //! Each cgroup above the caller that has a limit gets one copy under the agent's root, nested as the
 //! originals are. Jobs go inside, so all that come from one user's slice share one limit between them.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,12 +11,11 @@ use std::sync::Mutex;
 use resource_manager::HoldId;
 
 use super::inherit::relative;
-use crate::linux::cgroups::Cgroup;
+use crate::linux::cgroups::{Cgroup, LIMITS, is_copy};
 use crate::linux::process::Membership;
 use crate::linux::{During, Result, digest, is_gone, memory, read, write};
 use crate::util::lock;
 
-const PREFIX: &str = "limits-";
 const V2: [&str; 6] =
     ["memory.max", "memory.high", "memory.swap.max", "pids.max", "cpu.max", "io.max"];
 /// A job stays in its caller's cgroups of the other v1 controllers. The second may not be below the first.
@@ -35,11 +33,6 @@ struct Original {
     inode: u64,
     /// Each file that has one, with its text.
     files: Vec<(&'static str, String)>,
-}
-
-pub fn is_copy(name: &OsStr) -> bool {
-    let digits = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
-    digits.is_some_and(|digits| digits.len() == 16 && u64::from_str_radix(digits, 16).is_ok())
 }
 
 /// Makes a job's cgroup, within its caller's limits. With `moves_memory` it leaves a v1 memory cgroup too.
@@ -130,7 +123,7 @@ fn is_limit(text: &str) -> bool {
 impl Original {
     /// Changed limits get a new copy, so that the jobs which run keep what they started with.
     fn copy_into(&self, parent: &Cgroup) -> Result<Cgroup> {
-        let copy = parent.child(format!("{PREFIX}{:016x}", digest((self.inode, &self.files))));
+        let copy = parent.child(format!("{LIMITS}{:016x}", digest((self.inode, &self.files))));
         copy.create_bare()?;
         for (name, text) in &self.files {
             let dir = match copy.memory_v1().filter(|_| V1.contains(name)) {

@@ -3,19 +3,16 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use holdover_api::Named;
-use holdover_api::v1::{Cause, Kind, Source};
 use resource_manager::{
-    Change, Effect, Hold, HoldId, Ledger, Obstacle, Outcome, Rejection, UserId,
+    Change, Effect, Hold, HoldId, Ledger, Moment, Obstacle, Outcome, Rejection,
 };
 use tokio::sync::broadcast;
-use tracing::Level;
 
-use super::Entry;
+use super::HEAD_START;
 use crate::explain;
 use crate::explain::{Told, Viewer};
 use crate::linux::{now, wall_micros};
-use crate::state::history::{HistoryLog, Sample};
+use crate::state::history::{Entry, EventKind, HistoryLog, Sample, Source};
 
 /// How many events are kept in memory, and how far a follower may fall behind.
 const KEPT: usize = 4096;
@@ -23,23 +20,35 @@ const KEPT: usize = 4096;
 pub struct History {
     recent: VecDeque<Arc<Entry>>,
     feed: broadcast::Sender<Arc<Entry>>,
-    /// Waiters whose wait for other holds has been recorded. Each step of a queue is not news.
+    /// Waiters whose wait for other holds has been recorded. Each step of a queue is not unsent.
     queued: BTreeSet<HoldId>,
-    archive: HistoryLog,
-    /// What has yet to be passed on to the log, the feed and the archive.
-    unsent: Vec<News>,
+    disk: HistoryLog,
+    /// What has yet to be passed on to the log, the feed and the disk.
+    unsent: Vec<Unsent>,
+    /// When to do that. Each of them wakes a thread, which would take a CPU from a job that is starting.
+    flush_at: Option<Moment>,
+    log: fn(&Entry),
 }
 
-enum News {
+enum Unsent {
     Event(Arc<Entry>),
     Sample(Box<Sample>),
     Finished(u64, HoldId),
 }
 
 impl History {
-    pub fn new(archive: HistoryLog) -> Self {
+    /// `log` writes an event to the agent's log.
+    pub fn new(disk: HistoryLog, log: fn(&Entry)) -> Self {
         let (recent, queued) = Default::default();
-        Self { recent, feed: broadcast::Sender::new(KEPT), queued, archive, unsent: Vec::new() }
+        Self {
+            recent,
+            feed: broadcast::Sender::new(KEPT),
+            queued,
+            disk,
+            unsent: Vec::new(),
+            flush_at: None,
+            log,
+        }
     }
 
     /// Oldest first.
@@ -52,38 +61,49 @@ impl History {
         self.feed.subscribe()
     }
 
-    pub fn archive(&self) -> &HistoryLog {
-        &self.archive
+    pub fn disk(&self) -> &HistoryLog {
+        &self.disk
     }
 
-    pub(super) fn has_chores(&self) -> bool {
-        !self.unsent.is_empty()
+    pub(super) fn deadline(&self) -> Option<Moment> {
+        self.flush_at
+    }
+
+    pub(super) fn close(&mut self) {
+        self.flush();
+        self.disk.close();
+    }
+
+    fn defer(&mut self, item: Unsent) {
+        self.flush_at.get_or_insert_with(|| now() + HEAD_START);
+        self.unsent.push(item);
     }
 
     /// Call before [`Self::follow`], or a follower would get these twice.
-    pub(super) fn pass_on(&mut self) {
-        for news in std::mem::take(&mut self.unsent) {
-            match news {
-                News::Event(entry) => {
-                    log(&entry);
+    pub(super) fn flush(&mut self) {
+        self.flush_at = None;
+        for unsent in std::mem::take(&mut self.unsent) {
+            match unsent {
+                Unsent::Event(entry) => {
+                    (self.log)(&entry);
                     let _ = self.feed.send(entry.clone());
-                    self.archive.event(entry);
+                    self.disk.event(entry);
                 }
-                News::Sample(sample) => self.archive.sample(*sample),
-                News::Finished(at, id) => self.archive.finished(at, id),
+                Unsent::Sample(sample) => self.disk.sample(*sample),
+                Unsent::Finished(at, id) => self.disk.finished(at, id),
             }
         }
     }
 
     pub(super) fn recovered(&mut self, ledger: &Ledger, hold: &Hold) {
-        self.push(Entry::about(hold, Kind::Recovered, held(hold)));
+        self.push(Entry::about(hold, EventKind::Recovered, held(hold)));
         let age = u64::try_from(now().since(hold.since).as_micros()).unwrap_or(u64::MAX);
         self.sample(ledger, hold, wall_micros().saturating_sub(age));
     }
 
     pub(super) fn abandoned(&mut self, hold: &Hold, by: &str, reason: &str) {
         let overruled = Some((by.to_owned(), reason.to_owned()));
-        self.push(Entry { overruled, ..Entry::about(hold, Kind::Abandoned, held(hold)) });
+        self.push(Entry { overruled, ..Entry::about(hold, EventKind::Abandoned, held(hold)) });
     }
 
     pub(super) fn record(&mut self, ledger: &Ledger, effect: &Effect, via: Source) {
@@ -100,23 +120,23 @@ impl History {
                 self.sample(ledger, hold, wall_micros());
             }
             (Effect::Explain(id), Some(hold)) if self.is_news(*id, ledger.obstacles(*id)) => {
-                self.push(told(hold, Kind::Waiting, ledger.obstacles(*id)));
+                self.push(told(hold, EventKind::Waiting, ledger.obstacles(*id)));
                 self.sample(ledger, hold, wall_micros());
             }
             (Effect::Overlap(_, obstacles), Some(hold)) => {
-                self.push(told(hold, Kind::Overlap, obstacles))
+                self.push(told(hold, EventKind::Overlap, obstacles))
             }
             (Effect::Finished(hold, outcome), _) => {
                 self.queued.remove(&hold.id);
                 finished(hold, outcome, via).into_iter().for_each(|entry| self.push(entry));
-                self.unsent.push(News::Finished(wall_micros(), hold.id));
+                self.defer(Unsent::Finished(wall_micros(), hold.id));
             }
             _ => {}
         }
     }
 
     /// A reset begins and ends with no change to its hold.
-    pub(super) fn surveyed(&mut self, ledger: &Ledger) {
+    pub(super) fn scanned(&mut self, ledger: &Ledger) {
         let keeping = ledger.resource_holders().filter(|hold| !hold.kept_devices().is_empty());
         keeping.for_each(|hold| self.sample(ledger, hold, wall_micros()));
     }
@@ -127,43 +147,16 @@ impl History {
     }
 
     fn sample(&mut self, ledger: &Ledger, hold: &Hold, since_us: u64) {
-        self.unsent.push(News::Sample(Sample::of(ledger, hold, since_us).into()));
+        self.defer(Unsent::Sample(Sample::of(ledger, hold, since_us).into()));
     }
 
     fn push(&mut self, entry: Entry) {
         let entry = Arc::new(entry);
-        self.unsent.push(News::Event(entry.clone()));
+        self.defer(Unsent::Event(entry.clone()));
         if self.recent.len() == KEPT {
             self.recent.pop_front();
         }
         self.recent.push_back(entry);
-    }
-}
-
-fn log(entry: &Entry) {
-    let it = entry.shown_to(UserId(0));
-    let cause = (it.cause() != Cause::Unspecified).then(|| it.cause().word());
-    let via = (it.via() != Source::Unspecified).then(|| it.via().word());
-    macro_rules! at {
-        ($level:expr) => {
-            tracing::event!(
-                $level,
-                event = it.kind().word(),
-                id = it.id,
-                name = it.name,
-                uid = it.uid,
-                cause,
-                via,
-                by = it.by,
-                reason = it.reason,
-                "{it}"
-            )
-        };
-    }
-    match it.kind() {
-        Kind::Stuck => at!(Level::ERROR),
-        Kind::Killed | Kind::Overlap | Kind::Abandoned => at!(Level::WARN),
-        _ => at!(Level::INFO),
     }
 }
 
@@ -177,30 +170,32 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
     let why = format_args!("see: holdover why {}", hold.id);
     let (kind, detail) = match change {
         Change::Submitted => {
-            (Kind::Submitted, Told::of(hold, |it| explain::request(&it.request(hold))))
+            (EventKind::Submitted, Told::of(hold, |it| explain::request(&it.request(hold))))
         }
-        Change::Reserved => (Kind::Reserved, held(hold)),
-        Change::Extended(more) => (Kind::Reserved, part(more)),
-        Change::Running => (Kind::Running, Told::default()),
-        Change::Draining(_) => (Kind::Draining, Told::default()),
+        Change::Reserved => (EventKind::Reserved, held(hold)),
+        Change::Extended(more) => (EventKind::Reserved, part(more)),
+        Change::Running => (EventKind::Running, Told::default()),
+        Change::Draining(_) => (EventKind::Draining, Told::default()),
         Change::GraceShortened | Change::Amended | Change::Abandoned => return None,
-        Change::Forgotten => (Kind::Forgotten, plain("its name is free; its resources are not")),
+        Change::Forgotten => {
+            (EventKind::Forgotten, plain("its name is free; its resources are not"))
+        }
         Change::Killed if explain::was_given_up(hold) => return None,
-        Change::Killed => (Kind::Killed, plain("its grace period ended")),
+        Change::Killed => (EventKind::Killed, plain("its grace period ended")),
         Change::Stuck if hold.is_vacated() => {
             let held = |viewer: &Viewer| explain::grant(&viewer.grant(hold, hold.grant()));
             (
-                Kind::Stuck,
+                EventKind::Stuck,
                 Told::of(hold, |viewer| format!("{} is still not free; {why}", held(viewer))),
             )
         }
         Change::Stuck if explain::was_given_up(hold) => {
-            (Kind::Stuck, plain(&format!("its cgroup is still not empty; {why}")))
+            (EventKind::Stuck, plain(&format!("its cgroup is still not empty; {why}")))
         }
-        Change::Stuck => (Kind::Stuck, plain(&format!("it outlived the kill; {why}"))),
+        Change::Stuck => (EventKind::Stuck, plain(&format!("it outlived the kill; {why}"))),
         Change::Freed(freed) => {
             let detail = Some(part(freed)).filter(|detail| !detail.is_empty())?;
-            return Some(Entry { via: via.into(), ..Entry::about(hold, Kind::Freed, detail) });
+            return Some(Entry { via, ..Entry::about(hold, EventKind::Freed, detail) });
         }
     };
     Some(Entry::about(hold, kind, detail))
@@ -209,12 +204,12 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
 fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
     Some(match outcome {
         Outcome::Released(_) => {
-            Entry { via: via.into(), ..Entry::about(hold, Kind::Released, held(hold)) }
+            Entry { via, ..Entry::about(hold, EventKind::Released, held(hold)) }
         }
-        Outcome::Cancelled(cause) => {
-            let cause = Cause::from(*cause).into();
-            Entry { cause, ..Entry::about(hold, Kind::Cancelled, Told::default()) }
-        }
+        Outcome::Cancelled(cause) => Entry {
+            cause: *cause as i32,
+            ..Entry::about(hold, EventKind::Cancelled, Told::default())
+        },
         Outcome::Rejected(why) => {
             let detail = Told::of(hold, |viewer| match why {
                 Rejection::DeviceTwice(..) if !viewer.owns(hold) => {
@@ -222,7 +217,7 @@ fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
                 }
                 _ => why.to_string(),
             });
-            Entry::about(hold, Kind::Rejected, detail)
+            Entry::about(hold, EventKind::Rejected, detail)
         }
         // That has an event of its own, with who and why.
         Outcome::Abandoned(_) => return None,
@@ -233,7 +228,7 @@ fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
 mod tests {
     use std::time::Duration;
 
-    use resource_manager::{Grant, Phase, Request, Volume};
+    use resource_manager::{Grant, Phase, Request, UserId, Volume};
     use tokio::sync::broadcast::error::TryRecvError;
 
     use super::*;
@@ -251,15 +246,18 @@ mod tests {
             phase: Phase::Running(Grant { volumes, ..Grant::default() }),
         };
         let dir = tempfile::tempdir().unwrap();
-        let mut history = History::new(HistoryLog::open(dir.path().to_owned()).unwrap());
+        let mut history = History::new(HistoryLog::open(dir.path().to_owned()).unwrap(), |_| {});
         let mut reader = history.follow();
-        (0..KEPT + 7).for_each(|_| history.push(Entry::about(&hold, Kind::Recovered, held(&hold))));
-        history.pass_on();
+        (0..KEPT + 7)
+            .for_each(|_| history.push(Entry::about(&hold, EventKind::Recovered, held(&hold))));
+        history.flush();
         assert_eq!(history.recent().count(), KEPT);
         assert!(
-            history.recent().all(|it| it.shown_to(UserId(0)).detail.len() == 2048 + "...".len())
+            history
+                .recent()
+                .all(|it| it.detail.shown_to(UserId(0), it.user).len() == 2048 + "...".len())
         );
         assert_eq!(reader.try_recv().err(), Some(TryRecvError::Lagged(7)));
-        history.archive.close();
+        history.disk.close();
     }
 }

@@ -6,110 +6,84 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use resource_manager::{Effect, Hold, HoldId, HolderState, Input, Obstacle, Phase, Volume};
+use resource_manager::{
+    Hold, HoldId, HolderState, Input, Moment, Obstacle, Phase, Suspension, Volume,
+};
 use tokio::task::JoinSet;
 
-use super::{Engine, Later};
-use crate::batch::run::Caller;
-use crate::linux::paths::{self, Target, View};
+use super::{Clearance, Deferred, Engine, owner};
+use crate::linux::paths::{self, Caller, PathError, Target, View};
 use crate::linux::process::is_stopped;
 use crate::util::text::list;
 
-/// No event tells of another's child that stops or goes on.
+/// No event tells of another's child that is stopped or continued.
 const POLL: Duration = Duration::from_secs(1);
-const STOPPED: &str = "it is stopped, so others pass it until it is continued";
 
+type Resolved = Result<Vec<Volume>, PathError>;
+
+#[derive(Default)]
 pub(super) struct Preflight {
-    /// Those with whose rights and mounts a waiter's volumes can be looked at.
+    /// Those with whose rights and mounts a waiter's volumes can be resolved.
     callers: BTreeMap<HoldId, Vec<Caller>>,
-    looks: JoinSet<(HoldId, Look)>,
-    looking: BTreeSet<HoldId>,
+    tasks: JoinSet<(HoldId, Resolved)>,
+    resolving: BTreeSet<HoldId>,
     /// Granted, and not yet cleared to start.
     pending: BTreeSet<HoldId>,
-    later: Later,
-}
-
-/// What a waiter's paths mean now.
-pub(super) enum Look {
-    Volumes(Vec<Volume>),
-    Gone(String),
-    Unknown(String),
-}
-
-pub(super) enum Event {
-    Looked(HoldId, Look),
-    Poll,
+    polled: Deferred,
 }
 
 impl Preflight {
-    pub fn new() -> Self {
-        let (callers, looks, looking, pending) = Default::default();
-        Self { callers, looks, looking, pending, later: Later::by(POLL) }
+    pub async fn next(&mut self) -> Option<(HoldId, Resolved)> {
+        self.tasks.join_next().await?.ok()
     }
 
-    pub async fn next(&mut self) -> Event {
-        tokio::select! {
-            Some(Ok((id, look))) = self.looks.join_next() => Event::Looked(id, look),
-            () = self.later.due() => Event::Poll,
-        }
+    pub fn deadline(&self) -> Option<Moment> {
+        self.polled.deadline()
     }
 
     pub fn forget(&mut self, id: HoldId) {
         self.callers.remove(&id);
         self.pending.remove(&id);
-        self.later.remove(id);
+        self.polled.remove(id);
     }
 
-    /// Follows the waiters that are ahead of another. One that is stopped must not be.
-    pub fn follow_those_ahead(&mut self, obstacles: &[Obstacle]) {
+    /// A waiter that is stopped must not stay ahead of another.
+    pub fn poll_those_ahead(&mut self, obstacles: &[Obstacle]) {
         for obstacle in obstacles {
             if let Obstacle::Hold { by, state: HolderState::Ahead, .. } = obstacle {
-                self.later.add(*by);
+                self.polled.add(*by, POLL);
             }
         }
     }
 
     /// After a restart there is no caller until one has connected again.
-    fn look(&mut self, hold: &Hold) {
-        let mut callers = self.callers.get(&hold.id).into_iter().flatten();
+    fn resolve_volumes(&mut self, hold: &Hold) {
+        let id = hold.id;
+        let mut callers = self.callers.get(&id).into_iter().flatten();
         let Some(caller) = callers.find(|caller| !caller.process.has_exited()).cloned() else {
             return;
         };
-        if !self.looking.insert(hold.id) {
+        if !self.resolving.insert(id) {
             return;
         }
-        let (id, paths) = (
-            hold.id,
-            Vec::from_iter(hold.request.volumes.iter().map(|volume| volume.path.clone())),
-        );
+        let paths: Vec<_> = hold.request.volumes.iter().map(|volume| volume.path.clone()).collect();
         let shown = list(&paths);
         let resolve = move |view: View| {
-            let volume = |path: &String| match view.resolve(path)? {
+            let volume = |path: String| match view.resolve(&path)? {
                 Target::Volume(volume) => Ok(volume),
-                _ => Err(format!("{path} is no longer a directory")),
+                _ => Err(PathError::NoLongerDirectory(path)),
             };
-            paths
-                .iter()
-                .map(volume)
-                .collect::<Result<_, _>>()
-                .map_or_else(Look::Gone, Look::Volumes)
+            paths.into_iter().map(volume).collect()
         };
-        self.looks.spawn(async move {
-            let look = paths::look_as(caller.process, caller.credentials, &shown, resolve).await;
-            // The reason is shown to every user, so it has no path.
-            (
-                id,
-                look.unwrap_or_else(|_| {
-                    Look::Unknown("the filesystem of a volume does not answer".into())
-                }),
-            )
+        self.tasks.spawn(async move {
+            (id, paths::as_process(caller.process, caller.credentials, &shown, resolve).await)
         });
     }
 }
 
 impl Engine {
-    /// Tells the engine of a process that waits for a hold.
-    pub fn attended_by(&mut self, id: HoldId, caller: Caller) {
+    /// For a [`Command`](super::Command): a process waits for a hold.
+    pub fn add_caller(&mut self, id: HoldId, caller: Caller) {
         let is_pending = self.preflight.pending.contains(&id);
         let waiter = self.ledger.hold(id).filter(|hold| is_pending || hold.grant().is_none());
         if waiter.is_some_and(|hold| !hold.request.volumes.is_empty()) {
@@ -118,92 +92,94 @@ impl Engine {
             callers.push(caller);
         }
         if is_pending {
-            self.check(id);
-            self.settle(self.jobs.evidence());
+            self.check_waiter(id);
+            self.settle();
         }
     }
 
-    /// Takes the ledger's order to start a hold.
-    pub(super) fn prepare_start(&mut self, id: HoldId) {
+    pub(super) fn begin_preflight(&mut self, id: HoldId) {
         self.preflight.pending.insert(id);
-        self.check(id);
+        self.check_waiter(id);
     }
 
-    pub(super) fn handle_preflight(&mut self, event: Event) {
-        match event {
-            Event::Looked(id, look) => self.looked(id, look),
-            Event::Poll => {
-                self.preflight.later.take().into_iter().for_each(|id| self.check(id));
-                for hold in self.ledger.unsorted() {
-                    self.preflight.follow_those_ahead(self.ledger.obstacles(hold.id));
-                }
-            }
+    pub(super) fn poll_waiters(&mut self) {
+        let due = self.preflight.polled.take_due();
+        if due.is_empty() {
+            return;
         }
-        self.settle(self.jobs.evidence());
+        for id in due {
+            self.check_waiter(id);
+        }
+        for hold in self.ledger.unsorted() {
+            self.preflight.poll_those_ahead(self.ledger.obstacles(hold.id));
+        }
     }
 
-    /// Looks at a waiter that is granted, suspended, or ahead of another.
-    fn check(&mut self, id: HoldId) {
+    /// Checks a waiter that is granted, suspended, or ahead of another.
+    fn check_waiter(&mut self, id: HoldId) {
         let Some(hold) = self.ledger.hold(id).filter(|hold| !hold.is_pod()) else { return };
         let is_granted = match hold.phase {
             Phase::Waiting => false,
             Phase::Reserved(_) if self.preflight.pending.contains(&id) => true,
             _ => return,
         };
-        let waiters =
-            Vec::from_iter(self.jobs.waiter(id).into_iter().chain(self.acquired.waiters(id)));
+        let waiters: Vec<_> =
+            self.workloads.iter().flat_map(|workload| workload.waiters(id)).collect();
         if !waiters.is_empty() && waiters.iter().copied().all(is_stopped) {
-            return self.suspend(id, STOPPED.to_owned());
+            return self.suspend(id, Suspension::Stopped);
         }
         if !is_granted && self.ledger.suspended().all(|other| other != id) {
             return;
         }
-        // One that was granted as it came has just been looked at. One that has no waiter is its manager's.
+        // The volumes of one that was granted as it came have just been resolved. One with no waiter is its manager's.
         if hold.request.volumes.is_empty()
             || waiters.is_empty()
             || (is_granted && hold.since == hold.submitted)
         {
-            return self.go_on(id, hold.request.volumes.clone());
+            return self.start_or_requeue(id, hold.request.volumes.clone());
         }
-        self.preflight.look(hold);
-        self.preflight.later.add(id);
+        self.preflight.resolve_volumes(hold);
+        self.preflight.polled.add(id, POLL);
     }
 
-    fn looked(&mut self, id: HoldId, look: Look) {
-        self.preflight.looking.remove(&id);
-        match look {
-            Look::Volumes(volumes) => self.go_on(id, volumes),
-            Look::Unknown(reason) => self.suspend(id, reason),
-            Look::Gone(cause) if self.acquired.has(id) => self.acquired.fail(id, cause),
-            Look::Gone(cause) => self.jobs.fail(id, cause),
+    pub(super) fn on_volumes_resolved(&mut self, id: HoldId, resolved: Resolved) {
+        self.preflight.resolving.remove(&id);
+        match resolved {
+            Ok(volumes) => self.start_or_requeue(id, volumes),
+            Err(PathError::Hangs(_) | PathError::Hidden(_) | PathError::Exited) => {
+                self.suspend(id, Suspension::VolumeHangs)
+            }
+            Err(error) => self.end_preflight(id, Clearance::Failed(error)),
         }
+        self.settle();
     }
 
-    fn suspend(&mut self, id: HoldId, reason: String) {
+    fn suspend(&mut self, id: HoldId, cause: Suspension) {
         self.preflight.pending.remove(&id);
-        self.preflight.later.add(id);
-        self.inputs.push_back(Input::Suspend(id, reason));
+        self.preflight.polled.add(id, POLL);
+        self.inputs.push_back(Input::Suspend(id, cause));
     }
 
     /// Starts a hold that was granted these very volumes. Any other goes back to its place.
-    fn go_on(&mut self, id: HoldId, volumes: Vec<Volume>) {
+    fn start_or_requeue(&mut self, id: HoldId, volumes: Vec<Volume>) {
         let Some(hold) = self.ledger.hold(id) else { return };
         let (Phase::Reserved(grant), true) = (&hold.phase, hold.request.volumes == volumes) else {
             self.preflight.pending.remove(&id);
             return self.inputs.push_back(Input::Requeue(id, volumes));
         };
-        if let Some(obstacle) =
-            self.pods.as_mut().and_then(|pods| pods.lodger(&self.ledger, &grant.cpus))
-        {
-            self.acquired.postpone(id, obstacle.clone());
-            self.jobs.postpone(hold, obstacle);
-            return self.preflight.later.add(id);
-        }
-        self.preflight.forget(id);
-        if self.acquired.has(id) {
-            self.acquired.carry_out(&self.ledger, &mut self.jobs, Effect::Start(id));
+        if let Some(obstacle) = self.in_the_way(id, &grant.clone()) {
+            self.preflight.polled.add(id, POLL);
+            self.end_preflight(id, Clearance::Blocked(obstacle));
         } else {
-            self.jobs.carry_out(&self.ledger, self.outside.inventory(), Effect::Start(id));
+            self.preflight.forget(id);
+            self.end_preflight(id, Clearance::Passed);
+        }
+    }
+
+    fn end_preflight(&mut self, id: HoldId, clearance: Clearance) {
+        if let (Some(hold), Some(workload)) = (self.ledger.hold(id), owner(&mut self.workloads, id))
+        {
+            workload.after_preflight(&self.ledger, hold, clearance);
         }
     }
 }

@@ -59,8 +59,9 @@ impl Viewer {
         Self { user, named: Vec::new(), namespace: None }
     }
 
-    /// Whoever can read the Events and the status of a pod in this namespace.
-    pub fn tenant(namespace: &str) -> Self {
+    /// Whoever can read the Events and the status of this pod.
+    pub fn tenant(pod: &Hold) -> Self {
+        let (namespace, _) = pod.request.name.as_str().split_once('/').unwrap_or_default();
         Self { namespace: Some(namespace.to_owned()), ..Self::STRANGER }
     }
 

@@ -14,6 +14,9 @@ use crate::config::Kubernetes;
 use crate::linux;
 use crate::linux::mounts::{self, Mount};
 
+/// The kubelet uses this whatever its own directory is.
+pub const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+
 /// The node's files as the runtime sees them, each read at most once. Every method can block.
 pub struct NodeFiles {
     runtime: u32,
@@ -83,9 +86,8 @@ impl NodeFiles {
     }
 
     fn device_entries(&self, uid: &str) -> Option<Vec<Value>> {
-        let checkpoint = self.json(
-            &Path::new(crate::kubernetes::device_plugin::DIR).join("kubelet_internal_checkpoint"),
-        )?;
+        let checkpoint =
+            self.json(&Path::new(DEVICE_PLUGINS).join("kubelet_internal_checkpoint"))?;
         let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten();
         Some(entries.filter(|entry| entry["PodUID"] == uid).cloned().collect())
     }

@@ -1,10 +1,10 @@
 //! The agent's cgroups: one root, and under it one for each job, in each hierarchy it needs.
-//! Copies of its caller's limits can lie between the two; see [`super::limits`].
+//! Copies of its caller's limits can lie between the two; see `enforce/limits.rs`.
 //!
 //! `cgroups-rs` makes, sets and deletes them. Evidence is read here, where an error stays an error.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -15,23 +15,24 @@ use cgroups_rs::CgroupPid;
 use cgroups_rs::fs::Controller;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use holdover_ebpf::CgroupId;
-use resource_manager::{CpuSet, HoldId, NumaSet};
+use resource_manager::{CpuSet, HoldId};
 use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 
 use super::hierarchy::Hierarchy;
 use super::process::Membership;
-use super::topology::{self, read_list};
-use super::{During, Result, is_gone, read, write};
-use crate::enforce::inherit::DevicesV1;
-use crate::enforce::limits::is_copy;
+use super::topology::read_list;
+use super::{During, Result, is_gone, write};
 
 const PREFIX: &str = "hold-";
+pub const LIMITS: &str = "limits-";
+/// With systemd, crun keeps a container's tasks and their limits in this child.
+const CRUN_LEAF: &str = "container";
 const ACQUIRED: &str = "acquired-";
 /// Only root can read or write a `trusted` attribute.
-const STAMP: &str = "trusted.holdover";
-const USUAL_STAMP: usize = 2 << 10;
-const MAX_STAMP: usize = 64 << 10;
+const XATTR: &str = "trusted.holdover";
+const USUAL_XATTR_BYTES: usize = 2 << 10;
+const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// The root's path within each hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +85,19 @@ pub fn hold_named(name: &str) -> Option<HoldId> {
     name.strip_prefix(PREFIX)?.parse().ok()
 }
 
+/// Whether a cgroup of this name is a copy of a caller's limits.
+pub fn is_copy(name: &OsStr) -> bool {
+    let digits = name.to_str().and_then(|name| name.strip_prefix(LIMITS));
+    digits.is_some_and(|digits| digits.len() == 16 && u64::from_str_radix(digits, 16).is_ok())
+}
+
+/// Whether a job's process is to join the job's cgroup in the v1 device hierarchy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DevicesV1 {
+    Join,
+    Stay,
+}
+
 /// One cgroup, at the same path in each hierarchy. It need not exist.
 #[derive(Clone, Debug)]
 pub struct Cgroup {
@@ -118,6 +132,11 @@ impl Cgroup {
 
     pub fn child(&self, name: impl AsRef<Path>) -> Self {
         Self { hierarchy: self.hierarchy.clone(), path: self.path.join(name) }
+    }
+
+    /// The child that has a container's tasks, if its runtime has made one.
+    pub fn crun_leaf(&self) -> Option<Self> {
+        Some(self.child(CRUN_LEAF)).filter(|leaf| leaf.cpus().is_ok())
     }
 
     /// A job's cgroup directly under this one.
@@ -187,7 +206,7 @@ impl Cgroup {
         Some(self.hierarchy.cpu_v1.as_ref()?.join(&self.path))
     }
 
-    fn cpuset_v1(&self) -> Option<PathBuf> {
+    pub fn cpuset_v1(&self) -> Option<PathBuf> {
         Some(self.hierarchy.cpuset_v1.as_ref()?.join(self.direct_path()))
     }
 
@@ -200,7 +219,7 @@ impl Cgroup {
         [Some(self.unified()), self.cpuset_v1(), self.devices_v1()].into_iter().flatten()
     }
 
-    fn cpuset(&self) -> CpuSetController {
+    pub fn cpuset(&self) -> CpuSetController {
         let base = self.hierarchy.cpuset_v1.as_ref().unwrap_or(&self.hierarchy.unified);
         let dir = self.cpuset_v1().unwrap_or_else(|| self.unified());
         CpuSetController::new(dir, base.clone(), self.cpuset_v1().is_none())
@@ -244,45 +263,6 @@ impl Cgroup {
             }
         }
         Ok(())
-    }
-
-    /// Opens this root to every CPU that its parent has. cgroup v1 does not follow hotplug.
-    pub fn widen(&self) -> Result<()> {
-        let Some(dir) = self.cpuset_v1() else { return Ok(()) };
-        write(dir.join("cpuset.cpus"), &read(dir.with_file_name("cpuset.cpus"))?)
-    }
-
-    /// Gives its tasks exactly `cpus`, and confirms it.
-    pub fn pin(&self, cpus: &CpuSet) -> Result<()> {
-        self.set_cpus(cpus, |given| given == cpus)
-    }
-
-    /// Gives its tasks those of `cpus` that its parent has, and confirms that they have no others.
-    pub fn confine(&self, cpus: &CpuSet) -> Result<()> {
-        let parent = Self { path: self.path.with_file_name(""), ..self.clone() };
-        // cgroup v1 refuses a CPU that the parent lacks.
-        let cpus = if self.cpuset_v1().is_some() { cpus & &parent.cpus()? } else { cpus.clone() };
-        self.set_cpus(&cpus, |given| given.is_subset(&cpus))
-    }
-
-    /// Has its tasks take their memory from these NUMA nodes. The kernel moves what they have.
-    pub fn set_mems(&self, nodes: &NumaSet) -> Result<()> {
-        let (cpuset, list) = (self.cpuset(), topology::list(nodes));
-        cpuset
-            .set_mems(&list)
-            .map_err(cause)
-            .during(format_args!("set NUMA nodes {list} on"), cpuset.path())
-    }
-
-    fn set_cpus(&self, cpus: &CpuSet, right: impl Fn(&CpuSet) -> bool) -> Result<()> {
-        let cpuset = self.cpuset();
-        let doing = format_args!("set CPUs {cpus} on");
-        cpuset.set_cpus(&cpus.to_string()).map_err(cause).during(doing, cpuset.path())?;
-        match self.cpus()? {
-            given if right(&given) => Ok(()),
-            given => Err(io::Error::other(format!("the kernel gave it {given:?}")))
-                .during(doing, cpuset.path()),
-        }
     }
 
     /// cgroup v1 moves the tasks out of a cpuset whose CPUs all go offline. This brings them back.
@@ -351,17 +331,17 @@ impl Cgroup {
     }
 
     /// Leaves a note with the kernel that lasts as long as the cgroup.
-    pub fn stamp(&self, note: &[u8]) -> Result<()> {
+    pub fn set_xattr(&self, note: &[u8]) -> Result<()> {
         let dir = self.unified();
-        rustix::fs::setxattr(&dir, STAMP, note, XattrFlags::empty()).during("label", &dir)
+        rustix::fs::setxattr(&dir, XATTR, note, XattrFlags::empty()).during("label", &dir)
     }
 
-    /// The note that [`Self::stamp`] left.
-    pub fn stamped(&self) -> Option<Vec<u8>> {
+    /// The note that [`Self::set_xattr`] left.
+    pub fn xattr(&self) -> Option<Vec<u8>> {
         // The kernel allocates and clears as much as it is offered.
-        [USUAL_STAMP, MAX_STAMP].into_iter().find_map(|size| {
+        [USUAL_XATTR_BYTES, MAX_XATTR_BYTES].into_iter().find_map(|size| {
             let mut note = Vec::with_capacity(size);
-            rustix::fs::getxattr(self.unified(), STAMP, spare_capacity(&mut note)).ok()?;
+            rustix::fs::getxattr(self.unified(), XATTR, spare_capacity(&mut note)).ok()?;
             Some(note)
         })
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use holdover_ebpf::DeviceNumber;
-use resource_manager::{Device, DeviceKind, DeviceNode, DeviceState};
+use resource_manager::{Device, DeviceKind, DeviceNode, DeviceState, KernelUse};
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
 
 use super::mounts;
@@ -220,15 +220,14 @@ fn mounted(device: &Device) -> Option<DeviceState> {
             .any(|it| it.kind == DeviceKind::Block && (it.major, it.minor) == mount.filesystem)
     };
     let mount = mounts::of(super::host::process()).ok()?.into_iter().find(on_it)?;
-    Some(DeviceState::Claimed(format!("mounted at {}", mount.point.display())))
+    Some(DeviceState::Claimed(KernelUse::Mounted(mount.point.display().to_string())))
 }
 
 /// A VFIO group opens only once, which tells the truth whatever procfs and the probes missed.
 fn busy_vfio_group(node: DeviceNode) -> Option<DeviceState> {
     let path = kernel_path(node).filter(|path| path.parent() == Some(Path::new("/dev/vfio")))?;
     let refused = open_exclusively(&path, node).err()?;
-    (refused.raw_os_error() == Some(libc::EBUSY))
-        .then(|| DeviceState::Claimed("still open somewhere: VFIO says that it is busy".into()))
+    (refused.raw_os_error() == Some(libc::EBUSY)).then_some(DeviceState::Claimed(KernelUse::Vfio))
 }
 
 /// A loop device keeps its backing device open without claiming it.
@@ -239,7 +238,7 @@ fn looped(device: &Device) -> Option<DeviceState> {
         let backing = super::read(file).ok().filter(|path| path.starts_with("/dev/"));
         backing.and_then(|path| node_at(path).ok()?).is_some_and(|node| nodes.contains(&node))
     })?;
-    Some(DeviceState::Claimed(format!("what /dev/{} is backed by", upper.iter().nth(3)?.display())))
+    Some(DeviceState::Claimed(KernelUse::Loop(upper.iter().nth(3)?.display().to_string())))
 }
 
 /// An exclusive open fails for a mount in any namespace, and for swap, RAID and device mapper.
@@ -252,10 +251,7 @@ fn claim(device: &Device, node: DeviceNode) -> Option<DeviceState> {
     let opened = open_exclusively(&path.unwrap_or_else(|| device.path.clone().into()), node);
     let error = opened.err()?;
     match error.raw_os_error() {
-        Some(libc::EBUSY) => Some(DeviceState::Claimed(
-            "in use by the kernel: swap, RAID, device mapper, or a mount in another namespace"
-                .into(),
-        )),
+        Some(libc::EBUSY) => Some(DeviceState::Claimed(KernelUse::Busy)),
         // No medium, or no such partition any more.
         Some(libc::ENXIO | libc::ENOMEDIUM) => None,
         _ => Some(DeviceState::Unknown(format!("cannot open it: {}", reason(&error)))),

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use resource_manager::{CpuSet, Hold, Ledger, Memory, Mems, NumaSet, Pages};
+use resource_manager::{Memory, Pages};
 
 use super::cgroups::Cgroup;
 use super::hierarchy::Hierarchy;
 use super::{During, Result, is_gone, read, unless_gone, write};
 
 /// Less than this in files is not worth counting.
-pub const TRIFLE: u64 = 1 << 20;
+pub const NEGLIGIBLE: u64 = 1 << 20;
 
 const HUGEPAGES: &str = "/sys/kernel/mm/hugepages";
 /// Where the kubelet keeps every pod, with each cgroup driver.
@@ -41,28 +41,11 @@ pub fn installed() -> u64 {
     field("/proc/meminfo", "MemTotal:").unwrap_or(0) << 10
 }
 
-/// The NUMA nodes to keep a hold's memory to, when it is on `cpus`. None leaves it free to use all.
-pub fn home(ledger: &Ledger, hold: &Hold, cpus: &CpuSet) -> NumaSet {
-    let (topology, policy) = (&ledger.node().topology, hold.request.policy);
-    if !policy.has_local_memory() {
-        return NumaSet::new();
-    }
-    let of_node = |node: u32| {
-        let dir = Path::new("/sys/devices/system/node").join(format!("node{node}"));
-        let all = field(dir.join("meminfo"), &format!("Node {node} MemTotal:")).unwrap_or(0);
-        (node, read_total(&dir.join("hugepages"), all << 10))
-    };
-    let nodes = topology.nodes_of(cpus).into_iter().map(of_node).filter(|it| !it.1.is_empty());
-    let (nodes, totals): (NumaSet, Vec<_>) = nodes.unzip();
-    // Bound to nodes that are too small, it would be killed within the memory that it was granted.
-    let there = ledger
-        .holds()
-        .into_iter()
-        .filter_map(Hold::grant)
-        .filter(|it| !topology.nodes_of(&it.cpus).is_disjoint(&nodes));
-    let wanted: Memory = there.flat_map(|grant| grant.memory.iter()).collect();
-    let fits = wanted.minus(&totals.iter().flat_map(Memory::iter).collect()).is_empty();
-    if fits || policy.mems == Mems::Local { nodes } else { NumaSet::new() }
+/// [`total`] for one NUMA node.
+pub fn of_numa_node(node: u32) -> Memory {
+    let dir = Path::new("/sys/devices/system/node").join(format!("node{node}"));
+    let kibibytes = field(dir.join("meminfo"), &format!("Node {node} MemTotal:")).unwrap_or(0);
+    read_total(&dir.join("hugepages"), kibibytes << 10)
 }
 
 fn read_total(hugepages: &Path, all: u64) -> Memory {
@@ -149,7 +132,7 @@ pub fn in_files(cgroup: &Cgroup, pages: Pages) -> Result<u64> {
 
 /// Whether a cgroup has files in memory that are worth counting. Doubt means yes.
 pub fn has_files(cgroup: &Cgroup) -> bool {
-    in_files(cgroup, Pages::Normal).map_or(true, |bytes| bytes >= TRIFLE)
+    in_files(cgroup, Pages::Normal).map_or(true, |bytes| bytes >= NEGLIGIBLE)
 }
 
 #[cfg(test)]

@@ -5,19 +5,18 @@
 pub mod accounts;
 pub mod bystanders;
 pub mod cgroups;
-pub mod container;
 pub mod devices;
 pub mod discovery;
 pub mod hierarchy;
 pub mod host;
 pub mod hotplug;
+pub mod malloc;
 pub mod memory;
 pub mod mounts;
 pub mod openers;
 pub mod partition;
 pub mod paths;
 pub mod process;
-pub mod quota;
 pub mod readiness;
 pub mod removals;
 pub mod task_watch;
@@ -118,4 +117,11 @@ pub fn version() -> (u32, u32) {
 pub fn now() -> Moment {
     let time = clock_gettime(ClockId::Monotonic);
     Moment::default() + time.try_into().unwrap_or_default()
+}
+
+/// [`wall_micros`] in RFC 3339, in UTC.
+pub fn timestamp(micros: u64) -> String {
+    // The formatter panics after the year 9999, and a node's clock can be anything.
+    let since = std::time::Duration::from_micros(micros.min(253_402_300_799_000_000));
+    humantime::format_rfc3339_micros(std::time::SystemTime::UNIX_EPOCH + since).to_string()
 }

@@ -4,9 +4,8 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use resource_manager::{CpuSet, Partitioning};
+use resource_manager::{CpuSet, Partition};
 
 use super::cgroups::{Cgroup, subtree};
 use super::topology::read_list;
@@ -15,66 +14,6 @@ use super::{During, Result, is_gone, read, unless_gone, write};
 const STATE: &str = "cpuset.cpus.partition";
 /// It came with Linux 6.7. Before, a partition's parent had to be one too.
 const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Partition {
-    #[default]
-    None,
-    /// The scheduler balances the job's tasks over its CPUs.
-    Root,
-    /// It does not, and keeps its own work off them.
-    Isolated,
-}
-
-impl FromStr for Partition {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        match text.to_lowercase().as_str() {
-            "none" => Ok(Self::None),
-            "root" => Ok(Self::Root),
-            "isolated" => Ok(Self::Isolated),
-            _ => Err(format!(
-                "{text:?} is not a partition; write \"none\", \"root\" or \"isolated\""
-            )),
-        }
-    }
-}
-
-pub const WITHOUT_PARTITIONS: &str = "the host's own tasks can run on jobs' CPUs";
-pub const WITHOUT_ISOLATION: &str = "isolated partitions can deadlock this kernel, so root ones stand in: the host's tasks leave a job's CPUs, but the kernel's own work does not";
-
-/// What the config wants of partitions, and what this kernel allows.
-#[derive(Clone, Copy)]
-pub struct Partitions {
-    pub usual: Partition,
-    pub supported: bool,
-}
-
-impl Partitions {
-    /// The nearest kind to a workload's choice that this kernel allows, and what is lost by that.
-    pub fn resolve(self, choice: Partitioning) -> (Partition, Option<String>) {
-        let wanted = match choice {
-            Partitioning::Node => self.usual,
-            Partitioning::None => Partition::None,
-            Partitioning::Root => Partition::Root,
-            Partitioning::Isolated => Partition::Isolated,
-        };
-        match wanted {
-            Partition::None => (wanted, None),
-            _ if !self.supported => (
-                Partition::None,
-                Some(format!(
-                    "no partitions (they need Linux 6.7, and cpuset on cgroup v2): {WITHOUT_PARTITIONS}"
-                )),
-            ),
-            Partition::Isolated if !isolation_is_safe() => {
-                (Partition::Root, Some(WITHOUT_ISOLATION.to_owned()))
-            }
-            _ => (wanted, None),
-        }
-    }
-}
 
 /// Whether an isolated partition can be made or undone while a process moves between cgroups.
 ///
@@ -92,7 +31,7 @@ pub fn is_supported(root: &Cgroup) -> bool {
 /// Makes a job that is pinned to `cpus` a partition. After an error it is none.
 pub fn make(job: &Cgroup, cpus: &CpuSet, kind: Partition) -> Result<()> {
     let word = match kind {
-        Partition::None => return Ok(()),
+        Partition::Member => return Ok(()),
         Partition::Root => "root",
         Partition::Isolated => "isolated",
     };

@@ -14,7 +14,7 @@ use rustix::fs::{
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use super::process::Process;
+use super::process::{Process, ProcessId};
 use super::{devices, digest, host, mounts};
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::reason;
@@ -42,6 +42,36 @@ pub struct Credentials {
     pub groups: Vec<u32>,
 }
 
+/// The process at the other end of a connection.
+#[derive(Clone)]
+pub struct Caller {
+    pub process: Arc<Process>,
+    pub id: ProcessId,
+    pub parent: u32,
+    pub credentials: Arc<Credentials>,
+}
+
+/// Why a path cannot be resolved.
+#[derive(Debug, thiserror::Error)]
+pub enum PathError {
+    #[error("cannot see your filesystem: {0}")]
+    Hidden(#[from] std::io::Error),
+    #[error("the caller has exited")]
+    Exited,
+    #[error("the filesystem of {0} does not answer; check its mount")]
+    Hangs(String),
+    #[error("{0} is not a full path; give one without .. or symbolic links")]
+    NotFull(String),
+    #[error("cannot reach {0}: {reason}; check the path", reason = reason(.1))]
+    Unreachable(String, std::io::Error),
+    #[error("cannot tell which mount {0} is on; run outside a chroot")]
+    NoMount(String),
+    #[error("{0} has more than {MAX_EXTENTS} mounts beneath it; name a directory further down")]
+    TooManyMounts(String),
+    #[error("{0} is no longer a directory")]
+    NoLongerDirectory(String),
+}
+
 /// The filesystem as one process sees it.
 pub struct View {
     root: OwnedFd,
@@ -52,41 +82,37 @@ pub struct View {
 
 impl View {
     /// Gives the calling thread the user's ids for good, so call it only in an errand.
-    fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> Result<Self, String> {
-        let failed = |error: &dyn std::fmt::Display| format!("cannot see your filesystem: {error}");
-        let root = File::open(format!("/proc/{pid}/root")).map_err(|it| failed(&it))?.into();
-        let mounts = mounts::of(pid).map_err(|it| failed(&it))?;
+    fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> std::io::Result<Self> {
+        let root = File::open(format!("/proc/{pid}/root"))?.into();
+        let mounts = mounts::of(pid).map_err(std::io::Error::other)?;
         let namespace = |process: &str| {
             std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|link| link.ino())
         };
-        let theirs = namespace(&pid.to_string()).map_err(|error| failed(&error))?;
+        let theirs = namespace(&pid.to_string())?;
         let apart = if namespace(host::process()).ok() == Some(theirs) {
             None
         } else {
-            Some((theirs, mounts::of(host::process()).map_err(|error| failed(&error))?))
+            Some((theirs, mounts::of(host::process()).map_err(std::io::Error::other)?))
         };
         if !user.is_root() {
             // Only the effective ids: with the real ones, the user could signal this thread.
-            set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())
-                .and_then(|()| set_thread_res_gid(None, Gid::from_raw(*gid), None))
-                .and_then(|()| set_thread_res_uid(None, Uid::from_raw(user.0), None))
-                .map_err(|it| failed(&it))?;
+            set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+            set_thread_res_gid(None, Gid::from_raw(*gid), None)?;
+            set_thread_res_uid(None, Uid::from_raw(user.0), None)?;
         }
         Ok(Self { root, mounts, apart })
     }
 
     /// Can block.
-    pub fn resolve(&self, path: &str) -> Result<Target, String> {
+    pub fn resolve(&self, path: &str) -> Result<Target, PathError> {
         if !path.starts_with('/')
-            || Path::new(path).components().any(|it| it == Component::ParentDir)
+            || Path::new(path).components().any(|part| part == Component::ParentDir)
         {
-            return Err(format!(
-                "{path} is not a full path; give one without .. or symbolic links"
-            ));
+            return Err(PathError::NotFull(path.into()));
         }
-        let (file, stat) = self.stat(path, ResolveFlags::NO_SYMLINKS).map_err(|error| {
-            format!("cannot reach {path}: {}; check the path", reason(&error.into()))
-        })?;
+        let (file, stat) = self
+            .stat(path, ResolveFlags::NO_SYMLINKS)
+            .map_err(|error| PathError::Unreachable(path.into(), error.into()))?;
         if let Some(node) = devices::node(&stat) {
             let device = devices::device(path.to_owned(), node);
             return Ok(match may(&file, AccessFlags::R_OK) || may(&file, AccessFlags::W_OK) {
@@ -98,28 +124,20 @@ impl View {
         if FileType::from_raw_mode(stat.stx_mode.into()) != FileType::Directory {
             return Ok(Target::Other);
         }
-        let extents = mounts::extents(&self.mounts, stat.stx_mnt_id, Path::new(path));
-        match extents
-            .ok_or_else(|| format!("cannot tell which mount {path} is on; run outside a chroot"))?
-        {
-            extents if extents.len() > MAX_EXTENTS => Err(format!(
-                "{path} has more than {MAX_EXTENTS} mounts beneath it; name a directory further down"
-            )),
-            extents => {
-                let on_node = self
-                    .apart
-                    .as_ref()
-                    .map(|(_, table)| mounts::extents_at(table, Path::new(path)));
-                Ok(Target::Volume(Volume {
-                    namespace: self.apart.as_ref().map(|(namespace, _)| *namespace),
-                    private: on_node.is_some_and(|theirs| {
-                        theirs.unwrap_or_default().first() != extents.first()
-                    }),
-                    directories: self.directories(path, stat.stx_mnt_id),
-                    ..Volume::new(path, extents)
-                }))
-            }
+        let extents = mounts::extents(&self.mounts, stat.stx_mnt_id, Path::new(path))
+            .ok_or_else(|| PathError::NoMount(path.into()))?;
+        if extents.len() > MAX_EXTENTS {
+            return Err(PathError::TooManyMounts(path.into()));
         }
+        let on_node =
+            self.apart.as_ref().map(|(_, table)| mounts::extents_at(table, Path::new(path)));
+        Ok(Target::Volume(Volume {
+            namespace: self.apart.as_ref().map(|(namespace, _)| *namespace),
+            private: on_node
+                .is_some_and(|theirs| theirs.unwrap_or_default().first() != extents.first()),
+            directories: self.directories(path, stat.stx_mnt_id),
+            ..Volume::new(path, extents)
+        }))
     }
 
     /// A directory, and those above it in its mount. The time of birth tells it from a later one with its inode.
@@ -171,21 +189,17 @@ fn may(file: &OwnedFd, mode: AccessFlags) -> bool {
     faccessat(file, "", mode, flags).is_ok()
 }
 
-/// Looks at the paths `shown` with the rights and the mounts of a process.
-pub async fn look_as<T: Send + 'static>(
+/// Runs `read` with the rights and the mounts of a process. `paths` names what it reads.
+pub async fn as_process<T: Send + 'static>(
     process: Arc<Process>,
     credentials: Arc<Credentials>,
-    shown: &str,
-    look: impl FnOnce(View) -> T + Send + 'static,
-) -> Result<T, String> {
+    paths: &str,
+    read: impl FnOnce(View) -> Result<T, PathError> + Send + 'static,
+) -> Result<T, PathError> {
     let kind = Kind::Path(credentials.user);
     let assume = move || {
         let view = View::assume(process.pid(), &credentials)?;
-        if process.has_exited() {
-            return Err("the caller has exited".to_owned());
-        }
-        Ok(look(view))
+        if process.has_exited() { Err(PathError::Exited) } else { read(view) }
     };
-    let hung = |_| format!("the filesystem of {shown} does not answer; check its mount");
-    run_with_deadline(kind, shown, assume).await.map_err(hung)?
+    run_with_deadline(kind, paths, assume).await.map_err(|_| PathError::Hangs(paths.into()))?
 }

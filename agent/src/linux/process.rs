@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::hierarchy::Hierarchy;
-use super::is_gone;
 use super::readiness::Readiness;
+use super::{During, is_gone};
 use crate::util::deadline::{Kind, run_with_deadline};
 
 /// One incarnation of a pid, in a form that can be stored.
@@ -49,8 +49,9 @@ impl Process {
     }
 
     /// The stored process, unless it is known to have exited.
-    pub async fn reopen(id: ProcessId) -> io::Result<Option<Self>> {
-        let Some(process) = Self::open_unless_gone(id.pid)? else { return Ok(None) };
+    pub async fn reopen(id: ProcessId) -> super::Result<Option<Self>> {
+        let opened = Self::open_unless_gone(id.pid).during("watch", format!("pid {}", id.pid))?;
+        let Some(process) = opened else { return Ok(None) };
         let started = run_with_deadline(Kind::Process, id.pid, move || started(id.pid)).await;
         Ok(process.checked(id, started.ok().flatten()))
     }

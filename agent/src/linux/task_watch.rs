@@ -30,15 +30,37 @@ struct State {
     channel: Channel,
     /// A unit that is restarted can have one cgroup for an old hold and a new one.
     holds: HashMap<Key, Vec<HoldId>>,
-    keys: HashMap<HoldId, Vec<(CgroupId, Key)>>,
     lost: u64,
 }
 
-/// Each adapter has a clone, to add its own cgroups. Only one may wait for events.
+/// Each kind of workload has a clone, to add its own cgroups. Only one may wait for events.
 #[derive(Clone)]
 pub struct TaskWatch {
     state: Arc<Mutex<State>>,
     readiness: Arc<Readiness>,
+}
+
+/// A cgroup that is watched until this is dropped.
+pub struct Watched {
+    pub occupancy: Occupancy,
+    id: HoldId,
+    key: Option<Key>,
+    state: Arc<Mutex<State>>,
+}
+
+impl Watched {
+    /// Whether an event will tell when it is empty. If not, it has to be polled.
+    pub fn has_events(&self) -> bool {
+        self.key.is_some()
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            lock(&self.state).remove(self.id, key);
+        }
+    }
 }
 
 impl TaskWatch {
@@ -53,7 +75,7 @@ impl TaskWatch {
             Channel::Files(files) => files.as_fd(),
         };
         let readiness = Readiness::new(fd, Interest::READABLE)?.into();
-        let state = State { channel, holds: HashMap::new(), keys: HashMap::new(), lost: 0 };
+        let state = State { channel, holds: HashMap::new(), lost: 0 };
         Ok(Self { state: Mutex::new(state).into(), readiness })
     }
 
@@ -66,45 +88,24 @@ impl TaskWatch {
         lock(&self.state).lost
     }
 
-    pub fn is_watching(&self, id: HoldId) -> bool {
-        lock(&self.state).keys.contains_key(&id)
-    }
-
-    /// Adds a cgroup to a hold's. If that fails, it says so, and the hold has to be polled.
-    pub fn watch(&self, id: HoldId, cgroup: &Occupancy) {
+    /// Has the hold `id` woken when a cgroup may have become empty.
+    pub fn watch(&self, id: HoldId, occupancy: Occupancy) -> Watched {
         let state = &mut *lock(&self.state);
         let key = match &mut state.channel {
-            Channel::Probe(probe) => {
-                probe.watch(cgroup.id).map(|()| Key::Cgroup(cgroup.id)).map_err(io::Error::other)
-            }
+            Channel::Probe(probe) => probe
+                .watch(occupancy.id)
+                .map(|()| Key::Cgroup(occupancy.id))
+                .map_err(io::Error::other),
             Channel::Files(files) => files
-                .add_watch(&cgroup.path, AddWatchFlags::IN_MODIFY)
+                .add_watch(&occupancy.path, AddWatchFlags::IN_MODIFY)
                 .map(Key::File)
                 .map_err(Into::into),
         };
-        match key {
-            Ok(key) => {
-                state.holds.entry(key).or_default().push(id);
-                state.keys.entry(id).or_default().push((cgroup.id, key));
-            }
+        match &key {
+            Ok(key) => state.holds.entry(*key).or_default().push(id),
             Err(error) => tracing::warn!("{id} will be polled while it drains: {error}"),
         }
-    }
-
-    pub fn unwatch(&self, id: HoldId) {
-        let state = &mut *lock(&self.state);
-        state.keys.remove(&id).into_iter().flatten().for_each(|(_, key)| state.remove(id, key));
-    }
-
-    /// Takes one cgroup from a hold's.
-    pub fn forget(&self, id: HoldId, cgroup: CgroupId) {
-        let state = &mut *lock(&self.state);
-        let keys = state
-            .keys
-            .get_mut(&id)
-            .into_iter()
-            .flat_map(|keys| keys.extract_if(.., |it| it.0 == cgroup));
-        keys.collect::<Vec<_>>().into_iter().for_each(|(_, key)| state.remove(id, key));
+        Watched { occupancy, id, key: key.ok(), state: self.state.clone() }
     }
 
     /// The holds worth a look. After a lost event, all of them.
@@ -122,7 +123,9 @@ impl TaskWatch {
 impl State {
     fn remove(&mut self, id: HoldId, key: Key) {
         let holds = self.holds.entry(key).or_default();
-        holds.retain(|other| *other != id);
+        if let Some(index) = holds.iter().position(|other| *other == id) {
+            holds.swap_remove(index);
+        }
         if !holds.is_empty() {
             return;
         }
@@ -157,7 +160,7 @@ impl State {
         }
         self.lost += lost;
         if lost > 0 {
-            return self.keys.keys().copied().collect();
+            return self.holds.values().flatten().copied().collect();
         }
         keys.iter().filter_map(|key| self.holds.get(key)).flatten().copied().collect()
     }

@@ -3,22 +3,19 @@
 //! Holds need to outlive the agent, not the machine, so nothing is synced to disk.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use resource_manager::{Hold, HoldId};
+use resource_manager::HoldId;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info, warn};
 
-use crate::batch::external::Custody;
-use crate::batch::run::JobRecord;
+use super::files::{line, make_dir, private_file, read_own};
+use super::record::{FORMAT, Owner, Record};
 use crate::linux::cgroups::RootName;
-use crate::pods::PodRecord;
 use crate::util::text::reason;
 
-const FORMAT: u32 = 1;
 const JOURNAL: &str = "holds.jsonl";
 const LOCK: &str = "lock";
 /// The journal is rewritten when it has this many dead lines, and more dead than live ones.
@@ -26,21 +23,6 @@ const SLACK: usize = 1024;
 /// How many bad journals are kept to be looked at.
 const MAX_SET_ASIDE: usize = 4;
 const SET_ASIDE: &str = "holds.bad-";
-
-/// A hold, and what its adapter needs to find its workload again.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
-    pub hold: Hold,
-    pub owner: Owner,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Owner {
-    Job(JobRecord),
-    Pod(PodRecord),
-    Acquired(Custody),
-}
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -56,25 +38,7 @@ enum Line {
     Drop(HoldId),
 }
 
-/// A record by itself, as the note on its job's cgroup.
-#[derive(Serialize, Deserialize)]
-struct Stamp {
-    format: u32,
-    record: Record,
-}
-
-impl Record {
-    pub fn into_stamp(self) -> Vec<u8> {
-        line(&Stamp { format: FORMAT, record: self })
-    }
-
-    /// One of a newer format is taken too if it can be read: the choice is to hold only its CPUs.
-    pub fn from_stamp(note: &[u8]) -> Option<Self> {
-        serde_json::from_slice(note).ok().map(|stamp: Stamp| stamp.record)
-    }
-}
-
-pub struct Store {
+pub struct Journal {
     path: PathBuf,
     header: Header,
     /// The journal, or why it could not be written. The next change then rewrites it whole.
@@ -84,7 +48,7 @@ pub struct Store {
     lock: Option<File>,
 }
 
-impl Store {
+impl Journal {
     /// Locks `dir`, and reads what was stored in it during this boot.
     pub fn open(
         dir: &Path,
@@ -137,9 +101,9 @@ impl Store {
         }
         let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
         let live = records.iter().map(put).collect();
-        let mut store = Self { path, header, file: Err(String::new()), live, lines: 0, lock };
-        store.file = store.rewrite().map_err(|error| reason(&error));
-        Ok((store, records))
+        let mut journal = Self { path, header, file: Err(String::new()), live, lines: 0, lock };
+        journal.file = journal.rewrite().map_err(|error| reason(&error));
+        Ok((journal, records))
     }
 
     pub fn put(&mut self, record: Record) {
@@ -273,34 +237,6 @@ fn header_of(journal: &[u8]) -> Option<Header> {
     serde_json::from_slice(journal.split(|byte| *byte == b'\n').next()?).ok()
 }
 
-pub fn line(value: &impl Serialize) -> Vec<u8> {
-    // These types have only string keys and UTF-8 paths, so this cannot fail.
-    let mut bytes = serde_json::to_vec(value).unwrap_or_default();
-    bytes.push(b'\n');
-    bytes
-}
-
-pub fn make_dir(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(dir)
-}
-
-pub fn private_file() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-    options
-}
-
-/// A journal names processes that the agent will signal, so only its own will do.
-pub fn read_own(path: &Path) -> io::Result<Vec<u8>> {
-    let mut file =
-        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
-    let (about, mut bytes) = (file.metadata()?, Vec::new());
-    if !about.is_file() || about.uid() != rustix::process::geteuid().as_raw() {
-        return Err(io::Error::other("it is not a file of the agent's"));
-    }
-    file.read_to_end(&mut bytes).map(|_| bytes)
-}
-
 fn set_aside(journal: &Path, fault: &str, how: fn(&Path, &Path) -> io::Result<()>) {
     let entries = journal.parent().and_then(|dir| fs::read_dir(dir).ok()).into_iter().flatten();
     let mut earlier: Vec<_> = entries
@@ -329,11 +265,12 @@ mod tests {
     const BOOT: &str = "fixture";
     const ROOT: &str = "holdover";
 
-    fn open(journal: &[u8], boot: &str) -> (tempfile::TempDir, Store, Vec<Record>) {
+    fn open(journal: &[u8], boot: &str) -> (tempfile::TempDir, Journal, Vec<Record>) {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(JOURNAL), journal).unwrap();
-        let (store, records) = Store::open(dir.path(), boot.to_owned(), ROOT.to_owned()).unwrap();
-        (dir, store, records)
+        let (journal, records) =
+            Journal::open(dir.path(), boot.to_owned(), ROOT.to_owned()).unwrap();
+        (dir, journal, records)
     }
 
     fn names(records: &[Record]) -> Vec<&str> {
@@ -352,14 +289,14 @@ mod tests {
         let (dir, _store, records) = open(FORMAT_1, BOOT);
         assert_eq!(names(&records), ["draining", "running", "waiting"]);
         assert_eq!(kept_aside(dir.path()), None);
-        let stamp = records[0].clone().into_stamp();
-        assert_eq!(Record::from_stamp(&stamp).as_ref(), records.first());
+        let set_xattr = records[0].clone().into_xattr();
+        assert_eq!(Record::from_xattr(&set_xattr).as_ref(), records.first());
     }
 
     #[test]
     fn a_note_of_format_1_opens_whole() {
         let note = include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/note-1.json"));
-        assert_eq!(Record::from_stamp(note).unwrap().into_stamp(), note);
+        assert_eq!(Record::from_xattr(note).unwrap().into_xattr(), note);
     }
 
     #[test]
@@ -410,13 +347,13 @@ mod tests {
 
     #[test]
     fn churn_does_not_grow_the_journal() {
-        let (dir, mut store, records) = open(FORMAT_1, BOOT);
+        let (dir, mut journal, records) = open(FORMAT_1, BOOT);
         for _ in 0..3 * SLACK {
-            store.remove(records[0].hold.id);
-            store.put(records[0].clone());
+            journal.remove(records[0].hold.id);
+            journal.put(records[0].clone());
         }
-        drop(store);
+        drop(journal);
         assert!(fs::read_to_string(dir.path().join(JOURNAL)).unwrap().lines().count() < 2 * SLACK);
-        assert_eq!(Store::open(dir.path(), BOOT.to_owned(), ROOT.to_owned()).unwrap().1, records);
+        assert_eq!(Journal::open(dir.path(), BOOT.to_owned(), ROOT.to_owned()).unwrap().1, records);
     }
 }

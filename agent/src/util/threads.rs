@@ -30,13 +30,15 @@ pub fn keep_a_worker() {
 /// Runs `work` on a new thread. The future that is returned tells how it ended, and need not be awaited.
 pub fn aside(
     name: &'static str,
-    work: impl Future<Output = Result<(), String>> + Send + 'static,
-) -> Result<impl Future<Output = Result<(), String>>, String> {
+    work: impl Future<Output = Result<(), Failure>> + Send + 'static,
+) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
     let (ended, outcome) = oneshot::channel();
-    let run = move || drop(ended.send(block_on(async { work.await.map_err(Failure::refused) })));
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(run);
-    spawned.map_err(|error| format!("cannot start a thread: {}", reason(&error)))?;
-    Ok(async move {
-        outcome.await.map_err(|_| format!("the {name} thread died"))?.map_err(|it| it.message)
-    })
+    let spawned = std::thread::Builder::new()
+        .name(name.into())
+        .spawn(move || drop(ended.send(block_on(work))));
+    spawned
+        .map_err(|error| Failure::refused(format!("cannot start a thread: {}", reason(&error))))?;
+    Ok(
+        async move { outcome.await.map_err(|_| Failure::refused(format!("the {name} thread died")))? },
+    )
 }

@@ -14,7 +14,8 @@ use crate::admission::{admit, admit_members};
 use crate::model::{Holds, Scans};
 use crate::{
     Cause, Change, ClassName, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
-    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage, Volume,
+    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
+    Suspension, Volume,
 };
 
 /// Zero grace is not force: every workload gets this long to stop.
@@ -28,7 +29,7 @@ pub struct Ledger {
     next_seq: u64,
     pub(crate) reasons: Reasons,
     /// The waiters that could not start, and why. Adapters find them again after a restart.
-    pub(crate) suspended: BTreeMap<HoldId, String>,
+    pub(crate) suspended: BTreeMap<HoldId, Suspension>,
     /// When to walk the whole queue, if the last walk was cut short.
     pub(crate) catch_up: Option<Moment>,
     pub(crate) scans: Scans,
@@ -266,7 +267,7 @@ impl Ledger {
         }
     }
 
-    fn suspend(&mut self, id: HoldId, reason: String) {
+    fn suspend(&mut self, id: HoldId, reason: Suspension) {
         if self.return_to_queue(id).is_some() {
             self.suspended.insert(id, reason);
         }

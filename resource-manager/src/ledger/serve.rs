@@ -120,9 +120,9 @@ impl Ledger {
             }
             let decision = match self.suspended.get(&hold.id) {
                 Some(reason) if hold.deadline().is_some_and(|deadline| deadline <= self.now) => {
-                    Decision::GiveUp(vec![Obstacle::Suspended(reason.clone())])
+                    Decision::GiveUp(vec![Obstacle::Suspended(*reason)])
                 }
-                Some(reason) => Decision::Wait(vec![Obstacle::Suspended(reason.clone())]),
+                Some(reason) => Decision::Wait(vec![Obstacle::Suspended(*reason)]),
                 None if hold.is_pod() => pass.allocate(hold),
                 None => pass.serve(hold, self.now),
             };

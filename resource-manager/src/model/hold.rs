@@ -98,12 +98,12 @@ pub struct Drain {
     pub stage: Stage,
 }
 
-/// Why a hold is no longer wanted.
+/// Why a hold drains. The history stores these by number, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// Its main process exited.
-    Exited,
+    Exited = 1,
     /// Somebody deleted it.
     Deleted,
     /// Whoever launched it is gone.
@@ -118,6 +118,22 @@ pub enum Cause {
     Stopped,
     /// Whoever acquired it has given it up.
     Released,
+}
+
+impl Cause {
+    /// The cause, as a clause of a sentence.
+    pub fn phrase(self) -> &'static str {
+        match self {
+            Self::Exited => "its main process exited",
+            Self::Deleted => "it was deleted",
+            Self::Orphaned => "its launcher is gone",
+            Self::Overran => "it ran past its --max-runtime",
+            Self::GaveUp => "it gave up waiting",
+            Self::Failed => "the agent could not start it",
+            Self::Stopped => "its sandbox stopped",
+            Self::Released => "its manager gave it up",
+        }
+    }
 }
 
 /// The steps of a drain. Only evidence leads to `Vacated` and `Leaked`.
@@ -174,6 +190,18 @@ impl Hold {
     /// The CPUs that it has to itself now.
     pub fn cpus(&self) -> CpuSet {
         self.grant().map(|grant| grant.cpus.clone()).unwrap_or_default()
+    }
+
+    /// Whether it has been granted all of `wanted`.
+    pub fn has(&self, wanted: &Grant) -> bool {
+        self.grant().is_some_and(|grant| wanted.without(grant).is_empty())
+    }
+
+    /// The exclusive CPUs of a pod's container, if it has all that it asks for.
+    pub fn cpus_for(&self, container: &str) -> Option<&CpuSet> {
+        let found =
+            self.request.assignments.iter().find(|assignment| assignment.name == container)?;
+        found.is_allocated().then_some(&found.cpus)
     }
 
     /// Its drain, if it is draining.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     Cause, CpuAssignment, CpuSet, Grant, Hold, HoldId, Memory, Node, Obstacle, Outcome, Policy,
-    Request, Scan, ScanRequest, Sharing, Topology, Volume,
+    Request, Scan, ScanRequest, Sharing, Suspension, Topology, Volume,
 };
 
 /// Something that happened. One that is repeated, or names a finished hold, changes nothing.
@@ -32,7 +32,7 @@ pub enum Input {
     ReleaseCpus(HoldId, CpuSet),
     /// A queued workload that has not been told to start cannot, for this reason. It gives back any grant,
     /// keeps its place, and is passed by others.
-    Suspend(HoldId, String),
+    Suspend(HoldId, Suspension),
     /// Such a workload goes back to its place in the queue, and these are now its volumes.
     Requeue(HoldId, Vec<Volume>),
     /// A reserved workload is about to run its first instruction.

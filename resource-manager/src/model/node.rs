@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{ClassName, CpuSet, Memory, Policy, Pool, Topology};
+use crate::{ClassName, CpuSet, Memory, NodePolicy, Partitions, Policy, Pool, Topology};
 
 /// The node's CPUs and the operator's policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +18,10 @@ pub struct Node {
     pub isolated_pool: CpuSet,
     /// Shared workloads keep off the CPUs outside the pool, for as long as it has a free one.
     pub strict_reservation: bool,
+    /// How exclusive CPUs are chosen.
+    pub policy: NodePolicy,
+    /// Whether exclusive CPUs are taken from the host's own tasks too.
+    pub partitions: Partitions,
     /// The memory that holds may have between them.
     pub memory: Memory,
     /// The device classes. Surveys find their members.

@@ -93,7 +93,7 @@ pub enum Obstacle {
     /// This much memory is in files that finished holds have left behind.
     Leftover(Pages, u64),
     /// It could not start if it were granted, for this reason.
-    Suspended(String),
+    Suspended(Suspension),
     /// The user's jobs would have more of a class than one user may.
     Capped {
         /// The class.
@@ -106,15 +106,50 @@ pub enum Obstacle {
         cap: usize,
     },
     /// A condition of the node is not met.
-    Condition(String),
+    Condition(Condition),
+    /// The kernel still lets this hold's shared tasks run on these CPUs.
+    NotMoved(HoldId, CpuSet),
+    /// This pod's volumes have yet to be read, so it may have any.
+    VolumesUnknown(HoldId),
+    /// The kernel refused a cpuset or a device rule, with this error.
+    NotEnforced(String),
     /// A survey is under way, and will decide.
     Checking,
+}
+
+/// Why a waiter could not start if it were granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suspension {
+    /// A signal has stopped it, as after Ctrl-Z.
+    Stopped,
+    /// The filesystem of one of its volumes does not answer.
+    VolumeHangs,
+}
+
+/// A requirement of the operator's that the node does not meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// This filesystem has fewer than this many bytes free.
+    DiskBytes(String, u64),
+    /// This filesystem has less than this percentage free.
+    DiskPercent(String, u8),
+    /// The free space of this filesystem cannot be read, with the error.
+    DiskUnknown(String, String),
+    /// This network link has no carrier.
+    LinkDown(String),
+    /// There is no such link.
+    LinkMissing(String),
+    /// The state of this link cannot be read, with the error.
+    LinkUnknown(String, String),
 }
 
 impl Obstacle {
     /// The hold that is in the way, if one is.
     pub fn holder(&self) -> Option<HoldId> {
-        if let Self::Hold { by, .. } = self { Some(*by) } else { None }
+        match self {
+            Self::Hold { by, .. } | Self::NotMoved(by, _) | Self::VolumesUnknown(by) => Some(*by),
+            _ => None,
+        }
     }
 
     /// Whether only another survey can show that it has passed.

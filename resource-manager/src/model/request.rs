@@ -37,6 +37,12 @@ pub struct BadName;
 impl Name {
     const MAX_BYTES: usize = 512;
 
+    /// The nearest name to a text that is not empty.
+    pub fn lossy(text: &str) -> Self {
+        let plain = text.replace(char::is_control, "?");
+        Self(plain[..plain.floor_char_boundary(Self::MAX_BYTES)].to_owned())
+    }
+
     /// The name's text.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{ClassName, Device, Hold, HoldId, HolderState, Memory, Phase, Stage};
+use crate::{ClassName, Condition, Device, Hold, HoldId, HolderState, Memory, Phase, Stage};
 
 /// Pairs a survey with its order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,8 +45,8 @@ pub struct Scan {
     pub inventory: BTreeMap<ClassName, Vec<Device>>,
     /// What the kernel shows for each of [`ScanRequest::devices`].
     pub states: BTreeMap<Device, DeviceState>,
-    /// Each condition that is not met, in words.
-    pub unmet: Vec<String>,
+    /// Each condition that is not met.
+    pub unmet: Vec<Condition>,
 }
 
 /// What the kernel shows for a device.
@@ -56,16 +56,46 @@ pub enum DeviceState {
     Clear,
     /// These processes have it open or mapped.
     Used(Vec<DeviceUser>),
-    /// The kernel itself uses it, as for a mount. Says how.
-    Claimed(String),
+    /// The kernel itself uses it.
+    Claimed(KernelUse),
     /// Nothing uses it, and it is being reset.
     Resetting,
-    /// Nothing uses it, but its reset has not succeeded. Says how that stands.
-    Dirty(String),
+    /// Nothing uses it, but its reset has not succeeded.
+    Dirty(NotReset),
     /// It is not on the node.
     Missing,
     /// Looking failed, for this reason. Doubt means held.
     Unknown(String),
+}
+
+/// How the kernel itself uses a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum KernelUse {
+    /// It is mounted at this path.
+    Mounted(String),
+    /// It backs the loop device of this name.
+    Loop(String),
+    /// Its VFIO group is busy.
+    Vfio,
+    /// An exclusive open fails, as for swap, RAID, device mapper or a mount in another namespace.
+    Busy,
+}
+
+/// Why a device that needs a reset has not had one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NotReset {
+    /// Its reset command failed, with this error.
+    Failed(String),
+    /// Its reset command has outlived its kill.
+    Stuck,
+    /// A running pod has it open.
+    OpenInPod,
+    /// A job has another part of it, such as a partition.
+    PartHeld,
+    /// A container could take it at any moment, because the runtime does not ask.
+    GateDown,
+    /// No workload has asked for it.
+    NotRequested,
 }
 
 /// A process that uses a device.

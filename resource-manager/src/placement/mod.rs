@@ -11,6 +11,7 @@
 mod assignments;
 mod cover;
 mod fill;
+mod partition;
 mod policy;
 
 use std::cmp::Reverse;
@@ -18,8 +19,9 @@ use std::collections::BTreeSet;
 
 pub use self::assignments::CpuAssignment;
 use self::fill::{Group, Level, Slot, even_shares, fill, groups, room, whole_cores};
+pub use self::partition::{BadPartition, Partition, PartitionFallback, Partitions};
 pub use self::policy::{
-    Align, BadPolicy, Cores, Mems, Nodes, Numa, Partitioning, Policy, Pool, Scope,
+    Align, BadPolicy, Cores, Mems, NodePolicy, Nodes, Numa, Partitioning, Policy, Pool, Scope,
 };
 use crate::{CpuSet, NumaSet, Topology};
 

@@ -15,6 +15,10 @@ pub enum BadPolicy {
     Value { key: &'static str, value: String, accepted: &'static [&'static str] },
     #[error("{0:?} is not KEY=VALUE; write one such as numa=single-numa-node")]
     Syntax(String),
+    #[error(
+        "this node's {0} is not for workloads to change; leave it out, or have it taken out of the agent's locked_policy"
+    )]
+    Locked(&'static str),
 }
 
 /// One line for each key, and under it one for each value. The first value is the default.
@@ -205,6 +209,25 @@ impl Policy {
 
     pub(crate) fn aligns_caches(self) -> bool {
         matches!(self.align, Align::Cache | Align::Both)
+    }
+}
+
+/// The node's policy, and how much of it a workload may override.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePolicy {
+    /// For a workload that says nothing.
+    pub default: Policy,
+    /// The keys that a workload may not change.
+    pub locked: Vec<&'static str>,
+}
+
+impl NodePolicy {
+    /// Lets a workload's policy through, unless it changes a locked key.
+    pub fn allow(&self, policy: Policy) -> Result<Policy, BadPolicy> {
+        match self.default.changes(policy).find(|key| self.locked.contains(key)) {
+            Some(key) => Err(BadPolicy::Locked(key)),
+            None => Ok(policy),
+        }
     }
 }
 

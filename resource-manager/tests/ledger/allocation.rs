@@ -197,7 +197,7 @@ fn another_allocator_is_steered_to_what_is_really_free() {
     world.force_delete(gone);
     let mut states: std::collections::BTreeMap<_, _> =
         devices.iter().map(|it| (it.clone(), DeviceState::Clear)).collect();
-    states.insert(devices[2].clone(), DeviceState::Claimed("mounted".into()));
+    states.insert(devices[2].clone(), DeviceState::Claimed(KernelUse::Busy));
     let prefer = |count| {
         let chosen = world.ledger.prefer(
             &Vec::from_iter(&devices),

@@ -26,9 +26,9 @@ fn a_suspended_waiter_is_passed_and_keeps_its_place() {
     let mut world = World::new(node("2"));
     let stopped = world.submit(request("stopped", count(1)));
     let [is_init, last] = ["passing", "last"].map(|name| world.submit(request(name, count(1))));
-    world.apply(Input::Suspend(stopped, "it is stopped".into()));
+    world.apply(Input::Suspend(stopped, Suspension::Stopped));
     assert!(world.is_running(is_init) && !world.is_running(stopped));
-    assert_eq!(world.ledger.obstacles(stopped), [Obstacle::Suspended("it is stopped".into())]);
+    assert_eq!(world.ledger.obstacles(stopped), [Obstacle::Suspended(Suspension::Stopped)]);
 
     world.apply(Input::Requeue(stopped, Vec::new()));
     world.exit(is_init);

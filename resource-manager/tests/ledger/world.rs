@@ -164,7 +164,7 @@ impl World {
         };
         let states = order.devices(&inventory).into_iter().map(device_state).collect();
         let unmet = order.conditions && self.disk_full && self.ledger.node().has_conditions;
-        let unmet = unmet.then(|| "disk".to_owned()).into_iter().collect();
+        let unmet = unmet.then(|| Condition::DiskPercent("/".into(), 5)).into_iter().collect();
         Scan { id: order.id, inventory, states, unmet }
     }
 

@@ -1,152 +1,80 @@
-//! The manager's cgroup: binding a hold to it, and the kernel's word on it.
+//! The manager's cgroup that a hold is bound to, and the kernel's word on it.
 
-use std::path::PathBuf;
+use resource_manager::{Hold, HoldId, Input, Ledger};
 
-use resource_manager::{Hold, HoldId, Input, Ledger, Obstacle};
-use serde::{Deserialize, Serialize};
-
-use super::{Acquired, Custody, orphan};
-use crate::explain;
+use super::{ExternalHolds, orphan};
+use crate::batch::SWEEP_PERIOD;
 use crate::linux::cgroups::{Cgroup, Occupancy, Tasks};
 use crate::linux::hierarchy::Hierarchy;
+use crate::linux::task_watch::Watched;
 use crate::linux::{self, is_gone};
-use crate::util::text;
+use crate::state::{Bound, Custody};
 
-/// One incarnation of a cgroup.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bound {
-    /// From the top of cgroup v2, with no slash before it.
-    pub path: PathBuf,
-    pub inode: u64,
+/// In cgroup v2 alone: on v1 the same path can be anybody's.
+pub(super) fn cgroup(bound: &Bound, hierarchy: &Hierarchy) -> Cgroup {
+    Cgroup::at(hierarchy.unified_only(), bound.path.clone())
 }
 
-impl std::fmt::Display for Bound {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "/{}", self.path.display())
-    }
-}
-
-impl Bound {
-    /// In cgroup v2 alone: on v1 the same path can be anybody's.
-    fn cgroup(&self, hierarchy: &Hierarchy) -> Cgroup {
-        Cgroup::at(hierarchy.unified_only(), self.path.clone())
-    }
-
-    /// `None` if it has been removed, whatever has its name now.
-    fn open(&self, hierarchy: &Hierarchy) -> linux::Result<Option<Occupancy>> {
-        match self.cgroup(hierarchy).occupancy() {
-            Err(error) if is_gone(&error.source) => Ok(None),
-            opened => opened.map(|it| (it.id.0 == self.inode).then_some(it)),
-        }
+/// `None` if the cgroup has been removed, whatever has its name now.
+pub(super) fn open(bound: &Bound, hierarchy: &Hierarchy) -> linux::Result<Option<Occupancy>> {
+    match cgroup(bound, hierarchy).occupancy() {
+        Err(error) if is_gone(&error.source) => Ok(None),
+        opened => opened.map(|occupancy| (occupancy.id.0 == bound.inode).then_some(occupancy)),
     }
 }
 
-impl Custody {
-    /// Whether an agent that started now would keep a stored hold. Doubt means yes.
-    pub fn keeps(&self, hold: &Hold, hierarchy: &Hierarchy) -> bool {
-        let is_wanted = hold.drain().is_none();
-        match self {
-            Self::Awaited(_) => false,
-            Self::Handed => is_wanted,
-            Self::Bound(bound) => match bound.open(hierarchy) {
-                Ok(Some(cgroup)) => {
-                    is_wanted || !(hold.is_abandoned() || matches!(cgroup.tasks(), Ok(Tasks::None)))
-                }
-                opened => opened.is_err(),
-            },
-        }
-    }
-}
-
-impl Acquired {
-    pub fn bound(&self, id: HoldId) -> Option<&Bound> {
-        if let Custody::Bound(bound) = self.custody(id)? { Some(bound) } else { None }
-    }
-
-    pub fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
-        self.bound(id).map(|bound| bound.cgroup(self.root.hierarchy()))
-    }
-
-    /// Returns each way in which the cgroup does not keep to the hold.
-    pub fn bind(&mut self, ledger: &Ledger, id: HoldId, to: Bound) -> Result<Vec<String>, String> {
-        let (Some(hold), Some(custody)) =
-            (ledger.hold(id).filter(|it| it.drain().is_none()), self.custody(id))
-        else {
-            return Err(format!("the hold {id} has been released; acquire it again"));
-        };
-        match custody {
-            Custody::Awaited(_) => {
-                return Err(format!("{} is not granted yet; wait for that", explain::hold(hold)));
+/// Whether an agent that started now would keep a stored hold. Doubt means yes.
+pub fn is_kept(hold: &Hold, custody: &Custody, hierarchy: &Hierarchy) -> bool {
+    let is_live = hold.drain().is_none();
+    match custody {
+        Custody::Awaited(_) => false,
+        Custody::Handed => is_live,
+        Custody::Bound(bound) => match open(bound, hierarchy) {
+            Ok(Some(cgroup)) => {
+                is_live || !(hold.is_abandoned() || matches!(cgroup.tasks(), Ok(Tasks::None)))
             }
-            Custody::Bound(bound) if *bound != to => {
-                return Err(format!(
-                    "{} is bound to another cgroup, {bound}; release it first",
-                    explain::hold(hold)
-                ));
-            }
-            Custody::Bound(_) => {}
-            Custody::Handed => {
-                to.open(self.root.hierarchy()).map_err(|error| error.to_string())?.ok_or_else(|| {
-                    format!("the agent sees no cgroup {to}; it has ended, or you are in another cgroup namespace")
-                })?;
-                self.entrust(hold, Custody::Bound(to.clone()))?;
-                self.inputs.push_back(Input::Started(id));
-                self.look(ledger, id);
-            }
-        }
-        // A cgroup without the controller has its nearest ancestor's CPUs.
-        let own = hold.cpus();
-        let cpus = |path: &std::path::Path| {
-            Cgroup::at(self.root.hierarchy().clone(), path.into()).cpus().ok()
-        };
-        let allowed =
-            to.path.ancestors().find_map(cpus).filter(|it| !own.is_empty() && !it.is_subset(&own));
-        let caveat = |allowed| {
-            format!(
-                "{to} may run on {}, and holds only {}; have its manager confine it",
-                text::cpus(&allowed),
-                text::cpus(&own)
-            )
-        };
-        Ok(allowed.map(caveat).into_iter().collect())
+            opened => opened.is_err(),
+        },
     }
+}
 
+impl ExternalHolds {
     /// Tells the ledger if a hold's cgroup has been removed, or if one that drains has no task left.
-    pub fn look(&mut self, ledger: &Ledger, id: HoldId) {
-        let Some(hold) = ledger.hold(id).filter(|it| self.has(id) && !it.is_vacated()) else {
+    pub(super) fn check(&mut self, ledger: &Ledger, id: HoldId) {
+        let Some(hold) =
+            ledger.hold(id).filter(|hold| self.entries.contains_key(&id) && !hold.is_vacated())
+        else {
             return;
         };
-        self.doubts.remove(id);
-        match (self.tasks(id), hold.drain().is_some()) {
+        self.sweep.remove(id);
+        let tasks = self.tasks(id);
+        let has_events = self
+            .entries
+            .get(&id)
+            .and_then(|entry| entry.watched.as_ref())
+            .is_some_and(Watched::has_events);
+        match (tasks, hold.drain().is_some()) {
             (Ok(None | Some(Tasks::None)), true) => self.inputs.push_back(Input::Vacated(id)),
             // It has only been reserved, and that never expires.
             (Ok(None), false) if self.bound(id).is_none() => {}
             (Ok(None), false) => self.inputs.push_back(orphan(id)),
-            (Ok(Some(Tasks::Some)), false) if self.watch.is_watching(id) => {}
+            (Ok(Some(Tasks::Some)), false) if has_events => {}
             // An empty cgroup may be filled again, and not every kernel tells of its removal.
-            _ => self.doubts.add(id),
-        }
-    }
-
-    /// Looks at those that are in a waiter's way, in case the kernel's news of them was lost.
-    pub fn check_holders(&mut self, ledger: &Ledger, waiter: HoldId) {
-        for holder in ledger.obstacles(waiter).iter().filter_map(Obstacle::holder) {
-            if self.bound(holder).is_some() {
-                self.doubts.add(holder);
-            }
+            _ => self.sweep.add(id, SWEEP_PERIOD),
         }
     }
 
     /// `None` if it has no cgroup, or none any more.
     fn tasks(&mut self, id: HoldId) -> linux::Result<Option<Tasks>> {
-        let Some(occupancy) =
-            self.bound(id).map(|bound| bound.open(self.root.hierarchy())).transpose()?.flatten()
+        let Some(bound) = self.bound(id) else { return Ok(None) };
+        let (Some(occupancy), Some(entry)) =
+            (open(bound, self.root.hierarchy())?, self.entries.get_mut(&id))
         else {
             return Ok(None);
         };
-        if !self.watch.is_watching(id) {
-            self.watch.watch(id, &occupancy);
+        if !entry.watched.as_ref().is_some_and(Watched::has_events) {
+            entry.watched = Some(self.watch.watch(id, occupancy));
         }
-        occupancy.tasks().map(Some)
+        entry.watched.as_ref().map(|watched| watched.occupancy.tasks()).transpose()
     }
 }

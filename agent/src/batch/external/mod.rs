@@ -1,324 +1,256 @@
-//! The adapter for workloads that another manager runs, such as Slurm's jobs and systemd's services.
+//! Holds for workloads that another manager runs, such as Slurm's jobs and systemd's services.
 //!
-//! `acquire` reserves, and later binds the hold to the manager's cgroup. The hold is unwanted when it
-//! is released or that cgroup is removed, and gone when the cgroup is empty. The agent only reads the
+//! `acquire` reserves, and later binds the hold to the manager's cgroup. The hold drains when it
+//! is released or that cgroup is removed, and ends when the cgroup is empty. The agent only reads the
 //! cgroup, and signals nothing in it.
 
 mod bound;
-mod notes;
+mod commands;
+mod xattr;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::path::Path;
 use std::sync::Arc;
 
-use holdover_api::v1;
-use resource_manager::{Cause, Change, Effect, Hold, HoldId, Input, Ledger, Phase, Request};
-use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
+use resource_manager::{
+    Cause, Change, Effect, Hold, HoldId, Input, Ledger, Moment, Obstacle, Phase,
+};
+use tracing::warn;
 
-pub use self::bound::Bound;
-pub use self::notes::merge_notes;
-use crate::batch::run::{Caller, Jobs, NEWS_DELAY, Progress, RETRY, SWEEP, start_of};
+pub use self::bound::is_kept;
+pub use self::commands::{Accept, Acquire, AcquireError, Bind, Release};
+pub use self::xattr::merge_xattrs;
+use super::SWEEP_PERIOD;
 use crate::devices::ScanContext;
-use crate::engine::Later;
+use crate::engine::{Clearance, Command, Deferred, Details, Engine, Handle, Reporter, Workload};
+use crate::linux;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::process::{Process, ProcessId};
-use crate::linux::task_watch::TaskWatch;
-
-/// Who answers for a hold. This is what is stored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Custody {
-    /// These processes wait for it, or have yet to accept it. It ends with the last, or it would be nobody's for ever.
-    Awaited(Vec<ProcessId>),
-    /// Its manager has it, and must release it.
-    Handed,
-    Bound(Bound),
-}
-
-pub enum Event {
-    CallerExited(HoldId, ProcessId),
-    Retry,
-    Sweep,
-    News,
-}
+use crate::linux::task_watch::{TaskWatch, Watched};
+use crate::state::{Bound, Custody, Owner};
 
 struct Entry {
     custody: Custody,
     /// It is granted, nothing is in its way, and its callers have been told so.
     offered: bool,
-    /// Why it cannot be granted.
-    failure: Option<String>,
-    progress: watch::Sender<Progress>,
+    reporter: Reporter,
+    watched: Option<Watched>,
 }
 
-pub struct Acquired {
+pub struct ExternalHolds {
     root: Cgroup,
+    engine: Handle,
     watch: TaskWatch,
     entries: BTreeMap<HoldId, Entry>,
-    exits: JoinSet<Event>,
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
-    /// Those that are granted, and cannot be handed over yet.
-    postponed: Later,
     /// Those of whose cgroup no event may tell.
-    doubts: Later,
+    sweep: Deferred,
     /// Waiters whose reasons have changed.
-    news: Later,
+    reports: Deferred,
 }
 
-impl Acquired {
-    pub fn new(root: Cgroup, watch: TaskWatch) -> Self {
-        Self {
-            root,
-            watch,
-            entries: BTreeMap::new(),
-            exits: JoinSet::new(),
-            inputs: VecDeque::new(),
-            changed: BTreeSet::new(),
-            postponed: Later::by(RETRY),
-            doubts: Later::by(SWEEP),
-            news: Later::by(NEWS_DELAY),
-        }
+struct CallerExited(HoldId, ProcessId);
+
+impl Command for CallerExited {
+    type Reply = ();
+
+    fn execute(self, engine: &mut Engine) {
+        let Self(id, caller) = self;
+        commands::step(engine, |holds, _| {
+            if let Some(Entry { custody: Custody::Awaited(callers), .. }) =
+                holds.entries.get_mut(&id)
+            {
+                callers.retain(|other| *other != caller);
+                if callers.is_empty() {
+                    holds.inputs.push_back(orphan(id));
+                }
+                holds.changed.insert(id);
+            }
+        });
+    }
+}
+
+impl ExternalHolds {
+    pub fn new(root: Cgroup, engine: Handle, watch: TaskWatch) -> Self {
+        let (entries, inputs, changed, sweep, reports) = Default::default();
+        Self { root, engine, watch, entries, inputs, changed, sweep, reports }
     }
 
-    pub async fn next(&mut self) -> Event {
-        tokio::select! {
-            Some(Ok(event)) = self.exits.join_next() => event,
-            () = self.postponed.due() => Event::Retry,
-            () = self.doubts.due() => Event::Sweep,
-            () = self.news.due() => Event::News,
-        }
-    }
-
-    pub fn handle(&mut self, ledger: &Ledger, jobs: &mut Jobs, event: Event) {
-        match event {
-            Event::CallerExited(id, caller) => {
-                if let Some(Entry { custody: Custody::Awaited(callers), .. }) =
-                    self.entries.get_mut(&id)
-                {
-                    callers.retain(|other| *other != caller);
-                    self.inputs.extend(callers.is_empty().then(|| orphan(id)));
-                    self.changed.insert(id);
+    /// Takes up a stored hold.
+    pub async fn recover(&mut self, hold: &mut Hold, mut custody: Custody) -> linux::Result<()> {
+        hold.request.open_ended = true;
+        if let Custody::Awaited(callers) = &mut custody {
+            for caller in std::mem::take(callers) {
+                if let Some(process) = Process::reopen(caller).await? {
+                    callers.push(caller);
+                    self.on_exit(hold.id, caller, process.into());
                 }
             }
-            Event::Retry => {
-                self.postponed.take().into_iter().for_each(|id| self.hand(ledger, jobs, id))
+        }
+        self.insert(hold.id, custody);
+        Ok(())
+    }
+
+    fn insert(&mut self, id: HoldId, custody: Custody) {
+        let offered = !matches!(custody, Custody::Awaited(_));
+        self.entries
+            .insert(id, Entry { custody, offered, reporter: Reporter::new(), watched: None });
+    }
+
+    fn on_exit(&self, id: HoldId, caller: ProcessId, process: Arc<Process>) {
+        let engine = self.engine.clone();
+        tokio::spawn(async move {
+            process.exited().await;
+            engine.notify(CallerExited(id, caller));
+        });
+    }
+
+    fn bound(&self, id: HoldId) -> Option<&Bound> {
+        if let Custody::Bound(bound) = &self.entries.get(&id)?.custody { Some(bound) } else { None }
+    }
+
+    /// Tells a hold's callers where it stands.
+    fn publish(&self, ledger: &Ledger, id: HoldId) {
+        let (Some(hold), Some(entry)) = (ledger.hold(id), self.entries.get(&id)) else { return };
+        if entry.offered && matches!(hold.phase, Phase::Reserved(_) | Phase::Running(_)) {
+            entry.reporter.publish_grant(ledger, hold, self.bound(id).map(Bound::to_string));
+        } else {
+            entry.reporter.publish(ledger, hold);
+        }
+    }
+}
+
+impl Workload for ExternalHolds {
+    fn has(&self, id: HoldId) -> bool {
+        self.entries.contains_key(&id)
+    }
+
+    /// The xattr is written first, because a restart believes it over the journal.
+    fn save(&self, hold: &Hold) -> Option<Owner> {
+        let custody = &self.entries.get(&hold.id)?.custody;
+        self.write_xattr(hold, custody).unwrap_or_else(|error| warn!("{error}"));
+        Some(Owner::Acquired(custody.clone()))
+    }
+
+    fn describe(&self, _: &Ledger, id: HoldId) -> Option<Details> {
+        Some(Details {
+            progress: Some(self.entries.get(&id)?.reporter.subscribe()),
+            cgroups: self
+                .bound(id)
+                .iter()
+                .map(|bound| bound::cgroup(bound, self.root.hierarchy()))
+                .collect(),
+            is_external: true,
+            ..Details::default()
+        })
+    }
+
+    fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
+        for hold in self.entries.keys().filter_map(|id| ledger.hold(*id)) {
+            context.add_devices(hold);
+            // Once it is vacated, whatever is in its cgroup is another's.
+            if !hold.is_vacated()
+                && let Some(bound) = self.bound(hold.id)
+            {
+                context.containers.insert(bound.path.clone(), hold.id);
             }
-            Event::Sweep => self.doubts.take().into_iter().for_each(|id| self.look(ledger, id)),
-            Event::News => self.news.take().into_iter().for_each(|id| self.publish(ledger, id)),
         }
     }
 
-    pub fn carry_out(&mut self, ledger: &Ledger, jobs: &mut Jobs, effect: Effect) {
+    fn take_input(&mut self) -> Option<Input> {
+        self.inputs.pop_front()
+    }
+
+    fn take_changed(&mut self) -> BTreeSet<HoldId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    fn on_effect(&mut self, ledger: &Ledger, effect: Effect) {
         match effect {
-            Effect::Explain(id) if self.is_untold(id) => self.publish(ledger, id),
-            Effect::Explain(id) => self.news.add(id),
-            Effect::Start(id) => self.hand(ledger, jobs, id),
+            Effect::Explain(id) => {
+                if let (Some(hold), Some(entry)) = (ledger.hold(id), self.entries.get(&id)) {
+                    entry.reporter.explain(ledger, hold, &mut self.reports);
+                }
+            }
             Effect::Changed(id, Change::Running | Change::Draining(_)) => self.publish(ledger, id),
-            Effect::Terminate(id) | Effect::Kill(id) => self.look(ledger, id),
+            Effect::Terminate(id) | Effect::Kill(id) => self.check(ledger, id),
             Effect::Finished(hold, outcome) => {
-                self.watch.unwatch(hold.id);
-                if let Some(entry) = self.entries.remove(&hold.id) {
+                if let Some(Entry { reporter, .. }) = self.entries.remove(&hold.id) {
                     self.root.acquired(hold.id).remove_if_unused();
-                    entry.progress.send_replace(Progress::finished(
-                        ledger,
-                        &hold,
-                        outcome,
-                        entry.failure,
-                    ));
+                    reporter.send(reporter.last(ledger, &hold, outcome));
                 }
             }
             _ => {}
         }
     }
 
-    /// The hold with this id, or the one that has this name now.
-    pub fn find<'a>(&self, ledger: &'a Ledger, word: &str) -> Option<&'a Hold> {
-        let mut holds = self.entries.keys().filter_map(|id| ledger.hold(*id));
-        holds.find(|hold| {
-            word.parse() == Ok(hold.id) || (!hold.forgotten && hold.request.name.as_str() == word)
-        })
+    /// Checks the holds that are in a waiter's way, in case the kernel's event for them was lost.
+    fn on_wait(&mut self, obstacles: &[Obstacle]) {
+        for holder in obstacles.iter().filter_map(Obstacle::holder) {
+            if self.bound(holder).is_some() {
+                self.sweep.add(holder, SWEEP_PERIOD);
+            }
+        }
     }
 
-    /// Queues a new hold.
-    pub fn submit(&mut self, id: HoldId, request: Request) {
-        self.adopt(id, Custody::Awaited(Vec::new()));
-        self.inputs.push_back(Input::Submit(id, Request { open_ended: true, ..request }));
+    fn check_cgroups(&mut self, ledger: &Ledger, id: HoldId) {
+        self.check(ledger, id);
     }
 
-    /// Has `caller` wait for a hold, unless it has been handed over.
-    pub fn attend(&mut self, id: HoldId, caller: Caller) -> Option<watch::Receiver<Progress>> {
-        let entry = self.entries.get_mut(&id)?;
-        let progress = entry.progress.subscribe();
-        if let Custody::Awaited(callers) = &mut entry.custody
-            && !callers.contains(&caller.id)
-        {
-            callers.push(caller.id);
+    fn next_deadline(&self) -> Option<Moment> {
+        self.sweep.deadline().into_iter().chain(self.reports.deadline()).min()
+    }
+
+    fn tick(&mut self, ledger: &Ledger) {
+        for id in self.sweep.take_due() {
+            self.check(ledger, id);
+        }
+        for id in self.reports.take_due() {
+            self.publish(ledger, id);
+        }
+    }
+
+    fn resume(&mut self, ledger: &Ledger) {
+        for id in ledger.holds().into_iter().map(|hold| hold.id) {
+            match self.entries.get(&id).map(|entry| &entry.custody) {
+                None => continue,
+                Some(Custody::Awaited(callers)) if callers.is_empty() => {
+                    self.inputs.push_back(orphan(id))
+                }
+                Some(Custody::Bound(_)) => self.inputs.push_back(Input::Started(id)),
+                Some(_) => {}
+            }
             self.changed.insert(id);
-            self.on_exit(id, caller.id, caller.process);
-        }
-        Some(progress)
-    }
-
-    /// A caller has heard of the grant, so the hold is its manager's.
-    pub fn accept(&mut self, ledger: &Ledger, id: HoldId) -> Result<(), String> {
-        let wanted = ledger.hold(id).filter(|hold| hold.drain().is_none());
-        match wanted.zip(self.entries.get(&id).filter(|entry| entry.offered)) {
-            Some((hold, Entry { custody: Custody::Awaited(_), .. })) => {
-                self.entrust(hold, Custody::Handed)
-            }
-            Some(_) => Ok(()),
-            None => {
-                Err(format!("the hold {id} is not granted, or has been released; acquire it again"))
-            }
+            self.check(ledger, id);
+            self.publish(ledger, id);
         }
     }
 
-    /// The hold of this name that drains until a process in this cgroup has gone.
-    pub fn waiting_for<'a>(
-        &self,
-        ledger: &'a Ledger,
-        name: &str,
-        cgroup: &Path,
-    ) -> Option<&'a Hold> {
-        let mut draining = ledger
-            .resource_holders()
-            .filter(|it| it.drain().is_some() && !it.is_vacated() && !it.is_abandoned());
-        draining.find(|hold| {
-            hold.request.name.as_str() == name
-                && self.bound(hold.id).is_some_and(|it| cgroup.starts_with(&it.path))
-        })
-    }
-
-    /// Takes up a stored hold.
-    pub async fn recover(&mut self, id: HoldId, mut custody: Custody) -> Result<(), String> {
-        if let Custody::Awaited(callers) = &mut custody {
-            for caller in std::mem::take(callers) {
-                let process = Process::reopen(caller).await;
-                let process =
-                    process.map_err(|it| format!("cannot watch pid {}: {it}", caller.pid))?;
-                callers.extend(process.is_some().then_some(caller));
-                process.into_iter().for_each(|it| self.on_exit(id, caller, it.into()));
+    fn waiters(&self, id: HoldId) -> Vec<u32> {
+        match self.entries.get(&id) {
+            Some(Entry { custody: Custody::Awaited(callers), .. }) => {
+                callers.iter().map(|caller| caller.pid).collect()
             }
-        }
-        self.adopt(id, custody);
-        Ok(())
-    }
-
-    /// Catches up on what became of a recovered hold while the agent was down.
-    pub fn resume(&mut self, ledger: &Ledger, id: HoldId) {
-        match self.custody(id) {
-            None => return,
-            Some(Custody::Awaited(callers)) if callers.is_empty() => {
-                self.inputs.push_back(orphan(id))
-            }
-            Some(Custody::Bound(_)) => self.inputs.push_back(Input::Started(id)),
-            Some(_) => {}
-        }
-        self.changed.insert(id);
-        self.look(ledger, id);
-        self.publish(ledger, id);
-    }
-
-    /// The processes that wait for a hold.
-    pub fn waiters(&self, id: HoldId) -> Vec<u32> {
-        match self.custody(id) {
-            Some(Custody::Awaited(callers)) => callers.iter().map(|caller| caller.pid).collect(),
             _ => Vec::new(),
         }
     }
 
-    pub fn fail(&mut self, id: HoldId, cause: String) {
-        self.entries.entry(id).and_modify(|entry| entry.failure = Some(cause));
-        self.inputs.push_back(Input::drain(id, Cause::Failed));
-    }
-
-    /// Tells the callers of a granted hold what they still wait for.
-    pub fn postpone(&self, id: HoldId, obstacle: v1::Obstacle) {
-        if let Some(entry) = self.entries.get(&id) {
-            entry.progress.send_replace(Progress::Waiting(vec![obstacle]));
-        }
-    }
-
-    pub fn has(&self, id: HoldId) -> bool {
-        self.entries.contains_key(&id)
-    }
-
-    pub fn custody(&self, id: HoldId) -> Option<&Custody> {
-        self.entries.get(&id).map(|entry| &entry.custody)
-    }
-
-    pub fn progress(&self, id: HoldId) -> Option<watch::Receiver<Progress>> {
-        self.entries.get(&id).map(|entry| entry.progress.subscribe())
-    }
-
-    pub fn take_input(&mut self) -> Option<Input> {
-        self.inputs.pop_front()
-    }
-
-    pub fn take_changed(&mut self) -> BTreeSet<HoldId> {
-        std::mem::take(&mut self.changed)
-    }
-
-    /// Adds what a survey needs to know of these holds.
-    pub fn add_context(&self, ledger: &Ledger, context: &mut ScanContext) {
-        for hold in self.entries.keys().filter_map(|id| ledger.hold(*id)) {
-            context.add_devices(hold);
-            // Whatever is in its cgroup after that is another's.
-            let bound = self.bound(hold.id).filter(|_| !hold.is_vacated());
-            context.containers.extend(bound.map(|it| (it.path.clone(), hold.id)));
-        }
-    }
-
-    fn adopt(&mut self, id: HoldId, custody: Custody) {
-        let progress = watch::Sender::new(Progress::Waiting(Vec::new()));
-        let offered = !matches!(custody, Custody::Awaited(_));
-        self.entries.insert(id, Entry { custody, offered, failure: None, progress });
-    }
-
-    fn on_exit(&mut self, id: HoldId, caller: ProcessId, process: Arc<Process>) {
-        self.exits.spawn(async move {
-            process.exited().await;
-            Event::CallerExited(id, caller)
-        });
-    }
-
-    /// Tells the callers of a granted hold, once the agent's own jobs have left its CPUs.
-    fn hand(&mut self, ledger: &Ledger, jobs: &mut Jobs, id: HoldId) {
-        let (Some(Hold { phase: Phase::Reserved(grant), .. }), Some(entry)) =
-            (ledger.hold(id), self.entries.get_mut(&id))
-        else {
-            return;
-        };
-        if !matches!(&entry.custody, Custody::Awaited(callers) if !callers.is_empty()) {
-            return;
-        }
-        if let Some(obstacle) = jobs.lodger(ledger, &grant.cpus) {
-            self.postpone(id, obstacle);
-            return self.postponed.add(id);
-        }
-        entry.offered = true;
-        self.publish(ledger, id);
-    }
-
-    fn is_untold(&self, id: HoldId) -> bool {
-        self.entries
-            .get(&id)
-            .is_some_and(|it| *it.progress.borrow() == Progress::Waiting(Vec::new()))
-    }
-
-    /// Tells a hold's callers where it stands. A change of its custody must be stored first.
-    pub fn publish(&self, ledger: &Ledger, id: HoldId) {
-        let (Some(hold), Some(entry)) = (ledger.hold(id), self.entries.get(&id)) else { return };
-        entry.progress.send_replace(match &hold.phase {
-            Phase::Reserved(grant) | Phase::Running(grant) if entry.offered => {
-                let cgroup = self.bound(id).map(Bound::to_string);
-                Progress::Running(v1::Start { cgroup, ..start_of(ledger, hold, grant) })
+    fn after_preflight(&mut self, ledger: &Ledger, hold: &Hold, clearance: Clearance) {
+        let is_awaited = !self.waiters(hold.id).is_empty();
+        let Some(entry) = self.entries.get_mut(&hold.id).filter(|_| is_awaited) else { return };
+        match clearance {
+            Clearance::Passed => {
+                entry.offered = true;
+                self.publish(ledger, hold.id);
             }
-            _ => Progress::of(ledger, hold, entry.failure.clone()),
-        });
+            Clearance::Blocked(obstacle) => {
+                self.inputs.extend(entry.reporter.postpone(ledger, hold, obstacle))
+            }
+            Clearance::Failed(error) => {
+                entry.reporter.failure = Some(error.to_string());
+                self.inputs.push_back(Input::drain(hold.id, Cause::Failed));
+            }
+        }
     }
 }
 

@@ -1,20 +1,21 @@
-//! A job's way out: signals, the kernel's word that it is gone, and the removal of its cgroup.
+//! A job's way out: signals, and the kernel's word that it is gone.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages};
+use resource_manager::enforcement::{self, Cpuset};
+use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages, Partition};
 use rustix::process::Signal;
-use tokio::task::{JoinHandle, spawn_blocking};
-use tracing::{info, warn};
+use tokio::task::spawn_blocking;
+use tracing::warn;
 
-use super::{Event, Job, Jobs, cpus};
-use crate::enforce::limits;
+use super::{Event, Job, Jobs, RETRY};
+use crate::batch::SWEEP_PERIOD;
+use crate::enforce::cpuset;
 use crate::explain;
 use crate::linux::cgroups::{Cgroup, Tasks};
-use crate::linux::partition::{self, Partition};
 use crate::linux::process::{Process, comm};
-use crate::linux::{self, is_gone};
+use crate::linux::{self, is_gone, partition};
 use crate::util::text;
 
 /// The most pidfds open at once while signalling.
@@ -22,8 +23,8 @@ const BATCH: usize = 512;
 
 impl Jobs {
     /// Tells the ledger if a draining job has no task left. Returns whether it may still have one.
-    pub(super) fn look(&mut self, ledger: &Ledger, id: HoldId) -> bool {
-        self.awaited.remove(id);
+    pub(super) fn check(&mut self, ledger: &Ledger, id: HoldId) -> bool {
+        self.sweep.remove(id);
         let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else {
             return false;
         };
@@ -35,37 +36,40 @@ impl Jobs {
         if job.record.started {
             // As root it can leave its cgroup. Its pidfd will bring us back here.
             if job.main.as_ref().is_some_and(|main| !main.has_exited()) {
-                self.awaited.add(id);
+                self.sweep.add(id, SWEEP_PERIOD);
                 return true;
             }
-            match job.occupancy.as_ref().map(|occupancy| occupancy.tasks()) {
-                None | Some(Ok(Tasks::None)) => {}
-                Some(Ok(Tasks::Some)) if self.watch.is_watching(id) => {
-                    self.awaited.add(id);
+            match job
+                .watched
+                .as_ref()
+                .map(|watched| (watched.occupancy.tasks(), watched.has_events()))
+            {
+                None | Some((Ok(Tasks::None), _)) => {}
+                Some((Ok(Tasks::Some), true)) => {
+                    self.sweep.add(id, SWEEP_PERIOD);
                     return true;
                 }
-                Some(Ok(Tasks::Some | Tasks::Strayed) | Err(_)) => {
-                    self.doubt(id);
+                Some(_) => {
+                    self.retries.add(id, RETRY);
                     return true;
                 }
             }
         }
         // An empty cgroup can still own its CPUs, or spoil the next job's partition by naming them.
         let mut cleared = partition::undo(&job.cgroup);
-        let is_partition = |hold: &Hold| {
-            self.partitioning.resolve(hold.request.policy.partition).0 != Partition::None
-        };
-        let lasts =
-            self.partitioning.supported && hold.grant().is_some_and(|it| !it.devices.is_empty());
-        let spoils = || self.partitioning.supported && ledger.unsorted().any(is_partition);
-        if (lasts || spoils()) && job.occupancy.is_some() {
-            cleared = cleared.and_then(|()| job.cgroup.confine(&cpus::parking(ledger)));
+        let has_devices = hold.grant().is_some_and(|grant| !grant.devices.is_empty());
+        let is_partition = |hold| enforcement::partition(ledger, hold) != Partition::Member;
+        if ledger.node().partitions.supported
+            && job.watched.is_some()
+            && (has_devices || ledger.unsorted().any(is_partition))
+        {
+            cleared = cleared.and_then(|()| cpuset::apply(&job.cgroup, &Cpuset::idle(ledger)));
         }
         if let Some(error) = cleared.err().filter(|error| !is_gone(&error.source)) {
             if !std::mem::replace(&mut job.misplaced, true) {
                 warn!("job {id} keeps its CPUs: {error}");
             }
-            self.doubt(id);
+            self.retries.add(id, RETRY);
             return false;
         }
         job.pinned = None;
@@ -77,21 +81,12 @@ impl Jobs {
         false
     }
 
-    pub(super) fn sweep(&mut self, ledger: &Ledger, told: &[HoldId]) {
-        let awaited = self.awaited.take();
-        for id in awaited.union(&told.iter().copied().collect()) {
-            if !self.look(ledger, *id) && !told.contains(id) && self.watch.uses_probe() {
-                warn!("job {id} was found gone before any event had told of it");
-            }
-        }
-    }
-
     pub(super) fn terminate(&mut self, ledger: &Ledger, id: HoldId) {
-        let occupied = self.look(ledger, id);
+        let occupied = self.check(ledger, id);
         let Some(job) = self.jobs.get(&id).filter(|job| occupied && !job.record.terminated) else {
             return;
         };
-        let (cgroup, main, events) = (job.cgroup.clone(), job.main.clone(), self.events.0.clone());
+        let (cgroup, main, engine) = (job.cgroup.clone(), job.main.clone(), self.engine.clone());
         spawn_blocking(move || {
             let is_main = |pid: &u32| main.as_ref().is_some_and(|main| main.pid() == *pid);
             let others = cgroup
@@ -101,18 +96,18 @@ impl Jobs {
                 let named = explain::some_of(&others.unwrap_or_default(), |pid| {
                     format!("pid {pid} ({})", comm(*pid))
                 });
-                let _ = events.send(Event::Untidy(id, named));
+                engine.notify((id, Event::LeftBehind(named)));
             }
             // A stopped process acts on SIGTERM only once it goes on.
             match signal_all(&cgroup, main, &[Signal::TERM, Signal::CONT]) {
-                Ok(()) => drop(events.send(Event::Terminated(id))),
+                Ok(()) => engine.notify((id, Event::Terminated)),
                 Err(error) => warn!("{error}"),
             }
         });
     }
 
     pub(super) fn kill(&mut self, ledger: &Ledger, id: HoldId) {
-        let occupied = self.look(ledger, id);
+        let occupied = self.check(ledger, id);
         let Some(job) = self.jobs.get(&id).filter(|_| occupied) else { return };
         let (cgroup, main) = (job.cgroup.clone(), job.main.clone());
         spawn_blocking(move || {
@@ -126,7 +121,7 @@ impl Jobs {
 
 impl Job {
     /// What was killed in a finished job, other than at somebody's order.
-    pub(super) fn casualties(&self, hold: &Hold) -> Option<String> {
+    pub(super) fn kills(&self, hold: &Hold) -> Option<String> {
         let kills = if self.record.started { linux::memory::oom_kills(&self.cgroup) } else { 0 };
         let starved = (kills > 0).then(|| {
             let limit = match hold.request.memory.of(Pages::Normal) {
@@ -138,7 +133,7 @@ impl Job {
             )
         });
         let exited = hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);
-        let left = self.left.as_ref().filter(|left| exited && !left.is_empty());
+        let left = self.left_behind.as_ref().filter(|left| exited && !left.is_empty());
         let left =
             left.map(|left| format!("the job left {left} behind, which had to be terminated"));
         [starved, left].into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
@@ -164,42 +159,4 @@ fn signal_all(
         opened.iter().filter(|process| listed.contains(&process.pid())).for_each(send);
     }
     Ok(())
-}
-
-/// Removes a finished job's cgroup. A main process that never started is still in it, for a moment.
-pub(super) async fn remove(
-    mut cgroup: Cgroup,
-    main: Option<Arc<Process>>,
-    placing: Option<JoinHandle<Cgroup>>,
-) {
-    if let Some(placing) = placing {
-        cgroup = placing.await.unwrap_or(cgroup);
-    }
-    if let Some(main) = main {
-        main.exited().await;
-    }
-    while let Ok(Some(tenant)) = {
-        let cgroup = cgroup.clone();
-        spawn_blocking(move || remove_unless_occupied(&cgroup)).await
-    } {
-        tenant.exited().await;
-    }
-}
-
-/// Returns a process to wait for before the next try. A crash can leave a waiting one that no record names.
-fn remove_unless_occupied(cgroup: &Cgroup) -> Option<Process> {
-    let remove = || {
-        partition::undo(cgroup)
-            .and_then(|()| cgroup.remove())
-            .map(|()| limits::remove_above(cgroup))
-    };
-    remove().err()?;
-    let pids = cgroup.tenants().unwrap_or_default().into_iter();
-    let tenant = pids.filter_map(|pid| Process::open(pid).ok()).find(|it| !it.has_exited());
-    match &tenant {
-        Some(it) => info!("{} stays until pid {} has exited", cgroup.unified().display(), it.pid()),
-        // It may have left since the first try.
-        None => remove().unwrap_or_else(|error| warn!("{error}")),
-    }
-    tenant
 }

@@ -8,13 +8,13 @@ use tracing::warn;
 use super::Jobs;
 use crate::linux::{self, memory};
 
-pub(super) const REMEASURE: Duration = Duration::from_secs(1);
+const REMEASURE: Duration = Duration::from_secs(1);
 
 impl Jobs {
     /// Tells the ledger how much that is. The files of `ending`, whose tasks have just gone, count too.
     pub fn measure_leftover(&mut self, ledger: &Ledger, ending: Option<&Hold>) {
         let leftover = match self.leftover(ledger, ending.map(|hold| hold.id)) {
-            Ok(bytes) if bytes < memory::TRIFLE => Memory::default(),
+            Ok(bytes) if bytes < memory::NEGLIGIBLE => Memory::default(),
             Ok(bytes) => Memory::normal(bytes),
             Err(error) => {
                 warn!("{error}");
@@ -30,11 +30,14 @@ impl Jobs {
 
     fn leftover(&self, ledger: &Ledger, ending: Option<HoldId>) -> linux::Result<u64> {
         let all = memory::in_files(&self.root, Pages::Normal)?;
-        if all < memory::TRIFLE {
+        if all < memory::NEGLIGIBLE {
             return Ok(all);
         }
-        let mut running = self.seated(ledger).filter(|(id, _)| Some(*id) != ending);
-        running.try_fold(all, |left, (_, job)| {
+        let others = ledger
+            .granted()
+            .filter(|hold| Some(hold.id) != ending)
+            .filter_map(|hold| self.jobs.get(&hold.id));
+        others.filter(|job| job.pinned.is_some()).try_fold(all, |left, job| {
             Ok(left.saturating_sub(memory::in_files(&job.cgroup, Pages::Normal)?))
         })
     }
@@ -42,12 +45,17 @@ impl Jobs {
     /// Has it measured again for as long as it is in a waiter's way.
     pub fn follow_leftover(&mut self, ledger: &Ledger, id: HoldId) {
         if ledger.obstacles(id).iter().any(|obstacle| matches!(obstacle, Obstacle::Leftover(..))) {
-            self.crowded.add(id);
+            self.short_of_memory.add(id, REMEASURE);
         }
     }
 
-    pub(super) fn remeasure(&mut self, ledger: &Ledger) {
-        self.measure_leftover(ledger, None);
-        self.crowded.take().into_iter().for_each(|id| self.follow_leftover(ledger, id));
+    pub(super) fn remeasure_if_due(&mut self, ledger: &Ledger) {
+        let waiters = self.short_of_memory.take_due();
+        if !waiters.is_empty() {
+            self.measure_leftover(ledger, None);
+        }
+        for id in waiters {
+            self.follow_leftover(ledger, id);
+        }
     }
 }

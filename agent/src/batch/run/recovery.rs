@@ -9,22 +9,22 @@ use resource_manager::{
 };
 use tracing::warn;
 
-use super::remains::{Found, Remains, Reopened};
-use super::{Event, JobRecord, Jobs, drain};
+use super::survivors::{Found, RecoveryError, Reopened, Survivors};
+use super::{Event, Jobs, cleanup};
 use crate::enforce::limits;
 use crate::linux::process::{Process, ProcessId};
 use crate::linux::{is_gone, memory, now, partition};
-use crate::state::journal::{Owner, Record};
+use crate::state::{JobRecord, Owner, Record};
 
 impl Jobs {
     /// Returns the holds for the ledger to open with. An error leaves every job as it was.
     pub async fn recover(
         &mut self,
         stored: Vec<(Hold, JobRecord)>,
-        remains: Remains,
+        survivors: Survivors,
         pool: &CpuSet,
-    ) -> Result<Vec<Hold>, String> {
-        let (mut cgroups, mut reopened) = remains.finish().await?;
+    ) -> Result<Vec<Hold>, RecoveryError> {
+        let (mut cgroups, mut reopened) = survivors.finish().await?;
         let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
         for (&id, found) in &mut cgroups {
             let cgroup = found.cgroup.clone();
@@ -39,13 +39,13 @@ impl Jobs {
                     // A crash came between the store and the note.
                     if job.started && !found.has_note {
                         let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
-                        cgroup.stamp(&record.into_stamp()).unwrap_or_else(|it| warn!("{it}"));
+                        cgroup.set_xattr(&record.into_xattr()).unwrap_or_else(|it| warn!("{it}"));
                     }
                     (hold, job)
                 }
-                _ if *occupied => unknown(id, cgroup.cpus().map_err(|it| it.to_string())?, pool)?,
+                _ if *occupied => unknown(id, cgroup.cpus()?, pool),
                 _ => {
-                    tokio::spawn(drain::remove(cgroup.clone(), None, None));
+                    tokio::spawn(cleanup::remove(cgroup.clone(), None, None));
                     continue;
                 }
             };
@@ -62,12 +62,14 @@ impl Jobs {
             if ended && cgroup.is_gone() {
                 // A crash can leave it made, or removed, in some hierarchies only.
                 if cgroups.contains_key(&id) {
-                    tokio::spawn(drain::remove(cgroup, None, None));
+                    tokio::spawn(cleanup::remove(cgroup, None, None));
                 }
                 continue;
             }
-            main.iter().for_each(|main| self.on_exit(main.clone(), Event::MainExited(id)));
-            let job = self.adopt(id, hold.request.user, record, launcher);
+            if let Some(main) = &main {
+                self.on_exit(id, main.clone(), Event::MainExited);
+            }
+            let job = self.insert(id, hold.request.user, record, launcher);
             (job.main, job.cgroup) = (main, cgroup);
             if let Some(found) = cgroups.remove(&id).filter(|_| job.record.started) {
                 self.follow_cgroup(&hold, found)?;
@@ -77,34 +79,34 @@ impl Jobs {
         Ok(holds)
     }
 
-    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> Result<(), String> {
+    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> Result<(), RecoveryError> {
         let id = hold.id;
         let Some(job) = self.jobs.get_mut(&id) else { return Ok(()) };
         let occupancy = match found.occupancy {
             Err(error) if is_gone(&error.source) => return Ok(()),
-            opened => opened.map_err(|error| error.to_string())?,
+            opened => opened?,
         };
-        self.watch.watch(id, &occupancy);
-        job.occupancy = Some(occupancy);
+        job.watched = Some(self.watch.watch(id, occupancy));
         job.probed_as = self.root.child_towards(job.cgroup.path());
         if !hold.is_vacated() {
-            job.pinned = Some(found.cpus.map_err(|error| error.to_string())?);
+            job.pinned = Some(found.cpus?);
         }
         Ok(())
     }
 
     /// Catches up on what a recovered job did while the agent was down.
-    pub fn resume(&mut self, ledger: &Ledger, id: HoldId) {
+    pub(super) fn resume_job(&mut self, ledger: &Ledger, hold: &Hold) {
+        let id = hold.id;
         let Some(job) = self.jobs.get(&id) else { return };
         if job.record.launcher.is_none() {
-            self.look(ledger, id);
+            self.check(ledger, id);
         } else if job.record.main.is_some() && job.main.is_none() {
             self.inputs.push_back(Input::drain(id, Cause::Exited));
         } else if !job.launcher_lives {
             self.inputs.push_back(Input::drain(id, Cause::Orphaned));
         }
-        if ledger.hold(id).is_some_and(Hold::is_abandoned) {
-            self.reseat(ledger, id);
+        if hold.is_abandoned() {
+            self.repin(ledger, id);
         }
         self.changed.insert(id);
         self.publish(ledger, id);
@@ -112,7 +114,7 @@ impl Jobs {
 
     /// Removes the empty cgroups of finished jobs, and the root if that leaves it bare.
     /// One that still has files in memory stays, for the next agent to count them.
-    pub fn tidy(&self, ledger: &Ledger) {
+    pub(super) fn remove_unused_cgroups(&self, ledger: &Ledger) {
         for (id, cgroup) in self.root.jobs().unwrap_or_default() {
             if ledger.hold(id).is_none() && partition::undo(&cgroup).is_ok() {
                 cgroup.remove_if_unused();
@@ -144,12 +146,12 @@ fn follows(
 }
 
 /// A hold for a cgroup that has tasks and no record that can be read. Only its CPUs are known.
-fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord), String> {
+fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> (Hold, JobRecord) {
     warn!(
         "job {id} has tasks and no record; its CPUs are held, but its devices and volumes are unknown"
     );
     let own = Some(cpus).filter(|cpus| cpus.is_subset(pool) && !cpus.is_empty());
-    let name = Name::try_from(format!("unknown-{id}")).map_err(|error| error.to_string())?;
+    let name = Name::lossy(&format!("unknown-{id}"));
     let request = Request {
         cpus: own.clone().map_or(CpuRequest::Shared, CpuRequest::Exact),
         ..Request::new(name, UserId(0), crate::config::DEFAULT_GRACE)
@@ -158,19 +160,17 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Result<(Hold, JobRecord),
     let hold =
         Hold { id, seq: 0, request, forgotten: false, submitted: now(), since: now(), phase };
     let job = JobRecord { started: true, ..JobRecord::default() };
-    Ok((hold, job))
+    (hold, job)
 }
 
 async fn reopen(
     id: Option<ProcessId>,
     reopened: &mut Reopened,
-) -> Result<Option<Arc<Process>>, String> {
+) -> Result<Option<Arc<Process>>, RecoveryError> {
     let Some(id) = id else { return Ok(None) };
     let process = match reopened.remove(&id) {
-        Some(process) => Ok(process),
-        None => Process::reopen(id).await,
+        Some(process) => process,
+        None => Process::reopen(id).await?,
     };
-    process
-        .map(|it| it.map(Arc::new))
-        .map_err(|error| format!("cannot watch pid {}: {error}", id.pid))
+    Ok(process.map(Arc::new))
 }

@@ -10,18 +10,21 @@ use std::sync::Arc;
 
 use holdover_api::Client;
 use holdover_api::v1::{Opener, Stage, StatusRequest, StatusResponse};
+use resource_manager::PartitionFallback;
 use serde::Serialize;
 
 use crate::cli::print;
 use crate::config::Config;
 use crate::daemon::bpf::{self, Abilities};
-use crate::devices::{self, AllowList, Classes, ScanContext, Users};
+use crate::devices::{AllowList, Classes, ScanContext, Users};
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::{self, partition, topology};
 use crate::util::Output;
 use crate::util::failure::Failure;
 use crate::util::text::{count, label, list};
+
+const WITHOUT_PARTITIONS: &str = "the host's own tasks can run on jobs' CPUs";
 
 const PACKAGED_CONFIG: &str = "/etc/holdover/config.toml";
 const UPGRADE: &str = "upgrade to Linux 6.1 or later";
@@ -135,7 +138,7 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
     }
     let partitions = match (hybrid, version >= (6, 7)) {
         (false, true) if !partition::isolation_is_safe() => {
-            weak("partitions", partition::WITHOUT_ISOLATION, "upgrade to Linux 7.3 or later")
+            weak("partitions", PartitionFallback::UnsafeIsolation, "upgrade to Linux 7.3 or later")
         }
         (false, true) => ok(
             "partitions",
@@ -143,12 +146,10 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
         ),
         (true, _) => weak(
             "partitions",
-            partition::WITHOUT_PARTITIONS,
+            WITHOUT_PARTITIONS,
             "boot Linux 6.7 or later with cgroup_no_v1=cpuset",
         ),
-        (false, false) => {
-            weak("partitions", partition::WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later")
-        }
+        (false, false) => weak("partitions", WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later"),
     };
     [ok("cpus", confined), partitions]
 }
@@ -224,7 +225,7 @@ async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
         Arc::new(Classes::new(config.devices)),
     );
     let inventory = classes.inventory().await.unwrap_or_default();
-    devices::openers(&users, &classes, &inventory, ScanContext::default()).await
+    crate::server::grpc::openers(&users, &classes, &inventory, ScanContext::default()).await
 }
 
 fn lines(report: &Report) -> Vec<String> {

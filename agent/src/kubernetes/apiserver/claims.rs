@@ -6,11 +6,12 @@ use std::sync::Mutex;
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, Client};
+use resource_manager::pods::{ApiEvent, Claim, ClaimName, SHARING};
 use tokio::sync::Notify;
 
-use super::{Backoff, Failures, describe, request};
+use super::client::{Error, backoff, pause, request};
 use crate::engine::Handle;
-use crate::pods::{Claim, ClaimName, News, SHARING};
+use crate::kubernetes::Health;
 use crate::util::lock;
 
 const PARALLEL: usize = 8;
@@ -18,63 +19,55 @@ const FORBIDDEN: u16 = 403;
 
 /// The claims that are to be read.
 #[derive(Default)]
-pub struct Wanted {
+pub struct Queue {
     names: Mutex<BTreeSet<ClaimName>>,
     added: Notify,
 }
 
-impl Wanted {
-    pub fn add(&self, names: &[ClaimName]) {
+impl Queue {
+    pub fn add(&self, names: Vec<ClaimName>) {
         if !names.is_empty() {
-            lock(&self.names).extend(names.iter().cloned());
+            lock(&self.names).extend(names);
             self.added.notify_one();
         }
     }
 }
 
 /// Never returns.
-pub async fn serve(client: &Client, wanted: &Wanted, engine: &Handle, failures: &Failures) {
-    let tell = async |name: ClaimName| match read(client, &name, failures).await {
-        Ok(claim) => engine
-            .with_pods(|pods, ledger| pods.hear(ledger, News::Claim(name, claim)))
-            .await
-            .and(None),
-        Err(_) => Some(name),
+pub async fn serve(client: &Client, queue: &Queue, engine: &Handle, health: &Health) {
+    // Gives the name back if it is to be tried again. A claim that the agent may not read is as one that says nothing.
+    let deliver = async |name: ClaimName| {
+        let claim = read(client, &name).await;
+        health.record("cannot read the access modes of claims", &claim);
+        if claim.as_ref().is_err_and(|error| !matches!(error, Error::Refused(FORBIDDEN, _))) {
+            return Some(name);
+        }
+        engine.send(ApiEvent::Claim(name, claim.unwrap_or_default())).await;
+        None
     };
-    let mut backoff = Backoff::default();
+    let mut pauses = backoff();
     loop {
-        wanted.added.notified().await;
-        let names = std::mem::take(&mut *lock(&wanted.names));
-        let outcomes: Vec<_> =
-            futures_util::stream::iter(names).map(tell).buffer_unordered(PARALLEL).collect().await;
+        queue.added.notified().await;
+        let names = std::mem::take(&mut *lock(&queue.names));
+        let outcomes: Vec<_> = futures_util::stream::iter(names)
+            .map(deliver)
+            .buffer_unordered(PARALLEL)
+            .collect()
+            .await;
         let unread: Vec<_> = outcomes.into_iter().flatten().collect();
         if unread.is_empty() {
-            backoff = Backoff::default();
+            pauses = backoff();
         } else {
-            backoff.pause().await;
-            wanted.add(&unread);
+            pause(&mut pauses).await;
+            queue.add(unread);
         }
     }
 }
 
-/// An error may pass. A claim that is not there, or not the agent's to read, is as one that says nothing.
-async fn read(
-    client: &Client,
-    ClaimName { namespace, name }: &ClaimName,
-    failures: &Failures,
-) -> Result<Claim, String> {
+async fn read(client: &Client, ClaimName { namespace, name }: &ClaimName) -> Result<Claim, Error> {
     let api = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
-    let get = async {
-        match api.get_opt(name).await {
-            Err(error) if matches!(&error, kube::Error::Api(status) if status.code == FORBIDDEN) => {
-                Ok(Err(describe(&error)))
-            }
-            found => found.map(Ok),
-        }
-    };
-    let answer = request(get).await;
-    failures.note("read the access modes of claims", &answer.clone().flatten());
-    let PersistentVolumeClaim { metadata, spec, .. } = answer?.ok().flatten().unwrap_or_default();
+    let PersistentVolumeClaim { metadata, spec, .. } =
+        request(api.get_opt(name)).await?.unwrap_or_default();
     let spec = spec.unwrap_or_default();
     Ok(Claim {
         volume: spec.volume_name,

@@ -1,6 +1,6 @@
 //! What is written to the node: its condition, and if wanted its taint.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
@@ -11,8 +11,9 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::client::{Error, backoff, connect, pause, request};
 use super::spec::thousandths;
-use super::{Backoff, Failures, request};
+use crate::kubernetes::Health;
 
 const CONDITION: &str = "HoldoverStuck";
 const TAINT: &str = "holdover/stuck";
@@ -21,26 +22,26 @@ const READ_AGAIN: Duration = Duration::from_secs(60);
 const READ_AGAIN_WHILE_STUCK: Duration = Duration::from_secs(10);
 const PAGE: u32 = 100;
 
-/// Keeps the node as `stuck` says, and `allocatable` at its whole CPUs. Never returns.
+/// Keeps the node as `stuck` says. Never returns.
 pub async fn serve(
     client: &Client,
     name: &str,
     taint: bool,
     mut stuck: watch::Receiver<String>,
-    allocatable: Option<&AtomicUsize>,
-    failures: &Failures,
+    health: &Health,
 ) {
-    let (api, mut backoff) = (Api::all(client.clone()), Backoff::default());
+    let api = Api::all(client.clone());
+    let mut pauses = backoff();
     loop {
         let text = stuck.borrow_and_update().clone();
         let outcome = publish(&api, name, taint, &text).await;
-        failures.note("update the node", &outcome);
+        health.record("cannot update the node", &outcome);
         let Ok(cpus) = outcome else {
-            backoff.pause().await;
+            pause(&mut pauses).await;
             continue;
         };
-        allocatable.inspect(|it| it.store(cpus, Ordering::Relaxed));
-        backoff = Backoff::default();
+        health.allocatable_cpus.store(cpus, Ordering::Relaxed);
+        pauses = backoff();
         tokio::select! {
             Ok(()) = stuck.changed() => {}
             () = tokio::time::sleep(if text.is_empty() { READ_AGAIN } else { READ_AGAIN_WHILE_STUCK }) => {}
@@ -49,13 +50,13 @@ pub async fn serve(
 }
 
 /// Removes the condition and the taint.
-pub async fn clear(name: &str) -> Result<(), String> {
-    unmark(&Api::all(super::client().await?), name).await
+pub async fn clear(name: &str) -> Result<(), Error> {
+    unmark(&Api::all(connect().await?), name).await
 }
 
 /// The same for every node that has either. Returns how many those were.
-pub async fn clear_all() -> Result<usize, String> {
-    let api = Api::<Node>::all(super::client().await?);
+pub async fn clear_all() -> Result<usize, Error> {
+    let api = Api::<Node>::all(connect().await?);
     let is_marked = |node: &Node| {
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         let mut conditions =
@@ -77,13 +78,13 @@ pub async fn clear_all() -> Result<usize, String> {
     Ok(names.len())
 }
 
-async fn unmark(api: &Api<Node>, name: &str) -> Result<(), String> {
+async fn unmark(api: &Api<Node>, name: &str) -> Result<(), Error> {
     let node = patch_conditions(api, name, json!({"type": CONDITION, "$patch": "delete"})).await?;
     set_taint(api, name, node, false).await
 }
 
 /// Returns its allocatable CPUs.
-async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Result<usize, String> {
+async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Result<usize, Error> {
     let (status, reason, message) = match stuck {
         "" => ("False", "NothingStuck", "No deleted pod is stuck on anything that it holds"),
         _ => ("True", "PodStuck", stuck),
@@ -97,7 +98,7 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
     if theirs.is_some_and(|theirs| {
         !theirs.is_empty() && crate::linux::boot_id().is_ok_and(|ours| ours != *theirs)
     }) {
-        return Err(format!("{name} has another boot id than this machine; check --node-name"));
+        return Err(Error::OtherMachine(name.to_owned()));
     }
     let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let old =
@@ -118,12 +119,12 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
     Ok(cpus.and_then(|it| usize::try_from(it / 1000).ok()).unwrap_or(0))
 }
 
-async fn patch_conditions(api: &Api<Node>, name: &str, condition: Value) -> Result<Node, String> {
+async fn patch_conditions(api: &Api<Node>, name: &str, condition: Value) -> Result<Node, Error> {
     let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
     request(api.patch_status(name, &PatchParams::default(), &patch)).await
 }
 
-async fn set_taint(api: &Api<Node>, name: &str, node: Node, wanted: bool) -> Result<(), String> {
+async fn set_taint(api: &Api<Node>, name: &str, node: Node, wanted: bool) -> Result<(), Error> {
     let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
     if taints.iter().any(|taint| taint.key == TAINT) == wanted {
         return Ok(());

@@ -6,10 +6,9 @@ use std::time::Duration;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::PersistentVolumeClaimVolumeSource;
 use kube::api::ObjectMeta;
+use resource_manager::pods::{ANNOTATION_PREFIX, ApiPod, ClaimName, PodContainer, PodSpec};
 use resource_manager::{Memory, Pages};
 use serde::Deserialize;
-
-use crate::pods::{ANNOTATION_PREFIX, ClaimName, Listing, Member, Spec};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
@@ -19,13 +18,13 @@ type Requests = BTreeMap<String, String>;
 #[serde(default)]
 pub struct Pod {
     pub metadata: ObjectMeta,
-    spec: PodSpec,
+    spec: RawSpec,
     status: PodStatus,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct PodSpec {
+struct RawSpec {
     init_containers: Vec<Container>,
     containers: Vec<Container>,
     resources: Resources,
@@ -86,11 +85,11 @@ impl k8s_openapi::Metadata for Pod {
 }
 
 impl Pod {
-    pub fn listing(&self) -> Listing {
+    pub fn to_api_pod(&self) -> ApiPod {
         let ObjectMeta { uid, deletion_timestamp, deletion_grace_period_seconds, .. } =
             &self.metadata;
         let grace = deletion_grace_period_seconds.and_then(|it| u64::try_from(it).ok());
-        Listing {
+        ApiPod {
             uid: uid.clone().unwrap_or_default(),
             mirrors: self.metadata.annotations.as_ref().and_then(|all| all.get(MIRROR).cloned()),
             deleting: deletion_timestamp.as_ref().map(|_| Duration::from_secs(grace.unwrap_or(0))),
@@ -99,12 +98,12 @@ impl Pod {
     }
 
     /// Adds requests up as the scheduler does.
-    fn spec(&self) -> Spec {
+    fn spec(&self) -> PodSpec {
         let Self { spec, status, metadata } = self;
         // The kubelet gives no exclusive CPUs to a pod that has resources of its own.
-        let pools_resources = !spec.resources.requests.is_empty();
-        let exclusive = status.qos_class == "Guaranteed" && !pools_resources;
-        let (mut members, mut lasting, mut peak) =
+        let has_pod_resources = !spec.resources.requests.is_empty();
+        let exclusive = status.qos_class == "Guaranteed" && !has_pod_resources;
+        let (mut containers, mut lasting, mut peak) =
             (Vec::new(), Memory::default(), Memory::default());
         for (at, container) in spec.init_containers.iter().chain(&spec.containers).enumerate() {
             // A resize that the kubelet has put off is in the spec, and counts for nothing.
@@ -123,7 +122,7 @@ impl Pod {
             let millis = requests.get("cpu").and_then(|it| thousandths(it));
             let whole = millis.filter(|it| exclusive && *it > 0 && it % 1000 == 0);
             let cpus = whole.and_then(|it| usize::try_from(it / 1000).ok());
-            members.push(Member { name: container.name.clone(), is_init, cpus });
+            containers.push(PodContainer { name: container.name.clone(), is_init, cpus });
         }
         let requested = spec
             .init_containers
@@ -134,15 +133,15 @@ impl Pod {
         let claims =
             spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
         let namespace = metadata.namespace.clone().unwrap_or_default();
-        Spec {
+        PodSpec {
             claims: claims
                 .map(|claim| ClaimName {
                     namespace: namespace.clone(),
                     name: claim.claim_name.clone(),
                 })
                 .collect(),
-            members,
-            pools_resources,
+            containers,
+            has_pod_resources,
             awaited: requested
                 .filter(|name| name.contains('/') && status.start_time.is_none())
                 .cloned()
@@ -224,7 +223,7 @@ mod tests {
             spec.memory,
             [(Pages::Normal, 61), (Pages::Huge(2 << 20), 4 << 20)].into_iter().collect()
         );
-        let members: Vec<_> = spec.members.iter().map(|it| (it.is_init, it.cpus)).collect();
-        assert_eq!(members, [(false, Some(1)), (true, None), (false, Some(2))]);
+        let containers: Vec<_> = spec.containers.iter().map(|it| (it.is_init, it.cpus)).collect();
+        assert_eq!(containers, [(false, Some(1)), (true, None), (false, Some(2))]);
     }
 }

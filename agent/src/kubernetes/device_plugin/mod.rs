@@ -24,12 +24,14 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::transport::{Endpoint, Server};
-use tracing::{info, warn};
+use tracing::info;
 
 use self::api::device_plugin_server::DevicePluginServer;
 use self::api::registration_client::RegistrationClient;
 use self::service::{OPTIONS, Plugin};
-use crate::devices::Scanner;
+use super::Health;
+use super::kubelet::DEVICE_PLUGINS;
+use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
 use crate::linux::host;
 use crate::util::text::reason;
@@ -39,68 +41,75 @@ mod api {
     tonic::include_proto!("v1beta1");
 }
 
-/// The kubelet uses this whatever its own directory is.
-pub const DIR: &str = "/var/lib/kubelet/device-plugins";
 /// A kubelet that has just started fails the pods whose devices are not back yet, so this is short.
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Why a class is not offered.
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("cannot reach the kubelet in {DEVICE_PLUGINS}: {}", reason(.0))]
+    Connect(std::io::Error),
+    #[error("cannot listen in {DEVICE_PLUGINS}: {}", reason(.0))]
+    Listen(std::io::Error),
+    #[error("the kubelet turned it down: {0}")]
+    Refused(String),
+    #[error("the kubelet does not answer")]
+    Timeout,
+    #[error("its socket has failed")]
+    Socket,
+    #[error("the kubelet has closed the connection")]
+    Closed,
+}
+
 /// Keeps each class that has a resource registered. Never returns.
-pub async fn serve(scanner: &Arc<Scanner>, engine: &Handle) {
+pub async fn serve(
+    scanner: &Arc<Scanner>,
+    engine: &Handle,
+    inventory: &watch::Receiver<Inventory>,
+    health: &Health,
+) {
     let classes = scanner.classes.get();
-    let each = classes.resources().map(|(class, resource)| keep(class, resource, scanner, engine));
-    futures_util::future::join_all(each).await;
+    let keep_registered = async |(class, resource): (&ClassName, &str)| {
+        let plugin = Plugin::new(
+            class.clone(),
+            resource.to_owned(),
+            scanner.clone(),
+            engine.clone(),
+            inventory.clone(),
+        );
+        let problem = format!("{resource} is not offered");
+        loop {
+            let on_registered = || {
+                info!("class {class} is offered to the kubelet as {resource}");
+                health.clear(&problem);
+            };
+            let Err(error) = session(plugin.clone(), resource, on_registered).await;
+            health.fail(&problem, &error);
+            let is_refusal = matches!(error, Error::Refused(_) | Error::Timeout | Error::Socket);
+            tokio::time::sleep(if is_refusal { PAUSE_AFTER_REFUSAL } else { PAUSE }).await;
+        }
+    };
+    futures_util::future::join_all(classes.resources().map(keep_registered)).await;
     std::future::pending().await
 }
 
-async fn keep(class: &ClassName, resource: &str, scanner: &Arc<Scanner>, engine: &Handle) {
-    let Some(inventory) = engine.call(|engine| engine.follow_inventory()).await else { return };
-    let plugin =
-        Plugin::new(class.clone(), resource.to_owned(), scanner.clone(), engine.clone(), inventory);
-    let tell = async |fault: Option<String>| {
-        let resource = resource.to_owned();
-        engine.with_pods(|pods, _| pods.note_plugin(resource, fault)).await;
-    };
-    let mut last = String::new();
-    loop {
-        let mut registered = false;
-        let on = async || {
-            info!("class {class} is offered to the kubelet as {resource}");
-            registered = true;
-            tell(None).await;
-        };
-        let Err((cause, pause)) = session(plugin.clone(), resource, on).await;
-        if registered || cause != last {
-            warn!("{resource} is not offered: {cause}");
-            tell(Some(cause.clone())).await;
-        }
-        last = cause;
-        tokio::time::sleep(pause).await;
-    }
-}
-
-/// One registration, until the kubelet stops listening to it. Returns why, and when to try again.
+/// One registration, until the kubelet stops listening to it.
 async fn session(
     mut plugin: Plugin,
     resource: &str,
-    on: impl AsyncFnOnce(),
-) -> Result<Infallible, (String, Duration)> {
-    let failed = |doing: &'static str| {
-        move |error: std::io::Error| (format!("cannot {doing} in {DIR}: {}", reason(&error)), PAUSE)
-    };
-    let dir = open_dir().map_err(failed("reach the kubelet"))?;
+    on_registered: impl FnOnce(),
+) -> Result<Infallible, Error> {
+    let dir = open_dir().map_err(Error::Connect)?;
     let within = Path::new("/proc/self/fd").join(dir.as_raw_fd().to_string());
     // First, because a kubelet empties the directory before it listens.
-    let mut kubelet = Some(
-        UnixStream::connect(within.join("kubelet.sock"))
-            .await
-            .map_err(failed("reach the kubelet"))?,
-    );
+    let mut kubelet =
+        Some(UnixStream::connect(within.join("kubelet.sock")).await.map_err(Error::Connect)?);
     let endpoint = format!("holdover-{}.sock", plugin.class);
     let socket = Socket(&within.join(&endpoint));
     let _ = std::fs::remove_file(socket.0);
-    let listener = UnixListener::bind(socket.0).map_err(failed("listen"))?;
+    let listener = UnixListener::bind(socket.0).map_err(Error::Listen)?;
 
     let (listeners, mut count) = watch::channel(0);
     plugin.listeners = listeners;
@@ -125,33 +134,32 @@ async fn session(
             resource_name: resource.into(),
             options: Some(OPTIONS),
         };
-        let mut client = RegistrationClient::new(channel.map_err(|error| error.to_string())?);
-        client.register(request).await.map_err(|status| status.message().to_owned())?;
-        count.wait_for(|count| *count > 0).await.map(drop).map_err(|error| error.to_string())
-    };
-    let follow = async {
-        let outcome = timeout(TIMEOUT, register).await.unwrap_or(Err("it does not answer".into()));
-        outcome
-            .map_err(|cause| (format!("the kubelet turned it down: {cause}"), PAUSE_AFTER_REFUSAL))
+        let mut client =
+            RegistrationClient::new(channel.map_err(|error| Error::Refused(error.to_string()))?);
+        client
+            .register(request)
+            .await
+            .map_err(|status| Error::Refused(status.message().to_owned()))?;
+        count.wait_for(|count| *count > 0).await.map(drop).map_err(|_| Error::Socket)
     };
     tokio::pin!(served);
     tokio::select! {
-        registered = follow => registered?,
-        _ = &mut served => return Err(("its socket has failed".into(), PAUSE_AFTER_REFUSAL)),
+        registered = timeout(TIMEOUT, register) => registered.map_err(|_| Error::Timeout)??,
+        _ = &mut served => return Err(Error::Socket),
     }
-    on().await;
+    on_registered();
     tokio::select! {
         _ = count.wait_for(|count| *count == 0) => {}
         _ = served => {}
     }
-    Err(("the kubelet has closed the connection".into(), PAUSE))
+    Err(Error::Closed)
 }
 
 /// Symbolic links lead where they do for the kubelet.
 fn open_dir() -> std::io::Result<File> {
     let (root, flags) =
         (File::open(host::path("/"))?, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
-    Ok(openat2(root, DIR, flags, Mode::empty(), ResolveFlags::IN_ROOT)?.into())
+    Ok(openat2(root, DEVICE_PLUGINS, flags, Mode::empty(), ResolveFlags::IN_ROOT)?.into())
 }
 
 struct Socket<'a>(&'a Path);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use resource_manager::{ClassName, Device, DeviceQuery};
+use resource_manager::{ClassName, Device, DeviceQuery, DeviceState};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
@@ -14,8 +14,9 @@ use tonic::{Request, Response, Status};
 
 use super::api::device_plugin_server::DevicePlugin;
 use super::{api, offer};
-use crate::devices::{Inventory, Scanner};
-use crate::engine::Handle;
+use crate::devices::{Inventory, ScanContext, Scanner};
+use crate::engine::{Command, Engine, Handle};
+use crate::kubernetes::Pods;
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::lock;
 
@@ -87,7 +88,7 @@ impl Plugin {
         let (mut offered, fixed) =
             (self.devices(&choice.available), self.devices(&choice.must_include));
         offered.sort();
-        let context = self.engine.call(|engine| engine.context()).await?;
+        let context = self.engine.send(GetScanContext).await?;
         let unheld =
             offered.iter().filter(|it| !context.held.iter().any(|held| held.conflicts_with(it)));
         let (unheld, inventory) = (unheld.cloned().collect(), self.inventory.borrow().clone());
@@ -96,21 +97,47 @@ impl Plugin {
         let look = tokio::spawn(async move { scanner.inspect(unheld, &inventory, context).await });
         let states = timeout(LOOK, look).await.ok().and_then(Result::ok).unwrap_or_default();
         let (count, resource) = (usize::try_from(choice.size).unwrap_or(0), self.resource.clone());
-        self.engine
-            .call(move |engine| {
-                let wish = DeviceQuery {
-                    count,
-                    cpus_beside: engine.pods().and_then(|it| it.cpus_beside(&resource)),
-                };
-                let chosen = engine.ledger().prefer(
-                    &Vec::from_iter(&offered),
-                    fixed.iter().collect(),
-                    wish,
-                    &states,
-                );
-                api::Ids { ids: chosen.into_iter().map(|it| offer::id(it).to_owned()).collect() }
-            })
-            .await
+        self.engine.send(Prefer { resource, count, offered, fixed, states }).await
+    }
+}
+
+/// The kubelet waits for these two, so they are no queries.
+struct GetScanContext;
+
+impl Command for GetScanContext {
+    type Reply = ScanContext;
+    const IS_URGENT: bool = true;
+
+    fn execute(self, engine: &mut Engine) -> ScanContext {
+        engine.scan_context()
+    }
+}
+
+/// Chooses `count` of the `offered` devices, `fixed` among them.
+struct Prefer {
+    resource: String,
+    count: usize,
+    offered: Vec<Device>,
+    fixed: Vec<Device>,
+    states: BTreeMap<Device, DeviceState>,
+}
+
+impl Command for Prefer {
+    type Reply = api::Ids;
+    const IS_URGENT: bool = true;
+
+    fn execute(self, engine: &mut Engine) -> api::Ids {
+        let ledger = engine.ledger();
+        let cpus_beside =
+            engine.get::<Pods>().and_then(|pods| pods.manager.cpus_beside(ledger, &self.resource));
+        let query = DeviceQuery { count: self.count, cpus_beside };
+        let chosen = ledger.prefer(
+            &Vec::from_iter(&self.offered),
+            self.fixed.iter().collect(),
+            query,
+            &self.states,
+        );
+        api::Ids { ids: chosen.into_iter().map(|device| offer::id(device).to_owned()).collect() }
     }
 }
 

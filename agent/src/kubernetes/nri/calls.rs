@@ -1,21 +1,22 @@
-//! The runtime's calls about one pod or container: each one's way to the engine, and its answer.
+//! Turns the runtime's calls into the pod policy's, and its responses into replies.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use resource_manager::Ledger;
+use resource_manager::pods::{Call, ContainerSpec, Gap, Mode, Reply, Resources, Response};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
 use super::load::limit;
 use super::reading::{Reading, cgroup_of, sandbox};
-use crate::config::{Kubernetes, Mode};
+use crate::config::Kubernetes;
 use crate::devices::{Classes, Inventory};
-use crate::engine::{Engine, Handle};
+use crate::engine::Handle;
+use crate::kubernetes::Health;
 use crate::kubernetes::kubelet::NodeFiles;
-use crate::pods::{Moves, Occasion, Pin, Pods, Verdict};
+use crate::kubernetes::pods::Decided;
 use crate::util::Current;
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::{clip, printable};
@@ -25,72 +26,84 @@ const UNKNOWN: i32 = 2;
 /// A refusal goes into the pod's status, and the logs of the runtime and the kubelet.
 const MAX_REFUSAL_CHARS: usize = 4096;
 const NO_QUOTA: i64 = -1;
-const LEAST_SHARES: u64 = 2;
+const MIN_SHARES: u64 = 2;
+/// Between tries to read the node for a container that was taken on without that, and the time for each.
+const REREAD_PERIOD: Duration = Duration::from_secs(2);
 
 pub type Answer = Result<Vec<u8>, api::Status>;
+/// A container, with its pod.
+pub type Subject = (Arc<api::Pod>, api::Container);
 
 #[derive(Clone)]
 pub struct Calls {
+    pub mode: Mode,
     pub config: Arc<Kubernetes>,
-    mode: Mode,
-    classes: Current<Classes>,
-    inventory: watch::Receiver<Inventory>,
+    pub classes: Current<Classes>,
+    pub inventory: watch::Receiver<Inventory>,
     pub engine: Handle,
+    pub health: Arc<Health>,
     /// Its pid. Paths in a spec are as it sees them.
     pub runtime: u32,
 }
 
 impl Calls {
-    pub fn new(
-        mode: Mode,
-        config: Arc<Kubernetes>,
-        classes: Current<Classes>,
-        inventory: watch::Receiver<Inventory>,
-        engine: Handle,
-    ) -> Self {
-        Self { config, mode, classes, inventory, engine, runtime: 1 }
-    }
-
-    /// One reading for each container, in order. What the node does not tell in time is left out.
-    pub async fn read_all(
-        &self,
-        all: Vec<(Arc<api::Pod>, api::Container)>,
-        deadline: Instant,
-    ) -> Vec<Reading> {
-        let mode = self.mode;
-        let read =
-            move |all: &[(Arc<api::Pod>, api::Container)], config: &Kubernetes, inventory: &_| {
-                all.iter()
-                    .map(|(pod, it)| Reading::of(pod, it, config, mode, inventory))
-                    .collect::<Vec<_>>()
-            };
-        let mut quick = read(&all, &self.config, &self.inventory.borrow());
-        let Some(first) = quick.iter().find(|it| !it.is_complete()) else { return quick };
-        let (this, mut readings) = (self.clone(), quick.clone());
-        let completed = run_with_deadline(Kind::Gate, &first.sandbox.id, move || {
-            // A driver can make its nodes with no event at all.
-            if readings.iter().any(Reading::has_strays) {
-                readings = read(&all, &this.config, &this.classes.get().list());
+    /// One spec for each container, in order. What the node does not tell in time is left out.
+    pub async fn read_all(&self, all: &[Subject], deadline: Instant) -> Vec<ContainerSpec> {
+        let mut quick = self.decode(all, &self.inventory.borrow());
+        if let Some(first) = quick.iter().find(|reading| !reading.is_complete()) {
+            let (this, all, mut readings) = (self.clone(), all.to_vec(), quick.clone());
+            let completed =
+                run_with_deadline(Kind::Gate, first.spec.sandbox.id.clone(), move || {
+                    // A driver can make its nodes with no event at all.
+                    if readings.iter().any(Reading::has_strays) {
+                        readings = this.decode(&all, &this.classes.get().list());
+                    }
+                    let mut node = NodeFiles::new(this.runtime);
+                    for reading in &mut readings {
+                        reading.complete(&mut node, &this.config);
+                    }
+                    readings
+                });
+            match timeout_at(deadline, completed).await {
+                Ok(Ok(completed)) => quick = completed,
+                _ => quick.iter_mut().for_each(Reading::give_up),
             }
-            let mut node = NodeFiles::new(this.runtime);
-            readings.iter_mut().for_each(|reading| reading.complete(&mut node, &this.config));
-            readings
+        }
+        quick.into_iter().map(|reading| reading.spec).collect()
+    }
+
+    fn decode(&self, all: &[Subject], inventory: &Inventory) -> Vec<Reading> {
+        all.iter()
+            .map(|(pod, container)| Reading::of(pod, container, &self.config, self.mode, inventory))
+            .collect()
+    }
+
+    async fn read(&self, subject: &Subject, deadline: Instant) -> ContainerSpec {
+        self.read_all(std::slice::from_ref(subject), deadline).await.swap_remove(0)
+    }
+
+    /// Goes on reading the node for containers that went ahead without that, until each is read or gone.
+    pub fn reread(&self, mut unread: Vec<Subject>) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            while !unread.is_empty() {
+                for subject in std::mem::take(&mut unread) {
+                    let spec = this.read(&subject, Instant::now() + REREAD_PERIOD).await;
+                    if matches!(this.send(Call::Reread(spec)).await.response, Response::Pending) {
+                        unread.push(subject);
+                    }
+                }
+                tokio::time::sleep(REREAD_PERIOD).await;
+            }
         });
-        timeout_at(deadline, completed).await.ok().and_then(Result::ok).unwrap_or_else(|| {
-            quick.iter_mut().for_each(Reading::give_up);
-            quick
-        })
     }
 
-    async fn read(&self, pod: api::Pod, container: api::Container, deadline: Instant) -> Reading {
-        self.read_all(vec![(pod.into(), container)], deadline).await.swap_remove(0)
-    }
-
-    async fn with_pods<T: Default + Send + 'static>(
-        &self,
-        act: impl FnOnce(&mut Pods, &Ledger) -> T + Send + 'static,
-    ) -> T {
-        self.engine.with_pods(act).await.unwrap_or_default()
+    /// Never returns if the agent is stopping. What an absent agent means is the runtime's to decide.
+    pub async fn send(&self, call: Call) -> Decided {
+        match self.engine.send(call).await.flatten() {
+            Some(decided) => decided,
+            None => std::future::pending().await,
+        }
     }
 
     /// What to answer if the engine has not in time. Silence would let the container through.
@@ -107,148 +120,153 @@ impl Calls {
         }
     }
 
-    /// If `reply` is closed, the runtime has had the [`Self::fallback`], and what that refused has not happened.
+    /// If `answer` is closed, the runtime has had the [`Self::fallback`], and what that refused has not happened.
     pub async fn act(
         &self,
         event: Event,
         subject: api::Subject,
         time: Duration,
-        reply: oneshot::Sender<Answer>,
+        answer: oneshot::Sender<Answer>,
     ) {
-        let unchanged = self.fallback(event, &subject).is_err().then(|| subject.clone());
-        if reply.is_closed() && unchanged.is_some() {
+        let is_refused_if_late = self.fallback(event, &subject).is_err();
+        if answer.is_closed() && is_refused_if_late {
             return;
         }
-        let unheard = reply.send(self.event(event, subject, Instant::now() + time).await);
-        let (Err(Ok(_)), Some(api::Subject { pod: Some(pod), container: Some(container), .. })) =
-            (unheard, unchanged)
-        else {
+        let update = subject.resources.unwrap_or_default();
+        let subject =
+            (Arc::new(subject.pod.unwrap_or_default()), subject.container.unwrap_or_default());
+        let id = subject.1.id.clone();
+        let Decided { response, reason, .. } =
+            match self.decide(event, &subject, update, Instant::now() + time).await {
+                Some(decided) => decided,
+                None => return drop(answer.send(Ok(Vec::new()))),
+            };
+        let reply = match response {
+            Response::Admit(reply) => reply,
+            _ => return drop(answer.send(Err(refusal(reason)))),
+        };
+        if answer.send(Ok(encode(event, &id, &reply))).is_ok() {
             return;
-        };
-        if event == Event::CreateContainer {
-            return self.with_pods(move |pods, ledger| pods.stopped(ledger, &container.id)).await;
         }
-        // It is still on the CPUs that it had.
-        let Reading { sandbox, sighting, .. } =
-            self.read(pod, container, Instant::now() + time).await;
-        let restore = move |engine: &mut Engine| {
-            if engine.pods().is_some_and(|pods| pods.owner(&sighting.id).is_some()) {
-                engine.adopt_container(&sandbox, sighting, false);
-            }
-        };
-        self.engine.call(restore).await;
+        let adjusted = reply.adjustment.map(|_| id.clone());
+        self.send(Call::ReplyLost(
+            reply.updates.into_iter().map(|(id, _)| id).chain(adjusted).collect(),
+        ))
+        .await;
+        if is_refused_if_late && event == Event::CreateContainer {
+            self.send(Call::RemoveContainer(id)).await;
+        } else if is_refused_if_late {
+            self.send(Call::RevertUpdate(self.read(&subject, Instant::now() + time).await)).await;
+        }
     }
 
-    async fn event(&self, event: Event, subject: api::Subject, deadline: Instant) -> Answer {
-        let (pod, mut container) =
-            (subject.pod.unwrap_or_default(), subject.container.unwrap_or_default());
-        let id = container.id.clone();
-        match event {
-            Event::RunPodSandbox => {
-                self.with_pods(move |pods, ledger| pods.sandbox_runs(ledger, &sandbox(&pod))).await
-            }
-            Event::StopPodSandbox | Event::RemovePodSandbox => {
-                self.with_pods(move |pods, ledger| pods.sandbox_stopped(ledger, &pod.id)).await;
-            }
-            Event::CreateContainer => {
-                let reading = self.read(pod, container, deadline).await;
-                let (own, others) = self.ask(Occasion::Create, reading, deadline).await?;
-                let linux =
-                    own.map(|pin| api::LinuxAdjustment { resources: Some(resources(&pin)) });
-                let adjust = linux.map(|linux| api::Adjustment { linux: Some(linux) });
-                return Ok(api::Created { adjust, update: updates(others) }.encode_to_vec());
-            }
-            // It must not fail: that would fail the pod for good.
-            Event::StartContainer => {
-                let cgroup = cgroup_of(&container);
-                if !self.with_pods(move |pods, ledger| pods.started(ledger, &id, cgroup)).await {
-                    let Reading { sandbox, sighting, .. } =
-                        self.read(pod, container, deadline).await;
-                    self.engine
-                        .call(move |engine| engine.adopt_container(&sandbox, sighting, true))
-                        .await;
-                }
-            }
-            Event::UpdateContainer => {
-                // An update has only what changes.
-                let update = subject.resources.unwrap_or_default();
-                let before = container.linux.as_ref().and_then(|it| limit(it.resources.as_ref()?));
-                if let Some(growth) =
-                    before.zip(limit(&update)).filter(|(before, after)| after > before)
-                {
-                    let id = id.clone();
-                    let crowded =
-                        self.with_pods(move |pods, ledger| pods.crowded(ledger, &id, growth));
-                    crowded.await.map_or(Ok(()), |why| Err(refusal(why)))?;
-                }
-                let new = update.cpu.unwrap_or_default();
-                let old = container
-                    .linux
-                    .get_or_insert_default()
-                    .resources
-                    .get_or_insert_default()
-                    .cpu
-                    .get_or_insert_default();
-                // A kubelet that has forgotten a pod updates it as if it asked for no CPU, which is no resize.
-                let limited = new.quota.is_some_and(|quota| quota.value > 0);
-                old.shares = new
-                    .shares
-                    .filter(|shares| shares.value > LEAST_SHARES || (limited && shares.value > 0))
-                    .or(old.shares);
-                // The kubelet also updates containers that have just exited.
-                let known = id.clone();
-                if (new.cpus.is_empty() && self.mode != Mode::Manage)
-                    || !self.with_pods(move |pods, _| pods.owner(&known).is_some()).await
-                {
-                    return Ok(Vec::new());
-                }
-                old.cpus = new.cpus;
-                let reading = self.read(pod, container, deadline).await;
-                let (own, mut all) = self.ask(Occasion::Update, reading, deadline).await?;
-                all.extend(own.map(|pin| (id, pin)));
-                return Ok(api::Updates { update: updates(all), more: false }.encode_to_vec());
-            }
-            Event::PostUpdateContainer => {
-                self.with_pods(move |pods, ledger| pods.updated(ledger, &id)).await
-            }
-            Event::StopContainer | Event::RemoveContainer => {
-                self.with_pods(move |pods, ledger| pods.stopped(ledger, &id)).await;
-                if event == Event::StopContainer {
-                    let update =
-                        updates(self.with_pods(|pods, ledger| pods.take_moves(ledger, "")).await);
-                    return Ok(api::Updates { update, more: false }.encode_to_vec());
-                }
-            }
-            Event::Unknown | Event::ValidateContainerAdjustment => {}
-        }
-        Ok(Vec::new())
-    }
-
-    /// The CPUs to give the container if not those that it asks for, and the others to move.
-    async fn ask(
+    /// `None` for an event that is of no interest.
+    async fn decide(
         &self,
-        occasion: Occasion,
-        reading: Reading,
+        event: Event,
+        subject: &Subject,
+        update: api::Resources,
         deadline: Instant,
-    ) -> Result<(Option<Pin>, Moves), api::Status> {
+    ) -> Option<Decided> {
+        let (pod, container) = subject;
+        let id = container.id.clone();
+        let call = match event {
+            Event::CreateContainer => return Some(self.create(subject, deadline).await),
+            Event::StartContainer => return Some(self.start(subject, deadline).await),
+            Event::UpdateContainer => {
+                let before =
+                    container.linux.as_ref().and_then(|linux| limit(linux.resources.as_ref()?));
+                let memory_limit = before.zip(limit(&update));
+                let spec = self.read(&(pod.clone(), updated(container, update)), deadline).await;
+                Call::UpdateContainer { spec, memory_limit }
+            }
+            Event::RunPodSandbox => Call::RunPodSandbox(sandbox(pod)),
+            Event::StopPodSandbox | Event::RemovePodSandbox => Call::StopPodSandbox(pod.id.clone()),
+            Event::PostUpdateContainer => Call::PostUpdateContainer(id),
+            Event::StopContainer => Call::StopContainer(id),
+            Event::RemoveContainer => Call::RemoveContainer(id),
+            Event::Unknown | Event::ValidateContainerAdjustment => return None,
+        };
+        Some(self.send(call).await)
+    }
+
+    async fn create(&self, subject: &Subject, deadline: Instant) -> Decided {
+        let spec = self.read(subject, deadline).await;
         loop {
-            let (Reading { sandbox, sighting, .. }, patient) =
-                (reading.clone(), Instant::now() < deadline);
-            match self
-                .engine
-                .call(move |engine| engine.gate(occasion, &sandbox, sighting, patient))
-                .await
-                .flatten()
-            {
-                Some(Verdict::Admit { pin, moves }) => return Ok((pin, moves)),
-                Some(Verdict::Refuse(why)) => return Err(refusal(why)),
-                Some(Verdict::Checking(mut news)) => {
-                    drop(timeout_at(deadline, news.changed()).await)
+            let mut decided = self
+                .send(Call::CreateContainer {
+                    spec: spec.clone(),
+                    can_wait: Instant::now() < deadline,
+                })
+                .await;
+            match decided.response {
+                Response::Pending => drop(timeout_at(deadline, decided.next_step.changed()).await),
+                Response::Admit(_) if spec.gaps.contains(&Gap::Unread) => {
+                    self.reread(vec![subject.clone()]);
+                    return decided;
                 }
-                // The agent is stopping. What an absent agent means is the runtime's to decide.
-                None => std::future::pending().await,
+                _ => return decided,
             }
         }
+    }
+
+    /// It is never refused: that would fail the pod for good.
+    async fn start(&self, subject: &Subject, deadline: Instant) -> Decided {
+        let decided = self
+            .send(Call::StartContainer { id: subject.1.id.clone(), cgroup: cgroup_of(&subject.1) })
+            .await;
+        if !matches!(decided.response, Response::Unknown) {
+            return decided;
+        }
+        let spec = ContainerSpec { started: true, ..self.read(subject, deadline).await };
+        let is_unread = spec.gaps.contains(&Gap::Unread);
+        let decided = self.send(Call::Adopt(spec)).await;
+        if is_unread {
+            self.reread(vec![subject.clone()]);
+        }
+        decided
+    }
+}
+
+/// A container's CPUs after an update, which has only what changes. Its volumes and devices stay, and are left out.
+fn updated(container: &api::Container, update: api::Resources) -> api::Container {
+    let mut container = api::Container { mounts: Vec::new(), env: Vec::new(), ..container.clone() };
+    let linux = container.linux.get_or_insert_default();
+    linux.devices.clear();
+    let (cpu, new) = (
+        linux.resources.get_or_insert_default().cpu.get_or_insert_default(),
+        update.cpu.unwrap_or_default(),
+    );
+    // A kubelet that has forgotten a pod updates it as if it asked for no CPU, which is no resize.
+    let is_limited = new.quota.is_some_and(|quota| quota.value > 0);
+    cpu.shares = new
+        .shares
+        .filter(|shares| shares.value > MIN_SHARES || (is_limited && shares.value > 0))
+        .or(cpu.shares);
+    cpu.cpus = new.cpus;
+    container
+}
+
+fn encode(event: Event, id: &String, Reply { adjustment, updates }: &Reply) -> Vec<u8> {
+    let update = |id: &String, new| api::Update {
+        container_id: id.clone(),
+        linux: Some(api::LinuxUpdate { resources: Some(resources(new)) }),
+        // It may have exited meanwhile, which is no reason to fail another.
+        ignore_failure: true,
+    };
+    let mut all: Vec<_> = updates.iter().map(|(id, new)| update(id, new)).collect();
+    match event {
+        Event::CreateContainer => {
+            let adjust = |new| api::Adjustment {
+                linux: Some(api::LinuxAdjustment { resources: Some(resources(new)) }),
+            };
+            api::Created { adjust: adjustment.as_ref().map(adjust), update: all }.encode_to_vec()
+        }
+        Event::UpdateContainer | Event::StopContainer => {
+            all.extend(adjustment.as_ref().map(|new| update(id, new)));
+            api::Updates { update: all, more: false }.encode_to_vec()
+        }
+        _ => Vec::new(),
     }
 }
 
@@ -259,7 +277,7 @@ pub fn refusal(why: String) -> api::Status {
     }
 }
 
-fn resources(Pin { cpus, mems, exclusive }: &Pin) -> api::Resources {
+fn resources(Resources { cpus, mems, exclusive }: &Resources) -> api::Resources {
     let cpu = api::Cpu {
         shares: None,
         quota: exclusive.then_some(api::Signed { value: NO_QUOTA }),
@@ -267,13 +285,4 @@ fn resources(Pin { cpus, mems, exclusive }: &Pin) -> api::Resources {
         mems: crate::linux::topology::list(mems),
     };
     api::Resources { cpu: Some(cpu), ..api::Resources::default() }
-}
-
-fn updates(moves: Moves) -> Vec<api::Update> {
-    let update = |(container_id, pin)| {
-        let linux = Some(api::LinuxUpdate { resources: Some(resources(&pin)) });
-        // It may have exited meanwhile, which is no reason to fail another.
-        api::Update { container_id, linux, ignore_failure: true }
-    };
-    moves.into_iter().map(update).collect()
 }

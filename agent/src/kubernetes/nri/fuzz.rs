@@ -2,6 +2,7 @@
 
 use futures_util::FutureExt;
 use prost::Message;
+use resource_manager::pods::Mode;
 use resource_manager::{ClassName, Device, DeviceKind, DeviceNode};
 
 use super::api;
@@ -9,7 +10,7 @@ use super::reading::Reading;
 pub use super::reading::cgroup;
 use super::runtime::Runtime;
 use super::wire::{Incoming, Wire};
-use crate::config::{Kubernetes, Mode};
+use crate::config::Kubernetes;
 
 pub fn read(bytes: &[u8]) {
     let mut wire = Wire::new(tokio::io::join(bytes, tokio::io::sink()));
@@ -38,7 +39,7 @@ fn read_payload(payload: &[u8]) {
         };
         let inventory = [(ClassName("gpu".into()), vec![gpu])].into();
         Reading::of(&pod, &container, &Kubernetes::default(), Mode::Manage, &inventory)
-            .sighting
+            .spec
             .claims();
     }
 }

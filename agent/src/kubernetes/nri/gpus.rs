@@ -1,10 +1,10 @@
 //! NVIDIA's GPUs, which its runtime adds to a container after the gate, going by these names.
 
 use resource_manager::Device;
+use resource_manager::pods::Gap;
 
 use super::api;
 use crate::devices::{Classes, Inventory};
-use crate::pods::Gap;
 
 const VARIABLE: &[u8] = b"NVIDIA_VISIBLE_DEVICES=";
 /// With the `volume-mounts` strategy, the variable names this directory, and each mount in it a GPU.

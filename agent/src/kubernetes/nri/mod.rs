@@ -5,7 +5,7 @@
 //! | `wire.rs` | NRI's multiplexer, and ttrpc within it |
 //! | `session.rs` | One connection: registration, and the runtime's list |
 //! | `calls.rs`, `backlog.rs` | Each other call's way to the engine and back |
-//! | `reading.rs`, `volumes.rs`, `gpus.rs`, `load.rs`, `node_files.rs` | What a container's spec claims |
+//! | `reading.rs`, `volumes.rs`, `gpus.rs`, `load.rs` | What a container's spec claims |
 //! | `runtime.rs` | What the runtime can do, and whether it is set up to fail closed |
 
 mod backlog;
@@ -22,63 +22,57 @@ mod wire;
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
-use tracing::warn;
 
 use self::backlog::Backlog;
 pub use self::calls::Calls;
-use self::session::Session;
-use crate::pods::Gate;
-use crate::util::text::reason;
+use self::session::{Disconnected, Session};
+use super::health::GATE;
+use crate::util::lock;
 
 #[allow(clippy::all, reason = "generated")]
 mod api {
     include!(concat!(env!("OUT_DIR"), "/nri.rs"));
 }
 
-/// Containers pass ungated meanwhile, and a try costs one system call, so the longest is short.
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// Containers pass ungated between tries, and a try costs one system call, so the pauses are short.
+const RECONNECT: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(Duration::from_millis(250))
+    .without_max_times();
 /// After a runtime has turned the plugin down. Each registration holds up its containers.
-const LONGEST_PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const AFTER_REFUSAL: ExponentialBuilder = RECONNECT.with_max_delay(Duration::from_secs(10));
 
 /// Keeps the plugin connected. Never returns.
 pub async fn serve<T>(calls: Calls) -> T {
     let backlog = Backlog::start();
-    let (mut pause, mut last) = (FIRST_PAUSE, String::new());
+    let (mut pauses, mut long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
     loop {
-        let (path, mut longest) = (&calls.config.nri_socket.0.0, LONGEST_PAUSE);
-        let cause = match UnixStream::connect(path).await {
+        let path = &calls.config.nri_socket.0.0;
+        let (cause, pause) = match UnixStream::connect(path).await {
             Ok(socket) => {
                 let mut session = Session::new(socket, calls.clone(), backlog.clone());
                 let Err(cause) = session.run().await;
-                match session.was_synchronised() {
-                    true => pause = FIRST_PAUSE,
-                    false => longest = LONGEST_PAUSE_AFTER_REFUSAL,
+                if session.was_synchronised() {
+                    (pauses, long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
                 }
-                cause
+                (cause, long_pauses.next())
             }
-            Err(error) => {
-                format!(
-                    "cannot connect to {}: {}; is NRI turned on?",
-                    path.display(),
-                    reason(&error)
-                )
-            }
+            Err(error) => (Disconnected::Connect(path.clone(), error), pauses.next()),
         };
-        if cause != last {
-            warn!("the gate is down: {cause}");
-            last.clone_from(&cause);
-        }
-        let (engine, (is_noted, noted)) = (calls.engine.clone(), oneshot::channel());
-        let note = async move {
-            let _ = is_noted.send(engine.with_pods(|pods, _| pods.gate = Gate::Down(cause)).await);
+        // After the calls that are still queued. Connecting to an engine that hangs would only fill the backlog again.
+        let (done, drained) = oneshot::channel();
+        let health = calls.health.clone();
+        health.fail(GATE, &cause);
+        let mark_down = async move {
+            *lock(&health.gate) = None;
+            health.fail(GATE, cause);
+            let _ = done.send(());
         };
-        backlog.push(note).await;
-        // Connecting to an engine that hangs would only fill the backlog again.
-        let _ = noted.await;
-        tokio::time::sleep(pause.min(longest)).await;
-        pause = (pause * 2).min(longest);
+        backlog.push(mark_down).await;
+        let _ = drained.await;
+        tokio::time::sleep(pause.unwrap_or_default()).await;
     }
 }

@@ -6,18 +6,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use resource_manager::{CpuSet, Device, DeviceKind, DeviceNode, Extent, Grant, Memory, Volume};
+use resource_manager::pods::{ANNOTATION_PREFIX, ContainerSpec, Cpus, Gap, Mode, Sandbox};
+use resource_manager::{CpuSet, Device, DeviceKind, DeviceNode, Extent, Grant, Volume};
 
 use super::volumes::Volumes;
 use super::{api, gpus, load};
-use crate::config::{DEFAULT_GRACE, Kubernetes, Mode};
+use crate::config::{DEFAULT_GRACE, Kubernetes};
 use crate::devices::Inventory;
 use crate::kubernetes::kubelet::NodeFiles;
 use crate::linux::devices;
-use crate::pods::{ANNOTATION_PREFIX, Cpus, Gap, Sandbox, Sighting};
 
 const SHARES_PER_CPU: u64 = 1024;
-const MAX_SHARES: u64 = Sighting::MOST_CPUS as u64 * SHARES_PER_CPU;
+const MAX_SHARES: u64 = ContainerSpec::MAX_CPUS as u64 * SHARES_PER_CPU;
 
 pub fn sandbox(pod: &api::Pod) -> Sandbox {
     let source = annotation(&pod.annotations, "kubernetes.io/config.source");
@@ -67,8 +67,7 @@ pub fn cgroup(text: &str) -> Option<PathBuf> {
 /// A container's claims. Most need nothing but its spec; [`Self::complete`] reads the node for the rest.
 #[derive(Clone)]
 pub struct Reading {
-    pub sandbox: Sandbox,
-    pub sighting: Sighting,
+    pub spec: ContainerSpec,
     sources: Vec<PathBuf>,
     /// Device nodes of no class.
     strays: Vec<DeviceNode>,
@@ -134,31 +133,27 @@ impl Reading {
             .map(|it| it.value)
             .filter(|it| guaranteed && *it > 0 && it % SHARES_PER_CPU == 0);
         let mems: CpuSet = cpu.mems.parse().unwrap_or_default();
-        let sighting = Sighting {
+        let spec = ContainerSpec {
             id: container.id.clone(),
             name: container.name.clone(),
             cpus: cpus(&cpu, cgroup.as_deref()),
-            wants: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
+            exclusive_cpus: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
             mems: mems.iter().map(u32::from).collect(),
-            weight: load::memory(&resources, guaranteed, linux.oom_score_adj),
+            memory: load::memory(&resources, guaranteed, linux.oom_score_adj),
             ports: annotation(&container.annotations, "io.kubernetes.container.ports")
                 .map(load::ports)
                 .unwrap_or_default(),
             cgroup,
             devices: claims.devices,
-            unallocated: BTreeSet::new(),
-            volumes: Vec::new(),
-            blocks: BTreeMap::new(),
             gaps,
             grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
-            static_policy: false,
-            neighbours: BTreeMap::new(),
             annotations: annotations(pod),
-            memory: Memory::default(),
+            sandbox,
+            started: container.state() != api::State::Created,
+            ..ContainerSpec::default()
         };
         Self {
-            sandbox,
-            sighting,
+            spec,
             sources,
             strays,
             named,
@@ -170,7 +165,7 @@ impl Reading {
 
     /// Whether it has a device that the inventory lacks.
     pub fn has_strays(&self) -> bool {
-        !self.strays.is_empty() || self.sighting.gaps.contains(&Gap::UnknownGpu)
+        !self.strays.is_empty() || self.spec.gaps.contains(&Gap::UnknownGpu)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -180,19 +175,20 @@ impl Reading {
             && !self.privileged
             && !self.chooses
             && !self.contested
-            && self.sighting.cpus.own().is_none()
+            && self.spec.cpus.own().is_none()
     }
 
     /// Leaves out all that [`Self::complete`] would have added.
     pub fn give_up(&mut self) {
-        self.sighting.gaps.extend((!self.is_complete()).then_some(Gap::Unread));
+        self.spec.gaps.extend((!self.is_complete()).then_some(Gap::Unread));
     }
 
     /// Can block.
     pub fn complete(&mut self, node: &mut NodeFiles, config: &Kubernetes) {
         self.sources.retain(|source| !node.is_inline(source));
-        let (sighting, mut found) = (&mut self.sighting, Vec::new());
-        let volumes = volumes(&self.sandbox, config);
+        let (spec, mut found) = (&mut self.spec, Vec::new());
+        let sandbox = spec.sandbox.clone();
+        let volumes = volumes(&sandbox, config);
         match self.sources.first().map(|_| node.mounts()) {
             Some(Some(table)) => {
                 let identify = |source: &PathBuf| {
@@ -204,14 +200,14 @@ impl Reading {
                     }
                 }
             }
-            Some(None) => drop(sighting.gaps.insert(Gap::Unread)),
+            Some(None) => drop(spec.gaps.insert(Gap::Unread)),
             None => {}
         }
-        let pod_dir = config.kubelet_dir.0.0.join("pods").join(&self.sandbox.uid);
+        let pod_dir = config.kubelet_dir.0.0.join("pods").join(&sandbox.uid);
         let has_blocks =
             self.privileged || self.strays.iter().any(|stray| stray.kind == DeviceKind::Block);
         let claimed = if has_blocks { node.block_claims(&pod_dir) } else { BTreeMap::new() };
-        sighting.blocks =
+        spec.block_volumes =
             claimed.iter().map(|(node, volume)| (devices::name(*node), volume.clone())).collect();
         for stray in self
             .strays
@@ -225,7 +221,7 @@ impl Reading {
                     let whole = Extent { filesystem: (stray.major, stray.minor), root: "/".into() };
                     found.push(Volume::new(devices::name(*stray), vec![whole]))
                 }
-                DeviceKind::Char => drop(sighting.gaps.insert(Gap::UnclassedDevice)),
+                DeviceKind::Char => drop(spec.gaps.insert(Gap::UnclassedDevice)),
             }
         }
         found.retain(|volume| !config.ignores(&volume.path));
@@ -233,21 +229,21 @@ impl Reading {
         found
             .into_iter()
             .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
-        sighting.volumes = claims.volumes;
-        if let Some(ids) = self.named.first().and_then(|_| node.allocated(&self.sandbox.uid)) {
+        spec.volumes = claims.volumes;
+        if let Some(ids) = self.named.first().and_then(|_| node.allocated(&sandbox.uid)) {
             let taken = self.named.iter().filter(|gpu| !ids.iter().any(|id| gpus::has_id(gpu, id)));
-            sighting.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
+            spec.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
         }
-        sighting.static_policy =
+        spec.static_policy =
             self.contested && node.cpu_policy(config).is_some_and(|it| it != "none");
         if self.chooses {
-            sighting.neighbours = node.neighbours(&self.sandbox.uid);
+            spec.device_nodes = node.neighbours(&sandbox.uid);
         }
         // A shared container can have as many CPUs as it asked for by chance.
         if let Some(own) =
-            sighting.cpus.own().filter(|own| node.shared_pool(config).as_ref() == Some(own))
+            spec.cpus.own().filter(|own| node.shared_pool(config).as_ref() == Some(own))
         {
-            sighting.cpus = Cpus::shared(own.clone());
+            spec.cpus = Cpus::shared(own.clone());
         }
     }
 }
@@ -343,8 +339,8 @@ mod tests {
             Mode::Guard,
             &inventory,
         );
-        assert!(reading.is_complete() && reading.sighting.gaps.is_empty());
-        assert_eq!(reading.sighting.devices, [slice]);
+        assert!(reading.is_complete() && reading.spec.gaps.is_empty());
+        assert_eq!(reading.spec.devices, [slice]);
     }
 
     #[test]

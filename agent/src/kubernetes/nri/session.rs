@@ -1,12 +1,15 @@
 //! One connection to the runtime. It waits for each reply under a node-wide lock, and past its
 //! deadline lets the container through and drops the plugin, so every call is answered in time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
+use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
+use resource_manager::pods::{Call, Gap};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -14,12 +17,12 @@ use tracing::{info, warn};
 
 use super::api::{self, Event};
 use super::backlog::{Backlog, MAX_CALLS};
-use super::calls::{Answer, Calls, refusal};
-use super::reading::Reading;
+use super::calls::{Answer, Calls, Subject, refusal};
 use super::runtime::{PLUGIN_NAME, Runtime};
 use super::wire::{Incoming, Wire};
-use crate::pods::{Gate, Listed, ListedContainer};
+use crate::kubernetes::health::{GATE, Gate};
 use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::lock;
 use crate::util::text::{count, reason};
 
 /// Plugins are called in this order. A late one sees the devices and mounts that others add.
@@ -40,6 +43,27 @@ const USUAL_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_SYNCHRONISED: usize = 16384;
 /// gRPC's status code. A newer runtime then falls back to the older form of the call.
 const UNIMPLEMENTED: i32 = 12;
+
+/// Why there is no connection.
+#[derive(Debug, thiserror::Error)]
+pub enum Disconnected {
+    #[error("cannot connect to {}: {}; is NRI turned on?", .0.display(), reason(.1))]
+    Connect(PathBuf, io::Error),
+    #[error("the runtime closed the connection")]
+    Closed,
+    #[error("the connection to the runtime failed: {}", reason(.0))]
+    Io(io::Error),
+    #[error("the runtime turned the plugin down: {0}")]
+    Refused(String),
+    #[error("the agent is {MAX_CALLS} calls behind the runtime")]
+    Behind,
+}
+
+impl From<io::Error> for Disconnected {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::UnexpectedEof { Self::Closed } else { Self::Io(error) }
+    }
+}
 
 /// How a call's time is spent.
 #[derive(Clone, Copy)]
@@ -79,12 +103,7 @@ impl Session {
         self.synchronised
     }
 
-    /// Returns why the connection ended.
-    pub async fn run(&mut self) -> Result<Infallible, String> {
-        let lost = |error: std::io::Error| match error.kind() {
-            std::io::ErrorKind::UnexpectedEof => "the runtime closed the connection".to_owned(),
-            _ => format!("the connection to the runtime failed: {}", reason(&error)),
-        };
+    pub async fn run(&mut self) -> Result<Infallible, Disconnected> {
         let register =
             api::Register { plugin_name: PLUGIN_NAME.into(), plugin_idx: PLUGIN_INDEX.into() };
         let register = api::Call {
@@ -93,24 +112,24 @@ impl Session {
             payload: register.encode_to_vec(),
             timeout_nano: 0,
         };
-        self.wire.call(&register).await.map_err(lost)?;
+        self.wire.call(&register).await?;
         loop {
-            let (stream, call) = match self.wire.receive().await.map_err(lost)? {
+            let (stream, call) = match self.wire.receive().await? {
                 Incoming::Call(stream, call) => (stream, call),
                 Incoming::Reply(api::Reply { status: Some(status), .. }) if status.code != 0 => {
-                    return Err(format!("the runtime turned the plugin down: {}", status.message));
+                    return Err(Disconnected::Refused(status.message));
                 }
                 Incoming::Reply(_) => continue,
             };
             if self.backlog.is_full() {
-                return Err(format!("the agent is {MAX_CALLS} calls behind the runtime"));
+                return Err(Disconnected::Behind);
             }
             let answer = self.answer(&call).await;
             let reply = match answer {
                 Ok(payload) => api::Reply { status: Some(api::Status::default()), payload },
                 Err(status) => api::Reply { status: Some(status), payload: Vec::new() },
             };
-            self.wire.reply(stream, &reply).await.map_err(lost)?;
+            self.wire.reply(stream, &reply).await?;
         }
     }
 
@@ -200,35 +219,39 @@ impl Session {
         let (runtime, (is_read, read)) = (self.runtime.clone(), oneshot::channel());
         self.synchronised = runtime.is_some();
         let work = async move {
-            let listed = read_list(&calls, list, Instant::now() + time.for_work).await;
-            let (found, _) = (count(listed.containers.len(), "container"), is_read.send(()));
-            calls.engine.call(move |engine| engine.synchronise_pods(listed)).await;
+            let (sandboxes, subjects) = subjects(list);
+            let specs = calls.read_all(&subjects, Instant::now() + time.for_work).await;
+            let _ = is_read.send(());
+            let found = count(specs.len(), "container");
+            let unread = subjects
+                .into_iter()
+                .zip(&specs)
+                .filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
+            let unread = unread.map(|(subject, _)| subject).collect();
+            calls.send(Call::Synchronize(sandboxes, specs)).await;
+            calls.reread(unread);
             let Some((runtime, open_because)) = runtime else { return };
             info!("the gate is connected to {runtime}, which has {found}");
-            open_because.iter().for_each(|cause| warn!("the gate fails open: {cause}"));
             let fails_closed = calls.config.fail_closed && open_because.is_none();
-            let gate = Gate::Up { runtime: runtime.to_string(), fails_closed, open_because };
-            calls.engine.with_pods(|pods, _| pods.gate = gate).await;
+            *lock(&calls.health.gate) = Some(Gate { runtime: runtime.to_string(), fails_closed });
+            calls.health.clear(GATE);
+            calls.health.record("the gate fails open", &open_because.map_or(Ok(()), Err));
         };
         self.backlog.push(work).await;
         let _ = timeout_at(time.last_moment, read).await;
     }
 }
 
-async fn read_list(calls: &Calls, list: api::Synchronize, deadline: Instant) -> Listed {
+/// The ids of the sandboxes in the runtime's list, and the containers that have not stopped.
+fn subjects(list: api::Synchronize) -> (BTreeSet<String>, Vec<Subject>) {
     let pods: HashMap<_, _> =
         list.pods.into_iter().map(|pod| (pod.id.clone(), Arc::new(pod))).collect();
-    let there = list.containers.into_iter().filter(|it| it.state() != api::State::Stopped);
-    let there: Vec<_> =
-        there.filter_map(|it| Some((pods.get(&it.pod_sandbox_id)?.clone(), it))).collect();
-    let started: Vec<_> = there.iter().map(|(_, it)| it.state() != api::State::Created).collect();
-    let readings = calls.read_all(there, deadline).await.into_iter().zip(started);
-    let container = |(it, started): (Reading, _)| ListedContainer {
-        sandbox: it.sandbox,
-        sighting: it.sighting,
-        started,
-    };
-    Listed { sandboxes: pods.into_keys().collect(), containers: readings.map(container).collect() }
+    let present =
+        list.containers.into_iter().filter(|container| container.state() != api::State::Stopped);
+    let subjects = present
+        .filter_map(|container| Some((pods.get(&container.pod_sandbox_id)?.clone(), container)))
+        .collect();
+    (pods.into_keys().collect(), subjects)
 }
 
 fn decode<T: Message + Default>(call: &api::Call) -> Result<T, api::Status> {
@@ -241,25 +264,27 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
-    use crate::config::{Kubernetes, Mode};
+    use crate::config::Kubernetes;
     use crate::devices::Classes;
     use crate::engine::Handle;
     use crate::kubernetes::nri::wire::runtime;
     use crate::util::Current;
+    use resource_manager::pods::Mode;
 
     async fn converse(fail_closed: bool, calls: &[(&str, Vec<u8>)]) -> (Vec<api::Reply>, Session) {
         let mut config = Kubernetes::default();
         config.fail_closed = fail_closed;
-        converse_with(Mode::Guard, config, Handle::closed(), calls).await
+        converse_with(Mode::Guard, config, calls).await
     }
 
     /// Makes each call in turn, and gives the replies and the session as it was at the end.
     async fn converse_with(
         mode: Mode,
         config: Kubernetes,
-        engine: Handle,
         calls: &[(&str, Vec<u8>)],
     ) -> (Vec<api::Reply>, Session) {
+        // Nothing reads the inbox, so the engine hangs.
+        let (engine, _inbox) = Handle::new();
         let (mut theirs, ours) = UnixStream::pair().unwrap();
         let (classes, inventory) = (
             Current::new(Classes::new(Default::default())),
@@ -267,7 +292,15 @@ mod tests {
         );
         let mut session = Session::new(
             ours,
-            Calls::new(mode, config.into(), classes, inventory, engine),
+            Calls {
+                mode,
+                config: config.into(),
+                classes,
+                inventory,
+                engine,
+                health: Arc::default(),
+                runtime: 1,
+            },
             Backlog::start(),
         );
         let runtime = async move {
@@ -340,8 +373,7 @@ mod tests {
             ("StopPodSandbox", about("default")),
         ];
         for (mode, refuses) in [(Mode::Guard, true), (Mode::Observe, false)] {
-            let (engine, _hangs) = Handle::hung();
-            let (replies, _) = converse_with(mode, Kubernetes::default(), engine, &calls).await;
+            let (replies, _) = converse_with(mode, Kubernetes::default(), &calls).await;
             let refused: Vec<_> =
                 replies.into_iter().map(|it| it.status.unwrap().code != 0).collect();
             assert_eq!(refused, [false, refuses, false, false, false]);

@@ -3,10 +3,10 @@
 use holdover_api::v1;
 use tonic::Status;
 
+use super::Service;
+use super::error::invalid;
 use super::peer::Peer;
-use super::refusal::{invalid, not_found};
-use super::service::Service;
-use crate::engine::Engine;
+use crate::engine::Abandon;
 use crate::explain;
 use crate::linux::process::login_user;
 use crate::util::deadline::{Kind, run_with_deadline};
@@ -35,30 +35,15 @@ impl Service {
         let pid = peer.process()?.pid();
         let login = run_with_deadline(Kind::Caller(peer.user), pid, move || login_user(pid)).await;
         let by = who(&operator, login.ok().flatten(), pid);
-        let abandon = move |engine: &mut Engine| {
-            let hold = engine.ledger().hold(id);
-            let hold = hold
-                .ok_or_else(|| not_found(format!("there is no hold {id}; see holdover status")))?;
-            let who = explain::hold(hold);
-            if hold.drain().is_none() {
-                return Err(invalid(format!("{who} is still wanted; delete or release it first")));
-            }
-            if hold.is_abandoned() {
-                return Err(invalid(format!(
-                    "{who} is abandoned already; see holdover events --all"
-                )));
-            }
-            let (name, freed) = (hold.request.name.to_string(), hold.grant().map(explain::grant));
-            engine.abandon(id, &by, &reason);
-            Ok(v1::AbandonResponse {
-                id: id.to_string(),
-                name,
-                freed: freed.unwrap_or_default(),
-                by,
-                reason,
-            })
-        };
-        self.call(abandon).await?
+        let hold = self.send(Abandon { id, by: by.clone(), reason: reason.clone() }).await??;
+        let freed = hold.grant().map(explain::grant).unwrap_or_default();
+        Ok(v1::AbandonResponse {
+            id: id.to_string(),
+            name: hold.request.name.to_string(),
+            freed,
+            by,
+            reason,
+        })
     }
 }
 

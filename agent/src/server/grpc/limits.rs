@@ -1,14 +1,17 @@
 //! What one user may have of the API at a time, so that nobody's load is at another's cost.
 
 use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock, Weak};
 
 use resource_manager::{MAX_HOLDS, UserId};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tonic::Status;
 
-use super::Terms;
-use super::server::Inbox;
+use super::error::stopping;
+use crate::config::Settings;
+use crate::linux::paths::Credentials;
+use crate::linux::process::Process;
 use crate::util::Current;
 
 /// At most: its launcher's, its child's, and one that asks why it is not released.
@@ -28,6 +31,19 @@ const REQUESTS_AT_ONCE: usize = 16;
 /// A share of something that is limited, until it is dropped.
 pub type Share = OwnedSemaphorePermit;
 
+/// Takes a user's connections.
+pub type Inbox = mpsc::UnboundedSender<Accepted>;
+
+/// A connection, with what it takes of the limits and why none of its calls may be served.
+pub struct Accepted {
+    pub stream: UnixStream,
+    pub process: Option<Arc<Process>>,
+    pub credentials: Credentials,
+    pub allowance: Arc<Allowance>,
+    pub shares: Vec<Share>,
+    pub refusal: Option<Status>,
+}
+
 struct Limit {
     free: Arc<Semaphore>,
     refusal: String,
@@ -46,6 +62,7 @@ impl Limit {
 
 /// One user's, for as long as they have a connection or a call.
 pub struct Allowance {
+    /// The way to their thread, which ends when this is dropped. Their limit on connections bounds it.
     pub inbox: OnceLock<Inbox>,
     connections: Limit,
     calls: Limit,
@@ -72,8 +89,17 @@ impl Allowance {
     }
 }
 
+/// The work goes on if its call is cancelled, as its threads would, and keeps its turn until it has ended.
+pub async fn in_turn<T: Send + 'static>(
+    turn: Option<Share>,
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    let work = tokio::spawn(async { (work.await, turn).0 });
+    work.await.map_err(|_| stopping())?
+}
+
 pub struct Limits {
-    terms: Current<Terms>,
+    settings: Current<Settings>,
     all: Limit,
     /// Half of all, so that root can always get in.
     but_root: Limit,
@@ -81,10 +107,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(terms: Current<Terms>, descriptors: u64) -> Self {
+    pub fn new(settings: Current<Settings>, descriptors: u64) -> Self {
         let most = (descriptors.min(DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION) as usize;
         Self {
-            terms,
+            settings,
             all: Limit::new(most, "the agent has", "connections"),
             but_root: Limit::new(most / 2, "users have between them", "connections to the agent"),
             users: HashMap::new(),
@@ -107,8 +133,11 @@ impl Limits {
         if let Some(known) = self.users.get(&user.0).and_then(Weak::upgrade) {
             return known;
         }
-        let jobs =
-            if user.is_root() { MAX_HOLDS } else { self.terms.get().jobs_per_user.min(MAX_HOLDS) };
+        let jobs = if user.is_root() {
+            MAX_HOLDS
+        } else {
+            self.settings.get().jobs_per_user.min(MAX_HOLDS)
+        };
         let most = CONNECTIONS_PER_JOB * jobs + SPARE_CONNECTIONS;
         let allowance = Arc::new(Allowance {
             inbox: OnceLock::new(),

@@ -15,8 +15,8 @@ use rustix::fs::{Mode, fchmod};
 use tokio::sync::watch;
 
 use super::limits::Limits;
-use super::server;
-use super::service::Service;
+use super::{Service, server};
+use crate::util::failure::Failure;
 use crate::util::text::reason;
 
 /// Removes its socket when dropped.
@@ -76,7 +76,7 @@ impl Listener {
         &self,
         service: Service,
         limits: Limits,
-    ) -> impl Future<Output = Result<(), String>> + Send + use<> {
+    ) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
         server::serve(self.socket.subscribe(), service, limits)
     }
 }

@@ -5,19 +5,57 @@ mod acquire;
 mod advice;
 mod bystanders;
 mod connection;
-mod history;
+mod convert;
+mod error;
+mod events;
 mod limits;
 mod listener;
-mod looks;
+mod openers;
 mod peer;
-mod refusal;
 mod server;
 mod service;
+mod status;
 mod submit;
+mod timeline;
 mod view;
 mod why;
 
-pub use limits::{DESCRIPTORS, Limits};
-pub use listener::Listener;
-pub use service::Service;
-pub use submit::Terms;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use holdover_api::v1;
+use tonic::Status;
+
+pub use self::convert::log_event;
+use self::error::stopping;
+pub use self::limits::{DESCRIPTORS, Limits};
+pub use self::listener::Listener;
+pub use self::openers::openers;
+use crate::config::Settings;
+use crate::devices::Scanner;
+use crate::engine::{Command, Engine, Handle};
+use crate::util::Current;
+
+#[derive(Clone)]
+pub struct Service {
+    pub engine: Handle,
+    pub scanner: Arc<Scanner>,
+    pub settings: Current<Settings>,
+    pub enforcement: v1::Enforcement,
+    /// What this kernel lacks, and what is wrong with the config.
+    pub caveats: Current<Vec<String>>,
+    pub config: Option<PathBuf>,
+}
+
+impl Service {
+    async fn send<C: Command>(&self, command: C) -> Result<C::Reply, Status> {
+        self.engine.send(command).await.ok_or_else(stopping)
+    }
+
+    async fn query<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Engine) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        self.engine.query(read).await.ok_or_else(stopping)
+    }
+}

@@ -9,9 +9,8 @@ use nix::sys::socket::{getsockopt, sockopt};
 use resource_manager::UserId;
 use tonic::{Request, Status};
 
-use super::limits::{Allowance, Limits, Share};
-use crate::batch::run::Caller;
-use crate::linux::paths::Credentials;
+use super::limits::{Accepted, Allowance, Limits, Share};
+use crate::linux::paths::{Caller, Credentials};
 use crate::linux::process::{self, Membership, Process, ProcessId};
 use crate::util::deadline::{Kind, run_with_deadline};
 
@@ -29,22 +28,46 @@ pub struct Peer {
     _call: Option<Arc<Share>>,
 }
 
+/// Reads who has connected, and counts the connection against their limits.
+pub fn accept(stream: UnixStream, limits: &mut Limits) -> io::Result<Accepted> {
+    let ids = getsockopt(&stream, sockopt::PeerCredentials)?;
+    let (pid, user) = (ids.pid().cast_unsigned(), UserId(ids.uid()));
+    let credentials = Credentials { user, gid: ids.gid(), groups: groups(&stream)? };
+    let process = match getsockopt(&stream, sockopt::PeerPidfd) {
+        Ok(fd) if pid != 0 => Some(Process::from_pidfd(pid, fd).into()),
+        // Before Linux 6.5 the pid must do, and is taken as soon as can be.
+        Err(nix::Error::ENOPROTOOPT) => Process::open(pid).ok().map(Arc::new),
+        _ => None,
+    };
+    let (allowance, shares) = limits.connect(user);
+    let refusal = shares.as_ref().err().cloned();
+    Ok(Accepted {
+        stream,
+        process,
+        credentials,
+        allowance,
+        shares: shares.unwrap_or_default(),
+        refusal,
+    })
+}
+
 impl Peer {
-    /// With what its connection takes of the limits.
-    pub fn new(stream: &UnixStream, limits: &mut Limits) -> io::Result<(Self, Vec<Share>)> {
-        let ids = getsockopt(stream, sockopt::PeerCredentials)?;
-        let (pid, user) = (ids.pid().cast_unsigned(), UserId(ids.uid()));
-        let credentials = Credentials { user, gid: ids.gid(), groups: groups(stream)? }.into();
-        let process = match getsockopt(stream, sockopt::PeerPidfd) {
-            Ok(fd) if pid != 0 => Some(Process::from_pidfd(pid, fd).into()),
-            // Before Linux 6.5 the pid must do, and is taken as soon as can be.
-            Err(nix::Error::ENOPROTOOPT) => Process::open(pid).ok().map(Arc::new),
-            _ => None,
-        };
-        let (allowance, shares) = limits.connect(user);
-        let refusal = shares.as_ref().err().cloned();
-        let peer = Self { user, credentials, allowance, refusal, process, _call: None };
-        Ok((peer, shares.unwrap_or_default()))
+    /// Also gives the connection, and its shares.
+    pub fn new(
+        Accepted { stream, process, credentials, allowance, shares, refusal }: Accepted,
+    ) -> (Self, UnixStream, Vec<Share>) {
+        (
+            Self {
+                user: credentials.user,
+                credentials: credentials.into(),
+                allowance,
+                refusal,
+                process,
+                _call: None,
+            },
+            stream,
+            shares,
+        )
     }
 
     /// Lets a call in, before any of its message is read.

@@ -15,11 +15,12 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 use tracing::warn;
 
+use super::Service;
 use super::connection::Connection;
-use super::limits::{Allowance, Limits, Share};
-use super::peer::Peer;
-use super::service::Service;
+use super::limits::{Allowance, Inbox, Limits};
+use super::peer::{self, Peer};
 use crate::linux::readiness::Readiness;
+use crate::util::failure::Failure;
 use crate::util::text::reason;
 use crate::util::threads::aside;
 
@@ -29,15 +30,12 @@ const MAX_CALLS_PER_CONNECTION: u32 = 256;
 /// How many connections that are over a limit can be told so at a time. More are just closed.
 const MAX_REFUSED: usize = 64;
 
-/// The way to a user's thread, which ends when this is dropped. Their limit on connections bounds it.
-pub type Inbox = mpsc::UnboundedSender<(UnixStream, Peer, Vec<Share>)>;
-
 /// Only accepts, and passes each connection on. Returns only on an error.
 pub async fn serve(
     mut sockets: watch::Receiver<Arc<UnixListener>>,
     service: Service,
     mut limits: Limits,
-) -> Result<(), String> {
+) -> Result<(), Failure> {
     // Root's thread stays, for the day when no other can be started.
     let root = limits.allowance(UserId(0));
     inbox(&root, &service)?;
@@ -45,7 +43,8 @@ pub async fn serve(
     loop {
         let socket = sockets.borrow_and_update().clone();
         let readiness = Readiness::new(&socket, Interest::READABLE);
-        let readiness = readiness.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
+        let readiness = readiness
+            .map_err(|error| Failure::refused(format!("cannot listen: {}", reason(&error))))?;
         loop {
             match socket.accept() {
                 Ok((stream, _)) => drop(pass_on(stream, &mut limits, &refused, &service)),
@@ -70,27 +69,28 @@ fn pass_on(
     refused: &Arc<Semaphore>,
     service: &Service,
 ) -> Option<()> {
-    let (peer, mut shares) = Peer::new(&stream, limits).ok()?;
-    if peer.refusal.is_some() {
-        shares.push(refused.clone().try_acquire_owned().ok()?);
+    let mut accepted = peer::accept(stream, limits).ok()?;
+    if accepted.refusal.is_some() {
+        accepted.shares.push(refused.clone().try_acquire_owned().ok()?);
     }
-    let allowance = peer.allowance.clone();
-    inbox(&allowance, service).ok()?.send((stream, peer, shares)).ok()
+    let allowance = accepted.allowance.clone();
+    inbox(&allowance, service).ok()?.send(accepted).ok()
 }
 
-fn inbox<'a>(allowance: &'a Allowance, service: &Service) -> Result<&'a Inbox, String> {
+fn inbox<'a>(allowance: &'a Allowance, service: &Service) -> Result<&'a Inbox, Failure> {
     if let Some(inbox) = allowance.inbox.get() {
         return Ok(inbox);
     }
     let (inbox, accepted) = mpsc::unbounded_channel();
     let connections = UnboundedReceiverStream::new(accepted)
-        .filter_map(|(stream, peer, shares)| Connection::new(stream, peer, shares).ok())
+        .map(Peer::new)
+        .filter_map(|(peer, stream, shares)| Connection::new(stream, peer, shares).ok())
         .map(Ok::<_, io::Error>);
     let service = HoldoverServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let server = Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .initial_connection_window_size(MAX_REQUEST_BYTES as u32)
         .serve_with_incoming(InterceptedService::new(service, Peer::admit), connections);
-    drop(aside("user", async { server.await.map_err(|error| error.to_string()) })?);
+    drop(aside("user", async { Ok(server.await?) })?);
     Ok(allowance.inbox.get_or_init(|| inbox))
 }

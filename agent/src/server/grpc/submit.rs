@@ -13,13 +13,12 @@ use resource_manager::{
 };
 use tonic::Status;
 
+use super::error::invalid;
 use super::peer::Peer;
-use super::refusal::invalid;
-use crate::config::Rules;
+use crate::config::Settings;
 use crate::devices::{Classes, Inventory};
 use crate::linux::cgroups::hold_named;
-use crate::linux::partition::Partitions;
-use crate::linux::paths::{self, Target, View};
+use crate::linux::paths::{self, PathError, Target, View};
 use crate::linux::process::Membership;
 use crate::util::text::list;
 
@@ -31,24 +30,18 @@ const MAX_STORED_BYTES: usize = 24 << 10;
 /// Each step of the queue walks them.
 const MAX_DIRECTORIES: usize = 1024;
 
-/// What a job gets unless it says otherwise, and what this kernel can give it.
-pub struct Terms {
-    pub grace: Duration,
-    pub rules: Rules,
-    pub partitions: Partitions,
-    pub limits_memory: bool,
-    pub jobs_per_user: usize,
-    pub keep_device_rules: bool,
-}
-
-impl Terms {
-    fn policy(&self, words: &str) -> Result<Policy, Status> {
-        let policy =
-            self.rules.allow(self.rules.policy.with(words).map_err(invalid)?).map_err(invalid)?;
+impl Settings {
+    fn policy_of(&self, words: &str) -> Result<Policy, Status> {
+        let policy = self
+            .policy
+            .allow(self.policy.default.with(words).map_err(invalid)?)
+            .map_err(invalid)?;
         match self.partitions.resolve(policy.partition).1 {
-            Some(lack) if policy.partition != self.rules.policy.partition => Err(invalid(format!(
-                "this node cannot make that partition; leave it out, or choose another ({lack})"
-            ))),
+            Some(lack) if policy.partition != self.policy.default.partition => {
+                Err(invalid(format!(
+                    "this node cannot make that partition; leave it out, or choose another ({lack})"
+                )))
+            }
             _ => Ok(policy),
         }
     }
@@ -87,7 +80,7 @@ pub async fn request(
     id: HoldId,
     peer: &Peer,
     sent: SubmitRequest,
-    terms: &Terms,
+    settings: &Settings,
     classes: &Arc<Classes>,
 ) -> Result<Request, Status> {
     let positive = |count: u32| {
@@ -106,11 +99,11 @@ pub async fn request(
             Some(Cpus::CpuCount(count)) => CpuRequest::Count(positive(count)?),
             Some(Cpus::CpuList(cpus)) => CpuRequest::Exact(cpus.parse().map_err(invalid)?),
         },
-        memory: terms.memory(sent.memory_bytes)?,
-        policy: terms.policy(&sent.policy)?,
+        memory: settings.memory(sent.memory_bytes)?,
+        policy: settings.policy_of(&sent.policy)?,
         wait_timeout: sent.wait_ms.map(Duration::from_millis),
         max_runtime: sent.max_runtime_ms.map(Duration::from_millis),
-        ..Request::new(name, peer.user, sent.grace_ms.map_or(terms.grace, Duration::from_millis))
+        ..Request::new(name, peer.user, sent.grace_ms.map_or(settings.grace, Duration::from_millis))
     };
     let counts_suffice = sent.device_classes.is_empty() || peer.user.is_root();
     let inventory =
@@ -258,8 +251,7 @@ pub async fn resolve(peer: &Peer, paths: Vec<String>) -> Result<Vec<Target>, Sta
 async fn as_caller<T: Send + 'static>(
     peer: &Peer,
     shown: &str,
-    look: impl FnOnce(View) -> Result<T, String> + Send + 'static,
+    look: impl FnOnce(View) -> Result<T, PathError> + Send + 'static,
 ) -> Result<T, Status> {
-    let looked = paths::look_as(peer.process()?, peer.credentials.clone(), shown, look).await;
-    looked.flatten().map_err(invalid)
+    paths::as_process(peer.process()?, peer.credentials.clone(), shown, look).await.map_err(invalid)
 }

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use holdover_api::v1;
+use resource_manager::pods::{Gap, Sandbox};
 use resource_manager::{ClassName, Device, DeviceState, Grant, Hold, Memory, Phase, Stage};
 use tokio::task::JoinSet;
 
-use crate::batch::run::Progress;
-use crate::engine::Engine;
+use super::convert;
+use crate::engine::{Engine, Progress};
 use crate::explain;
 use crate::explain::Viewer;
+use crate::kubernetes::{Gate, Pods};
 use crate::linux::cgroups::Cgroup;
 use crate::linux::process::ProcessInfo;
 use crate::linux::{self, now};
-use crate::pods::{Pods, Sandbox};
 use crate::util::deadline::{Kind, run_with_deadline};
+use crate::util::lock;
 use crate::util::units::millis;
 
 const MAX_BLOCKERS: usize = 32;
@@ -31,18 +33,17 @@ pub struct Sketch {
 
 /// All of the node's status that the engine knows, but the holds.
 pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
-    let (ledger, jobs) = (engine.ledger(), engine.jobs());
+    let ledger = engine.ledger();
     let (node, shared) = (ledger.node(), ledger.shared_cpus());
     let free = &node.online_pool() - &ledger.held_cpus();
     let held = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| it.memory.iter());
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         evidence: Some(v1::Evidence {
-            tasks: jobs.evidence().into(),
+            tasks: engine.task_evidence() as i32,
             files: files.into(),
-            lost_events: jobs.lost_events(),
+            lost_events: engine.lost_events(),
         }),
-        enforcement: Some(jobs.enforcement()),
         caveats: engine.caveats().collect(),
         cpus: Some(v1::Cpus {
             online: node.topology.online().to_string(),
@@ -56,15 +57,31 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
                 .map(|(numa, cpus)| v1::Core { numa, cpus: cpus.to_string() })
                 .collect(),
         }),
-        policy: String::new(),
         node: linux::host_name().unwrap_or_default(),
-        config: None,
         memory_pool: Some((&node.memory).into()),
         memory_held: Some((&held.collect::<Memory>()).into()),
-        classes: Vec::new(),
-        holds: Vec::new(),
-        kubernetes: engine.pods().map(Pods::status),
-        openers: Vec::new(),
+        kubernetes: engine.get::<Pods>().map(kubernetes),
+        ..v1::StatusResponse::default()
+    }
+}
+
+fn kubernetes(pods: &Pods) -> v1::Kubernetes {
+    let (gate, stats) = (lock(&pods.health.gate).clone(), pods.manager.stats());
+    let gate_connected = gate.is_some();
+    let Gate { runtime, fails_closed } = gate.unwrap_or_default();
+    v1::Kubernetes {
+        mode: pods.manager.mode().name().to_owned(),
+        node: pods.node_name.clone(),
+        gate_connected,
+        runtime,
+        fails_closed,
+        api_connected: pods.health.is_watching(),
+        overlaps_stopped: stats.overlaps_stopped,
+        overlaps_seen: stats.overlaps_seen,
+        overlap_ms: millis(stats.overlap_time(now())),
+        unguarded: Gap::ALL
+            .map(|(gap, name)| (name.to_owned(), stats.unguarded.get(&gap).copied().unwrap_or(0)))
+            .into(),
     }
 }
 
@@ -84,7 +101,7 @@ pub fn class((name, members): (ClassName, Vec<Device>), holds: &[Sketch]) -> v1:
 }
 
 pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
-    let (ledger, jobs, now) = (engine.ledger(), engine.jobs(), now());
+    let (ledger, details, now) = (engine.ledger(), engine.describe(hold.id), now());
     let grant = viewer.grant(hold, hold.grant());
     let mut shown = v1::Hold {
         id: hold.id.to_string(),
@@ -102,27 +119,32 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
             .iter()
             .map(|it| (it.name.clone(), it.cpus.to_string()))
             .collect(),
-        obstacles: explain::obstacles(ledger, viewer, hold),
+        obstacles: convert::obstacles(explain::obstacles(ledger, viewer, hold)),
         request: explain::request(&viewer.request(hold)),
         forgotten: hold.forgotten,
         age_ms: millis(now.since(hold.submitted)),
         phase_age_ms: millis(now.since(hold.since)),
-        pid: jobs.main_pid(hold.id),
-        command: viewer.command(hold, jobs.command(hold.id)),
-        acquired: engine.acquired().has(hold.id),
-        cgroup: engine.acquired().bound(hold.id).map(ToString::to_string),
-        pod: engine.pods().and_then(|pods| pods.record(hold.id)).map(|record| {
-            let Sandbox { id, uid, namespace, name, .. } = record.sandbox.clone();
-            v1::Pod { namespace, name, uid, sandbox: id }
+        pid: details.pid,
+        command: viewer.command(hold, &details.command),
+        acquired: details.is_external,
+        cgroup: details
+            .cgroups
+            .iter()
+            .find(|_| details.is_external)
+            .map(|cgroup| format!("/{}", cgroup.path().display())),
+        pod: details.sandbox.map(|Sandbox { id, uid, namespace, name, .. }| v1::Pod {
+            namespace,
+            name,
+            uid,
+            sandbox: id,
         }),
         ..v1::Hold::default()
     };
     // Only the adapter knows what keeps a pod from what it has been granted.
-    let refusal =
-        engine.pods().and_then(|pods| pods.refusal(hold.id)).filter(|_| hold.is_live_pod());
+    let refusal = details.refusal.as_deref().filter(|_| hold.is_live_pod());
     if let Some(reason) = refusal.filter(|_| shown.obstacles.is_empty()) {
         let reason = if viewer.is_root() { reason } else { "the gate has refused it" };
-        shown.obstacles.push(v1::Obstacle::plain(reason));
+        shown.obstacles.push(v1::Obstacle { reason: reason.to_owned(), ..v1::Obstacle::default() });
     }
     let dirty = |device| {
         matches!(ledger.device_state(device), Some(DeviceState::Resetting | DeviceState::Dirty(_)))
@@ -143,17 +165,17 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         Phase::Draining(..) => v1::Phase::Draining,
     });
     // Only the adapter knows what keeps a reserved job from starting.
-    if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, engine.progress(hold.id))
+    if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, &details.progress)
         && let Progress::Waiting(obstacles) = &*progress.borrow()
     {
-        shown.obstacles.clone_from(obstacles);
+        shown.obstacles = convert::obstacles(obstacles.clone());
     }
-    let foreign = Vec::from_iter(engine.acquired().cgroup(hold.id));
     let Some(drain) = hold.drain() else {
-        return Sketch { hold: shown, grant, cgroups: foreign, pids: Vec::new() };
+        let cgroups = if details.is_external { details.cgroups } else { Vec::new() };
+        return Sketch { hold: shown, grant, cgroups, pids: Vec::new() };
     };
 
-    shown.set_cause(drain.cause.into());
+    shown.cause = drain.cause as i32;
     shown.set_stage(match drain.stage {
         Stage::Terminating { .. } => v1::Stage::Terminating,
         Stage::Killed { .. } => v1::Stage::Killed,
@@ -173,12 +195,7 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
             );
         }
     }
-    let cgroups = match engine.pods().filter(|_| hold.is_pod()) {
-        _ if hold.is_vacated() => Vec::new(),
-        Some(pods) => pods.cgroups(hold.id),
-        None if shown.acquired => foreign,
-        None => Vec::from_iter(jobs.cgroup(hold.id)),
-    };
+    let cgroups = if hold.is_vacated() { Vec::new() } else { details.cgroups };
     Sketch { hold: shown, grant, cgroups, pids }
 }
 

@@ -7,11 +7,13 @@ use holdover_api::{Named, v1};
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
-use super::refusal::{invalid, not_found};
+use super::error::{invalid, not_found};
 use super::view::{Sketch, sketch};
+use crate::batch::run::find_job;
 use crate::devices::{Classes, Inventory};
-use crate::engine::{Engine, Entry};
+use crate::engine::Engine;
 use crate::explain::Viewer;
+use crate::state::history::{Entry, EventKind};
 use crate::util::text;
 use crate::util::text::{count, list};
 
@@ -83,28 +85,6 @@ impl Resource {
     }
 }
 
-/// The hold with this id, else the user's with this name. A force-deleted hold has no name.
-pub fn job<'a>(ledger: &'a Ledger, user: UserId, word: &str) -> Option<&'a Hold> {
-    let own = |hold: &&Hold| is_called(hold, word) && hold.request.user == user && !hold.forgotten;
-    word.parse()
-        .ok()
-        .and_then(|id| ledger.hold(id))
-        .or_else(|| ledger.holds().into_iter().find(own))
-}
-
-/// Why [`job`] found nothing.
-pub fn no_such_job(ledger: &Ledger, word: &str) -> Status {
-    let holds = ledger.holds().into_iter().filter(|hold| is_called(hold, word));
-    let namesake = |hold: &Hold| match hold.forgotten {
-        true => format!("{} (force-deleted)", hold.id),
-        false => format!("{} (uid {})", hold.id, hold.request.user.0),
-    };
-    not_found(match list(holds.map(namesake)) {
-        none if none.is_empty() => format!("you have no job {word}; see holdover status"),
-        ids => format!("you have no job {word}; to reach another of that name, give its id: {ids}"),
-    })
-}
-
 fn is_called(hold: &Hold, word: &str) -> bool {
     hold.request.name.as_str() == word
 }
@@ -117,7 +97,7 @@ pub fn word(
     word: &str,
 ) -> Result<Option<Answer>, Status> {
     let ledger = engine.ledger();
-    let named = match job(ledger, user, word) {
+    let named = match find_job(ledger, user, word) {
         Some(hold) => vec![hold],
         None => ledger.holds().into_iter().filter(|hold| is_called(hold, word)).collect(),
     };
@@ -172,13 +152,14 @@ pub fn resource(
 
 /// Whether an event is the end of a job of this name or id.
 pub fn is_end_of(entry: &Entry, word: &str) -> bool {
-    let ends = [Kind::Released, Kind::Cancelled, Kind::Rejected, Kind::Abandoned].map(i32::from);
+    let ends =
+        [EventKind::Released, EventKind::Cancelled, EventKind::Rejected, EventKind::Abandoned];
     ends.contains(&entry.kind) && (entry.name == word || word.parse() == Ok(entry.id))
 }
 
 /// What became of a job, given its last event. An id that has none is of a job that has left the history.
 pub fn finished(end: Option<&Entry>, user: UserId, word: &str) -> Result<Answer, Status> {
-    let summary = match end.map(|entry| entry.shown_to(user)) {
+    let summary = match end.map(|entry| super::convert::event(entry, user)) {
         Some(event) => {
             let why = match (event.kind(), &event.reason) {
                 (Kind::Rejected, _) => &event.detail,

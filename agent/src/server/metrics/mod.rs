@@ -1,6 +1,6 @@
 //! The HTTP port: `/metrics`, `/healthz` and `/readyz`. It shows no name of a user, job or pod.
 
-mod metrics;
+mod page;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -16,7 +16,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tracing::warn;
 
+use crate::kubernetes::IsReady;
 use crate::server::grpc::Service;
+use crate::util::failure::Failure;
 use crate::util::text::reason;
 
 /// Each connection has one request and this long, so a stalled client keeps nothing.
@@ -28,19 +30,24 @@ const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=
 pub struct Monitor(std::net::TcpListener);
 
 impl Monitor {
-    pub fn bind(address: SocketAddr) -> Result<Self, String> {
-        std::net::TcpListener::bind(address).map(Self).map_err(|error| {
-            format!(
-                "cannot listen on {address}: {}; choose another --metrics-address",
-                reason(&error)
-            )
-        })
+    pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
+        std::net::TcpListener::bind(address)
+            .map(Self)
+            .map_err(|error| {
+                format!(
+                    "cannot listen on {address}: {}; choose another --metrics-address",
+                    reason(&error)
+                )
+            })
+            .map_err(Failure::refused)
     }
 
     /// Returns only on an error. With no agent behind it, it only says that all is well.
-    pub async fn serve(self, agent: Option<Service>) -> Result<(), String> {
+    pub async fn serve(self, agent: Option<Service>) -> Result<(), Failure> {
         let socket = self.0.set_nonblocking(true).and_then(|()| TcpListener::from_std(self.0));
-        let socket = socket.map_err(|error| format!("cannot listen: {}", reason(&error)))?;
+        let socket = socket
+            .map_err(|error| format!("cannot listen: {}", reason(&error)))
+            .map_err(Failure::refused)?;
         let (agent, mut open) = (agent.map(Arc::new), VecDeque::<JoinHandle<()>>::new());
         loop {
             match socket.accept().await {
@@ -85,20 +92,14 @@ async fn page(path: &str, agent: Option<&Service>) -> (StatusCode, &'static str,
     let unavailable = |why| plain(StatusCode::SERVICE_UNAVAILABLE, why);
     match (path, agent) {
         ("/healthz" | "/readyz", None) => plain(StatusCode::OK, "ok"),
-        ("/healthz" | "/readyz", Some(agent)) => {
-            let synchronised = agent
-                .engine
-                .jobs
-                .call(|engine| engine.pods().is_none_or(|it| it.status().gate_connected));
-            match synchronised.await {
-                None => unavailable("the agent is stopping"),
-                Some(false) if path == "/readyz" => {
-                    unavailable("the gate is not synchronised with the runtime")
-                }
-                Some(_) => plain(StatusCode::OK, "ok"),
+        ("/healthz" | "/readyz", Some(agent)) => match agent.engine.send(IsReady).await {
+            None => unavailable("the agent is stopping"),
+            Some(false) if path == "/readyz" => {
+                unavailable("the gate is not synchronised with the runtime")
             }
-        }
-        ("/metrics", Some(agent)) => match metrics::page(agent).await {
+            Some(_) => plain(StatusCode::OK, "ok"),
+        },
+        ("/metrics", Some(agent)) => match page::render(agent).await {
             Some(page) => (StatusCode::OK, OPENMETRICS, page),
             None => unavailable("the agent is stopping"),
         },

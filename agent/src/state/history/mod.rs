@@ -3,8 +3,8 @@
 //! A thread of its own writes them, so that a slow disk holds up no decision. When the newer file is
 //! full it replaces the older, and the next begins with a sample of each unfinished hold.
 
+mod event;
 mod sample;
-mod spans;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -20,11 +20,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::warn;
 
-pub use self::sample::Sample;
-pub use self::spans::Spans;
-use crate::engine::Entry;
+pub use self::event::{Entry, EventKind, Source};
+pub use self::sample::{Lanes, Sample, State};
+use super::files::{line, make_dir, private_file, read_own};
 use crate::linux::wall_micros;
-use crate::state::journal::{line, make_dir, private_file, read_own};
 use crate::util::text::reason;
 
 /// The format is in the names, so that a release with another leaves these alone. The older comes first.
@@ -231,10 +230,7 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use resource_manager::UserId;
-
     use super::*;
-    use holdover_api::Named;
 
     const FORMAT_1: &[u8] =
         include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/history-1.jsonl"));
@@ -270,12 +266,7 @@ mod tests {
             "{}",
             text.len()
         );
-        let shown = Line::all_in(&text).collect::<Spans>().shown_to(UserId(0), None, u64::MAX);
-        let spans: Vec<_> =
-            shown.spans.iter().map(|it| (it.state().word(), it.start_us, it.open)).collect();
-        assert_eq!(
-            (spans, shown.marks),
-            (vec![("reserved".to_owned(), sample.since_us, true)], vec![])
-        );
+        let is_it = |line| matches!(line, Line::Sample(kept) if kept == sample);
+        assert!(Line::all_in(&fs::read(dir.path().join(FILES[1])).unwrap()).any(is_it));
     }
 }

@@ -1,6 +1,5 @@
 //! Where one hold stands, as the timeline needs it. This is a stored format.
 
-use holdover_api::v1;
 use resource_manager::{
     CpuRequest, Device, DeviceState, Hold, HoldId, Ledger, Obstacle, Phase, Stage, UserId,
 };
@@ -75,9 +74,9 @@ impl Sample {
             |device: &&Device| ledger.device_state(device) == Some(&DeviceState::Resetting);
         let resetting = hold.kept_devices().iter().chain(wanted).filter(is_resetting);
         let detail = Told::of(hold, |viewer| {
-            let cause = hold.drain().map(|drain| v1::Cause::from(drain.cause).phrase().to_owned());
+            let cause = hold.drain().map(|drain| drain.cause.phrase().to_owned());
             let obstacles =
-                explain::obstacles(ledger, viewer, hold).into_iter().map(|it| it.reason);
+                explain::obstacles(ledger, viewer, hold).into_iter().map(|reason| reason.text);
             let all = cause.into_iter().chain(obstacles).collect::<Vec<_>>().join("; ");
             // A wait's reasons change with each step of the queue, and those are not sampled.
             if state == State::Waiting && !all.is_empty() {
@@ -125,19 +124,6 @@ impl Lanes {
             devices: grant.devices.into_iter().map(|it| it.path).take(MAX_LANES).collect(),
             volumes: grant.volumes.into_iter().map(|it| it.path).take(MAX_LANES).collect(),
             others,
-        }
-    }
-}
-
-impl From<State> for v1::State {
-    fn from(state: State) -> Self {
-        match state {
-            State::Waiting => Self::Waiting,
-            State::Reserved => Self::Reserved,
-            State::Running => Self::Running,
-            State::Draining => Self::Draining,
-            State::Stuck => Self::Stuck,
-            State::Abandoned => Self::Abandoned,
         }
     }
 }

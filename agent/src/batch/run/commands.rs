@@ -1,0 +1,273 @@
+//! What clients ask of jobs: a launcher submits one, its child enters it, and its user deletes it.
+
+use std::io;
+use std::time::Duration;
+
+use resource_manager::enforcement::Cpuset;
+use resource_manager::{
+    Cause, Hold, HoldId, Input, Ledger, Name, Pages, Rejection, Request, UserId,
+};
+use tokio::sync::watch;
+
+use super::{Event, Jobs};
+use crate::enforce::{cpuset, inherit, limits};
+use crate::engine::{Command, Engine, Progress, Workload};
+use crate::linux::cgroups::{Cgroup, DevicesV1, Occupancy};
+use crate::linux::paths::Caller;
+use crate::linux::process::{Membership, Process};
+use crate::linux::{self, During};
+use crate::state::JobRecord;
+use crate::util::text::list;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JobError {
+    #[error(transparent)]
+    Rejected(Rejection),
+    #[error(
+        "you have the limit of {0} jobs, running or waiting; try again when some have finished, or have the agent's max_jobs_per_user raised"
+    )]
+    TooMany(usize),
+    #[error("the agent no longer knows this job, so it will not start; run it again")]
+    Forgotten,
+    #[error("only the child of a job's launcher can enter it; use holdover run")]
+    NotLaunchersChild,
+    #[error("you have no job {0}; see holdover status")]
+    NoSuchJob(String),
+    #[error("you have no job {0}; to reach another of that name, give its id: {1}")]
+    OnlyNamesakes(String, String),
+    #[error("{0} is a pod, and only the kubelet stops those; use kubectl")]
+    Pod(String),
+    #[error(
+        "{0} is Slurm's or systemd's to stop; do that, or give its hold up with holdover release"
+    )]
+    External(String),
+    #[error("job {0} is another user's; ask them, or root")]
+    NotYours(String),
+}
+
+/// Queues a launcher's job. Replies with its id, which is `id` unless the launcher has asked before.
+pub struct Submit {
+    pub id: HoldId,
+    pub launcher: Caller,
+    pub request: Request,
+    pub command: Vec<String>,
+    /// Root has no such limit.
+    pub jobs_per_user: usize,
+}
+
+impl Command for Submit {
+    type Reply = Result<HoldId, JobError>;
+
+    fn execute(self, engine: &mut Engine) -> Self::Reply {
+        engine.refresh_topology();
+        let id = engine.step(|jobs: &mut Jobs, ledger| jobs.submit(ledger, self))?;
+        match engine.describe(id).progress.map(|progress| progress.borrow().clone()) {
+            Some(Progress::Rejected(rejection)) => Err(JobError::Rejected(rejection)),
+            _ => Ok(id),
+        }
+    }
+}
+
+/// Makes the caller a job's main process, or recognises it as that.
+pub struct Enter {
+    pub id: HoldId,
+    pub caller: Caller,
+    pub keeps_device_rules: bool,
+}
+
+impl Command for Enter {
+    type Reply = Result<watch::Receiver<Progress>, JobError>;
+
+    fn execute(self, engine: &mut Engine) -> Self::Reply {
+        let progress = engine.step(|jobs: &mut Jobs, ledger| jobs.enter(ledger, &self))?;
+        engine.add_caller(self.id, self.caller);
+        Ok(progress)
+    }
+}
+
+/// Drains the job with this name or id. Replies with both.
+pub struct Delete {
+    pub job: String,
+    pub user: UserId,
+    pub grace: Option<Duration>,
+    pub force: bool,
+}
+
+impl Command for Delete {
+    type Reply = Result<(HoldId, Name), JobError>;
+
+    fn execute(self, engine: &mut Engine) -> Self::Reply {
+        engine.step(|jobs: &mut Jobs, ledger| jobs.delete(ledger, self))
+    }
+}
+
+/// The hold with this id, else the user's with this name. A force-deleted hold has no name.
+pub fn find_job<'a>(ledger: &'a Ledger, user: UserId, word: &str) -> Option<&'a Hold> {
+    let is_own = |hold: &&Hold| {
+        hold.request.name.as_str() == word && hold.request.user == user && !hold.forgotten
+    };
+    word.parse()
+        .ok()
+        .and_then(|id| ledger.hold(id))
+        .or_else(|| ledger.holds().into_iter().find(is_own))
+}
+
+impl Jobs {
+    fn submit(
+        &mut self,
+        ledger: &Ledger,
+        Submit { id, launcher, request, command, jobs_per_user }: Submit,
+    ) -> Result<HoldId, JobError> {
+        if let Some((&earlier, _)) =
+            self.jobs.iter().find(|(_, job)| job.record.launcher == Some(launcher.id))
+        {
+            return Ok(earlier);
+        }
+        let user = launcher.credentials.user;
+        if !user.is_root()
+            && self.jobs.values().filter(|job| job.user == user).count() >= jobs_per_user
+        {
+            return Err(JobError::TooMany(jobs_per_user));
+        }
+        self.insert(
+            id,
+            user,
+            JobRecord { launcher: Some(launcher.id), command, ..JobRecord::default() },
+            Some(launcher.process),
+        );
+        if !request.memory.is_empty() {
+            self.measure_leftover(ledger, None);
+        }
+        self.inputs.push_back(Input::Submit(id, request));
+        Ok(id)
+    }
+
+    fn enter(
+        &mut self,
+        ledger: &Ledger,
+        &Enter { id, ref caller, keeps_device_rules }: &Enter,
+    ) -> Result<watch::Receiver<Progress>, JobError> {
+        let job = self.jobs.get_mut(&id).ok_or(JobError::Forgotten)?;
+        let launcher = job.record.launcher.ok_or(JobError::Forgotten)?;
+        let is_child = match job.record.main {
+            Some(main) => main == caller.id,
+            None => caller.parent == launcher.pid && job.launcher_lives,
+        };
+        if !is_child || job.user != caller.credentials.user {
+            return Err(JobError::NotLaunchersChild);
+        }
+        let progress = job.reporter.subscribe();
+        let Some(hold) = ledger.hold(id) else { return Ok(progress) };
+        if job.record.started || job.placing.is_some() {
+            return Ok(progress);
+        }
+
+        // It waits off the pool, so that it never wakes on another job's CPU.
+        let idle = Cpuset::idle(ledger);
+        let memory = hold.request.memory.of(Pages::Normal);
+        let (root, mut cgroup, main, engine) =
+            (self.root.clone(), job.cgroup.clone(), caller.process.clone(), self.engine.clone());
+        job.placing = Some(tokio::task::spawn_blocking(move || {
+            let placed = Membership::of(main.pid()).and_then(|caller| {
+                // After a restart it may be there, and its main process in it.
+                if cgroup.is_gone() {
+                    cgroup = limits::create_job(&root, id, &caller, memory > 0)?;
+                }
+                let occupancy = place(&cgroup, &main, &caller, &idle, memory, keeps_device_rules)?;
+                Ok(Box::new((cgroup.clone(), occupancy)))
+            });
+            engine.notify((id, Event::Placed(placed)));
+            cgroup
+        }));
+        job.record.main = Some(caller.id);
+        self.changed.insert(id);
+        if job.main.replace(caller.process.clone()).is_none() {
+            self.on_exit(id, caller.process.clone(), Event::MainExited);
+        }
+        Ok(progress)
+    }
+
+    pub(super) fn placed(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        placed: linux::Result<Box<(Cgroup, Occupancy)>>,
+    ) {
+        let (Some(job), Some(_)) = (self.jobs.get_mut(&id), ledger.hold(id)) else { return };
+        match placed.map(|placed| *placed) {
+            Ok((cgroup, occupancy)) => {
+                job.watched = Some(self.watch.watch(id, occupancy));
+                job.probed_as = self.root.child_towards(cgroup.path());
+                job.cgroup = cgroup;
+                self.start(ledger, id);
+            }
+            Err(_) if job.main.as_ref().is_some_and(|main| main.has_exited()) => {}
+            Err(error) => self.fail(id, &error),
+        }
+    }
+
+    fn delete(
+        &mut self,
+        ledger: &Ledger,
+        Delete { job, user, grace, force }: Delete,
+    ) -> Result<(HoldId, Name), JobError> {
+        let Some(hold) = find_job(ledger, user, &job) else {
+            let describe = |hold: &Hold| {
+                if hold.forgotten {
+                    format!("{} (force-deleted)", hold.id)
+                } else {
+                    format!("{} (uid {})", hold.id, hold.request.user.0)
+                }
+            };
+            let namesakes = list(
+                ledger
+                    .holds()
+                    .into_iter()
+                    .filter(|hold| hold.request.name.as_str() == job)
+                    .map(describe),
+            );
+            return Err(if namesakes.is_empty() {
+                JobError::NoSuchJob(job)
+            } else {
+                JobError::OnlyNamesakes(job, namesakes)
+            });
+        };
+        if !self.has(hold.id) {
+            return Err(if hold.is_pod() { JobError::Pod(job) } else { JobError::External(job) });
+        }
+        if hold.request.user != user && !user.is_root() {
+            return Err(JobError::NotYours(job));
+        }
+        self.inputs.push_back(Input::Drain { id: hold.id, cause: Cause::Deleted, grace, force });
+        Ok((hold.id, hold.request.name.clone()))
+    }
+}
+
+/// cgroups take only a pid, so the pidfd must show the process alive both before and after.
+fn place(
+    cgroup: &Cgroup,
+    main: &Process,
+    caller: &Membership,
+    idle: &Cpuset,
+    memory: u64,
+    keeps_device_rules: bool,
+) -> linux::Result<Occupancy> {
+    let alive = || match main.has_exited() {
+        true => Err(io::Error::from_raw_os_error(libc::ESRCH))
+            .during("move a process to", cgroup.unified()),
+        false => Ok(()),
+    };
+    cgroup.create()?;
+    // A crash just before its start leaves it a partition, which would not leave its CPUs.
+    linux::partition::undo(cgroup)?;
+    cpuset::apply(cgroup, idle)?;
+    let devices =
+        if keeps_device_rules { inherit::device_rules(cgroup, caller)? } else { DevicesV1::Join };
+    alive()?;
+    if memory > 0 {
+        linux::memory::limit(cgroup, memory, main.pid())?;
+    }
+    cgroup.add(main.pid(), devices)?;
+    alive()?;
+    cgroup.occupancy()
+}

@@ -1,0 +1,80 @@
+//! Writes cpusets, for jobs and containers alike. Each write is read back: the kernel can give less than it took.
+
+use std::io;
+
+use cgroups_rs::fs::Controller;
+use resource_manager::NumaSet;
+use resource_manager::enforcement::Cpuset;
+
+use crate::linux::cgroups::{Cgroup, cause};
+use crate::linux::{During, Result, partition, read, topology, unless_gone, write};
+
+/// Puts a job's tasks on a cpuset.
+pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
+    apply_with_leaf(cgroup, None, cpuset)
+}
+
+/// The same for a container, whose runtime may keep its tasks in a child.
+pub fn apply_to_container(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
+    apply_with_leaf(cgroup, cgroup.crun_leaf(), cpuset)
+}
+
+fn apply_with_leaf(cgroup: &Cgroup, leaf: Option<Cgroup>, cpuset: &Cpuset) -> Result<()> {
+    write_cpus(cgroup, cpuset)?;
+    if let Some(leaf) = leaf {
+        unless_gone(write_cpus(&leaf, cpuset))?;
+    }
+    match cpuset {
+        Cpuset::Exclusive(cpus, kind) => partition::make(cgroup, cpus, *kind),
+        Cpuset::Shared(_) => Ok(()),
+    }
+}
+
+fn write_cpus(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
+    let is_shared = matches!(cpuset, Cpuset::Shared(_));
+    let mut cpus = cpuset.cpus().clone();
+    // cgroup v1 refuses a CPU that the parent lacks.
+    if is_shared && cgroup.cpuset_v1().is_some() {
+        cpus = &cpus
+            & &Cgroup::at(cgroup.hierarchy().clone(), cgroup.path().with_file_name("")).cpus()?;
+    }
+    let (controller, doing) = (cgroup.cpuset(), format_args!("set CPUs {cpus} on"));
+    controller.set_cpus(&cpus.to_string()).map_err(cause).during(doing, controller.path())?;
+    match cgroup.cpus()? {
+        given if given == cpus || (is_shared && given.is_subset(&cpus)) => Ok(()),
+        given => Err(io::Error::other(format!("the kernel gave it {given:?}")))
+            .during(doing, controller.path()),
+    }
+}
+
+/// Binds a cgroup's memory to these NUMA nodes, if there are any. The kernel moves the pages that it has.
+pub fn bind_memory(cgroup: &Cgroup, nodes: &NumaSet) -> Result<()> {
+    if nodes.is_empty() {
+        return Ok(());
+    }
+    let (controller, list) = (cgroup.cpuset(), topology::list(nodes));
+    controller
+        .set_mems(&list)
+        .map_err(cause)
+        .during(format_args!("set NUMA nodes {list} on"), controller.path())
+}
+
+/// Opens the agent's root to every CPU that its parent has. cgroup v1 does not follow hotplug.
+pub fn widen_root(root: &Cgroup) -> Result<()> {
+    let Some(dir) = root.cpuset_v1() else { return Ok(()) };
+    write(dir.join("cpuset.cpus"), &read(dir.with_file_name("cpuset.cpus"))?)
+}
+
+/// Takes away a pod's or a container's CFS quota, which can only throttle one that has its CPUs to itself.
+pub fn lift_quota(cgroup: &Cgroup) -> Result<()> {
+    for cgroup in [cgroup].into_iter().chain(&cgroup.crun_leaf()) {
+        let (file, none) = match cgroup.cpu_v1() {
+            Some(dir) => (dir.join("cpu.cfs_quota_us"), "-1"),
+            None => (cgroup.unified().join("cpu.max"), "max"),
+        };
+        let lift =
+            |quota: String| if quota.starts_with(none) { Ok(()) } else { write(&file, none) };
+        unless_gone(read(&file).and_then(lift))?;
+    }
+    Ok(())
+}

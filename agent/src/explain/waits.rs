@@ -1,0 +1,335 @@
+//! Why a hold waits: the one place where an [`Obstacle`] becomes a sentence.
+
+use bytesize::ByteSize;
+use resource_manager::{
+    Condition, DeviceState, DeviceUser, Fits, Hold, HoldId, HolderState, KernelUse, Ledger,
+    NotReset, Obstacle, Phase, Resource, Suspension,
+};
+
+use super::{Viewer, cpu_count, was_given_up};
+use crate::util::text::{count, cpus, list, memory, port};
+
+/// The most processes named in one sentence.
+const MAX_NAMED: usize = 4;
+
+/// An obstacle, in words.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reason {
+    pub text: String,
+    pub holder: Option<HoldId>,
+    /// What somebody has to do, if it will not end by itself.
+    pub remedy: Option<String>,
+}
+
+fn label_of(ledger: &Ledger, viewer: &Viewer, id: HoldId) -> String {
+    match ledger.hold(id) {
+        Some(known) if viewer.knows_of(known) => super::hold(known),
+        Some(_) => format!("the hold {id}"),
+        None => id.to_string(),
+    }
+}
+
+/// What a hold waits for: to start, or to be rid of its devices.
+pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
+    let kept = hold.kept_devices().iter().filter_map(|device| {
+        device_state(
+            ledger,
+            viewer,
+            &viewer.device(Some(hold), &device.path),
+            ledger.device_state(device)?,
+        )
+    });
+    reasons(ledger, viewer, hold, ledger.obstacles(hold.id)).into_iter().chain(kept).collect()
+}
+
+/// Obstacles that the ledger need not have kept, in one line.
+pub fn sentence(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> String {
+    reasons(ledger, viewer, hold, all)
+        .into_iter()
+        .map(|reason| reason.text)
+        .collect::<Vec<_>>()
+        .join("; ")
+}
+
+pub fn reasons(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> Vec<Reason> {
+    let viewer = viewer.waiting_as(hold);
+    all.iter().filter_map(|it| obstacle(ledger, &viewer, hold, it, all)).collect()
+}
+
+/// One holder gets one sentence, at the first of its obstacles among `all`.
+fn obstacle(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    hold: &Hold,
+    obstacle: &Obstacle,
+    all: &[Obstacle],
+) -> Option<Reason> {
+    let text = match obstacle {
+        Obstacle::Hold { resource, by, state } => {
+            let alike = all.iter().filter_map(|other| match other {
+                Obstacle::Hold { resource, by: b, state: s } if (b, s) == (by, state) => {
+                    Some(resource)
+                }
+                _ => None,
+            });
+            let alike: Vec<_> = alike.collect();
+            if alike.first() != Some(&resource) {
+                return None;
+            }
+            holder(ledger, viewer, &alike, *by, *state)
+        }
+        Obstacle::Device(device, found) => {
+            return device_state(ledger, viewer, &viewer.device(Some(hold), &device.path), found);
+        }
+        Obstacle::ClassShort { class, present, wanted } => {
+            format!(
+                "the node has {} of class {class}, and the job needs {wanted}",
+                count(*present, "device")
+            )
+        }
+        Obstacle::CpusLost(away) => format!("the pool has lost {}", cpus(away)),
+        Obstacle::NoFit { count, policy, fits } => {
+            let (what, pool) = (cpu_count(*count, *policy), ledger.node().pool_for(*policy));
+            match fits {
+                Fits::AfterDrain => format!("{what} will fit when draining ends"),
+                Fits::AfterLive => format!("{what} will not fit until a live owner ends"),
+                Fits::Never if *count == 0 => {
+                    "its devices can never be in one NUMA node".to_owned()
+                }
+                Fits::Never => {
+                    format!("{what} can never fit, even with all of the pool {pool:?} free")
+                }
+            }
+        }
+        Obstacle::MemoryShort(pages, bytes) => {
+            format!("the pool no longer has {}", memory(*pages, *bytes))
+        }
+        Obstacle::Capped { class, held, queued, cap } => {
+            let queued = if *queued > 0 {
+                format!(", and earlier ones wait for {queued}")
+            } else {
+                String::new()
+            };
+            format!(
+                "one user may have {} of class {class}; this user's jobs have {held}{queued}",
+                count(*cap, "device")
+            )
+        }
+        Obstacle::Leftover(pages, bytes) => {
+            format!("finished jobs have left {} in files, as in /dev/shm", memory(*pages, *bytes))
+        }
+        Obstacle::Condition(unmet) => condition(unmet),
+        Obstacle::Suspended(Suspension::Stopped) => {
+            "it is stopped, so others pass it until it is continued".to_owned()
+        }
+        // Every user is shown this, so it has no path.
+        Obstacle::Suspended(Suspension::VolumeHangs) => {
+            "the filesystem of a volume does not answer".to_owned()
+        }
+        Obstacle::NotMoved(by, held) => format!(
+            "{} could not be moved off {}; see the agent's log",
+            label_of(ledger, viewer, *by),
+            cpus(held)
+        ),
+        Obstacle::VolumesUnknown(by) => format!(
+            "the volumes of {} have yet to be read, because the node's files did not answer in time",
+            label_of(ledger, viewer, *by)
+        ),
+        Obstacle::NotEnforced(error) => error.clone(),
+        Obstacle::Checking => return None,
+    };
+    let remedy = match obstacle {
+        Obstacle::Condition(_) => {
+            Some("mend the condition, or take it out of [require] in the config")
+        }
+        Obstacle::ClassShort { .. } => {
+            Some("check the devices and their driver; holdover status lists the class")
+        }
+        Obstacle::Leftover(..) => {
+            Some("remove the files that jobs have left in tmpfs, and their segments in ipcs -m")
+        }
+        Obstacle::CpusLost(_) => Some("bring the CPUs back online, or into the pool"),
+        Obstacle::MemoryShort(..) | Obstacle::NoFit { fits: Fits::Never, .. } => {
+            Some("ask for less, or give the node back what it had")
+        }
+        _ => None,
+    };
+    Some(Reason { text, holder: obstacle.holder(), remedy: remedy.map(str::to_owned) })
+}
+
+/// It leaves out how much space is free, or the words would change at every scan.
+fn condition(unmet: &Condition) -> String {
+    match unmet {
+        Condition::DiskBytes(path, bytes) => {
+            format!("{path} has less than the required {} free", ByteSize(*bytes))
+        }
+        Condition::DiskPercent(path, share) => {
+            format!("{path} has less than the required {share}% free")
+        }
+        Condition::DiskUnknown(path, error) => {
+            format!("the free space of {path} is unknown: {error}")
+        }
+        Condition::LinkDown(name) => format!("the required link {name} is down"),
+        Condition::LinkMissing(name) => format!("the required link {name} does not exist"),
+        Condition::LinkUnknown(name, error) => {
+            format!("the state of link {name} is unknown: {error}")
+        }
+    }
+}
+
+fn holder(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    resources: &[&Resource],
+    by: HoldId,
+    state: HolderState,
+) -> String {
+    let what = list(resources.iter().map(|resource| match resource {
+        Resource::Cpus(held) => cpus(held),
+        Resource::Device(path) => viewer.device(ledger.hold(by), path),
+        Resource::Volume(path) => viewer.volume(ledger.hold(by), path),
+        Resource::Memory(pages, bytes) => memory(*pages, *bytes),
+        Resource::Port(held) => port(held),
+    }));
+    let (who, hold) = (label_of(ledger, viewer, by), ledger.hold(by));
+    match state {
+        HolderState::Live if resources.iter().all(|it| matches!(it, Resource::Memory(..))) => {
+            format!("{who} has {what}")
+        }
+        HolderState::Live
+            if hold.is_some_and(|it| !it.is_pod() && matches!(it.phase, Phase::Reserved(_))) =>
+        {
+            format!("{who} has reserved {what}")
+        }
+        HolderState::Live => format!("{who} is running on {what}"),
+        HolderState::Unconfirmed => {
+            format!("{who} has {what}, and the API server has yet to show whether it is deleted")
+        }
+        HolderState::Draining => format!("{who} is draining and still holds {what}"),
+        HolderState::Stuck if hold.is_some_and(was_given_up) => {
+            format!("{who} was given up but is stuck, and still holds {what}")
+        }
+        HolderState::Stuck => format!("{who} was killed but is stuck, and still holds {what}"),
+        HolderState::Ahead => format!("{who} is ahead in the queue for {what}"),
+        HolderState::Sharing => {
+            format!("{who} is on the shared CPUs, and needs {what}, the last of them")
+        }
+        HolderState::Leaked => {
+            let why =
+                ledger.hold(by).map(|hold| obstacles(ledger, viewer, hold)).unwrap_or_default();
+            format!(
+                "{who} has ended but still holds {what}: {}",
+                list(why.iter().map(|reason| &reason.text))
+            )
+        }
+    }
+}
+
+/// The first few, and how many more there are.
+pub fn some_of<T>(all: &[T], name: impl Fn(&T) -> String) -> String {
+    let more = (all.len() > MAX_NAMED).then(|| format!("and {} more", all.len() - MAX_NAMED));
+    list(all.iter().take(MAX_NAMED).map(name).chain(more))
+}
+
+/// Whose a process outside every hold is.
+pub fn owner(user: &DeviceUser) -> Option<String> {
+    let service = user.service.as_ref().map(|unit| format!("the host's {unit}"));
+    service.or_else(|| Some(format!("user {}", user.owner.as_ref()?)))
+}
+
+/// A device's users, less the waiters that have only inherited it from their callers.
+pub fn in_the_way<'a>(
+    ledger: &Ledger,
+    users: &'a [DeviceUser],
+) -> impl Iterator<Item = &'a DeviceUser> {
+    let waits = |user: &DeviceUser| {
+        user.hold.and_then(|id| ledger.hold(id)).is_some_and(|hold| hold.grant().is_none())
+    };
+    let all_wait = users.iter().all(waits);
+    users.iter().filter(move |user| all_wait || !waits(user))
+}
+
+/// Why a device is not free, if it is not.
+pub fn device_state(
+    ledger: &Ledger,
+    viewer: &Viewer,
+    path: &str,
+    device_state: &DeviceState,
+) -> Option<Reason> {
+    let mut holder = None;
+    let text = match device_state {
+        DeviceState::Clear => return None,
+        DeviceState::Used(users) => {
+            let mut users: Vec<_> = in_the_way(ledger, users).collect();
+            holder = users.iter().find_map(|user| user.hold);
+            // Where procfs shows a process, that is most likely where the file is.
+            let unseen = users.iter().all(|user| user.unseen);
+            users.retain(|user| user.unseen == unseen);
+            let who = some_of(&users, |user @ DeviceUser { pid, comm, hold, .. }| {
+                let is_hidden =
+                    hold.and_then(|id| ledger.hold(id)).is_some_and(|hold| !viewer.knows_of(hold));
+                match hold.map(|id| label_of(ledger, viewer, id)).or_else(|| owner(user)) {
+                    Some(whose) if is_hidden => format!("a process of {whose}"),
+                    Some(whose) => format!("pid {pid} ({comm}) of {whose}"),
+                    None => format!("pid {pid} ({comm})"),
+                }
+            });
+            match unseen {
+                false => format!("{path} is open in {who}"),
+                true => format!(
+                    "{path} was opened by {who} and is still open where no process shows it, as in a socket's queue or io_uring"
+                ),
+            }
+        }
+        DeviceState::Resetting => format!("{path} is being reset"),
+        DeviceState::Dirty(cause) => {
+            let cause = match cause {
+                NotReset::Failed(error) => error,
+                NotReset::Stuck => "its reset command timed out, and is stuck",
+                NotReset::OpenInPod => "a running pod has it open",
+                NotReset::PartHeld => "a job still has another part of it",
+                NotReset::GateDown => "that is done only while the gate is up",
+                NotReset::NotRequested => "that is done when a job asks for it",
+            };
+            format!("{path} is not reset: {cause}")
+        }
+        // A mount point can have another pod's UID and volume in it.
+        DeviceState::Claimed(_) if viewer.is_tenant() => format!("{path} is in use on the node"),
+        DeviceState::Claimed(KernelUse::Mounted(point)) => format!("{path} is mounted at {point}"),
+        DeviceState::Claimed(KernelUse::Loop(name)) => {
+            format!("{path} is what /dev/{name} is backed by")
+        }
+        DeviceState::Claimed(KernelUse::Vfio) => {
+            format!("{path} is still open somewhere: VFIO says that it is busy")
+        }
+        DeviceState::Claimed(KernelUse::Busy) => format!(
+            "{path} is in use by the kernel: swap, RAID, device mapper, or a mount in another namespace"
+        ),
+        DeviceState::Missing => format!("{path} has left the node"),
+        DeviceState::Unknown(cause) => format!("{path} may be in use: {cause}"),
+    };
+    Some(Reason { text, holder, remedy: remedy(path, device_state) })
+}
+
+fn remedy(path: &str, device_state: &DeviceState) -> Option<String> {
+    Some(match device_state {
+        DeviceState::Clear | DeviceState::Resetting => return None,
+        DeviceState::Used(users) => match users.iter().find(|it| !it.unseen && it.hold.is_none()) {
+            Some(DeviceUser { pid, comm, .. }) => format!(
+                "end pid {pid} ({comm}) or have it close {path}; if it only monitors, put it in [allow] in the config"
+            ),
+            None if users.iter().all(|user| user.unseen) => {
+                format!("end the process to which {path} was sent, and which has yet to take it")
+            }
+            None => return None,
+        },
+        DeviceState::Dirty(_) => format!(
+            "if the reset of {path} fails, mend what the agent's log says; it is tried again by itself"
+        ),
+        DeviceState::Claimed(_) => format!("unmount or detach {path}"),
+        DeviceState::Missing => format!("bring {path} back, or ask for another device"),
+        DeviceState::Unknown(_) => {
+            format!("see holdover doctor and dmesg for what hangs on {path}")
+        }
+    })
+}

@@ -1,0 +1,58 @@
+//! Errors as gRPC statuses.
+
+use std::fmt::Display;
+
+use tonic::{Code, Status};
+
+use crate::batch::external::AcquireError;
+use crate::batch::run::JobError;
+use crate::engine::AbandonError;
+
+/// A status travels in a header, and a client drops the connection over one that is too long.
+const MAX_CHARS: usize = 800;
+
+pub fn refuse(code: Code, message: impl Display) -> Status {
+    Status::new(code, crate::util::text::clip(&message.to_string(), MAX_CHARS))
+}
+
+pub fn invalid(message: impl Display) -> Status {
+    refuse(Code::InvalidArgument, message)
+}
+
+pub fn not_found(message: impl Display) -> Status {
+    refuse(Code::NotFound, message)
+}
+
+pub fn stopping() -> Status {
+    Status::unavailable("the agent is stopping")
+}
+
+impl From<JobError> for Status {
+    fn from(error: JobError) -> Self {
+        let code = match error {
+            JobError::Forgotten | JobError::NoSuchJob(_) | JobError::OnlyNamesakes(..) => {
+                Code::NotFound
+            }
+            JobError::NotLaunchersChild | JobError::NotYours(_) => Code::PermissionDenied,
+            JobError::Rejected(_) | JobError::TooMany(_) => Code::FailedPrecondition,
+            JobError::Pod(_) | JobError::External(_) => Code::InvalidArgument,
+        };
+        refuse(code, error)
+    }
+}
+
+impl From<AcquireError> for Status {
+    fn from(error: AcquireError) -> Self {
+        if matches!(error, AcquireError::NotAcquired(_)) {
+            not_found(error)
+        } else {
+            invalid(error)
+        }
+    }
+}
+
+impl From<AbandonError> for Status {
+    fn from(error: AbandonError) -> Self {
+        if matches!(error, AbandonError::Unknown(_)) { not_found(error) } else { invalid(error) }
+    }
+}

@@ -1,0 +1,162 @@
+//! The steps that `create`, `update` and `synchronize` share: from a container's spec to its pod's hold.
+
+use super::store::Pod;
+use super::{
+    BadAnnotation, CgroupState, Container, ContainerSpec, Gap, Host, Mode, PodManager, PodRecord,
+    Sandbox, Warning,
+};
+use crate::{Allocator, CpuSet, Grant, HoldId, Input, Ledger, Name, Obstacle, Request, UserId};
+
+/// What the step that tells the ledger of a container leaves for the step that decides.
+pub(super) struct Claimed {
+    pub id: HoldId,
+    /// The container may be refused.
+    pub is_gated: bool,
+    /// The agent chooses its CPUs.
+    pub is_managed: bool,
+    pub bad_annotation: Option<BadAnnotation>,
+}
+
+impl<H: Host> PodManager<H> {
+    /// A hold whose tasks are gone takes no more containers, so a late container starts another.
+    pub(super) fn hold_for(&mut self, ledger: &Ledger, sandbox: &Sandbox) -> HoldId {
+        let is_open = |id: &HoldId| ledger.hold(*id).is_some_and(|hold| !hold.is_vacated());
+        if let Some(id) = self.pods.of_sandbox(&sandbox.id).find(is_open) {
+            return id;
+        }
+        // The sandbox's cgroup can show later that it has stopped only if it shows the sandbox now.
+        let mut sandbox = sandbox.clone();
+        sandbox
+            .cgroup
+            .take_if(|path| self.host.state(&path.with_file_name("")) == CgroupState::Gone);
+        sandbox.has_pause &= !self.has_stopped(&sandbox);
+        let id = self.host.new_id();
+        self.pods.insert(id, Pod::new(PodRecord { sandbox, containers: Vec::new() }));
+        id
+    }
+
+    /// Fills in the pod's memory requests and the names of its claims, which NRI omits.
+    pub(super) fn complete_spec(&mut self, id: HoldId, spec: &mut ContainerSpec) {
+        // Nobody asked for an exempt pod to be guarded, and the agent's own pod is one.
+        if self.host.is_exempt(&spec.sandbox) {
+            spec.gaps.retain(|gap| *gap == Gap::Unread);
+        }
+        self.identify_volumes(id, spec);
+        spec.pod_memory = self.pod_memory(id, spec);
+    }
+
+    /// The container's claims as a request, and what is wrong with the annotation on sharing, if that is to stop it.
+    pub(super) fn request_for(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        spec: &ContainerSpec,
+    ) -> (Request, Option<BadAnnotation>) {
+        let mut request = Request::new(Name::lossy(&spec.sandbox.label()), UserId(0), spec.grace);
+        request.allocator = Allocator::Kubelet;
+        request.unallocated.clone_from(&spec.unallocated);
+        request.set_exact(spec.claims());
+        let hold = ledger.hold(id);
+        let volumes = Grant { volumes: spec.volumes.clone(), ..Grant::default() };
+        match self.sharing(ledger, id, &spec.volumes, &spec.annotations) {
+            Ok(sharing) => {
+                if hold.is_some_and(|hold| hold.request.sharing != sharing) {
+                    self.inputs.push_back(Input::SetSharing(id, sharing.clone()));
+                }
+                request.sharing = sharing;
+            }
+            Err(_) if volumes.is_empty() => {}
+            // A mistyped annotation must not keep a running pod's container from restarting.
+            Err(error) if hold.is_some_and(|hold| hold.has(&volumes)) => {
+                self.warn(id, Warning::BadAnnotation(error))
+            }
+            Err(error) => return (request, Some(error)),
+        }
+        (request, None)
+    }
+
+    /// Has the pod wait for this container's claims, and for those of its other refused containers.
+    pub(super) fn assign(&mut self, id: HoldId, spec: &ContainerSpec, mut request: Request) {
+        let Some(pod) = self.pods.get_mut(id) else { return };
+        pod.refused.insert(spec.name.clone(), spec.claims());
+        let mut all = Grant::default();
+        for claims in pod.refused.values() {
+            all.add(claims);
+        }
+        request.set_exact(all);
+        self.inputs.push_back(Input::Assign(id, request));
+    }
+
+    /// Gives the pod what a container that cannot be refused is on, whoever else has it.
+    pub(super) fn occupy(&mut self, ledger: &Ledger, id: HoldId, request: Request) {
+        if !ledger.hold(id).is_some_and(|hold| hold.has(&request.exact())) {
+            self.inputs.push_back(Input::Occupy(id, request));
+        }
+    }
+
+    /// Records a container that goes ahead, or the new CPUs of one that is known.
+    pub(super) fn register(&mut self, id: HoldId, spec: &ContainerSpec) {
+        let Some(pod) = self.pods.get_mut(id) else { return };
+        self.changed.insert(id);
+        pod.refused.remove(&spec.name);
+        if pod.refused.is_empty() {
+            pod.wait = None;
+        }
+        if let Some(known) = pod.record.containers.iter_mut().find(|known| known.id == spec.id) {
+            known.cpus.clone_from(&spec.cpus);
+            return;
+        }
+        let ContainerSpec { id, name, cgroup, cpus, gaps, memory, .. } = spec.clone();
+        let unread = gaps.contains(&Gap::Unread);
+        pod.record.containers.push(Container {
+            id,
+            name,
+            cgroup,
+            cpus,
+            pending: true,
+            memory,
+            partitioned: false,
+            unread,
+        });
+        for gap in gaps {
+            *self.stats.unguarded.entry(gap).or_default() += 1;
+        }
+    }
+
+    /// The exclusive CPUs of a container whose pod is draining.
+    pub(super) fn draining_cpus(
+        &self,
+        ledger: &Ledger,
+        id: HoldId,
+        container: &str,
+    ) -> Option<&CpuSet> {
+        ledger.hold(id)?.drain()?;
+        self.container(id, container)?.cpus.own()
+    }
+
+    /// Another pod that is, or may be, on what the hold `id` has been granted. The ledger knows of no such pod.
+    pub fn pod_in_the_way(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        grant: &Grant,
+    ) -> Option<Obstacle> {
+        if self.mode == Mode::Observe {
+            return None;
+        }
+        self.reconcile_shared_pool(ledger);
+        if let Some(other) =
+            self.shared_pods_on(ledger, &grant.cpus).into_iter().find(|other| *other != id)
+        {
+            return Some(Obstacle::NotMoved(other, grant.cpus.clone()));
+        }
+        if grant.volumes.is_empty() {
+            return None;
+        }
+        let is_unread =
+            |record: &PodRecord| record.containers.iter().any(|container| container.unread);
+        let (other, _) =
+            self.records().find(|(other, record)| *other != id && is_unread(record))?;
+        Some(Obstacle::VolumesUnknown(other))
+    }
+}

@@ -1,0 +1,159 @@
+//! `CreateContainer`, the gate: this is where a container is admitted or refused.
+//!
+//! It is the one call whose failure the kubelet retries without failing the pod.
+
+use super::claim::Claimed;
+use super::{
+    ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Refusal, Reply, Response, Warning,
+};
+use crate::{HoldId, Ledger, Obstacle, enforcement};
+
+pub(super) fn create_container(
+    engine: &mut impl Engine,
+    mut spec: ContainerSpec,
+    can_wait: bool,
+) -> Response {
+    // A pod that has finished must not pass for one that shares a device, or that has memory.
+    engine.step(|pods, ledger| pods.sweep(ledger));
+    let claimed = engine.step(|pods, ledger| pods.claim_for_create(ledger, &mut spec));
+    let id = claimed.id;
+    if claimed.is_gated {
+        let cpus =
+            engine.step(|_, ledger| ledger.hold(id).map(|hold| hold.cpus()).unwrap_or_default());
+        let job = engine.job_in_the_way(id, cpus);
+        let checked =
+            engine.step(|pods, ledger| pods.check_create(ledger, &claimed, &mut spec, job));
+        match checked {
+            Ok(()) => {}
+            Err(Refusal::Obstacles(obstacles)) if can_wait && obstacles == [Obstacle::Checking] => {
+                return Response::Pending;
+            }
+            Err(refusal) => return engine.step(|pods, ledger| pods.refuse(ledger, id, refusal)),
+        }
+    }
+    Response::Admit(engine.step(|pods, ledger| pods.admit_create(ledger, &claimed, &spec)))
+}
+
+impl<H: Host> PodManager<H> {
+    /// Tells the ledger what the container needs.
+    fn claim_for_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Claimed {
+        let id = self.hold_for(ledger, &spec.sandbox);
+        let is_managed = self.mode == Mode::Manage && spec.cpus.recorded().is_empty();
+        self.has_rival_allocator = self.mode == Mode::Manage && !is_managed;
+        spec.exclusive_cpus = if is_managed { self.exclusive_cpus(spec) } else { None };
+        self.complete_spec(id, spec);
+        if !spec.pod_memory.is_empty() {
+            self.measure_memory(ledger);
+        }
+        self.on_kubelet_assigned(ledger, id, spec.cpus.recorded());
+
+        let needs_anything = !spec.claims().is_empty()
+            || spec.exclusive_cpus.is_some()
+            || spec.gaps.contains(&Gap::Unread);
+        let is_gated = needs_anything && self.is_gated(&spec.sandbox);
+        let (request, mut bad_annotation) = self.request_for(ledger, id, spec);
+        if is_gated {
+            self.assign(id, spec, request);
+        } else {
+            self.occupy(ledger, id, request);
+        }
+
+        // A wrong annotation holds back only a container whose CPUs are yet to be chosen.
+        let has_cpus = ledger.hold(id).is_some_and(|hold| hold.cpus_for(&spec.name).is_some());
+        if !is_managed {
+            self.drop_assignment(ledger, id, &spec.name);
+        } else if is_gated
+            && spec.exclusive_cpus.is_some()
+            && !has_cpus
+            && let Err(error) = self.policy(ledger, spec)
+        {
+            bad_annotation = Some(error);
+        } else {
+            self.request_cpus_for_new(ledger, id, spec);
+        }
+
+        // Register the container first: a deleted pod's hold is released as soon as it has none.
+        if !is_gated {
+            self.register_new(id, spec);
+        }
+        self.apply_api_state_to_new(ledger, id);
+        Claimed { id, is_gated, is_managed, bad_annotation }
+    }
+
+    /// Whether the pod has all that the container needs, with nobody else on it. Gives the container its CPUs.
+    fn check_create(
+        &mut self,
+        ledger: &Ledger,
+        claimed: &Claimed,
+        spec: &mut ContainerSpec,
+        job: Option<Obstacle>,
+    ) -> Result<(), Refusal> {
+        let id = claimed.id;
+        let hold = ledger.hold(id).filter(|hold| !hold.is_vacated()).ok_or(Refusal::Terminating)?;
+        let assigned =
+            hold.cpus_for(&spec.name).filter(|cpus| Some(cpus.len()) == spec.exclusive_cpus);
+        if let Some(cpus) = assigned {
+            spec.cpus = Cpus::Own(cpus.clone());
+        }
+        let claims = spec.claims();
+        let is_granted = hold.has(&claims) && assigned.is_some() == spec.exclusive_cpus.is_some();
+        if !is_granted && hold.drain().is_some() {
+            return Err(Refusal::Terminating);
+        }
+        if let Some(error) = &claimed.bad_annotation {
+            return Err(Refusal::BadAnnotation(error.clone()));
+        }
+        if spec.gaps.contains(&Gap::Unread) {
+            return Err(Refusal::Unread);
+        }
+        if !is_granted {
+            return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
+        }
+        match self.pod_in_the_way(ledger, id, &claims).or(job) {
+            Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
+            None => Ok(()),
+        }
+    }
+
+    fn admit_create(&mut self, ledger: &Ledger, claimed: &Claimed, spec: &ContainerSpec) -> Reply {
+        let id = claimed.id;
+        if claimed.is_gated {
+            self.register_new(id, spec);
+        } else if claimed.is_managed {
+            self.take_assigned_cpus(ledger, id, spec);
+        } else {
+            self.report_overlap(ledger, id, spec);
+        }
+        let mut adjustment =
+            if claimed.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
+        // Memory that another plugin has bound stays so.
+        if let (Some(resources), Some(hold)) = (&mut adjustment, ledger.hold(id))
+            && spec.mems.is_empty()
+        {
+            resources.mems = enforcement::mems(ledger, hold, &resources.cpus, |node| {
+                self.host.numa_memory(node)
+            });
+        }
+        let adjustment = adjustment.or_else(|| self.narrowed_resources(ledger, id, &spec.id));
+        Reply { adjustment, updates: self.take_updates(ledger, &spec.id) }
+    }
+
+    /// The kubelet never starts an earlier try, and CRI-O does not say when another plugin has failed one.
+    fn register_new(&mut self, id: HoldId, spec: &ContainerSpec) {
+        if let Some(pod) = self.pods.get_mut(id) {
+            pod.record.containers.retain(|known| !(known.pending && known.name == spec.name));
+        }
+        self.register(id, spec);
+    }
+
+    /// Counts a deleted pod's shared container on the CPUs of one that is not gated. The kubelet moves a live one itself.
+    fn report_overlap(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
+        let cpus = spec.claims().cpus;
+        let is_deleted =
+            |other: &HoldId| ledger.hold(*other).is_some_and(|hold| hold.drain().is_some());
+        if let Some(other) = self.shared_pods_on(ledger, &cpus).into_iter().find(is_deleted) {
+            self.warn(id, Warning::Overlap(Obstacle::NotMoved(other, cpus)));
+            self.stats.overlap(self.host.now(), id, [other]);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The kernel's word that a container has no task left, and what that frees.
+
+use std::time::Duration;
+
+use super::{CgroupState, Host, PodManager, Sandbox};
+use crate::{CpuSet, Hold, HoldId, Input, Ledger, Stage};
+
+/// How often to check a pod of which no event may tell: a draining one, and one that runs nothing.
+const SWEEP_PERIOD: Duration = Duration::from_secs(2);
+
+impl<H: Host> PodManager<H> {
+    /// Drops a pod's containers that are gone. A draining pod's CPUs go with each, and the rest with the last.
+    pub fn check_cgroups(&mut self, ledger: &Ledger, id: HoldId) {
+        for container in self.container_ids(id, |container| !container.pending) {
+            if self.watch_container(id, &container) != CgroupState::Populated
+                && self.undo_partition(id, &container)
+                && let Some(pod) = self.pods.get_mut(id)
+            {
+                pod.record.containers.retain(|known| known.id != container);
+                pod.stale.remove(&container);
+                pod.watches.remove(&container);
+                self.changed.insert(id);
+            }
+        }
+        let Some(hold) =
+            ledger.hold(id).filter(|hold| hold.drain().is_some() && needs_evidence(hold))
+        else {
+            return;
+        };
+        let idle = self.idle_cpus(hold);
+        if self.record(id).is_some_and(|record| record.containers.is_empty()) {
+            self.inputs.push_back(Input::VacatedExcept(id, self.memory_in_files(hold)));
+        } else if hold.is_pod() && !idle.is_empty() {
+            self.inputs.push_back(Input::ReleaseCpus(id, idle));
+        }
+    }
+
+    /// The kubelet has given `cpus` to the pod `to`. That proves that it keeps them for no other.
+    pub(super) fn on_kubelet_assigned(&mut self, ledger: &Ledger, to: HoldId, cpus: &CpuSet) {
+        for hold in other_pods_with(ledger, to, cpus) {
+            self.check_cgroups(ledger, hold.id);
+        }
+        self.release_idle_cpus(ledger, to, cpus);
+    }
+
+    /// Takes from every pod but `to` those of `cpus` that none of its containers is on.
+    pub(super) fn release_idle_cpus(&mut self, ledger: &Ledger, to: HoldId, cpus: &CpuSet) {
+        for hold in other_pods_with(ledger, to, cpus) {
+            let idle = &self.idle_cpus(hold) & cpus;
+            if !idle.is_empty() {
+                self.inputs.push_back(Input::ReleaseCpus(hold.id, idle));
+            }
+        }
+    }
+
+    /// The CPUs that a pod holds for no container that is, or may be, there.
+    pub(super) fn idle_cpus(&self, hold: &Hold) -> CpuSet {
+        let used = self.containers(hold.id).iter().filter_map(|container| container.cpus.own());
+        used.fold(hold.cpus(), |idle, own| &idle - own)
+    }
+
+    fn to_sweep<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {
+        self.pods.active().filter_map(|(id, pod)| {
+            let hold = ledger.hold(id)?;
+            (needs_evidence(hold) && (hold.drain().is_some() || pod.watches.is_empty()))
+                .then_some(id)
+        })
+    }
+
+    pub(super) fn schedule_sweep(&mut self, ledger: &Ledger) {
+        let is_needed = self.to_sweep(ledger).next().is_some();
+        self.next_sweep =
+            is_needed.then(|| self.next_sweep.unwrap_or(self.host.now() + SWEEP_PERIOD));
+    }
+
+    /// containerd does not report the stop of a sandbox that it had before its own restart.
+    pub(super) fn sweep(&mut self, ledger: &Ledger) {
+        self.next_sweep = None;
+        for id in self.to_sweep(ledger).collect::<Vec<_>>() {
+            if self.record(id).is_some_and(|record| self.has_stopped(&record.sandbox)) {
+                self.stop_pod(ledger, id);
+            } else {
+                self.check_cgroups(ledger, id);
+            }
+        }
+    }
+
+    /// Whether the kubelet has removed a sandbox's cgroup, or the pause process has left it.
+    pub(super) fn has_stopped(&self, sandbox: &Sandbox) -> bool {
+        sandbox.cgroup.as_ref().is_some_and(|cgroup| match self.host.state(cgroup) {
+            CgroupState::Gone => true,
+            CgroupState::Empty => sandbox.has_pause,
+            CgroupState::Populated => false,
+        })
+    }
+
+    /// The stuck pods that matter to the cluster. Nearly every pod has memory, so that, or a port, counts only
+    /// when somebody waits for it.
+    pub fn stuck<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = &'a Hold> {
+        self.pods.active().filter_map(|(id, _)| ledger.hold(id)).filter(|hold| {
+            let mut obstacles = ledger.unsorted().flat_map(|waiter| ledger.obstacles(waiter.id));
+            hold.drain().is_some_and(|drain| matches!(drain.stage, Stage::Stuck | Stage::Leaked))
+                && (hold.grant().is_some_and(|grant| {
+                    !(grant.cpus.is_empty() && grant.devices.is_empty() && grant.volumes.is_empty())
+                }) || obstacles.any(|obstacle| obstacle.holder() == Some(hold.id)))
+        })
+    }
+}
+
+fn other_pods_with<'a>(ledger: &'a Ledger, but: HoldId, cpus: &CpuSet) -> Vec<&'a Hold> {
+    if cpus.is_empty() {
+        return Vec::new();
+    }
+    let has_any = |hold: &&Hold| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus));
+    ledger
+        .resource_holders()
+        .filter(|hold| hold.is_pod() && hold.id != but)
+        .filter(has_any)
+        .collect()
+}
+
+/// Whether a hold's cgroups have yet to show its tasks gone, or its memory.
+fn needs_evidence(hold: &Hold) -> bool {
+    !hold.is_vacated() || hold.grant().is_some_and(|grant| !grant.memory.is_empty())
+}

@@ -1,0 +1,89 @@
+//! All that the pod policy needs of its surroundings. The agent and the simulation each provide it.
+
+use std::path::Path;
+
+use super::{ClaimName, PodManager, Refusal, Sandbox, Warning};
+use crate::enforcement::Cpuset;
+use crate::{CpuSet, HoldId, Ledger, Memory, Moment, Obstacle, Pages};
+
+/// The kernel. A cgroup is given by its path from the top of the hierarchy. No method may block.
+pub trait Host {
+    /// One incarnation of a cgroup, which is watched until this is dropped.
+    type Watch;
+
+    /// The time.
+    fn now(&self) -> Moment;
+    /// An id that no hold has had.
+    fn new_id(&self) -> HoldId;
+    /// Whether the operator has said that this pod never waits.
+    fn is_exempt(&self, sandbox: &Sandbox) -> bool;
+
+    /// Has [`PodManager::check_cgroups`] called for `id` when the cgroup may have become empty.
+    fn watch(&self, id: HoldId, cgroup: &Path) -> Result<Self::Watch, CgroupError>;
+    /// Whether a watched cgroup has tasks. Doubt means yes.
+    fn is_populated(&self, watch: &Self::Watch) -> bool;
+    /// The same for a cgroup that is not watched.
+    fn state(&self, cgroup: &Path) -> CgroupState;
+
+    /// The CPUs that a container's tasks may use.
+    fn cpus(&self, cgroup: &Path) -> Result<CpuSet, CgroupError>;
+    /// Writes a container's cpuset, and reads it back.
+    fn set_cpuset(&self, cgroup: &Path, cpuset: &Cpuset) -> Result<(), CgroupError>;
+    /// Ends a container's partition. If its cgroup has been removed, `cpus` are those that it had.
+    fn undo_partition(&self, cgroup: &Path, cpus: &CpuSet) -> Result<(), CgroupError>;
+    /// Takes a cgroup's CFS quota away.
+    fn lift_quota(&self, cgroup: &Path) -> Result<(), CgroupError>;
+
+    /// The bytes of a cgroup's files in memory, unless they cannot be read.
+    fn memory_in_files(&self, cgroup: &Path, pages: Pages) -> Option<u64>;
+    /// The memory that holds may have between them.
+    fn allocatable_memory(&self) -> Memory;
+    /// The memory of one NUMA node.
+    fn numa_memory(&self, node: u32) -> Memory;
+}
+
+/// Whether a cgroup has tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CgroupState {
+    /// It does not exist.
+    Gone,
+    /// It has none.
+    Empty,
+    /// It has some, or cannot be read.
+    Populated,
+}
+
+/// Why a cgroup could not be read or written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CgroupError {
+    /// It does not exist.
+    Gone,
+    /// The kernel's error.
+    Failed(String),
+}
+
+/// The owner of the ledger. A call of the runtime's takes several of its steps.
+pub trait Engine {
+    /// Its pods' host.
+    type Host: Host;
+
+    /// Runs `act`, and then applies every input, and stores and carries out every effect, until none is left.
+    fn step<T>(&mut self, act: impl FnOnce(&mut PodManager<Self::Host>, &Ledger) -> T) -> T;
+    /// A job that is still on these CPUs of a pod's, after one more try to move it.
+    fn job_in_the_way(&mut self, pod: HoldId, cpus: CpuSet) -> Option<Obstacle>;
+}
+
+/// Something to ask of the API server. No decision waits for it.
+#[derive(Clone, Debug)]
+pub enum ApiRequest {
+    /// Tell a pod why it waits.
+    Refused(HoldId, Sandbox, Refusal),
+    /// Tell a pod of something that does not keep it from running.
+    Warn(HoldId, Sandbox, Warning),
+    /// Have the kubelet try a pod again now.
+    Retry(Sandbox),
+    /// List the node's pods again.
+    Relist,
+    /// Read these claims, and answer with [`ApiEvent::Claim`](super::ApiEvent::Claim).
+    ReadClaims(Vec<ClaimName>),
+}

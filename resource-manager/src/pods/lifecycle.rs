@@ -1,0 +1,107 @@
+//! The starts and stops of sandboxes and containers.
+
+use std::path::PathBuf;
+
+use super::store::Pod;
+use super::{CgroupError, CgroupState, Gap, Host, PodManager, PodRecord, Sandbox};
+use crate::{Cause, Hold, HoldId, Input, Ledger, Phase};
+
+impl<H: Host> PodManager<H> {
+    /// Takes up a stored pod.
+    pub fn recover(&mut self, hold: &Hold, record: PodRecord) {
+        // The kubelet may be between two of its slow retries, and is told when the pod can start.
+        let was_waiting = !hold.outstanding().is_empty()
+            || hold.needs_cpus()
+            || matches!(hold.phase, Phase::Reserved(_));
+        let mut pod = Pod::new(record);
+        if was_waiting && pod.record.containers.iter().all(|container| !container.pending) {
+            pod.wait = Some(Default::default());
+        }
+        self.pods.insert(hold.id, pod);
+        for container in self.container_ids(hold.id, |container| !container.pending) {
+            self.watch_container(hold.id, &container);
+        }
+    }
+
+    /// The kubelet gives a pod a new sandbox only when it is done with the old.
+    pub(super) fn run_sandbox(&mut self, ledger: &Ledger, new: &Sandbox) {
+        let is_same_static =
+            |old: &Sandbox| old.is_static && new.is_static && old.label() == new.label();
+        self.stop_sandboxes(ledger, |old| {
+            old.id != new.id && (old.uid == new.uid || is_same_static(old))
+        });
+    }
+
+    pub(super) fn stop_sandboxes(
+        &mut self,
+        ledger: &Ledger,
+        has_stopped: impl Fn(&Sandbox) -> bool,
+    ) {
+        for id in self.pods.matching(has_stopped) {
+            self.stop_pod(ledger, id);
+        }
+    }
+
+    /// No container can start in this pod any more.
+    pub(super) fn stop_pod(&mut self, ledger: &Ledger, id: HoldId) {
+        for container in self.container_ids(id, |container| container.pending) {
+            self.end_pending(id, &container);
+        }
+        self.inputs.push_back(Input::drain(id, Cause::Stopped));
+        self.check_cgroups(ledger, id);
+    }
+
+    /// A container is about to run its first instruction.
+    pub(super) fn start_container(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        container: &str,
+        cgroup: Option<PathBuf>,
+    ) {
+        let Some(known) = self.container_mut(id, container) else { return };
+        if known.pending {
+            // Another plugin can change it.
+            known.cgroup = cgroup;
+        }
+        match self.watch_container(id, container) {
+            CgroupState::Populated => self.end_pending(id, container),
+            CgroupState::Empty => {}
+            // As in a virtual machine. The runtime's word has to do.
+            CgroupState::Gone => *self.stats.unguarded.entry(Gap::NoCgroup).or_default() += 1,
+        }
+        self.apply_cpuset(ledger, id, container);
+        self.inputs.push_back(Input::Started(id));
+    }
+
+    pub(super) fn stop_container(&mut self, ledger: &Ledger, container: &str) {
+        if let Some(id) = self.pods.owner(container) {
+            self.end_pending(id, container);
+            self.check_cgroups(ledger, id);
+        }
+    }
+
+    /// From now on, only its cgroup says whether a container is there.
+    pub(super) fn end_pending(&mut self, id: HoldId, container: &str) {
+        if let Some(known) = self.container_mut(id, container) {
+            known.pending = false;
+        }
+    }
+
+    /// Watches a container's cgroup, if it has one, and says whether it has tasks. Doubt means yes.
+    pub(super) fn watch_container(&mut self, id: HoldId, container: &str) -> CgroupState {
+        let cgroup = self.container(id, container).and_then(|known| known.cgroup.clone());
+        let (Some(cgroup), Some(pod)) = (cgroup, self.pods.get_mut(id)) else {
+            return CgroupState::Gone;
+        };
+        let watch = match pod.watches.get(container) {
+            Some(watch) => watch,
+            None => match self.host.watch(id, &cgroup) {
+                Ok(watch) => pod.watches.entry(container.to_owned()).or_insert(watch),
+                Err(CgroupError::Gone) => return CgroupState::Gone,
+                Err(CgroupError::Failed(_)) => return CgroupState::Populated,
+            },
+        };
+        if self.host.is_populated(watch) { CgroupState::Populated } else { CgroupState::Empty }
+    }
+}

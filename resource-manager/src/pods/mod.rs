@@ -1,0 +1,230 @@
+//! The pod policy: each pod sandbox has one hold, which grows with each container that is admitted.
+//!
+//! Intent comes from the runtime ([`Call`]) and from the API server ([`ApiEvent`]). Evidence is each
+//! container's cgroup, read through a [`Host`]. Nothing here signals a pod: that is the kubelet's job.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `nri.rs` | The runtime's calls, and the replies |
+//! | `create.rs`, `update.rs`, `synchronize.rs` | Admits or refuses a container, or an update; adopts those that are there |
+//! | `claim.rs`, `refusal.rs` | The steps that those three share, and what a refused pod is told |
+//! | `lifecycle.rs`, `drain.rs` | Starts and stops, and what the kernel's word that a container is gone frees |
+//! | `api_cache.rs`, `reflector.rs` | Which pods are deleted, and where the watch goes on from |
+//! | `shared_pool.rs` | Keeps shared containers off held CPUs |
+//! | `assignments.rs`, `exclusive.rs` | In `manage` mode, asks for exclusive CPUs and keeps containers on them |
+//! | `annotations.rs`, `volumes.rs`, `memory.rs` | A pod's policy, how it shares volumes, and its memory |
+
+mod annotations;
+mod api_cache;
+mod assignments;
+mod claim;
+mod create;
+mod drain;
+mod exclusive;
+mod host;
+mod lifecycle;
+mod memory;
+mod nri;
+mod record;
+mod reflector;
+mod refusal;
+mod shared_pool;
+mod stats;
+mod store;
+mod synchronize;
+mod update;
+mod volumes;
+
+use std::collections::{BTreeSet, VecDeque};
+
+pub use self::annotations::{ANNOTATION_PREFIX, BadAnnotation, SHARING};
+use self::api_cache::ApiCache;
+pub use self::api_cache::{ApiEvent, ApiPod, Claim, ClaimName, PodContainer, PodSpec};
+pub use self::host::{ApiRequest, CgroupError, CgroupState, Engine, Host};
+pub use self::nri::{Call, Reply, Resources, Response};
+pub use self::record::{Container, ContainerSpec, Cpus, Gap, PodRecord, Sandbox};
+pub use self::reflector::{Reflector, WatchFailure};
+pub use self::refusal::{Refusal, Warning};
+pub use self::stats::Stats;
+use self::store::PodStore;
+use crate::{Change, CpuSet, Effect, HoldId, Input, Ledger, Moment, Obstacle};
+
+/// What the agent does about pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// It changes nothing, and counts the overlaps that `Guard` would stop.
+    Observe,
+    /// It makes a pod wait while another is still on what the kubelet gave it.
+    Guard,
+    /// The same, and it chooses exclusive CPUs in place of the kubelet.
+    Manage,
+}
+
+impl Mode {
+    /// Its name in flags, in the chart and in `status`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Observe => "observe",
+            Self::Guard => "guard",
+            Self::Manage => "manage",
+        }
+    }
+}
+
+/// The node's pods. It reads the ledger, and leaves inputs for it with [`Self::take_input`].
+pub struct PodManager<H: Host> {
+    host: H,
+    mode: Mode,
+    pods: PodStore<H::Watch>,
+    api: ApiCache,
+    inputs: VecDeque<Input>,
+    requests: Vec<ApiRequest>,
+    changed: BTreeSet<HoldId>,
+    /// The CPUs that shared containers were last moved off.
+    held: Option<CpuSet>,
+    /// When to check the pods of which no event will tell.
+    next_sweep: Option<Moment>,
+    /// When to read back the containers' cpusets, while any container has exclusive CPUs.
+    next_resync: Option<Moment>,
+    stats: Stats,
+    /// In `manage` mode, the last container came with a cpuset that the kubelet or another plugin had chosen.
+    has_rival_allocator: bool,
+}
+
+impl<H: Host> PodManager<H> {
+    /// One that knows no pod yet.
+    pub fn new(host: H, mode: Mode) -> Self {
+        Self {
+            host,
+            mode,
+            pods: PodStore::new(),
+            api: ApiCache::default(),
+            inputs: VecDeque::new(),
+            requests: Vec::new(),
+            changed: BTreeSet::new(),
+            held: None,
+            next_sweep: None,
+            next_resync: None,
+            stats: Stats::default(),
+            has_rival_allocator: false,
+        }
+    }
+
+    /// Its mode.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// What is stored of a pod.
+    pub fn record(&self, id: HoldId) -> Option<&PodRecord> {
+        self.pods.get(&id).map(|pod| &pod.record)
+    }
+
+    /// Every pod.
+    pub fn records(&self) -> impl ExactSizeIterator<Item = (HoldId, &PodRecord)> {
+        self.pods.iter().map(|(id, pod)| (*id, &pod.record))
+    }
+
+    /// The counts of overlaps, and of what could not be guarded.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    /// Whether, in `manage` mode, something else chooses containers' CPUs.
+    pub fn has_rival_allocator(&self) -> bool {
+        self.has_rival_allocator
+    }
+
+    /// The next input for the ledger.
+    pub fn take_input(&mut self) -> Option<Input> {
+        self.inputs.pop_front()
+    }
+
+    /// What is to be asked of the API server.
+    pub fn take_requests(&mut self) -> Vec<ApiRequest> {
+        std::mem::take(&mut self.requests)
+    }
+
+    /// The pods whose records must be stored again, though their holds may not have changed.
+    pub fn take_changed(&mut self) -> BTreeSet<HoldId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Acts on an effect that is about one of these pods.
+    pub fn on_effect(&mut self, ledger: &Ledger, effect: Effect) {
+        match effect {
+            Effect::Terminate(id) | Effect::Kill(id) => self.check_cgroups(ledger, id),
+            Effect::Changed(id, change) => {
+                self.pods.touch(id);
+                if change == Change::Abandoned {
+                    for container in self.container_ids(id, |_| true) {
+                        self.undo_partition(id, &container);
+                    }
+                }
+            }
+            Effect::Overlap(id, obstacles) => {
+                self.stats.overlap(
+                    self.host.now(),
+                    id,
+                    obstacles.iter().filter_map(Obstacle::holder),
+                );
+            }
+            Effect::Finished(hold, _) => self.pods.remove(hold.id),
+            _ => {}
+        }
+    }
+
+    /// Brings the pods in line with the ledger. Call it when no input is left; it may leave more.
+    pub fn reconcile(&mut self, ledger: &Ledger) {
+        self.reconcile_waits(ledger);
+        self.reconcile_shared_pool(ledger);
+        if self.mode == Mode::Manage {
+            self.reconcile_exclusive(ledger);
+        }
+        self.schedule_sweep(ledger);
+        self.stats.end_overlaps(self.host.now(), ledger);
+        let is_live = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
+        self.pods
+            .deactivate(|id, pod| pod.wait.is_none() && !pod.watches.is_empty() && is_live(id));
+    }
+
+    /// When [`Self::tick`] is due.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.next_sweep.into_iter().chain(self.next_resync).min()
+    }
+
+    /// Does the periodic checks that are due.
+    pub fn tick(&mut self, ledger: &Ledger) {
+        let now = self.host.now();
+        if self.next_resync.take_if(|at| *at <= now).is_some() {
+            self.resync_cpusets(ledger);
+        }
+        if self.next_sweep.is_some_and(|at| at <= now) {
+            self.sweep(ledger);
+        }
+    }
+
+    /// Whether this pod can be made to wait.
+    fn is_gated(&self, sandbox: &Sandbox) -> bool {
+        self.mode != Mode::Observe && !self.host.is_exempt(sandbox)
+    }
+
+    fn containers(&self, id: HoldId) -> &[Container] {
+        self.record(id).map_or(&[], |record| &record.containers)
+    }
+
+    fn container_ids(&self, id: HoldId, keep: impl Fn(&Container) -> bool) -> Vec<String> {
+        let kept = self.containers(id).iter().filter(|container| keep(container));
+        kept.map(|container| container.id.clone()).collect()
+    }
+
+    fn container(&self, id: HoldId, container: &str) -> Option<&Container> {
+        self.containers(id).iter().find(|known| known.id == container)
+    }
+
+    /// A container whose record is about to change.
+    fn container_mut(&mut self, id: HoldId, container: &str) -> Option<&mut Container> {
+        self.changed.insert(id);
+        self.pods.get_mut(id)?.record.containers.iter_mut().find(|known| known.id == container)
+    }
+}

@@ -1,0 +1,134 @@
+//! The pods, with indexes that keep a decision's cost from growing with those that just run.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+
+use super::refusal::Wait;
+use super::{PodRecord, Sandbox, Warning};
+use crate::{Grant, HoldId};
+
+pub(super) struct Pod<W> {
+    pub record: PodRecord,
+    /// The cgroups of its containers, by the container's id.
+    pub watches: HashMap<String, W>,
+    /// What each refused container last claimed, by its name: every try has a new id.
+    pub refused: BTreeMap<String, Grant>,
+    /// There from a refusal until the kubelet has been told to try again.
+    pub wait: Option<Wait>,
+    /// Latest first.
+    pub warned: VecDeque<Warning>,
+    /// The containers whose CPUs the runtime has yet to be told.
+    pub stale: BTreeSet<String>,
+    /// The persistent volume that each of its block devices is, by the device's path.
+    pub block_volumes: BTreeMap<String, String>,
+}
+
+impl<W> Pod<W> {
+    pub fn new(record: PodRecord) -> Self {
+        let (watches, refused, warned, stale, block_volumes) = Default::default();
+        Self { record, watches, refused, wait: None, warned, stale, block_volumes }
+    }
+}
+
+/// It derefs to the pods, for reading. A pod that is borrowed for a change goes into both indexes,
+/// and stays until their readers take it out, so neither can lack a pod.
+pub(super) struct PodStore<W> {
+    pods: BTreeMap<HoldId, Pod<W>>,
+    by_sandbox: BTreeSet<(String, HoldId)>,
+    /// Those that may be waiting, draining, or running nothing.
+    active: BTreeSet<HoldId>,
+    /// Those of whose CPUs the runtime may have a wrong record.
+    unsynced: BTreeSet<HoldId>,
+}
+
+impl<W> std::ops::Deref for PodStore<W> {
+    type Target = BTreeMap<HoldId, Pod<W>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.pods
+    }
+}
+
+impl<W> PodStore<W> {
+    pub fn new() -> Self {
+        Self {
+            pods: BTreeMap::new(),
+            by_sandbox: BTreeSet::new(),
+            active: BTreeSet::new(),
+            unsynced: BTreeSet::new(),
+        }
+    }
+
+    pub fn insert(&mut self, id: HoldId, pod: Pod<W>) {
+        self.by_sandbox.insert((pod.record.sandbox.id.clone(), id));
+        self.pods.insert(id, pod);
+        self.touch(id);
+    }
+
+    pub fn remove(&mut self, id: HoldId) {
+        if let Some(pod) = self.pods.remove(&id) {
+            self.by_sandbox.remove(&(pod.record.sandbox.id, id));
+            self.unsynced.remove(&id);
+        }
+    }
+
+    /// Puts a pod in both indexes.
+    pub fn touch(&mut self, id: HoldId) {
+        self.active.insert(id);
+        self.unsynced.insert(id);
+    }
+
+    pub fn get_mut(&mut self, id: HoldId) -> Option<&mut Pod<W>> {
+        if self.pods.contains_key(&id) {
+            self.touch(id);
+        }
+        self.pods.get_mut(&id)
+    }
+
+    /// The holds of a sandbox.
+    pub fn of_sandbox(&self, id: &str) -> impl Iterator<Item = HoldId> {
+        let [first, last] = [u64::MIN, u64::MAX].map(|hold| (id.to_owned(), HoldId(hold)));
+        self.by_sandbox.range(first..=last).map(|(_, hold)| *hold)
+    }
+
+    pub fn matching(&self, matches: impl Fn(&Sandbox) -> bool) -> Vec<HoldId> {
+        self.pods
+            .iter()
+            .filter(|(_, pod)| matches(&pod.record.sandbox))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// The hold of the pod that has this container.
+    pub fn owner(&self, container: &str) -> Option<HoldId> {
+        // The runtime mostly speaks of what has just changed.
+        let mut pods = self.active().chain(self.pods.iter().map(|(id, pod)| (*id, pod)));
+        let (id, _) =
+            pods.find(|(_, pod)| pod.record.containers.iter().any(|known| known.id == container))?;
+        Some(id)
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = (HoldId, &Pod<W>)> {
+        self.active.iter().filter_map(|id| Some((*id, self.pods.get(id)?)))
+    }
+
+    pub fn deactivate(&mut self, just_runs: impl Fn(HoldId, &Pod<W>) -> bool) {
+        self.active.retain(|id| self.pods.get(id).is_some_and(|pod| !just_runs(*id, pod)));
+    }
+
+    /// Has the next reply tell the runtime this container's CPUs.
+    pub fn mark_stale(&mut self, container: String) {
+        if let Some(pod) = self.owner(&container).and_then(|id| self.get_mut(id)) {
+            pod.stale.insert(container);
+        }
+    }
+
+    /// Call when the shared CPUs have changed.
+    pub fn mark_all_unsynced(&mut self) {
+        self.unsynced = self.pods.keys().copied().collect();
+    }
+
+    /// `sync` returns whether a pod is done with. It must change only what the runtime is believed to have recorded.
+    pub fn sync_each(&mut self, mut sync: impl FnMut(HoldId, &mut Pod<W>) -> bool) {
+        self.unsynced.retain(|id| self.pods.get_mut(id).is_some_and(|pod| !sync(*id, pod)));
+    }
+}

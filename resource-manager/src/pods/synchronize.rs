@@ -1,0 +1,149 @@
+//! `Synchronize`: takes on the containers that are there already. None of them can be refused.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response};
+use crate::{HoldId, Ledger};
+
+pub(super) fn synchronize(
+    engine: &mut impl Engine,
+    sandboxes: &BTreeSet<String>,
+    mut containers: Vec<ContainerSpec>,
+) {
+    engine.step(|pods, ledger| {
+        pods.measure_memory(ledger);
+        pods.stop_unlisted(ledger, sandboxes, &containers);
+        // Those that can stay where they are come before any that is to be given CPUs.
+        containers.sort_by_cached_key(|spec| pods.pinned_cpus(ledger, spec).is_none());
+    });
+    for spec in containers {
+        adopt(engine, spec);
+    }
+    engine.step(|pods, ledger| pods.relist_if_unconfirmed(ledger));
+}
+
+/// Takes on one container, about which the gate may never have been asked.
+pub(super) fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
+    let id = engine.step(|pods, ledger| pods.claim_for_adopt(ledger, &mut spec));
+    if spec.started {
+        engine.step(|pods, ledger| pods.start_container(ledger, id, &spec.id, spec.cgroup));
+    }
+}
+
+impl<H: Host> PodManager<H> {
+    fn claim_for_adopt(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
+        let id = self.hold_for(ledger, &spec.sandbox);
+        let is_managed =
+            self.mode == Mode::Manage && (spec.cpus.recorded().is_empty() || !spec.static_policy);
+        if is_managed {
+            self.adopt_managed_cpus(ledger, id, spec);
+        } else {
+            self.adopt_kubelet_cpus(ledger, id, spec);
+        }
+        self.complete_spec(id, spec);
+        let (request, _) = self.request_for(ledger, id, spec);
+        self.occupy(ledger, id, request);
+        if is_managed {
+            self.request_cpus_for_running(ledger, id, spec);
+        } else {
+            self.drop_assignment(ledger, id, &spec.name);
+        }
+        // Register the container first: a deleted pod's hold is released as soon as it has none.
+        self.register(id, spec);
+        if !spec.gaps.contains(&Gap::Unread) {
+            self.mark_read(id, &spec.id);
+        }
+        self.apply_api_state_to_new(ledger, id);
+        id
+    }
+
+    /// A container stays on the exclusive CPUs that it has, if they can be its own.
+    fn adopt_managed_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
+        let listed = spec.cpus.recorded().clone();
+        self.set_managed_cpus(ledger, id, spec);
+        if spec.cpus.own().is_none()
+            && let Some(pinned) = self.pinned_cpus(ledger, spec)
+        {
+            let is_free = match ledger.hold(id).and_then(|hold| hold.cpus_for(&spec.name)) {
+                Some(assigned) => *assigned == pinned,
+                None => !pinned.intersects(&ledger.held_cpus()),
+            };
+            if is_free {
+                spec.cpus = Cpus::Own(pinned);
+            }
+        }
+        if spec.cpus.own().is_some_and(|own| *own != listed)
+            && let Some(pod) = self.pods.get_mut(id)
+        {
+            pod.stale.insert(spec.id.clone());
+        }
+    }
+
+    /// The runtime lists what the agent made of the kubelet's request, and that is no new request.
+    fn adopt_kubelet_cpus(&self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
+        spec.exclusive_cpus = None;
+        let listed = spec.cpus.recorded().clone();
+        if self.draining_cpus(ledger, id, &spec.id) == Some(&listed) {
+            spec.cpus = Cpus::Own(listed);
+        } else if let Some(known) = self.container(id, &spec.id)
+            && let Cpus::Shared { requested, recorded, narrowed } = &known.cpus
+            && (listed == *recorded
+                || (*narrowed && spec.cpus.own().is_none() && listed.is_subset(requested)))
+        {
+            spec.cpus = Cpus::Shared {
+                requested: requested.clone(),
+                recorded: listed,
+                narrowed: *narrowed,
+            };
+        }
+    }
+
+    /// Claims the volumes that could not be read when a container was taken on. Its CPUs may have changed since.
+    pub(super) fn reread(&mut self, ledger: &Ledger, mut spec: ContainerSpec) -> Response {
+        let Some(id) = self.pods.owner(&spec.id) else { return Response::Admit(Reply::default()) };
+        if spec.gaps.contains(&Gap::Unread) {
+            return Response::Pending;
+        }
+        spec.cpus = Cpus::default();
+        self.complete_spec(id, &mut spec);
+        let (request, _) = self.request_for(ledger, id, &spec);
+        self.occupy(ledger, id, request);
+        self.mark_read(id, &spec.id);
+        Response::Admit(Reply::default())
+    }
+
+    fn mark_read(&mut self, id: HoldId, container: &str) {
+        if let Some(known) = self.container_mut(id, container) {
+            known.unread = false;
+        }
+    }
+
+    /// Lets go of what the runtime no longer lists.
+    fn stop_unlisted(
+        &mut self,
+        ledger: &Ledger,
+        sandboxes: &BTreeSet<String>,
+        listed: &[ContainerSpec],
+    ) {
+        let containers: BTreeSet<_> = listed.iter().map(|spec| &spec.id).collect();
+        let current: HashMap<_, _> =
+            listed.iter().map(|spec| (&spec.sandbox.uid, &spec.sandbox.id)).collect();
+        let known: Vec<_> =
+            self.records().map(|(id, record)| (id, record.sandbox.clone())).collect();
+        for (id, sandbox) in known {
+            let unlisted = self.container_ids(id, |container| !containers.contains(&container.id));
+            // A sandbox that has stopped is listed too, so only its successor shows that it has.
+            let is_replaced =
+                current.get(&sandbox.uid).is_some_and(|current| **current != sandbox.id)
+                    && unlisted.len() == self.containers(id).len();
+            for container in &unlisted {
+                self.end_pending(id, container);
+            }
+            if sandboxes.contains(&sandbox.id) && !is_replaced {
+                self.check_cgroups(ledger, id);
+            } else {
+                self.stop_pod(ledger, id);
+            }
+        }
+    }
+}
