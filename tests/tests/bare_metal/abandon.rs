@@ -19,7 +19,7 @@ fn an_abandoned_workload_blocks_nobody_and_who_and_why_outlast_a_restart() {
             node.command("abandon").args([id, "--reason", reason]).env("SUDO_USER", "alice"),
         )
     };
-    abandon(&node, &id, "why not").assert_fails(125, "is still wanted");
+    abandon(&node, &id, "why not").assert_fails(125, "is not draining");
     node.holdover("release a").ok();
     abandon(&node, "a", "by name").assert_fails(125, "not a hold's id");
     abandon(&node, &id, " ").assert_fails(125, "give a reason");

@@ -150,7 +150,7 @@ fn with_the_api_server_away_cpus_stay_guarded_and_other_pods_run_and_start() {
     scene.guest("ip route add unreachable 10.0.2.1");
     scene.changed();
     scene.crash_agent();
-    until_true("status says so", || caveats(&scene).contains("the API server is away"));
+    until_true("status says so", || caveats(&scene).contains("the API server is unreachable"));
     assert_eq!(scene.metric("holdover_api_connected"), 0.0);
 
     let guarded = json!({"hostPath": {"path": "/srv/guarded/own", "type": "DirectoryOrCreate"}});
