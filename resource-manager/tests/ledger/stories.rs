@@ -189,7 +189,10 @@ fn an_impatient_request_is_judged_on_a_survey_newer_than_itself() {
     world.disk_full = true;
     let refused = world.run(impatient("refused"));
     assert_eq!(world.outcomes[&refused], Outcome::Cancelled(Cause::GaveUp));
-    assert_eq!(world.ledger.obstacles(refused), [Obstacle::Condition(Condition::DiskPercent("/".into(), 5))]);
+    assert_eq!(
+        world.ledger.obstacles(refused),
+        [Obstacle::Condition(Condition::DiskPercent("/".into(), 5))]
+    );
     assert!(!world.ledger.needs_rescan());
 
     world.disk_full = false;
