@@ -49,9 +49,9 @@ pub fn duration(bytes: &[u8]) {
 pub fn config(bytes: &[u8]) {
     let lines: Vec<_> = bytes.split(|byte| *byte == b'\n').collect();
     let plain = Config::parse(bytes);
-    assert!(plain.as_ref().err().is_none_or(|(line, _)| (1..=lines.len()).contains(line)));
+    assert!(plain.as_ref().err().is_none_or(|error| (1..=lines.len()).contains(&error.0)));
     // A string of several lines keeps its line ends.
-    let has = |text: &[u8]| bytes.windows(text.len()).any(|it| it == text);
+    let has = |text: &[u8]| bytes.windows(text.len()).any(|window| window == text);
     if ![&b"\r"[..], "\u{feff}".as_bytes(), b"'''", b"\"\"\""].into_iter().any(has) {
         let saved = ["\u{feff}".as_bytes(), &lines.join(&b"\r\n"[..])].concat();
         assert_eq!(Config::parse(&saved).ok(), plain.ok());
@@ -65,10 +65,9 @@ pub fn state(bytes: &[u8]) {
         assert_eq!(Record::from_xattr(&record.clone().into_xattr()).as_ref(), Some(&record));
         record.hold
     });
+    let place = |cpu| CpuInfo { cpu, core: cpu & !1, node: (cpu / 4).into() };
     let node = Node {
-        topology: (0..8)
-            .map(|cpu| CpuInfo { cpu, core: cpu & !1, node: (cpu / 4).into() })
-            .collect(),
+        topology: (0..8).map(place).collect(),
         pool: (1..8).collect(),
         memory: Memory::normal(1 << 30),
         ..Node::default()
@@ -92,9 +91,9 @@ pub fn cgroup_path(bytes: &[u8]) {
     let root = text.parse::<RootName>().ok().map(|name| name.to_string().into());
     for path in root.into_iter().chain(crate::kubernetes::nri::fuzz::cgroup(&text)) {
         let mut parts = path.components().peekable();
-        assert!(parts.peek().is_some() && parts.all(|it| matches!(it, Component::Normal(_))));
+        assert!(parts.peek().is_some() && parts.all(|part| matches!(part, Component::Normal(_))));
     }
-    let membership = Membership::from(text.into_owned());
+    let membership = Membership(text.into_owned());
     let root = Cgroup::root(Default::default(), &RootName::default());
     let _ = (root.hold_of(&membership), membership.v1("memory"), membership.is_slurm_step_daemon());
     let table = mounts::parse(bytes);

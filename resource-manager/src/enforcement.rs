@@ -3,9 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{
-    CpuSet, DeviceNode, Hold, HoldId, Inventory, Ledger, Memory, Mems, NumaSet, Partition,
-};
+use crate::placement::{Mems, Partition};
+use crate::{CpuSet, DeviceNode, Hold, HoldId, Inventory, Ledger, Memory, NumaSet};
 
 /// Where a cgroup's tasks may run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +43,6 @@ impl Cpuset {
         Self::Shared(choices.into_iter().find(|cpus| !cpus.is_empty()).unwrap_or_default())
     }
 
-    /// Its CPUs.
     pub fn cpus(&self) -> &CpuSet {
         let (Self::Exclusive(cpus, _) | Self::Shared(cpus)) = self;
         cpus
@@ -109,7 +107,7 @@ pub fn device_owners(
     // After a stale journal, a job that has ended can seem to have a running job's device.
     holds.sort_by_key(|hold| !hold.is_vacated());
     for hold in holds {
-        for device in hold.grant().into_iter().flat_map(|grant| &grant.devices) {
+        for device in hold.devices() {
             let added = device.nodes.iter().filter_map(|node| partitions.get(node)).flatten();
             owners.extend(device.nodes.iter().chain(added).map(|node| (*node, Some(hold.id))));
             // A partition can be written through its disk.

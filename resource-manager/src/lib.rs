@@ -41,7 +41,6 @@
 //! | [`pods`] | Turns NRI's calls and the pod watch into inputs, and admits or refuses containers |
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
 
 mod admission;
 pub mod enforcement;

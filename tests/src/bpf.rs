@@ -39,7 +39,8 @@ fn pair(first: u64, second: u64) -> u64 {
 fn watched(pid: u32) -> OwnedFd {
     let all = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     let mut all = all.filter_map(|fd| std::fs::read_to_string(fd.path()).ok());
-    let info = all.find(|it| it.contains("key_size:\t8\nvalue_size:\t1\n")).expect("no such map");
+    let info =
+        all.find(|info| info.contains("key_size:\t8\nvalue_size:\t1\n")).expect("no such map");
     let id = info.lines().find_map(|line| line.strip_prefix("map_id:\t")).unwrap().parse().unwrap();
     // SAFETY: the call takes no address, and gives a new descriptor.
     unsafe { OwnedFd::from_raw_fd(bpf(MAP_BY_ID, &[id]).unwrap().0) }

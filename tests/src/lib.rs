@@ -63,7 +63,7 @@ pub fn beside(name: &str) -> PathBuf {
 /// The limit is only there to end a failing test. `$HOLDOVER_TEST_PATIENCE` sets it, in seconds.
 #[track_caller]
 pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let seconds = std::env::var("HOLDOVER_TEST_PATIENCE").map_or(60, |it| it.parse().unwrap());
+    let seconds = std::env::var("HOLDOVER_TEST_PATIENCE").map_or(60, |text| text.parse().unwrap());
     let (deadline, mut pause) =
         (Instant::now() + Duration::from_secs(seconds), Duration::from_millis(1));
     loop {

@@ -65,7 +65,10 @@ impl Outcome {
 
     /// The lines of its stderr, but for the reminder that a slow machine earns.
     pub fn complaints(&self) -> Vec<&str> {
-        self.stderr.lines().filter(|it| !it.starts_with("holdover: not released after")).collect()
+        self.stderr
+            .lines()
+            .filter(|line| !line.starts_with("holdover: not released after"))
+            .collect()
     }
 
     /// It failed with this status, and one line that has `text` in it.
@@ -150,15 +153,17 @@ impl Node {
 
     /// A started job's directory in cgroup v2.
     pub fn job_cgroup(&self, job: &Trace) -> String {
-        let root = self.cgroups().into_iter().find(|it| it.join("cgroup.events").exists()).unwrap();
+        let root =
+            self.cgroups().into_iter().find(|dir| dir.join("cgroup.events").exists()).unwrap();
         sh(&format!("find {} -name hold-{}", root.display(), job.started().id))
     }
 
     /// A cgroup of the test's own, in the v1 hierarchy of `controller` if there is one, else in v2.
     pub fn spare_cgroup(&self, controller: Option<&str>) -> String {
         let find = |args: &str| sh(&format!("findmnt -nfo TARGET {args} || true"));
-        let v1 =
-            controller.map(|it| find(&format!("-t cgroup -O {it}"))).filter(|it| !it.is_empty());
+        let v1 = controller
+            .map(|name| find(&format!("-t cgroup -O {name}")))
+            .filter(|mount| !mount.is_empty());
         let dir =
             format!("{}/{}.spare", v1.unwrap_or_else(|| find("-t cgroup2")), self.cgroup_root());
         fs::create_dir(&dir).unwrap();
@@ -353,7 +358,7 @@ impl Drop for Node {
                     File::options()
                         .write(true)
                         .open(root.join("cgroup.kill"))
-                        .and_then(|mut it| std::io::Write::write(&mut it, b"1")),
+                        .and_then(|mut file| std::io::Write::write(&mut file, b"1")),
                 )
             });
             roots.iter().for_each(|root| remove_cgroup(root));

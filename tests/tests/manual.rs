@@ -19,8 +19,9 @@ fn read(path: &str) -> String {
 fn anchors(page: &str) -> Vec<String> {
     let headings = page.lines().filter_map(|line| line.strip_prefix('#'));
     let kept = |c: &char| c.is_alphanumeric() || " -_".contains(*c);
-    let anchor = |it: &str| it.chars().filter(kept).collect::<String>().trim().replace(' ', "-");
-    headings.map(|it| anchor(&it.to_lowercase())).collect()
+    let anchor =
+        |text: &str| text.chars().filter(kept).collect::<String>().trim().replace(' ', "-");
+    headings.map(|heading| anchor(&heading.to_lowercase())).collect()
 }
 
 #[test]
@@ -30,7 +31,7 @@ fn every_test_that_the_guarantees_name_exists() {
     let source = run(grep.current_dir(top()));
     let promises = include_str!("../../docs/guarantees.md").split("## Limits").next().unwrap();
     let named: Vec<_> =
-        promises.split('`').skip(1).step_by(2).filter(|it| it.contains('_')).collect();
+        promises.split('`').skip(1).step_by(2).filter(|word| word.contains('_')).collect();
     assert!(named.len() > 40);
     for test in named {
         assert!(source.contains(&format!("fn {test}()")), "there is no test {test}");
@@ -70,7 +71,7 @@ fn alerts_and_the_dashboard_use_real_metrics_and_each_alert_is_in_the_runbook() 
     }
     let after = |text: &str, start| {
         BTreeSet::from_iter(
-            text.lines().filter_map(|it| it.trim().strip_prefix(start).map(str::to_owned)),
+            text.lines().filter_map(|line| line.trim().strip_prefix(start).map(str::to_owned)),
         )
     };
     assert_eq!(after(&alerts, "- alert: "), after(&read("docs/troubleshooting.md"), "### "));

@@ -109,9 +109,9 @@ fn test(
 
 fn run_suite(mut guest: Guest, script: &str, filters: &[String]) -> Result<()> {
     let quoted: Vec<_> =
-        filters.iter().map(|it| format!("'{}'", it.replace('\'', r"'\''"))).collect();
+        filters.iter().map(|filter| format!("'{}'", filter.replace('\'', r"'\''"))).collect();
     let patience =
-        std::env::var("HOLDOVER_TEST_PATIENCE").map_or(Ok(120), |it| it.parse::<u32>())?;
+        std::env::var("HOLDOVER_TEST_PATIENCE").map_or(Ok(120), |text| text.parse::<u32>())?;
     let settings =
         format!("export HOLDOVER_TEST_LOGS=/share/logs HOLDOVER_TEST_PATIENCE={patience}");
     let script = format!("{settings}; set -- {}; cd /opt/holdover\n{script}", quoted.join(" "));

@@ -51,6 +51,6 @@ fn cargo(args: &str) -> Result<Vec<Value>> {
 fn executable(messages: &[Value], name: &str) -> Result<PathBuf> {
     let mut named = messages.iter().filter(|message| message["target"]["name"] == name);
     named
-        .find_map(|it| it["executable"].as_str().map(PathBuf::from))
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .with_context(|| format!("cargo built no {name}"))
 }

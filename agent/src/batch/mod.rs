@@ -6,4 +6,4 @@ pub mod run;
 use std::time::Duration;
 
 /// How often to check a draining hold of whose end an event should tell. The kernel can skip a probe silently.
-const SWEEP_PERIOD: Duration = Duration::from_secs(2);
+const RECHECK_PERIOD: Duration = Duration::from_secs(2);

@@ -73,8 +73,8 @@ fn bind_request(pid: u32) -> Result<BindRequest> {
         failed(&error.to_string())
     };
     let membership = Membership::of(pid).map_err(unreadable)?;
-    let path = membership.workload().map_err(failed)?;
-    let hierarchy = Hierarchy::discover().map_err(|cause| failed(&cause))?;
+    let path = membership.workload().map_err(|cause| failed(&cause.to_string()))?;
+    let hierarchy = Hierarchy::discover().map_err(|cause| failed(&cause.to_string()))?;
     let cgroup = Cgroup::at(hierarchy, path.strip_prefix("/").unwrap_or(path).to_owned());
     let inode = cgroup.occupancy().map_err(unreadable)?.id.0;
     Ok(BindRequest { id: String::new(), cgroup: path.display().to_string(), inode })

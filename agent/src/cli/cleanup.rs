@@ -76,7 +76,7 @@ fn clean(
     if std::os::unix::net::UnixStream::connect(socket).is_ok() {
         return Err(format!("an agent is listening on {}; stop it first", socket.display()));
     }
-    let hierarchy = Hierarchy::discover()?;
+    let hierarchy = Hierarchy::discover().map_err(|error| error.to_string())?;
     let root = Cgroup::root(hierarchy.clone(), root_name);
     let _lock = match root.lock() {
         Ok(None) => {

@@ -43,7 +43,9 @@ pub fn main() -> ExitCode {
         Err(error) if error.use_stderr() => Err(Failure::refused(one_line(&error))),
         Err(help) => help.exit(),
     };
-    ExitCode::from(outcome.map_or_else(|failure| failure.report(), |()| 0))
+    let Err(Failure { exit, message }) = outcome else { return ExitCode::SUCCESS };
+    crate::util::text::say(message);
+    ExitCode::from(exit as u8)
 }
 
 fn dispatch(Cli { socket, output, command }: Cli) -> Result {

@@ -43,7 +43,7 @@ impl Kubernetes {
         node_name: Option<String>,
         config: &mut Config,
     ) -> Result<Self, Failure> {
-        host::look_outward().map_err(Failure::refused)?;
+        host::use_init_mounts()?;
         let node_name = match node_name {
             Some(name) => name,
             None => parse_node_name(&linux::host_name()?).map_err(Failure::refused)?,

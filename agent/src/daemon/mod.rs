@@ -184,10 +184,11 @@ async fn serve(
     if records.iter().any(|record| matches!(record.owner, Owner::Acquired(_))) {
         scanner.resets.distrust_absence();
     }
-    let (guard, devices) = match abilities.filter {
-        None => (DeviceGuard::lists(), Mechanism::CgroupV1),
-        Some(Ok(filter)) => (DeviceGuard::filter(filter), Mechanism::CgroupV2),
-        Some(Err(_)) => (DeviceGuard::absent(&root), Mechanism::None),
+    let guard = DeviceGuard::new(&root, abilities.filter.and_then(Result::ok));
+    let devices = match guard {
+        DeviceGuard::Lists(_) => Mechanism::CgroupV1,
+        DeviceGuard::Filter { .. } => Mechanism::CgroupV2,
+        DeviceGuard::Absent => Mechanism::None,
     };
     let cpus = if root.cpuset_v1().is_some() { Mechanism::CgroupV1 } else { Mechanism::CgroupV2 };
     let watch = TaskWatch::new(abilities.tasks.ok())

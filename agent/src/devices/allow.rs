@@ -45,36 +45,32 @@ impl AllowList {
         };
         let mut executables = patterns(allow.executables);
         executables.extend(executables.iter().filter_map(real).collect::<Vec<_>>());
-        Self {
-            executables,
-            cgroups: patterns(allow.cgroups),
-            monitors: allow.monitors.unwrap_or(true),
-        }
+        let monitors = allow.monitors.unwrap_or(true);
+        Self { executables, cgroups: patterns(allow.cgroups), monitors }
     }
 
     /// Can block.
     pub fn has(&self, pid: u32, membership: Option<&Membership>) -> bool {
         let link = format!("/proc/{pid}/exe");
-        let shown = std::fs::read_link(&link).unwrap_or_default();
-        let shown = shown.to_string_lossy();
-        let exe = shown.trim_end_matches(" (deleted)");
+        let target = std::fs::read_link(&link).unwrap_or_default();
+        let target = target.to_string_lossy();
+        let exe = target.trim_end_matches(" (deleted)");
         // In a container the path can be anybody's file. A daemon whose package was upgraded still counts.
         let is_hosts = || match (identity(&link), identity(host::path(exe))) {
-            (Some(its), Some(hosts)) => its == hosts || (its.0 == hosts.0 && exe != shown),
+            (Some(own), Some(hosts)) => own == hosts || (own.0 == hosts.0 && exe != target),
             _ => false,
         };
-        let monitor = exe.rsplit_once('/').is_some_and(|(dir, name)| {
+        let is_monitor = exe.rsplit_once('/').is_some_and(|(dir, name)| {
             SYSTEM_DIRECTORIES.contains(&dir) && MONITORS.contains(&name)
         });
-        let mut cgroups = membership
-            .into_iter()
-            .flat_map(Membership::paths)
-            .flat_map(|it| Path::new(it).ancestors());
-        let by_program = (monitor && self.monitors) || listed(&self.executables, Path::new(exe));
-        (by_program && is_hosts()) || cgroups.any(|it| listed(&self.cgroups, it))
+        let is_listed = (is_monitor && self.monitors) || listed(&self.executables, Path::new(exe));
+        let paths = membership.into_iter().flat_map(Membership::paths).map(Path::new);
+        (is_listed && is_hosts())
+            || paths.flat_map(Path::ancestors).any(|cgroup| listed(&self.cgroups, cgroup))
     }
 }
 
+/// A file's device and inode.
 pub(super) fn identity(path: impl AsRef<Path>) -> Option<((u32, u32), u64)> {
     let stat = statx(CWD, path.as_ref(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
     Some(((stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino))

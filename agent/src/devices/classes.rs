@@ -17,13 +17,12 @@ pub struct Classes(BTreeMap<ClassName, DeviceClass>);
 
 impl Classes {
     pub fn new(configured: BTreeMap<Parsed<ClassKey>, DeviceClass>) -> Self {
-        let builtin =
-            Builtin::ALL.map(|it| (ClassName(it.name().to_owned()), DeviceClass::default()));
+        let builtin = Builtin::ALL.map(|kind| (ClassName(kind.name().into()), Default::default()));
         let configured = configured.into_iter().map(|(name, class)| (name.0.0, class));
         Self(builtin.into_iter().chain(configured).collect())
     }
 
-    /// What the ledger needs to know of them.
+    /// Each class's limits, for the ledger.
     pub fn limits(&self) -> BTreeMap<ClassName, Class> {
         let limit = |class: &DeviceClass| {
             let literal = globs(class).all(|glob| !glob.contains(['*', '?', '[']));
@@ -38,9 +37,7 @@ impl Classes {
 
     /// The classes that are offered to the kubelet, each with its resource's name.
     pub fn resources(&self) -> impl Iterator<Item = (&ClassName, &str)> {
-        self.0
-            .iter()
-            .filter_map(|(name, class)| Some((name, class.resource.as_ref()?.0.0.as_str())))
+        self.0.iter().filter_map(|(name, class)| Some((name, &*class.resource.as_ref()?.0.0)))
     }
 
     /// Whether a class is worth showing when it has no members.
@@ -54,7 +51,7 @@ impl Classes {
         parents.chain(Builtin::ALL.map(Builtin::directory)).map(Path::to_owned).collect()
     }
 
-    /// The members of each class, unless looking hangs.
+    /// The members of each class, unless listing them hangs.
     pub async fn inventory(self: &Arc<Self>) -> Option<Inventory> {
         let this = self.clone();
         run_with_deadline(Kind::Scan, "inventory", move || this.list()).await.ok()
@@ -63,66 +60,68 @@ impl Classes {
     /// Can block.
     pub fn list(&self) -> Inventory {
         let discovered = Builtin::discover();
-        let members = |(name, class): (&ClassName, &DeviceClass)| {
-            let mut members = Vec::<Device>::new();
-            let own = discovered
-                .iter()
-                .filter(|(kind, _)| kind.name() == name.0 && class.paths.is_empty());
-            // A glob may name one node of a device that has more.
-            let whole = |part: Device| {
-                let known = discovered.iter().find(|(_, whole)| whole.conflicts_with(&part));
-                known.map_or(part.clone(), |(_, whole)| Device { path: part.path, ..whole.clone() })
+        // A glob may name one node of a device that has more.
+        let whole =
+            |part: Device| match discovered.iter().find(|(_, all)| all.conflicts_with(&part)) {
+                Some((_, whole)) => Device { path: part.path, ..whole.clone() },
+                None => part,
             };
-            for found in own
-                .map(|it| it.1.clone())
-                .chain(devices::matching(globs(class)).into_iter().map(whole))
-            {
-                if !members.iter().any(|known| known.conflicts_with(&found)) {
-                    members.push(found);
+        let mut inventory = Inventory::new();
+        for (name, class) in &self.0 {
+            let own = discovered.iter().filter(|(kind, _)| kind.name() == name.0);
+            let found: Vec<_> = if class.paths.is_empty() {
+                own.map(|(_, device)| device.clone()).collect()
+            } else {
+                devices::matching(globs(class)).into_iter().map(whole).collect()
+            };
+            let members = inventory.entry(name.clone()).or_default();
+            for device in found {
+                if !members.iter().any(|member| member.conflicts_with(&device)) {
+                    members.push(device);
                 }
             }
-            (name.clone(), members)
-        };
-        self.0.iter().map(members).collect()
+        }
+        inventory
     }
 
     /// Each member that is, or is part of, `device`, with its class.
-    fn homes<'a>(
+    fn overlapping<'a>(
         &'a self,
         inventory: &'a Inventory,
         device: &Device,
-    ) -> impl Iterator<Item = (&'a Device, &'a DeviceClass)> {
+    ) -> Vec<(&'a Device, &'a DeviceClass)> {
         let members = self.0.iter().flat_map(|(name, class)| {
-            inventory.get(name).into_iter().flatten().map(move |it| (it, class))
+            inventory.get(name).into_iter().flatten().map(move |member| (member, class))
         });
-        members.filter(|(member, _)| member.conflicts_with(device))
+        members.filter(|(member, _)| member.conflicts_with(device)).collect()
     }
 
-    /// The strictest that any of the device's classes has set.
+    /// The strictest `foreign` policy that any of the device's classes has set.
     pub fn foreign(&self, inventory: &Inventory, device: &Device) -> Foreign {
-        let policies =
-            self.homes(inventory, device).filter_map(|(_, class)| class.foreign.as_ref());
-        policies.map(|policy| policy.0).min().unwrap_or_default()
+        let classes = self.overlapping(inventory, device).into_iter();
+        classes.filter_map(|(_, class)| Some(class.foreign.as_ref()?.0)).min().unwrap_or_default()
     }
 
     /// The members that are reset when `device` is granted.
-    pub fn reset_with<'a>(
-        &'a self,
-        inventory: &'a Inventory,
-        device: &Device,
-    ) -> impl Iterator<Item = &'a Device> {
-        self.homes(inventory, device).filter(|(_, class)| class.reset.is_some()).map(|it| it.0)
+    pub fn reset_with<'a>(&'a self, inventory: &'a Inventory, device: &Device) -> Vec<&'a Device> {
+        let members = self.overlapping(inventory, device).into_iter();
+        members.filter(|(_, class)| class.reset.is_some()).map(|(member, _)| member).collect()
     }
 
     pub fn reset(&self, class: &ClassName) -> Option<&Reset> {
         self.0.get(class)?.reset.as_ref()
     }
 
-    /// Each reset command that is not there to be run.
+    /// A caveat for each reset program that does not exist.
     pub fn caveats(&self) -> Vec<String> {
         let missing = |(name, class): (&ClassName, &DeviceClass)| {
-            let program =
-                class.reset.as_ref()?.command.0.first().filter(|it| !reset_command::exists(it))?;
+            let program = class
+                .reset
+                .as_ref()?
+                .command
+                .0
+                .first()
+                .filter(|program| !reset_command::exists(program))?;
             Some(format!(
                 "the reset program of class {name}, {program}, was not found at start: its devices cannot be granted without it"
             ))
@@ -137,7 +136,7 @@ impl Classes {
             member.nodes.is_superset(&part.nodes)
                 && (part.within.is_none() || class.reset.is_some())
         };
-        match self.homes(inventory, &part.clone()).find(whole) {
+        match self.overlapping(inventory, &part).into_iter().find(whole) {
             Some((member, _)) => Device { path: part.path, ..member.clone() },
             None => part,
         }
@@ -145,10 +144,8 @@ impl Classes {
 
     /// The member with this UUID, PCI address or other name.
     pub fn named<'a>(inventory: &'a Inventory, name: &str) -> Option<&'a Device> {
-        inventory
-            .values()
-            .flatten()
-            .find(|it| it.names.iter().any(|own| own.eq_ignore_ascii_case(name)))
+        let mut members = inventory.values().flatten();
+        members.find(|member| member.names.iter().any(|own| own.eq_ignore_ascii_case(name)))
     }
 }
 

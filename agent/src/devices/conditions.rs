@@ -1,15 +1,33 @@
-//! The conditions that an operator can require of the node. Each check gives what is wrong, if anything.
+//! The conditions that an operator can require of the node, in the config's `[require]`.
 
 use std::path::Path;
 
 use nix::net::if_::InterfaceFlags;
 use resource_manager::Condition;
 
-use crate::config::Space;
+use crate::config::{Parsed, Require, Space};
+use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::reason;
 
+pub async fn unmet(require: &Require) -> Vec<Condition> {
+    let mut unmet = Vec::new();
+    for (path, &Parsed(space)) in &require.free_disk {
+        let (dir, shown) = (path.0.0.clone(), path.0.0.display().to_string());
+        let hung = Condition::DiskUnknown(shown.clone(), "its filesystem does not answer".into());
+        let check = run_with_deadline(Kind::Scan, shown, move || free_disk(&dir, space));
+        unmet.extend(check.await.unwrap_or(Some(hung)));
+    }
+    for Parsed(name) in &require.links {
+        let link = name.clone();
+        let hung = Condition::LinkUnknown(name.clone(), "the kernel does not answer".into());
+        let check = run_with_deadline(Kind::Scan, format!("link {name}"), || link_up(link));
+        unmet.extend(check.await.unwrap_or(Some(hung)));
+    }
+    unmet
+}
+
 /// Can block.
-pub fn free_disk(path: &Path, needed: Space) -> Option<Condition> {
+fn free_disk(path: &Path, needed: Space) -> Option<Condition> {
     let shown = path.display().to_string();
     let stats = match rustix::fs::statvfs(path) {
         Ok(stats) => stats,
@@ -27,7 +45,7 @@ pub fn free_disk(path: &Path, needed: Space) -> Option<Condition> {
 }
 
 /// Up means that it has a carrier too. Can block.
-pub fn link_up(name: String) -> Option<Condition> {
+fn link_up(name: String) -> Option<Condition> {
     let mut links = match nix::ifaddrs::getifaddrs() {
         Ok(links) => links,
         Err(error) => return Some(Condition::LinkUnknown(name, error.desc().to_owned())),

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 pub const DIR: &str = "marks-v1";
 
-/// It outlasts the member's place in its class: a link can vanish while the data stays.
+/// A mark outlasts the member's place in its class: a link can vanish while the data stays.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Mark {
     pub class: ClassName,
     pub member: Device,
-    /// Tells it from other hardware that comes to have its numbers.
+    /// Tells the member from other hardware that comes to have its numbers.
     pub medium: String,
     pub clean: bool,
 }
@@ -22,8 +22,8 @@ pub struct Mark {
 pub struct Marks {
     dir: PathBuf,
     by_key: BTreeMap<String, Mark>,
-    /// Devices can be used while the agent is away, so none is stored as clean.
-    distrusts_absence: bool,
+    /// Devices can be used while the agent is down, so none is stored as clean.
+    stores_dirty: bool,
 }
 
 impl Marks {
@@ -31,22 +31,18 @@ impl Marks {
     pub fn open(state_dir: &Path, boot: &str) -> Self {
         let all = state_dir.join(DIR);
         let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
-        entries(&all)
-            .filter(|it| it.file_name() != boot)
-            .for_each(|it| drop(fs::remove_dir_all(it.path())));
-        let dir = all.join(boot);
-        let read = |entry: fs::DirEntry| {
-            serde_json::from_slice::<Mark>(&fs::read(entry.path()).ok()?).ok()
-        };
-        Self {
-            by_key: entries(&dir).filter_map(read).map(|it| (key(&it.member), it)).collect(),
-            dir,
-            distrusts_absence: false,
+        for earlier in entries(&all).filter(|entry| entry.file_name() != boot) {
+            let _ = fs::remove_dir_all(earlier.path());
         }
+        let dir = all.join(boot);
+        let files = entries(&dir).filter_map(|entry| fs::read(entry.path()).ok());
+        let marks = files.filter_map(|bytes| serde_json::from_slice::<Mark>(&bytes).ok());
+        let by_key = marks.map(|mark| (key(&mark.member), mark)).collect();
+        Self { dir, by_key, stores_dirty: false }
     }
 
-    pub fn distrust_absence(&mut self) {
-        if !std::mem::replace(&mut self.distrusts_absence, true) {
+    pub fn store_as_dirty(&mut self) {
+        if !std::mem::replace(&mut self.stores_dirty, true) {
             std::mem::take(&mut self.by_key).into_values().for_each(|mark| self.put(mark));
         }
     }
@@ -68,7 +64,7 @@ impl Marks {
         if self.get(&mark.member) != Some(&mark) {
             // Removing works on a full disk too, so an old "clean" never stays.
             self.remove(&mark.member);
-            let stored = Mark { clean: mark.clean && !self.distrusts_absence, ..mark.clone() };
+            let stored = Mark { clean: mark.clean && !self.stores_dirty, ..mark.clone() };
             let (key, bytes) = (key(&mark.member), serde_json::to_vec(&stored).unwrap_or_default());
             let _ =
                 fs::create_dir_all(&self.dir).and_then(|()| fs::write(self.dir.join(&key), bytes));
@@ -107,7 +103,7 @@ mod tests {
         fs::write(dir.join("b7:1"), "{\"clean\": tr").unwrap();
         let marks = Marks::open(state.path(), "boot").all();
         assert_eq!(
-            marks.iter().map(|it| (key(&it.member), it.clean)).collect::<Vec<_>>(),
+            marks.iter().map(|mark| (key(&mark.member), mark.clean)).collect::<Vec<_>>(),
             [("b7:0".into(), true)]
         );
         assert!(Marks::open(state.path(), "later").all().is_empty() && !dir.exists());

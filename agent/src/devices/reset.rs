@@ -10,8 +10,9 @@ use tokio::sync::Notify;
 use tracing::{error, info};
 
 use super::marks::{Mark, Marks, key};
-use super::{Classes, Inventory, ScanContext, reset_command};
-use crate::config::{Reset, When};
+use super::reset_command::{self, ResetError};
+use super::{Classes, Inventory, Purpose, ScanContext};
+use crate::config::{Parsed, Reset, When};
 use crate::linux::devices;
 use crate::linux::process::exited_with_zero;
 use crate::util::Current;
@@ -24,9 +25,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// The tries to reset one dirty member.
 #[derive(Default)]
 struct Tries {
-    /// When the one under way will have outlived its kill.
+    /// When the try under way will have outlived its kill.
     running: Option<Instant>,
-    /// The member was taken while that one ran.
+    /// The member was taken while that try ran.
     used_meanwhile: bool,
     failed: Option<Failed>,
 }
@@ -64,11 +65,9 @@ impl Resets {
         boot: &str,
         cgroup: PathBuf,
     ) -> Arc<Self> {
-        let state =
-            Mutex::new(State { marks: Marks::open(state_dir, boot), tries: BTreeMap::new() });
-        let resets = Self { classes, cgroup, state, finished: Notify::new() };
-        resets.end_all();
-        Arc::new(resets)
+        reset_command::end_all(&cgroup);
+        let state = State { marks: Marks::open(state_dir, boot), tries: BTreeMap::new() };
+        Arc::new(Self { classes, cgroup, state: state.into(), finished: Notify::new() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -112,7 +111,7 @@ impl Resets {
 
     /// From now on, a restart of the agent leaves every member dirty.
     pub fn distrust_absence(&self) {
-        self.state().marks.distrust_absence();
+        self.state().marks.store_as_dirty();
     }
 
     pub(super) fn is_dirty(&self, device: &Device) -> bool {
@@ -120,59 +119,49 @@ impl Resets {
     }
 
     /// Brings the marks up to date with the node, and with owners that are trusted to have cleaned up.
-    pub(super) async fn review(&self, inventory: &Inventory, context: &ScanContext) {
-        let classes = self.classes.get();
-        let members = inventory.iter().filter(|(class, _)| classes.reset(class).is_some());
-        let members =
-            members.flat_map(|(class, all)| all.iter().map(|it| (class.clone(), it.clone())));
-        let (members, known): (Vec<_>, _) = (members.collect(), self.state().marks.all());
-        let all: Vec<_> = members
-            .iter()
-            .map(|it| it.1.clone())
-            .chain(known.iter().map(|it| it.member.clone()))
-            .collect();
+    pub(super) async fn update_marks(&self, inventory: &Inventory, context: &ScanContext) {
+        let (classes, known) = (self.classes.get(), self.state().marks.all());
+        let resettable = || inventory.iter().filter(|(class, _)| classes.reset(class).is_some());
+        let mut all: Vec<_> = resettable().flat_map(|(_, members)| members.clone()).collect();
+        all.extend(known.iter().map(|mark| mark.member.clone()));
         if all.is_empty() {
             return;
         }
-        let read = move || {
-            all.iter()
-                .filter_map(|it| Some((key(it), devices::medium(it)?)))
-                .collect::<BTreeMap<_, _>>()
-        };
+        let medium = |member: Device| Some((key(&member), devices::medium(&member)?));
+        let read = move || BTreeMap::from_iter(all.into_iter().filter_map(medium));
         let media = run_with_deadline(Kind::Scan, "media", read).await.ok();
         {
             let State { marks, tries } = &mut *self.state();
             for Mark { class, member, medium, .. } in known {
-                let replaced =
-                    media.as_ref().is_some_and(|media| media.get(&key(&member)) != Some(&medium));
-                let running = tries.get(&key(&member)).is_some_and(|it| it.running.is_some());
-                if (replaced || classes.reset(&class).is_none()) && !running {
+                let key = key(&member);
+                let is_replaced = media.as_ref().is_some_and(|now| now.get(&key) != Some(&medium));
+                let is_running = tries.get(&key).is_some_and(|tries| tries.running.is_some());
+                if (is_replaced || classes.reset(&class).is_none()) && !is_running {
                     marks.remove(&member);
-                    tries.remove(&key(&member));
+                    tries.remove(&key);
                 }
             }
-            for (class, member) in members {
-                let medium = || {
-                    media.as_ref().and_then(|it| it.get(&key(&member)).cloned()).unwrap_or_default()
-                };
-                let (medium, clean) = marks
-                    .get(&member)
-                    .map_or_else(|| (medium(), false), |it| (it.medium.clone(), it.clean));
-                marks.put(Mark { class, member, medium, clean });
+            let media = media.unwrap_or_default();
+            for (class, members) in resettable() {
+                for member in members.iter().cloned() {
+                    let (medium, clean) = match marks.get(&member) {
+                        Some(mark) => (mark.medium.clone(), mark.clean),
+                        None => (media.get(&key(&member)).cloned().unwrap_or_default(), false),
+                    };
+                    marks.put(Mark { class: class.clone(), member, medium, clean });
+                }
             }
         }
+        let trusts = |reset: &Reset| matches!(reset.when, Some(Parsed(When::Unclean)));
         for &(ref device, main) in &context.exited {
-            let trusts =
-                |reset: &Reset| reset.when.as_ref().is_some_and(|when| when.0 == When::Unclean);
-            let mut marks = self.state().marks.of(device);
-            marks.retain(|mark| !mark.clean && classes.reset(&mark.class).is_some_and(trusts));
-            if !marks.is_empty()
-                && run_with_deadline(Kind::Process, main.pid, move || exited_with_zero(main)).await
-                    == Ok(true)
-            {
-                let State { marks: all, tries } = &mut *self.state();
-                marks.retain(|mark| !tries.contains_key(&key(&mark.member)));
-                marks.into_iter().for_each(|mark| all.put(Mark { clean: true, ..mark }));
+            let mut dirty = self.state().marks.of(device);
+            dirty.retain(|mark| !mark.clean && classes.reset(&mark.class).is_some_and(trusts));
+            let succeeded =
+                run_with_deadline(Kind::Process, main.pid, move || exited_with_zero(main));
+            if !dirty.is_empty() && succeeded.await == Ok(true) {
+                let State { marks, tries } = &mut *self.state();
+                dirty.retain(|mark| !tries.contains_key(&key(&mark.member)));
+                dirty.into_iter().for_each(|mark| marks.put(Mark { clean: true, ..mark }));
             }
         }
     }
@@ -190,66 +179,56 @@ impl Resets {
         })
     }
 
-    /// The finding for a device that nothing uses. With `act`, it starts the next reset that is due.
-    pub(super) fn require(
+    /// The state of a device that nothing uses. To allocate, it starts the next reset that is due.
+    pub(super) fn ensure_clean(
         self: &Arc<Self>,
         device: &Device,
         context: &ScanContext,
-        act: bool,
+        purpose: Purpose,
     ) -> DeviceState {
-        if let Some(device_state) = self.progress(device) {
-            return device_state;
+        if let Some(progress) = self.progress(device) {
+            return progress;
         }
-        let mut state = self.state();
-        let Some(mark) = state.marks.of(device).into_iter().find(|mark| !mark.clean) else {
+        let State { marks, tries } = &mut *self.state();
+        let Some(mark) = marks.of(device).into_iter().find(|mark| !mark.clean) else {
             return DeviceState::Clear;
         };
-        let failed = state.tries.get(&key(&mark.member)).and_then(|tries| tries.failed.as_ref());
-        let device_state = failed.map(|it| DeviceState::Dirty(NotReset::Failed(it.report.clone())));
         if context.live.iter().any(|held| held.conflicts_with(&mark.member)) {
             return DeviceState::Dirty(NotReset::PartHeld);
         }
         if context.passive {
             return DeviceState::Dirty(NotReset::GateDown);
         }
-        if !act {
-            return device_state.unwrap_or(DeviceState::Dirty(NotReset::NotRequested));
+        let key = key(&mark.member);
+        let failed = tries.get(&key).and_then(|tries| tries.failed.as_ref());
+        let failure = failed.map(|failed| NotReset::Failed(failed.report.clone()));
+        if purpose == Purpose::Inspect {
+            return DeviceState::Dirty(failure.unwrap_or(NotReset::NotRequested));
         }
-        if let Some(reset) = self
-            .classes
-            .get()
-            .reset(&mark.class)
-            .filter(|_| failed.is_none_or(|it| it.at.elapsed() >= it.pause))
+        if failed.is_none_or(|failed| failed.at.elapsed() >= failed.pause)
+            && let Some(reset) = self.classes.get().reset(&mark.class)
         {
-            let (this, key, command, timeout) =
-                (self.clone(), key(&mark.member), reset.command.0.clone(), reset.timeout());
-            // If no thread can be had, it is still dirty and the next survey tries again.
-            if std::thread::Builder::new()
-                .name("reset".into())
-                .spawn(move || this.attempt(mark, &command, timeout))
-                .is_ok()
-            {
-                let tries = state.tries.entry(key).or_default();
-                (tries.running, tries.used_meanwhile) =
-                    (Some(Instant::now() + timeout + FIRST_PAUSE), false);
+            let (this, command, timeout) = (self.clone(), reset.command.0.clone(), reset.timeout());
+            let cgroup = self.cgroup.join(&key);
+            let attempt = move || {
+                let began = Instant::now();
+                let outcome = reset_command::run(&cgroup, &command, &mark.member, timeout);
+                this.conclude(mark, outcome, began);
+            };
+            // If no thread can be had, the member is still dirty and the next scan tries again.
+            if std::thread::Builder::new().name("reset".into()).spawn(attempt).is_ok() {
+                let tries = tries.entry(key).or_default();
+                tries.running = Some(Instant::now() + timeout + FIRST_PAUSE);
+                tries.used_meanwhile = false;
             }
         }
-        device_state.unwrap_or(DeviceState::Resetting)
+        failure.map_or(DeviceState::Resetting, DeviceState::Dirty)
     }
 
-    fn attempt(&self, mark: Mark, command: &[String], timeout: Duration) {
-        let (key, began) = (key(&mark.member), Instant::now());
-        let outcome = match devices::reachable(&mark.member) {
-            Some(member) => reset_command::run(&self.cgroup.join(&key), command, &member, timeout),
-            None => Err("no path leads to it".to_owned()),
-        };
-        self.conclude(mark, outcome, began);
-    }
-
-    fn conclude(&self, mark: Mark, outcome: Result<(), String>, began: Instant) {
+    fn conclude(&self, mark: Mark, outcome: Result<(), ResetError>, began: Instant) {
         let (key, path) = (key(&mark.member), mark.member.path.clone());
         let State { marks, tries } = &mut *self.state();
-        let Tries { failed: before, used_meanwhile, .. } = tries.remove(&key).unwrap_or_default();
+        let Tries { failed, used_meanwhile, .. } = tries.remove(&key).unwrap_or_default();
         match outcome {
             Ok(()) if used_meanwhile => {
                 info!("{path} was taken during its reset, and needs another")
@@ -258,16 +237,11 @@ impl Resets {
                 info!("{path} was reset in {}", brief(began.elapsed()));
                 marks.put(Mark { clean: true, ..mark });
             }
-            Err(report) => {
-                let pause = before.map_or(FIRST_PAUSE, |it| (it.pause * 2).min(LONGEST_PAUSE));
-                error!("{path} is not reset: {report}; next try in {}", brief(pause));
-                tries.insert(
-                    key,
-                    Tries {
-                        failed: Some(Failed { report, pause, at: Instant::now() }),
-                        ..Tries::default()
-                    },
-                );
+            Err(error) => {
+                let pause = failed.map_or(FIRST_PAUSE, |last| (last.pause * 2).min(LONGEST_PAUSE));
+                error!("{path} is not reset: {error}; next try in {}", brief(pause));
+                let failed = Some(Failed { report: error.to_string(), pause, at: Instant::now() });
+                tries.insert(key, Tries { failed, ..Tries::default() });
             }
         }
         self.finished.notify_one();

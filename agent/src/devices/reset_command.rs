@@ -4,27 +4,45 @@ use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::sched::{CloneFlags, setns};
 use resource_manager::Device;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::linux::{self, cgroups, host};
+use crate::linux::{self, cgroups, devices, host};
 use crate::util::text::reason;
 use crate::util::units::brief;
 
-/// The end of its output is kept, up to this much.
+/// The end of a command's output is kept, up to this much.
 const MAX_OUTPUT: usize = 1024;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Whether a program is where a reset would look for it.
+/// Why a device was not reset. The bytes are the end of the command's output.
+#[derive(Debug, thiserror::Error)]
+pub enum ResetError {
+    #[error("no path leads to it")]
+    NoPath,
+    #[error("its reset command ended with {0}{output}", output = saying(.1))]
+    Failed(ExitStatus, Vec<u8>),
+    #[error("its reset command timed out after {}{}", brief(*.0), saying(.1))]
+    TimedOut(Duration, Vec<u8>),
+    #[error("its reset command, {0}, could not run: {why}{output}", why = reason(.1), output = saying(.2))]
+    Io(String, io::Error, Vec<u8>),
+}
+
+fn saying(output: &[u8]) -> String {
+    match String::from_utf8_lossy(output).trim() {
+        "" => String::new(),
+        text => format!(", saying: {text}"),
+    }
+}
+
+/// Whether a program is on a reset's `PATH`. A link is not followed, since it would lead into the agent's own filesystem.
 pub fn exists(program: &str) -> bool {
-    PATH.split(':').any(|dir| {
-        // A link's target would be looked for in the agent's own filesystem.
-        host::path(Path::new(dir).join(program)).symlink_metadata().is_ok()
-    })
+    PATH.split(':').any(|dir| host::path(Path::new(dir).join(program)).symlink_metadata().is_ok())
 }
 
 /// Blocks until the command and all its children are gone, which for a stuck one is never.
@@ -33,41 +51,35 @@ pub fn run(
     command: &[String],
     device: &Device,
     timeout: Duration,
-) -> Result<(), String> {
+) -> Result<(), ResetError> {
+    let device = devices::reachable(device).ok_or(ResetError::NoPath)?;
     end(cgroup);
     let mut output = Vec::new();
-    let outcome = spawn(cgroup, command, device).and_then(|(mut child, pipe)| {
+    let outcome = spawn(cgroup, command, &device).and_then(|(mut child, pipe)| {
         let in_time = follow(&child, pipe, timeout, &mut output);
         end(cgroup);
         let status = child.wait()?;
         Ok(in_time?.then_some(status))
     });
     end(cgroup);
-    let what = match outcome {
+    Err(match outcome {
         Ok(Some(status)) if status.success() => return Ok(()),
-        Ok(Some(status)) => format!("its reset command ended with {status}"),
-        Ok(None) => format!("its reset command timed out after {}", brief(timeout)),
-        Err(error) => {
-            let program = command.first().map_or("", String::as_str);
-            format!("its reset command, {program}, could not run: {}", reason(&error))
-        }
-    };
-    Err(match String::from_utf8_lossy(&output).trim() {
-        "" => what,
-        said => format!("{what}, saying: {said}"),
+        Ok(Some(status)) => ResetError::Failed(status, output),
+        Ok(None) => ResetError::TimedOut(timeout, output),
+        Err(error) => ResetError::Io(command.first().cloned().unwrap_or_default(), error, output),
     })
 }
 
-fn spawn(cgroup: &Path, words: &[String], device: &Device) -> io::Result<(Child, PipeReader)> {
+fn spawn(cgroup: &Path, args: &[String], device: &Device) -> io::Result<(Child, PipeReader)> {
     let id = device.names.first().unwrap_or(&device.path);
     // Only whole arguments, so that a name never becomes part of a script.
-    let mut words = words.iter().map(|word| match word.as_str() {
+    let mut args = args.iter().map(|arg| match arg.as_str() {
         "{device}" => &device.path,
         "{id}" => id,
-        _ => word,
+        _ => arg,
     });
-    let mut command = Command::new(words.next().ok_or(io::ErrorKind::InvalidInput)?);
-    command.args(words).env_clear().current_dir("/");
+    let mut command = Command::new(args.next().ok_or(io::ErrorKind::InvalidInput)?);
+    command.args(args).env_clear().current_dir("/");
     command.envs([("PATH", PATH), ("HOLDOVER_DEVICE", &device.path), ("HOLDOVER_DEVICE_ID", id)]);
     let (reader, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
@@ -77,9 +89,7 @@ fn spawn(cgroup: &Path, words: &[String], device: &Device) -> io::Result<(Child,
     let mounts = host::mount_namespace()?;
     let enter = move || {
         (&procs).write_all(b"0")?;
-        Ok(mounts
-            .iter()
-            .try_for_each(|it| nix::sched::setns(it, nix::sched::CloneFlags::CLONE_NEWNS))?)
+        Ok(mounts.iter().try_for_each(|namespace| setns(namespace, CloneFlags::CLONE_NEWNS))?)
     };
     // SAFETY: between fork and exec it makes two system calls, and allocates nothing.
     unsafe { command.pre_exec(enter) };
@@ -118,13 +128,11 @@ fn follow(
 /// Kills all in a command's cgroup, waits until it is empty, and removes it.
 fn end(cgroup: &Path) {
     let _ = linux::write(cgroup.join("cgroup.kill"), "1");
-    while linux::read(cgroup.join("cgroup.events")).is_ok_and(|it| it.contains("populated 1")) {
-        // A stuck command can last for days, and an event would say no more than this does.
-        let Ok(mut events) = File::open(cgroup.join("cgroup.events")) else { break };
-        let mut text = String::new();
-        if events.read_to_string(&mut text).is_ok() && text.contains("populated 1") {
-            let _ = poll(&mut [PollFd::new(&events, PollFlags::PRI)], None);
-        }
+    while let Ok(events) = File::open(cgroup.join("cgroup.events"))
+        && io::read_to_string(&events).is_ok_and(|text| text.contains("populated 1"))
+    {
+        // No timeout: a stuck command can last for days.
+        let _ = poll(&mut [PollFd::new(&events, PollFlags::PRI)], None);
     }
     let _ = fs::remove_dir(cgroup);
 }

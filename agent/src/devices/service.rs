@@ -70,7 +70,7 @@ mod tests {
             ("/system.slice/docker-0a1b.scope", 0, None, None),
             ("/", 0, None, None),
         ] {
-            assert_eq!(unit(&format!("0::{path}").into(), user, login), expected, "{path}");
+            assert_eq!(unit(&Membership(format!("0::{path}")), user, login), expected, "{path}");
         }
     }
 }

@@ -8,13 +8,11 @@ use holdover_ebpf::{Doubt, Error, FileProbe, OpenFile};
 use resource_manager::DeviceNode;
 
 use crate::linux::devices::{self, from_number, number};
+use crate::util::text::list;
 
 /// After a missed release, a listed file may be closed. Once it has kept a device for this long
-/// with nothing in procfs to bear it out, procfs decides.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(60);
-
-/// Why the probes do not vouch for a node, if they do not.
-pub type Trust = Result<(), String>;
+/// with nothing in procfs to confirm it, procfs decides.
+const MISSED_CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Tracker(Mutex<State>);
 
@@ -27,19 +25,14 @@ struct State {
     /// Followed nodes that their latest scan found with no opener, not even an excused one. Whatever has
     /// opened one of them since is on the probes' list.
     bare: BTreeSet<DeviceNode>,
-    /// When each doubtful file, known by the time of its open, was first all that kept its node.
+    /// For each file whose close may have been missed, by the time of its open: since when only it has kept its node.
     alone_since: HashMap<Duration, Instant>,
 }
 
 impl Tracker {
     pub fn new(probe: FileProbe) -> Self {
-        Self(Mutex::new(State {
-            probe,
-            relevant: BTreeSet::new(),
-            failures: BTreeMap::new(),
-            bare: BTreeSet::new(),
-            alone_since: HashMap::new(),
-        }))
+        let (relevant, failures, bare, alone_since) = Default::default();
+        Self(Mutex::new(State { probe, relevant, failures, bare, alone_since }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -50,8 +43,8 @@ impl Tracker {
     pub fn follow(&self, nodes: &BTreeSet<DeviceNode>) -> BTreeSet<DeviceNode> {
         let State { probe, relevant, failures, bare, .. } = &mut *self.state();
         relevant.clone_from(nodes);
-        let open: BTreeSet<_> =
-            probe.files().unwrap_or_default().into_iter().map(|file| file.node).collect();
+        let files = probe.files().unwrap_or_default();
+        let open: BTreeSet<_> = files.iter().map(|file| file.node).collect();
         for followed in probe.nodes().unwrap_or_default() {
             let node = from_number(followed);
             if !nodes.contains(&node) && !open.contains(&followed) && !devices::exists(node) {
@@ -62,10 +55,7 @@ impl Tracker {
         let failure =
             |node: &DeviceNode| Some((*node, probe.follow(number(*node)).err()?.to_string()));
         *failures = nodes.iter().filter_map(failure).collect();
-        let unchecked = |node: &&DeviceNode| {
-            probe.doubts(number(**node)).is_ok_and(|it| it.contains(&Doubt::Unchecked))
-        };
-        nodes.iter().filter(unchecked).copied().collect()
+        nodes.iter().copied().filter(|node| has(probe, *node, Doubt::Unchecked)).collect()
     }
 
     /// Records whether a whole scan, begun after [`Self::follow`], found the node in use.
@@ -83,53 +73,51 @@ impl Tracker {
     /// Records the nodes in which a whole scan found nobody. It counts for those that were followed all along.
     pub fn found_bare<'a>(&self, nodes: impl Iterator<Item = &'a DeviceNode>) {
         let State { probe, bare, .. } = &mut *self.state();
-        bare.extend(
-            nodes.filter(|node| probe.doubts(number(**node)).is_ok_and(|it| it.is_empty())),
-        );
+        bare.extend(nodes.filter(|node| is_trusted(probe, **node)));
     }
 
     /// Whether the probes alone prove that no file of these nodes is open, so that no scan is needed.
-    pub fn vouches_for_closed(&self, nodes: &BTreeSet<DeviceNode>) -> bool {
+    pub fn proves_closed(&self, nodes: &BTreeSet<DeviceNode>) -> bool {
         let State { probe, bare, .. } = &mut *self.state();
-        let is_closed =
-            |files: Vec<OpenFile>| files.iter().all(|it| !nodes.contains(&from_number(it.node)));
+        let is_theirs = |file: &OpenFile| nodes.contains(&from_number(file.node));
         // The list first: a run that was missed while it was read then still counts against it.
         nodes.is_subset(bare)
-            && probe.files().is_ok_and(is_closed)
+            && probe.files().is_ok_and(|files| !files.iter().any(is_theirs))
             && probe.count_misses().is_ok()
-            && nodes.iter().all(|node| probe.doubts(number(*node)).is_ok_and(|it| it.is_empty()))
+            && nodes.iter().all(|node| is_trusted(probe, *node))
     }
 
-    /// The open files. `unseen` says, for each node just scanned, whether only they could be keeping it.
-    pub fn files(&self, unseen: &BTreeMap<DeviceNode, bool>) -> Result<Vec<OpenFile>, Error> {
+    /// The open files. `alone` says, for each node just scanned, whether only those files could be keeping it.
+    pub fn files(&self, alone: &BTreeMap<DeviceNode, bool>) -> Result<Vec<OpenFile>, Error> {
         let State { probe, alone_since, .. } = &mut *self.state();
         let mut files = refresh(probe)?;
-        let scanned = |file: &OpenFile| unseen.get(&from_number(file.node)).copied();
+        let is_alone = |file: &OpenFile| alone.get(&from_number(file.node)).copied();
         alone_since.retain(|at, _| {
-            files.iter().any(|file| file.at == *at && scanned(file) != Some(false))
+            files.iter().any(|file| file.at == *at && is_alone(file) != Some(false))
         });
         files.retain(|file| {
-            let doubtful = probe.doubts(file.node).is_ok_and(|it| it.contains(&Doubt::MissedClose));
-            !(doubtful && scanned(file) == Some(true))
+            let may_be_closed = has(probe, from_number(file.node), Doubt::MissedClose);
+            !(may_be_closed && is_alone(file) == Some(true))
                 || alone_since.entry(file.at).or_insert_with(Instant::now).elapsed()
-                    < BENEFIT_OF_DOUBT
+                    < MISSED_CLOSE_TIMEOUT
         });
         Ok(files)
     }
 
-    /// [`Self::trust`] for the nodes that are in a class, held or wanted.
-    pub fn relevant_trust(&self) -> Result<BTreeMap<DeviceNode, Trust>, Error> {
-        let (mut trust, state) = (self.trust()?, self.state());
-        trust.retain(|node, _| state.relevant.contains(node));
-        Ok(trust)
+    /// The followed nodes for which the probes' list has every open file, and no other.
+    pub fn trusted(&self) -> Result<BTreeSet<DeviceNode>, Error> {
+        let probe = &mut self.state().probe;
+        refresh(probe)?;
+        let followed = probe.nodes()?.into_iter().map(from_number);
+        Ok(followed.filter(|node| is_trusted(probe, *node)).collect())
     }
 
-    /// How it stands with every node that is followed, or should be.
-    pub fn trust(&self) -> Result<BTreeMap<DeviceNode, Trust>, Error> {
-        let State { probe, failures, .. } = &mut *self.state();
+    /// Why the probes cannot be trusted for nodes that are in a class, held or requested.
+    pub fn caveats(&self) -> Result<Vec<String>, Error> {
+        let State { probe, failures, relevant, .. } = &mut *self.state();
         refresh(probe)?;
-        let mut trust: BTreeMap<_, _> =
-            failures.iter().map(|(node, why)| (*node, Err(why.clone()))).collect();
+        let mut reasons: BTreeMap<_, _> =
+            failures.iter().map(|(node, why)| (*node, Some(&**why))).collect();
         for node in probe.nodes()? {
             let reason = probe.doubts(node)?.last().map(|doubt| match doubt {
                 Doubt::Unchecked => {
@@ -139,13 +127,28 @@ impl Tracker {
                 Doubt::Overflow => "it had more open files than max_open_files",
                 Doubt::MissedOpen | Doubt::MissedClose => "the kernel skipped a run of the probes",
             });
-            trust.insert(from_number(node), reason.map_or(Ok(()), |reason| Err(reason.to_owned())));
+            reasons.insert(from_number(node), reason);
         }
-        Ok(trust)
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for node in relevant.iter() {
+            if let Some(Some(why)) = reasons.get(node) {
+                by_reason.entry(why).or_default().push(devices::name(*node));
+            }
+        }
+        let caveat = |(why, nodes)| format!("only procfs vouches for {}: {why}", list(nodes));
+        Ok(by_reason.into_iter().map(caveat).collect())
     }
 }
 
-/// Brings the doubts up to date, and gives the open files.
+fn has(probe: &FileProbe, node: DeviceNode, flag: Doubt) -> bool {
+    probe.doubts(number(node)).is_ok_and(|flags| flags.contains(&flag))
+}
+
+fn is_trusted(probe: &FileProbe, node: DeviceNode) -> bool {
+    probe.doubts(number(node)).is_ok_and(|flags| flags.is_empty())
+}
+
+/// Brings each node's flags up to date, and gives the open files.
 fn refresh(probe: &mut FileProbe) -> Result<Vec<OpenFile>, Error> {
     probe.count_misses()?;
     let files = probe.files()?;

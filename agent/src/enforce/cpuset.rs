@@ -14,7 +14,7 @@ pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     apply_with_leaf(cgroup, None, cpuset)
 }
 
-/// The same for a container, whose runtime may keep its tasks in a child.
+/// [`apply`] for a container, whose runtime may keep its tasks in a child.
 pub fn apply_to_container(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     apply_with_leaf(cgroup, cgroup.crun_leaf(), cpuset)
 }
@@ -35,16 +35,16 @@ fn write_cpus(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     let mut cpus = cpuset.cpus().clone();
     // cgroup v1 refuses a CPU that the parent lacks.
     if is_shared && cgroup.cpuset_v1().is_some() {
-        cpus = &cpus
-            & &Cgroup::at(cgroup.hierarchy().clone(), cgroup.path().with_file_name("")).cpus()?;
+        let parent = Cgroup::at(cgroup.hierarchy().clone(), cgroup.path().with_file_name(""));
+        cpus = &cpus & &parent.cpus()?;
     }
     let (controller, doing) = (cgroup.cpuset(), format_args!("set CPUs {cpus} on"));
     controller.set_cpus(&cpus.to_string()).map_err(cause).during(doing, controller.path())?;
-    match cgroup.cpus()? {
-        given if given == cpus || (is_shared && given.is_subset(&cpus)) => Ok(()),
-        given => Err(io::Error::other(format!("the kernel gave it {given:?}")))
-            .during(doing, controller.path()),
+    let given = cgroup.cpus()?;
+    if given == cpus || (is_shared && given.is_subset(&cpus)) {
+        return Ok(());
     }
+    Err(io::Error::other(format!("the kernel gave it {given:?}"))).during(doing, controller.path())
 }
 
 /// Binds a cgroup's memory to these NUMA nodes, if there are any. The kernel moves the pages that it has.
@@ -53,10 +53,8 @@ pub fn bind_memory(cgroup: &Cgroup, nodes: &NumaSet) -> Result<()> {
         return Ok(());
     }
     let (controller, list) = (cgroup.cpuset(), topology::list(nodes));
-    controller
-        .set_mems(&list)
-        .map_err(cause)
-        .during(format_args!("set NUMA nodes {list} on"), controller.path())
+    let bound = controller.set_mems(&list).map_err(cause);
+    bound.during(format_args!("set NUMA nodes {list} on"), controller.path())
 }
 
 /// Opens the agent's root to every CPU that its parent has. cgroup v1 does not follow hotplug.

@@ -12,14 +12,16 @@ use resource_manager::{DeviceKind, DeviceNode, Hold, HoldId, Inventory, Ledger};
 
 use crate::linux::cgroups::{Cgroup, cause};
 use crate::linux::devices::number;
-use crate::linux::{During, Error, Result, devices};
+use crate::linux::{During, Error, Result, devices, unless_gone};
+
+type Nodes = BTreeSet<DeviceNode>;
 
 /// Keeps the kernel's device rules as the ledger's grants say.
 pub struct DeviceRules {
     guard: DeviceGuard,
     /// The partitions that held disks were last seen to have.
-    partitions: BTreeMap<DeviceNode, BTreeSet<DeviceNode>>,
-    /// What the kernel enforces, unless that is in doubt.
+    partitions: BTreeMap<DeviceNode, Nodes>,
+    /// What the kernel enforces, if that is known.
     applied: Option<DeviceOwners>,
     failure: Option<Error>,
 }
@@ -42,8 +44,8 @@ impl DeviceRules {
     /// Call after devices have come or gone: a held disk may have new partitions.
     pub fn read_partitions(&mut self, ledger: &Ledger) {
         let held = ledger.granted().filter_map(Hold::grant).flat_map(|grant| &grant.devices);
-        let disks =
-            held.flat_map(|device| &device.nodes).filter(|node| node.kind == DeviceKind::Block);
+        let nodes = held.flat_map(|device| &device.nodes);
+        let disks = nodes.filter(|node| node.kind == DeviceKind::Block);
         self.partitions = disks.map(|disk| (*disk, devices::partitions(*disk))).collect();
     }
 
@@ -66,7 +68,7 @@ impl DeviceRules {
 /// Whichever way was last written stays in force while the agent is down.
 pub enum DeviceGuard {
     /// The v1 controller, and the nodes that each job is denied.
-    Lists(BTreeMap<HoldId, BTreeSet<DeviceNode>>),
+    Lists(BTreeMap<HoldId, Nodes>),
     /// One BPF filter on the root, for cgroup v2.
     Filter { filter: DeviceFilter, owners: BTreeMap<DeviceNode, Option<CgroupId>>, attached: bool },
     /// cgroup v2 without BPF.
@@ -74,16 +76,15 @@ pub enum DeviceGuard {
 }
 
 impl DeviceGuard {
-    pub fn lists() -> Self {
-        Self::Lists(BTreeMap::new())
-    }
-
-    pub fn filter(filter: DeviceFilter) -> Self {
-        Self::Filter { filter, owners: BTreeMap::new(), attached: false }
-    }
-
-    /// An earlier agent's filter would go on enforcing grants that have ended.
-    pub fn absent(root: &Cgroup) -> Self {
+    /// Uses the v1 controller if the host has one, else `filter`, else nothing.
+    pub fn new(root: &Cgroup, filter: Option<DeviceFilter>) -> Self {
+        if root.devices_v1().is_some() {
+            return Self::Lists(BTreeMap::new());
+        }
+        if let Some(filter) = filter {
+            return Self::Filter { filter, owners: BTreeMap::new(), attached: false };
+        }
+        // An earlier agent's filter would go on enforcing grants that have ended.
         if let Ok(dir) = File::open(root.unified()) {
             let _ = DeviceFilter::detach_all(dir.as_fd());
         }
@@ -100,11 +101,11 @@ impl DeviceGuard {
         match self {
             Self::Lists(denied) => {
                 denied.retain(|id, _| jobs.contains_key(id));
-                jobs.keys().try_for_each(|&id| {
+                for &id in jobs.keys() {
                     let others = wanted.iter().filter(|(_, owner)| **owner != Some(id));
                     let others = others.map(|(node, _)| *node).collect();
-                    sync_list(root, id, denied.entry(id).or_default(), &others)
-                })
+                    sync_list(&root.job(id), denied.entry(id).or_default(), &others)?;
+                }
             }
             Self::Filter { filter, owners, attached } => {
                 let synced = sync_filter(filter, owners, wanted, jobs).map_err(io::Error::other);
@@ -116,23 +117,17 @@ impl DeviceGuard {
                     done.during("filter the devices of", root.unified())?;
                     *attached = true;
                 }
-                Ok(())
             }
-            Self::Absent => Ok(()),
+            Self::Absent => {}
         }
+        Ok(())
     }
 }
 
-fn sync_list(
-    root: &Cgroup,
-    id: HoldId,
-    denied: &mut BTreeSet<DeviceNode>,
-    wanted: &BTreeSet<DeviceNode>,
-) -> Result<()> {
-    let changed: Vec<_> = denied.symmetric_difference(wanted).copied().collect();
-    for node in changed {
-        let Some(dir) = root.job(id).devices_v1() else { continue };
-        let controller = DevicesController::new(dir.clone(), dir.clone());
+fn sync_list(job: &Cgroup, denied: &mut Nodes, wanted: &Nodes) -> Result<()> {
+    let Some(dir) = job.devices_v1() else { return Ok(()) };
+    let controller = DevicesController::new(dir.clone(), dir.clone());
+    for node in &*denied ^ wanted {
         let kind = match node.kind {
             DeviceKind::Block => DeviceType::Block,
             DeviceKind::Char => DeviceType::Char,
@@ -140,21 +135,10 @@ fn sync_list(
         let deny = wanted.contains(&node);
         let rule =
             if deny { DevicesController::deny_device } else { DevicesController::allow_device };
-        match rule(
-            &controller,
-            kind,
-            node.major.into(),
-            node.minor.into(),
-            &DevicePermissions::all(),
-        )
-        .map_err(cause)
-        {
-            Err(error) if !crate::linux::is_gone(&error) => {
-                return Err(error).during("set a device rule on", dir);
-            }
-            _ if deny => denied.insert(node),
-            _ => denied.remove(&node),
-        };
+        let (major, minor) = (node.major.into(), node.minor.into());
+        let written = rule(&controller, kind, major, minor, &DevicePermissions::all());
+        unless_gone(written.map_err(cause).during("set a device rule on", &dir))?;
+        _ = if deny { denied.insert(node) } else { denied.remove(&node) };
     }
     Ok(())
 }
@@ -164,7 +148,7 @@ fn sync_filter(
     owners: &mut BTreeMap<DeviceNode, Option<CgroupId>>,
     wanted: &DeviceOwners,
     jobs: &BTreeMap<HoldId, CgroupId>,
-) -> std::result::Result<(), holdover_ebpf::Error> {
+) -> Result<(), holdover_ebpf::Error> {
     let ended: Vec<_> = owners.keys().filter(|node| !wanted.contains_key(node)).copied().collect();
     for node in ended {
         filter.release(number(node))?;

@@ -13,7 +13,7 @@ use resource_manager::HoldId;
 use super::inherit::relative;
 use crate::linux::cgroups::{Cgroup, LIMITS, is_copy};
 use crate::linux::process::Membership;
-use crate::linux::{During, Result, digest, is_gone, memory, read, write};
+use crate::linux::{During, Result, create_dir, digest, memory, read, unless_gone, write};
 use crate::util::lock;
 
 const V2: [&str; 6] =
@@ -22,7 +22,7 @@ const V2: [&str; 6] =
 const V1: [&str; 2] = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"];
 /// cgroup v1 writes a number above this for no limit.
 const V1_UNLIMITED: u64 = 1 << 62;
-/// The device filter looks only so deep for a job. The outermost are kept: those are the operator's.
+/// The device filter searches only so deep for a job. The outermost are kept: those are the operator's.
 const MAX_COPIES: usize = 7;
 
 /// Keeps a copy from being removed between its making and that of its job's cgroup.
@@ -44,7 +44,7 @@ pub fn create_job(
 ) -> Result<Cgroup> {
     let hierarchy = root.hierarchy();
     let mut all = originals(&hierarchy.unified, caller.unified(), &V2)?;
-    if let Some(top) = hierarchy.memory_v1.as_ref().filter(|_| moves_memory) {
+    if moves_memory && let Some(top) = &hierarchy.memory_v1 {
         all.extend(originals(top, caller.v1("memory"), &V1)?);
     }
     let _changing = lock(&CHANGING);
@@ -54,8 +54,8 @@ pub fn create_job(
     }
     let job = parent.job(id);
     job.create()?;
-    if let Some(dir) = job.memory_v1().filter(|_| moves_memory) {
-        fs::create_dir_all(&dir).during("create", &dir)?;
+    if moves_memory && let Some(dir) = job.memory_v1() {
+        create_dir(&dir)?;
     }
     Ok(job)
 }
@@ -66,16 +66,13 @@ pub fn remove_above(job: &Cgroup) {
     let mut is_any_kept = false;
     for above in job.path().ancestors().skip(1) {
         if !above.file_name().is_some_and(is_copy) {
-            // Nothing tells when files go. So that kept copies cannot pile up, each looks at the others.
+            // Nothing tells when files go. So that kept copies cannot pile up, each removal checks the others.
             if is_any_kept {
                 remove_unused(&at(above));
             }
             return;
         }
-        match memory::has_files(&at(above)) {
-            true => is_any_kept = true,
-            false => remove(&at(above)),
-        }
+        if memory::has_files(&at(above)) { is_any_kept = true } else { remove(&at(above)) }
     }
 }
 
@@ -99,11 +96,10 @@ fn originals(top: &Path, path: Option<&str>, names: &[&'static str]) -> Result<V
     for dir in relative(path).ancestors().map(|path| top.join(path)) {
         let mut files = Vec::new();
         for &name in names {
-            match read(dir.join(name)) {
-                Ok(text) if is_limit(&text) => files.push((name, text)),
-                // A limit that cannot be read must not pass for none.
-                Err(error) if !is_gone(&error.source) => return Err(error),
-                _ => {}
+            // A limit that cannot be read must not pass for none.
+            let text = unless_gone(read(dir.join(name)))?;
+            if is_limit(&text) {
+                files.push((name, text));
             }
         }
         if !files.is_empty() {
@@ -115,9 +111,8 @@ fn originals(top: &Path, path: Option<&str>, names: &[&'static str]) -> Result<V
 }
 
 fn is_limit(text: &str) -> bool {
-    !(text.is_empty()
-        || text.starts_with("max")
-        || text.parse().is_ok_and(|bytes: u64| bytes > V1_UNLIMITED))
+    let is_v1_unlimited = text.parse().is_ok_and(|bytes: u64| bytes > V1_UNLIMITED);
+    !(text.is_empty() || text.starts_with("max") || is_v1_unlimited)
 }
 
 impl Original {
@@ -126,11 +121,10 @@ impl Original {
         let copy = parent.child(format!("{LIMITS}{:016x}", digest((self.inode, &self.files))));
         copy.create_bare()?;
         for (name, text) in &self.files {
-            let dir = match copy.memory_v1().filter(|_| V1.contains(name)) {
-                Some(dir) => fs::create_dir_all(&dir).during("create", &dir).map(|()| dir)?,
-                None => parent
-                    .enable(&[name.split('.').next().unwrap_or(name)])
-                    .map(|()| copy.unified())?,
+            let controller = name.split('.').next().unwrap_or(name);
+            let dir = match copy.memory_v1() {
+                Some(dir) if V1.contains(name) => create_dir(&dir).map(|()| dir)?,
+                _ => parent.enable(&[controller]).map(|()| copy.unified())?,
             };
             // `io.max` has a line for each disk, and takes one at a time.
             text.lines().try_for_each(|line| write(dir.join(name), line))?;

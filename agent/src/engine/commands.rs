@@ -1,14 +1,13 @@
 //! The commands that concern every kind of workload. Each kind has its own beside its code.
 
 use resource_manager::{Hold, HoldId, Input, Node};
-use tokio::sync::watch;
 
-use super::{Command, Engine, Progress};
+use super::{Command, Engine, Updates};
 use crate::config::Require;
 use crate::devices::{AllowList, Classes};
 use crate::explain;
 
-/// Takes up a reloaded config in one step, so that no scan has a mixture of old and new. What is granted stays so.
+/// Applies a reloaded config in one step, so that no scan has a mixture of old and new. What is granted stays so.
 pub struct Configure {
     pub node: Node,
     pub classes: Classes,
@@ -43,7 +42,7 @@ impl Command for RestoreJournal {
 pub struct Follow(pub HoldId);
 
 impl Command for Follow {
-    type Reply = Option<watch::Receiver<Progress>>;
+    type Reply = Option<Updates>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         engine.describe(self.0).progress

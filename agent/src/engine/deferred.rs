@@ -1,4 +1,4 @@
-//! Holds that are to be dealt with together, a while after the first of them was put off.
+//! A timer for a set of holds. All are due together, a delay after the first was added.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,5 +1,6 @@
 //! The way to the engine from other tasks. Commands queue by their sender's kind, and the queues take turns.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use resource_manager::Moment;
@@ -8,12 +9,13 @@ use tokio::sync::{mpsc, oneshot};
 use super::Engine;
 use super::deferred::sleep_until;
 use crate::linux::now;
+use crate::linux::process::Process;
 
 const QUEUED: usize = 64;
 /// After a query that took longer than a timer's tick, the next waits this many times as long.
-const REST: u32 = 4;
+const PAUSE_FACTOR: u32 = 4;
 /// A query during which the agent was stopped seems to have taken for ever.
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(1);
 
 /// Something that the engine does between two of its steps. All that it changes is stored before its reply is sent.
@@ -45,23 +47,18 @@ pub(super) struct Requests {
     urgent: mpsc::Receiver<Queued>,
     commands: mpsc::Receiver<Queued>,
     queries: mpsc::Receiver<Queued>,
-    resting_until: Option<Moment>,
+    paused_until: Option<Moment>,
 }
 
 impl Handle {
     pub fn new() -> (Self, Inbox) {
         let events = mpsc::unbounded_channel();
         let [urgent, commands, queries] = [(); 3].map(|()| mpsc::channel(QUEUED));
-        let requests = Requests {
-            urgent: urgent.1,
-            commands: commands.1,
-            queries: queries.1,
-            resting_until: None,
-        };
-        (
-            Self { events: events.0, urgent: urgent.0, commands: commands.0, queries: queries.0 },
-            Inbox { events: events.1, requests },
-        )
+        let handle =
+            Self { events: events.0, urgent: urgent.0, commands: commands.0, queries: queries.0 };
+        let (urgent, commands, queries) = (urgent.1, commands.1, queries.1);
+        let requests = Requests { urgent, commands, queries, paused_until: None };
+        (handle, Inbox { events: events.1, requests })
     }
 
     /// `None` if the agent is stopping.
@@ -75,22 +72,31 @@ impl Handle {
         let _ = self.events.send(Box::new(|engine| event.execute(engine)));
     }
 
+    pub fn notify_on_exit(&self, process: Arc<Process>, event: impl Command<Reply = ()>) {
+        let engine = self.clone();
+        tokio::spawn(async move {
+            process.exited().await;
+            engine.notify(event);
+        });
+    }
+
     /// Reads the engine's state. That can cost as much as there are holds, so queries get a bounded share of its time.
     pub async fn query<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Engine) -> T + Send + 'static,
     ) -> Option<T> {
-        call(&self.queries, |engine| {
+        let timed = |engine: &mut Engine| {
             let began = now();
             engine.catch_up();
             let answer = read(engine);
             let cost = now().since(began);
             if cost > TICK {
-                engine.inbox.requests.resting_until = Some(now() + LONGEST_REST.min(cost * REST));
+                engine.inbox.requests.paused_until =
+                    Some(now() + MAX_PAUSE.min(cost * PAUSE_FACTOR));
             }
             answer
-        })
-        .await
+        };
+        call(&self.queries, timed).await
     }
 }
 
@@ -106,9 +112,9 @@ async fn call<T: Send + 'static>(
 impl Requests {
     pub async fn next(&mut self) -> Option<Queued> {
         let query = async {
-            if self.resting_until.is_some() {
-                sleep_until(self.resting_until).await;
-                self.resting_until = None;
+            if self.paused_until.is_some() {
+                sleep_until(self.paused_until).await;
+                self.paused_until = None;
             }
             self.queries.recv().await
         };

@@ -9,8 +9,7 @@ use resource_manager::{
 use tokio::sync::broadcast;
 
 use super::HEAD_START;
-use crate::explain;
-use crate::explain::{Told, Viewer};
+use crate::explain::{self, Told, Viewer};
 use crate::linux::{now, wall_micros};
 use crate::state::history::{Entry, EventKind, HistoryLog, Sample, Source};
 
@@ -20,7 +19,7 @@ const KEPT: usize = 4096;
 pub struct History {
     recent: VecDeque<Arc<Entry>>,
     feed: broadcast::Sender<Arc<Entry>>,
-    /// Waiters whose wait for other holds has been recorded. Each step of a queue is not unsent.
+    /// Waiters whose wait for other holds has been recorded. A move up the queue is no new event.
     queued: BTreeSet<HoldId>,
     disk: HistoryLog,
     /// What has yet to be passed on to the log, the feed and the disk.
@@ -39,16 +38,8 @@ enum Unsent {
 impl History {
     /// `log` writes an event to the agent's log.
     pub fn new(disk: HistoryLog, log: fn(&Entry)) -> Self {
-        let (recent, queued) = Default::default();
-        Self {
-            recent,
-            feed: broadcast::Sender::new(KEPT),
-            queued,
-            disk,
-            unsent: Vec::new(),
-            flush_at: None,
-            log,
-        }
+        let (recent, queued, unsent, flush_at) = Default::default();
+        Self { recent, feed: broadcast::Sender::new(KEPT), queued, disk, unsent, flush_at, log }
     }
 
     /// Oldest first.
@@ -108,18 +99,17 @@ impl History {
 
     pub(super) fn record(&mut self, ledger: &Ledger, effect: &Effect, via: Source) {
         let told = |hold, kind, obstacles| {
-            Entry::about(
-                hold,
-                kind,
-                Told::of(hold, |viewer| explain::sentence(ledger, viewer, hold, obstacles)),
-            )
+            let why = Told::of(hold, |viewer| explain::sentence(ledger, viewer, hold, obstacles));
+            Entry::about(hold, kind, why)
         };
         match (effect, effect.hold().and_then(|id| ledger.hold(id))) {
             (Effect::Changed(_, change), Some(hold)) => {
-                changed(hold, change, via).into_iter().for_each(|entry| self.push(entry));
+                if let Some(entry) = changed(hold, change, via) {
+                    self.push(entry);
+                }
                 self.sample(ledger, hold, wall_micros());
             }
-            (Effect::Explain(id), Some(hold)) if self.is_news(*id, ledger.obstacles(*id)) => {
+            (Effect::Explain(id), Some(hold)) if self.is_new_wait(*id, ledger.obstacles(*id)) => {
                 self.push(told(hold, EventKind::Waiting, ledger.obstacles(*id)));
                 self.sample(ledger, hold, wall_micros());
             }
@@ -128,7 +118,9 @@ impl History {
             }
             (Effect::Finished(hold, outcome), _) => {
                 self.queued.remove(&hold.id);
-                finished(hold, outcome, via).into_iter().for_each(|entry| self.push(entry));
+                if let Some(entry) = finished(hold, outcome, via) {
+                    self.push(entry);
+                }
                 self.defer(Unsent::Finished(wall_micros(), hold.id));
             }
             _ => {}
@@ -137,11 +129,12 @@ impl History {
 
     /// A reset begins and ends with no change to its hold.
     pub(super) fn scanned(&mut self, ledger: &Ledger) {
-        let keeping = ledger.resource_holders().filter(|hold| !hold.kept_devices().is_empty());
-        keeping.for_each(|hold| self.sample(ledger, hold, wall_micros()));
+        for hold in ledger.resource_holders().filter(|hold| !hold.kept_devices().is_empty()) {
+            self.sample(ledger, hold, wall_micros());
+        }
     }
 
-    fn is_news(&mut self, id: HoldId, all: &[Obstacle]) -> bool {
+    fn is_new_wait(&mut self, id: HoldId, all: &[Obstacle]) -> bool {
         let only_holds = all.iter().all(|obstacle| matches!(obstacle, Obstacle::Hold { .. }));
         all != [Obstacle::Checking] && (!only_holds || self.queued.insert(id))
     }
@@ -165,13 +158,22 @@ fn held(hold: &Hold) -> Told {
 }
 
 fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
-    let part = |grant| Told::of(hold, |viewer| explain::grant(&viewer.grant(hold, Some(grant))));
+    let show = |viewer: &Viewer, grant| explain::grant(&viewer.grant(hold, grant));
+    let part = |grant| Told::of(hold, |viewer| show(viewer, Some(grant)));
     let plain = |text: &str| Told::of(hold, |_| text.to_owned());
-    let why = format_args!("see: holdover why {}", hold.id);
-    let (kind, detail) = match change {
-        Change::Submitted => {
-            (EventKind::Submitted, Told::of(hold, |it| explain::request(&it.request(hold))))
+    let stuck = |viewer: &Viewer| {
+        let see = format_args!("see: holdover why {}", hold.id);
+        if hold.is_vacated() {
+            format!("{} is still not free; {see}", show(viewer, hold.grant()))
+        } else if explain::was_given_up(hold) {
+            format!("its cgroup is still not empty; {see}")
+        } else {
+            format!("it outlived the kill; {see}")
         }
+    };
+    let request = |viewer: &Viewer| explain::request(&viewer.request(hold));
+    let (kind, detail) = match change {
+        Change::Submitted => (EventKind::Submitted, Told::of(hold, request)),
         Change::Reserved => (EventKind::Reserved, held(hold)),
         Change::Extended(more) => (EventKind::Reserved, part(more)),
         Change::Running => (EventKind::Running, Told::default()),
@@ -182,17 +184,7 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
         }
         Change::Killed if explain::was_given_up(hold) => return None,
         Change::Killed => (EventKind::Killed, plain("its grace period ended")),
-        Change::Stuck if hold.is_vacated() => {
-            let held = |viewer: &Viewer| explain::grant(&viewer.grant(hold, hold.grant()));
-            (
-                EventKind::Stuck,
-                Told::of(hold, |viewer| format!("{} is still not free; {why}", held(viewer))),
-            )
-        }
-        Change::Stuck if explain::was_given_up(hold) => {
-            (EventKind::Stuck, plain(&format!("its cgroup is still not empty; {why}")))
-        }
-        Change::Stuck => (EventKind::Stuck, plain(&format!("it outlived the kill; {why}"))),
+        Change::Stuck => (EventKind::Stuck, Told::of(hold, stuck)),
         Change::Freed(freed) => {
             let detail = Some(part(freed)).filter(|detail| !detail.is_empty())?;
             return Some(Entry { via, ..Entry::about(hold, EventKind::Freed, detail) });
@@ -202,24 +194,20 @@ fn changed(hold: &Hold, change: &Change, via: Source) -> Option<Entry> {
 }
 
 fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
+    let entry = |kind, detail| Entry::about(hold, kind, detail);
+    let redacted = |why: &Rejection, viewer: &Viewer| match why {
+        Rejection::DeviceTwice(..) if !viewer.owns(hold) => "it named a device twice".to_owned(),
+        _ => why.to_string(),
+    };
     Some(match outcome {
-        Outcome::Released(_) => {
-            Entry { via, ..Entry::about(hold, EventKind::Released, held(hold)) }
+        Outcome::Released(_) => Entry { via, ..entry(EventKind::Released, held(hold)) },
+        Outcome::Cancelled(cause) => {
+            Entry { cause: *cause as i32, ..entry(EventKind::Cancelled, Told::default()) }
         }
-        Outcome::Cancelled(cause) => Entry {
-            cause: *cause as i32,
-            ..Entry::about(hold, EventKind::Cancelled, Told::default())
-        },
         Outcome::Rejected(why) => {
-            let detail = Told::of(hold, |viewer| match why {
-                Rejection::DeviceTwice(..) if !viewer.owns(hold) => {
-                    "it named a device twice".to_owned()
-                }
-                _ => why.to_string(),
-            });
-            Entry::about(hold, EventKind::Rejected, detail)
+            entry(EventKind::Rejected, Told::of(hold, |viewer| redacted(why, viewer)))
         }
-        // That has an event of its own, with who and why.
+        // An abandonment has an event of its own, with who and why.
         Outcome::Abandoned(_) => return None,
     })
 }
@@ -255,7 +243,8 @@ mod tests {
         assert!(
             history
                 .recent()
-                .all(|it| it.detail.shown_to(UserId(0), it.user).len() == 2048 + "...".len())
+                .all(|entry| entry.detail.shown_to(UserId(0), entry.user).len()
+                    == 2048 + "...".len())
         );
         assert_eq!(reader.try_recv().err(), Some(TryRecvError::Lagged(7)));
         history.disk.close();

@@ -28,7 +28,7 @@ use self::deferred::sleep_until;
 pub use self::handle::{Command, Handle, Inbox};
 pub use self::history::History;
 use self::preflight::Preflight;
-pub use self::progress::{Granted, Progress, Reporter};
+pub use self::progress::{Granted, Progress, Reporter, Updates};
 pub use self::scans::ScanLoop;
 use self::waits::Waits;
 pub use self::workload::{Clearance, Details, Hotplugged, Workload};
@@ -41,12 +41,11 @@ use crate::state::history::Source;
 use crate::state::journal::Journal;
 
 /// About as long as it takes a job to reach its first instruction, once it is told to start.
-/// What would take a CPU from that job is put off for so long.
+/// What would take a CPU from that job is deferred for so long.
 pub const HEAD_START: Duration = Duration::from_millis(2);
 /// Fewer holds than this leave no memory that is worth giving back.
 const MANY_HOLDS: usize = 32;
 
-/// What an engine is made of.
 pub struct Parts {
     pub workloads: Vec<Box<dyn Workload>>,
     pub journal: Journal,
@@ -68,7 +67,7 @@ pub struct Engine {
     inbox: Inbox,
     waits: Waits,
     preflight: Preflight,
-    /// The engine's own, for the ledger.
+    /// Inputs for the ledger that come from the engine itself.
     inputs: VecDeque<Input>,
     /// What set off the step under way.
     source: Source,
@@ -117,9 +116,8 @@ impl Engine {
         loop {
             self.source = self.task_evidence();
             let timers = [self.preflight.deadline(), self.history.deadline(), self.trim.0];
-            let deadlines =
-                self.workloads.iter().map(|workload| workload.next_deadline()).chain(timers);
-            let deadline = deadlines.flatten().min();
+            let deadlines = self.workloads.iter().map(|workload| workload.next_deadline());
+            let deadline = deadlines.chain(timers).flatten().min();
             tokio::select! {
                 Some(event) = self.inbox.events.recv() => event(self),
                 ids = self.watch.next() => self.check_cgroups(ids),
@@ -131,7 +129,7 @@ impl Engine {
                 }
                 () = self.hotplug.next() => {
                     self.refresh_topology();
-                    self.for_each_workload(|workload, ledger| workload.on_hotplug(ledger, Hotplugged::Devices));
+                    self.on_hotplug(Hotplugged::Devices);
                     self.apply(Input::Rescan);
                 }
                 () = sleep_until(self.ledger.next_deadline()) => self.apply(Input::Tick),
@@ -182,10 +180,8 @@ impl Engine {
     }
 
     pub fn describe(&self, id: HoldId) -> Details {
-        self.workloads
-            .iter()
-            .find_map(|workload| workload.describe(&self.ledger, id))
-            .unwrap_or_default()
+        let mut workloads = self.workloads.iter();
+        workloads.find_map(|workload| workload.describe(&self.ledger, id)).unwrap_or_default()
     }
 
     pub fn scan_context(&self) -> ScanContext {
@@ -198,21 +194,16 @@ impl Engine {
 
     /// Each way in which the guarantee is weaker now than at the start.
     pub fn caveats(&self) -> impl Iterator<Item = String> {
-        self.journal
-            .caveat()
-            .into_iter()
-            .chain(self.workloads.iter().flat_map(|workload| workload.caveats(&self.ledger)))
+        let of_workloads =
+            self.workloads.iter().flat_map(|workload| workload.caveats(&self.ledger));
+        self.journal.caveat().into_iter().chain(of_workloads)
     }
 
     /// For a [`Command`]: lets its kind of workload act, and then applies all that follows.
     pub fn step<W: Workload, T>(&mut self, act: impl FnOnce(&mut W, &Ledger) -> T) -> T {
-        let mut workloads = self.workloads.iter_mut();
-        let workload =
-            workloads.find_map(|workload| (&mut **workload as &mut dyn Any).downcast_mut());
-        #[expect(
-            clippy::expect_used,
-            reason = "the daemon starts a kind's senders only with that kind"
-        )]
+        let mut kinds = self.workloads.iter_mut().map(|workload| &mut **workload as &mut dyn Any);
+        let workload = kinds.find_map(|kind| kind.downcast_mut());
+        #[expect(clippy::expect_used, reason = "a kind's senders are started only with that kind")]
         let result = act(workload.expect("a command for a missing kind of workload"), &self.ledger);
         self.settle();
         result
@@ -231,19 +222,17 @@ impl Engine {
     /// Notices CPUs that have come or gone.
     pub fn refresh_topology(&mut self) {
         if topology::online().is_ok_and(|online| online != *self.ledger.node().topology.online()) {
-            match topology::read() {
-                Ok(topology) => {
-                    self.for_each_workload(|workload, ledger| {
-                        workload.on_hotplug(ledger, Hotplugged::CpusChanging)
-                    });
-                    self.apply(Input::Topology(topology));
-                    self.for_each_workload(|workload, ledger| {
-                        workload.on_hotplug(ledger, Hotplugged::CpusChanged)
-                    });
-                }
-                Err(error) => warn!("{error}"),
-            }
+            let Ok(topology) = topology::read().inspect_err(|error| warn!("{error}")) else {
+                return;
+            };
+            self.on_hotplug(Hotplugged::CpusChanging);
+            self.apply(Input::Topology(topology));
+            self.on_hotplug(Hotplugged::CpusChanged);
         }
+    }
+
+    fn on_hotplug(&mut self, what: Hotplugged) {
+        self.for_each_workload(|workload, ledger| workload.on_hotplug(ledger, what));
     }
 
     fn for_each_workload(&mut self, act: impl Fn(&mut dyn Workload, &Ledger)) {
@@ -281,7 +270,7 @@ impl Engine {
         }
     }
 
-    /// Leaves nothing put off, so that what a query shows is up to date.
+    /// Does all deferred work, so that what a query shows is up to date.
     fn catch_up(&mut self) {
         self.refresh_topology();
         self.journal.retry();
@@ -304,9 +293,8 @@ impl Engine {
                 self.for_each_workload(Workload::reconcile);
                 input = self.take_input();
             }
-            let changed: Vec<_> =
-                self.workloads.iter_mut().flat_map(|workload| workload.take_changed()).collect();
-            for id in changed {
+            let changed = self.workloads.iter_mut().flat_map(|workload| workload.take_changed());
+            for id in changed.collect::<Vec<_>>() {
                 self.save(id);
             }
             let Some(input) = input else { break };
@@ -321,9 +309,8 @@ impl Engine {
     }
 
     fn take_input(&mut self) -> Option<Input> {
-        self.inputs
-            .pop_front()
-            .or_else(|| self.workloads.iter_mut().find_map(|workload| workload.take_input()))
+        let mut workloads = self.workloads.iter_mut();
+        self.inputs.pop_front().or_else(|| workloads.find_map(|workload| workload.take_input()))
     }
 
     fn carry_out(&mut self, effects: Vec<Effect>) {
@@ -337,16 +324,13 @@ impl Engine {
                 self.preflight.poll_those_ahead(self.ledger.obstacles(id));
                 self.for_each_workload(|workload, ledger| workload.on_wait(ledger.obstacles(id)));
             }
-            match effect {
-                Effect::Scan(request) => self.scans.start(request, self.scan_context()),
-                Effect::Start(id) => self.begin_preflight(id),
-                effect => {
-                    if let Some(workload) =
-                        effect.hold().and_then(|id| owner(&mut self.workloads, id))
-                    {
-                        workload.on_effect(&self.ledger, effect);
-                    }
-                }
+            if let Effect::Scan(request) = effect {
+                self.scans.start(request, self.scan_context());
+            } else if let Effect::Start(id) = effect {
+                self.begin_preflight(id);
+            } else if let Some(owner) = effect.hold().and_then(|id| owner(&mut self.workloads, id))
+            {
+                owner.on_effect(&self.ledger, effect);
             }
         }
     }

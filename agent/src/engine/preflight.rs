@@ -23,7 +23,7 @@ type Resolved = Result<Vec<Volume>, PathError>;
 
 #[derive(Default)]
 pub(super) struct Preflight {
-    /// Those with whose rights and mounts a waiter's volumes can be resolved.
+    /// The processes with whose credentials and mounts a waiter's volumes can be resolved.
     callers: BTreeMap<HoldId, Vec<Caller>>,
     tasks: JoinSet<(HoldId, Resolved)>,
     resolving: BTreeSet<HoldId>,
@@ -59,10 +59,9 @@ impl Preflight {
     /// After a restart there is no caller until one has connected again.
     fn resolve_volumes(&mut self, hold: &Hold) {
         let id = hold.id;
-        let mut callers = self.callers.get(&id).into_iter().flatten();
-        let Some(caller) = callers.find(|caller| !caller.process.has_exited()).cloned() else {
-            return;
-        };
+        let callers = self.callers.get(&id).into_iter().flatten();
+        let mut live = callers.filter(|caller| !caller.process.has_exited());
+        let Some(caller) = live.next().cloned() else { return };
         if !self.resolving.insert(id) {
             return;
         }
@@ -123,8 +122,7 @@ impl Engine {
             Phase::Reserved(_) if self.preflight.pending.contains(&id) => true,
             _ => return,
         };
-        let waiters: Vec<_> =
-            self.workloads.iter().flat_map(|workload| workload.waiters(id)).collect();
+        let waiters: Vec<_> = self.workloads.iter().flat_map(|kind| kind.waiters(id)).collect();
         if !waiters.is_empty() && waiters.iter().copied().all(is_stopped) {
             return self.suspend(id, Suspension::Stopped);
         }
@@ -132,10 +130,8 @@ impl Engine {
             return;
         }
         // The volumes of one that was granted as it came have just been resolved. One with no waiter is its manager's.
-        if hold.request.volumes.is_empty()
-            || waiters.is_empty()
-            || (is_granted && hold.since == hold.submitted)
-        {
+        let never_waited = is_granted && hold.since == hold.submitted;
+        if hold.request.volumes.is_empty() || waiters.is_empty() || never_waited {
             return self.start_or_requeue(id, hold.request.volumes.clone());
         }
         self.preflight.resolve_volumes(hold);
@@ -177,8 +173,7 @@ impl Engine {
     }
 
     fn end_preflight(&mut self, id: HoldId, clearance: Clearance) {
-        if let (Some(hold), Some(workload)) = (self.ledger.hold(id), owner(&mut self.workloads, id))
-        {
+        if let Some((hold, workload)) = self.ledger.hold(id).zip(owner(&mut self.workloads, id)) {
             workload.after_preflight(&self.ledger, hold, clearance);
         }
     }

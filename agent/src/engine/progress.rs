@@ -37,6 +37,9 @@ pub struct Granted {
     pub cgroup: Option<String>,
 }
 
+/// The receiving end of one hold's [`Progress`].
+pub type Updates = watch::Receiver<Progress>;
+
 /// The sending end of one hold's [`Progress`].
 #[derive(Clone)]
 pub struct Reporter {
@@ -50,7 +53,7 @@ impl Reporter {
         Self { sender: watch::Sender::new(Progress::Waiting(Vec::new())), failure: None }
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Progress> {
+    pub fn subscribe(&self) -> Updates {
         self.sender.subscribe()
     }
 
@@ -60,23 +63,19 @@ impl Reporter {
 
     /// Says where an unfinished hold stands.
     pub fn publish(&self, ledger: &Ledger, hold: &Hold) {
+        let failure = || self.failure.clone().unwrap_or_default();
         match &hold.phase {
-            Phase::Waiting | Phase::Reserved(_) => {
-                self.send(Progress::Waiting(reasons(ledger, hold, ledger.obstacles(hold.id))))
-            }
             Phase::Running(_) => self.publish_grant(ledger, hold, None),
-            Phase::Draining(_, drain) => {
-                self.send(Progress::Draining(drain.cause, self.failure.clone().unwrap_or_default()))
-            }
+            Phase::Draining(_, drain) => self.send(Progress::Draining(drain.cause, failure())),
+            _ => self.send(Progress::Waiting(reasons(ledger, hold, ledger.obstacles(hold.id)))),
         }
     }
 
     pub fn publish_grant(&self, ledger: &Ledger, hold: &Hold, cgroup: Option<String>) {
-        let (cpus, grant) =
-            (ledger.cpus_of(hold).unwrap_or_default(), hold.grant().cloned().unwrap_or_default());
-        self.send(Progress::Running(
-            Granted { id: hold.id, name: hold.request.name.clone(), cpus, grant, cgroup }.into(),
-        ));
+        let (id, name) = (hold.id, hold.request.name.clone());
+        let cpus = ledger.cpus_of(hold).unwrap_or_default();
+        let grant = hold.grant().cloned().unwrap_or_default();
+        self.send(Progress::Running(Granted { id, name, cpus, grant, cgroup }.into()));
     }
 
     /// Tells a waiter its first reasons now, and adds it to `later` for those that follow.
@@ -103,15 +102,13 @@ impl Reporter {
         None
     }
 
-    /// The last that is to be said of a hold.
+    /// The final report on a hold.
     pub fn last(&self, ledger: &Ledger, hold: &Hold, outcome: Outcome) -> Progress {
         match outcome {
             Outcome::Cancelled(Cause::GaveUp) => {
                 let viewer = Viewer::of(hold.request.user);
-                Progress::Finished(
-                    Cause::GaveUp,
-                    explain::sentence(ledger, &viewer, hold, ledger.obstacles(hold.id)),
-                )
+                let why = explain::sentence(ledger, &viewer, hold, ledger.obstacles(hold.id));
+                Progress::Finished(Cause::GaveUp, why)
             }
             Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) => {
                 Progress::Finished(cause, self.failure.clone().unwrap_or_default())

@@ -1,4 +1,4 @@
-//! Runs the ledger's surveys, and asks for another when what a hold waits on may have changed.
+//! Runs the ledger's scans, and asks for another when what a hold waits on may have changed.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,12 +23,12 @@ use crate::linux::wakeups::{Interests, Sources, Wakeups};
 use crate::state::history::Source;
 use crate::util::deadline::{Kind, run_with_deadline};
 
-/// Some changes, such as free disk, come with no event. While one is awaited, look this often.
+/// Some changes, such as free disk, come with no event. While one is awaited, scan this often.
 const BACKSTOP: Duration = Duration::from_secs(1);
-/// Surveys take about one part in this many of the time, on the timer and on hints.
+/// Scans take about one part in this many of the time, on the timer and after a wake-up.
 const TIMER_SHARE: u32 = 20;
-const HINT_SHARE: u32 = 4;
-/// One slow survey must not put the next off for long.
+const WAKEUP_SHARE: u32 = 4;
+/// One slow scan must not put the next off for long.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct ScanLoop {
@@ -37,14 +37,15 @@ pub struct ScanLoop {
     /// The same, for other tasks.
     changes: watch::Sender<Inventory>,
     closes: Option<(Closes, Readiness)>,
-    surveys: JoinSet<Report>,
-    /// When the last survey began and ended.
+    running: JoinSet<Report>,
+    /// When the last scan began and ended.
     last: (Moment, Moment),
     /// What some hold waits on, if any does, with the nodes that must be closed.
     interests: Option<(Interests, BTreeSet<DeviceNode>)>,
     opening: JoinSet<Option<Sources>>,
     wakeups: Option<Wakeups>,
-    hinted: bool,
+    /// Something that a hold waits on may have changed since the last scan began.
+    woken: bool,
     /// A class may have a new member, which must be guarded even if nobody waits for it.
     arrivals: Arc<Notify>,
     watching: JoinSet<()>,
@@ -52,24 +53,25 @@ pub struct ScanLoop {
 
 impl ScanLoop {
     pub async fn new(scanner: Arc<Scanner>, closes: Option<Closes>) -> Self {
-        let tie = |closes| Readiness::new(&closes, Interest::READABLE).ok().map(|it| (closes, it));
+        let readiness =
+            closes.as_ref().and_then(|ring| Readiness::new(ring, Interest::READABLE).ok());
         let inventory = scanner.classes.get().inventory().await.unwrap_or_default();
-        let mut outside = Self {
+        let mut scans = Self {
             arrivals: Arc::default(),
             watching: JoinSet::new(),
             changes: watch::Sender::new(inventory.clone()),
             inventory,
             scanner,
-            closes: closes.and_then(tie),
-            surveys: JoinSet::new(),
+            closes: closes.zip(readiness),
+            running: JoinSet::new(),
             last: Default::default(),
             interests: None,
             opening: JoinSet::new(),
             wakeups: None,
-            hinted: false,
+            woken: false,
         };
-        outside.watch_classes();
-        outside
+        scans.watch_classes();
+        scans
     }
 
     pub(super) fn configure(&mut self, classes: Classes, allow: AllowList, require: Require) {
@@ -80,9 +82,9 @@ impl ScanLoop {
     }
 
     fn watch_classes(&mut self) {
+        let directories = self.scanner.classes.get().directories();
         self.watching = JoinSet::new();
-        self.watching
-            .spawn(watch_arrivals(self.scanner.classes.get().directories(), self.arrivals.clone()));
+        self.watching.spawn(watch_arrivals(directories, self.arrivals.clone()));
     }
 
     pub fn resets(&self) -> &Resets {
@@ -96,21 +98,21 @@ impl ScanLoop {
 
     /// Erases the clean marks of a hold's devices.
     pub(super) fn mark_dirty(&self, hold: &Hold) {
-        for device in hold.grant().into_iter().flat_map(|grant| &grant.devices) {
+        for device in hold.devices() {
             self.scanner.resets.mark_dirty(device);
         }
     }
 
-    pub(super) fn start(&mut self, order: ScanRequest, context: ScanContext) {
-        (self.last.0, self.hinted) = (now(), false);
-        self.surveys.spawn(self.scanner.clone().survey(order, self.inventory.clone(), context));
+    pub(super) fn start(&mut self, request: ScanRequest, context: ScanContext) {
+        (self.last.0, self.woken) = (now(), false);
+        self.running.spawn(self.scanner.clone().scan(request, self.inventory.clone(), context));
     }
 
     /// Listens for what the ledger's holds now wait on, and for nothing else.
     pub fn follow(&mut self, ledger: &Ledger) {
         let interests = ledger.needs_rescan().then(|| self.interests_of(ledger));
-        // The survey under way may settle the matter, and usually does.
-        if interests == self.interests || (interests.is_some() && !self.surveys.is_empty()) {
+        // The scan under way may settle the matter, and usually does.
+        if interests == self.interests || (interests.is_some() && !self.running.is_empty()) {
             return;
         }
         (self.wakeups, self.opening) = (None, JoinSet::new());
@@ -122,80 +124,77 @@ impl ScanLoop {
     }
 
     fn interests_of(&self, ledger: &Ledger) -> (Interests, BTreeSet<DeviceNode>) {
-        let (mut interests, mut nodes) =
-            (Interests { mounts: true, ..Interests::default() }, BTreeSet::new());
+        let mut interests = Interests { mounts: true, ..Interests::default() };
+        let mut nodes = BTreeSet::new();
+        let requires_links = !self.scanner.require.get().links.is_empty();
         for hold in ledger.holds() {
             let mut devices: Vec<_> = hold.kept_devices().iter().collect();
             for obstacle in ledger.obstacles(hold.id) {
                 match obstacle {
                     Obstacle::Device(device, _) => devices.push(device),
-                    Obstacle::Condition(_) => {
-                        interests.links = !self.scanner.require.get().links.is_empty()
-                    }
+                    Obstacle::Condition(_) => interests.links = requires_links,
                     _ => {}
                 }
             }
             for device in devices {
                 let is_char = device.nodes.iter().all(|node| node.kind == DeviceKind::Char);
                 match ledger.device_state(device) {
-                    Some(DeviceState::Used(users)) => interests
-                        .exiting
-                        .extend(users.iter().filter(|it| !it.unseen).map(|it| it.pid)),
-                    Some(DeviceState::Claimed(_)) if is_char => {
-                        interests.closing.insert(device.path.clone().into());
-                        continue;
+                    Some(DeviceState::Used(users)) => {
+                        let visible = users.iter().filter(|user| !user.unseen);
+                        interests.exiting.extend(visible.map(|user| user.pid));
+                        nodes.extend(device.nodes.iter().chain(&device.within));
                     }
-                    // A survey opens these itself, and would wake itself.
+                    Some(DeviceState::Claimed(_)) if is_char => {}
+                    // A scan opens these itself, and would wake itself.
                     _ => continue,
                 }
                 interests.closing.insert(device.path.clone().into());
-                nodes.extend(device.nodes.iter().chain(&device.within));
             }
         }
         (interests, nodes)
     }
 
-    /// The next input for the ledger, and what vouches for it.
+    /// The next input for the ledger, and the source of its evidence.
     pub async fn next(&mut self) -> (Input, Source) {
         loop {
             let cost = self.last.1.since(self.last.0);
-            let pause = if self.hinted {
-                BACKSTOP.min(cost * HINT_SHARE)
+            let pause = if self.woken {
+                BACKSTOP.min(cost * WAKEUP_SHARE)
             } else {
                 (cost * TIMER_SHARE).clamp(BACKSTOP, LONGEST_PAUSE)
             };
-            let due =
-                (self.interests.is_some() && self.surveys.is_empty()).then(|| self.last.1 + pause);
-            let hint = async {
+            let is_awaited = self.interests.is_some() && self.running.is_empty();
+            let due = is_awaited.then(|| self.last.1 + pause);
+            let wakeup = async {
                 self.wakeups.as_mut()?.next().await;
                 Some(())
             };
             // An unread ring sends no more wake-ups, so closes that nobody waits for cost nothing.
             let closed = async {
-                let (nodes, (closes, readiness)) =
-                    (&self.interests.as_ref()?.1, self.closes.as_mut()?);
+                let (_, nodes) = self.interests.as_ref()?;
+                let (closes, readiness) = self.closes.as_mut()?;
                 while !closes.read().into_iter().any(|node| nodes.contains(&from_number(node))) {
                     readiness.edge().await;
                 }
                 Some(())
             };
             tokio::select! {
-                Some(Ok(Report { survey, vouched })) = self.surveys.join_next() => {
+                Some(Ok(Report { scan, is_from_probes })) = self.running.join_next() => {
                     self.last.1 = now();
-                    if self.inventory != survey.inventory {
-                        self.inventory.clone_from(&survey.inventory);
-                        self.changes.send_replace(survey.inventory.clone());
+                    if self.inventory != scan.inventory {
+                        self.inventory.clone_from(&scan.inventory);
+                        self.changes.send_replace(scan.inventory.clone());
                     }
-                    return (Input::Scanned(survey), if vouched { Source::Ebpf } else { Source::Procfs });
+                    return (Input::Scanned(scan), if is_from_probes { Source::Ebpf } else { Source::Procfs });
                 }
                 Some(Ok(sources)) = self.opening.join_next() => {
                     self.wakeups = sources.map(Wakeups::new);
-                    // The change may have come between the survey and the watch.
-                    self.hinted = true;
+                    // The change may have come between the scan and the watch.
+                    self.woken = true;
                 }
-                Some(()) = hint => self.hinted = true,
-                Some(()) = closed => self.hinted = true,
-                () = self.scanner.resets.finished() => self.hinted = true,
+                Some(()) = wakeup => self.woken = true,
+                Some(()) = closed => self.woken = true,
+                () = self.scanner.resets.finished() => self.woken = true,
                 () = self.arrivals.notified() => return (Input::Rescan, Source::Procfs),
                 () = sleep_until(due) => return (Input::Rescan, Source::Procfs),
             }
@@ -208,9 +207,8 @@ async fn watch_arrivals(appearing: BTreeSet<PathBuf>, arrivals: Arc<Notify>) {
     loop {
         // Anew each time: what came may be a directory that is on the way to a member.
         let interests = Interests { appearing: appearing.clone(), ..Interests::default() };
-        let Ok(sources) =
-            run_with_deadline(Kind::Scan, "arrivals", move || Sources::open(&interests)).await
-        else {
+        let open = run_with_deadline(Kind::Scan, "arrivals", move || Sources::open(&interests));
+        let Ok(sources) = open.await else {
             tokio::time::sleep(LONGEST_PAUSE).await;
             continue;
         };

@@ -14,7 +14,7 @@ pub struct Waits {
     since: BTreeMap<HoldId, Moment>,
     /// In seconds, of those that ended in a grant.
     pub ended: Histogram,
-    /// How many ran out. A look with no patience is none.
+    /// How many timed out. A request with a timeout of zero has not waited.
     pub given_up: u64,
 }
 
@@ -33,20 +33,16 @@ impl Waits {
         match effect {
             Effect::Explain(id) if ledger.obstacles(*id) != [Obstacle::Checking] => {
                 let waiter = ledger.hold(*id).filter(|hold| hold.grant().is_none());
-                self.since
-                    .entry(*id)
-                    .or_insert_with(|| waiter.map_or_else(now, |hold| hold.submitted));
+                self.since.entry(*id).or_insert(waiter.map_or_else(now, |hold| hold.submitted));
             }
             Effect::Changed(id, Change::Draining(_)) => drop(self.since.remove(id)),
             Effect::Changed(id, _) if ledger.obstacles(*id).is_empty() => {
-                self.since
-                    .remove(id)
-                    .into_iter()
-                    .for_each(|it| self.ended.observe(now().since(it).as_secs_f64()));
+                let Some(since) = self.since.remove(id) else { return };
+                self.ended.observe(now().since(since).as_secs_f64());
             }
             Effect::Finished(hold, outcome) => {
                 self.since.remove(&hold.id);
-                let waited = hold.request.wait_timeout.is_some_and(|it| !it.is_zero());
+                let waited = hold.request.wait_timeout.is_some_and(|timeout| !timeout.is_zero());
                 self.given_up += u64::from(waited && *outcome == Outcome::Cancelled(Cause::GaveUp));
             }
             _ => {}

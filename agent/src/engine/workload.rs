@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 
 use resource_manager::pods::Sandbox;
 use resource_manager::{Effect, Grant, Hold, HoldId, Input, Ledger, Moment, Obstacle};
-use tokio::sync::watch;
 
-use super::progress::Progress;
+use super::progress::Updates;
 use crate::devices::ScanContext;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::paths::PathError;
@@ -42,9 +41,7 @@ pub trait Workload: Any {
     fn reconcile(&mut self, _: &Ledger) {}
     /// A hold of any kind now waits for these.
     fn on_wait(&mut self, _: &[Obstacle]) {}
-    /// CPUs or devices have come or gone.
     fn on_hotplug(&mut self, _: &Ledger, _: Hotplugged) {}
-    /// The agent is stopping.
     fn shutdown(&mut self, _: &Ledger) {}
     /// Each way in which the guarantee is weaker now.
     fn caveats(&self, _: &Ledger) -> Vec<String> {
@@ -67,7 +64,7 @@ pub trait Workload: Any {
 pub enum Hotplugged {
     /// The ledger is about to be given the new topology.
     CpusChanging,
-    /// It has been.
+    /// The ledger has the new topology.
     CpusChanged,
     Devices,
 }
@@ -77,7 +74,7 @@ pub enum Clearance {
     Passed,
     /// Not yet. It is checked again.
     Blocked(Obstacle),
-    /// Never.
+    /// One of its volumes is gone, so it never may.
     Failed(PathError),
 }
 
@@ -87,7 +84,7 @@ pub struct Details {
     /// Where its tasks are.
     pub cgroups: Vec<Cgroup>,
     /// What its waiters are told.
-    pub progress: Option<watch::Receiver<Progress>>,
+    pub progress: Option<Updates>,
     /// A job's main process and command.
     pub pid: Option<u32>,
     pub command: Vec<String>,

@@ -132,7 +132,7 @@ impl Workload for Pods {
             let cgroups = record.containers.iter().filter_map(|container| container.cgroup.clone());
             context.containers.extend(cgroups.map(|cgroup| (cgroup, id)));
             if hold.is_live_pod() {
-                context.tenants.insert(id);
+                context.live_pods.insert(id);
                 if self.host.is_exempt(&record.sandbox) {
                     context.exempt.insert(id);
                 }

@@ -9,9 +9,9 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::mounts::{self, Mount};
 use super::openers::numbered;
+use super::{field, host};
 
-/// The most that are reported.
-const MAX_FOUND: usize = 16;
+const MAX_REPORTED: usize = 16;
 
 pub struct Bystander {
     pub pid: u32,
@@ -24,56 +24,45 @@ pub enum Has {
     Mounted(PathBuf),
 }
 
-/// Looks at each process that `is_outside` accepts. Can block.
+/// Checks each process that `is_outside` accepts. Can block.
 pub fn find(volumes: &[Volume], is_outside: impl Fn(u32) -> bool) -> Vec<Bystander> {
-    // Processes with one root directory in one mount see the same mounts.
-    let namespace = |pid: u32| {
-        let (root, wanted) = (format!("/proc/{pid}/root"), StatxFlags::MNT_ID | StatxFlags::INO);
-        statx(CWD, root, AtFlags::STATX_DONT_SYNC, wanted)
-            .ok()
-            .map(|it| (it.stx_mnt_id, it.stx_ino))
+    let volume_at = |mount: &Mount, path: &Path| {
+        let root = mount.root.join(path.strip_prefix(&mount.point).ok()?);
+        let place = Extent { filesystem: mount.filesystem, root };
+        volumes.iter().find(|volume| volume.extents.iter().any(|extent| extent.contains(&place)))
     };
-    let host = mounts::of(super::host::process()).unwrap_or_default();
-    let mut tables = HashMap::<_, Vec<Mount>>::new();
-    let mut found = Vec::new();
+    // Every namespace starts with copies of the host's mounts, and those say nothing.
+    let host = mounts::of(host::process()).unwrap_or_default();
+    let same = |a: &Mount, b: &Mount| {
+        (a.filesystem, &a.root, &a.point) == (b.filesystem, &b.root, &b.point)
+    };
+    let (mut tables, mut found) = (HashMap::new(), Vec::new());
     for pid in numbered("/proc").unwrap_or_default().into_iter().filter(|pid| is_outside(*pid)) {
-        let Some(namespace) = namespace(pid) else { continue };
-        let first_of_namespace = !tables.contains_key(&namespace);
-        let table = tables.entry(namespace).or_insert_with(|| mounts::of(pid).unwrap_or_default());
-        let within = |mount: &Mount, path: &Path| {
-            let place = Extent {
-                filesystem: mount.filesystem,
-                root: mount.root.join(path.strip_prefix(&mount.point).ok()?),
-            };
-            volumes
-                .iter()
-                .find(|volume| volume.extents.iter().any(|extent| extent.contains(&place)))
+        let (root, wanted) = (format!("/proc/{pid}/root"), StatxFlags::MNT_ID | StatxFlags::INO);
+        let Ok(root) = statx(CWD, root, AtFlags::STATX_DONT_SYNC, wanted) else { continue };
+        let mut report = |(volume, has): (&Volume, _)| {
+            found.push(Bystander { pid, volume: volume.path.clone(), has })
         };
-        // Every namespace starts with copies of the host's mounts, and those say nothing.
-        let own = |it: &&Mount| {
-            !host.iter().any(|ours| {
-                (ours.filesystem, &ours.root, &ours.point) == (it.filesystem, &it.root, &it.point)
-            })
-        };
-        let mounted = table.iter().filter(|_| first_of_namespace).filter(own).find_map(|mount| {
-            Some((within(mount, &mount.point)?, Has::Mounted(mount.point.clone())))
-        });
-        let open =
-            numbered(&format!("/proc/{pid}/fd")).unwrap_or_default().into_iter().find_map(|fd| {
-                let path = fs::read_link(format!("/proc/{pid}/fd/{fd}"))
-                    .ok()
-                    .filter(|it| it.is_absolute())?;
-                let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).ok()?;
-                let id: u64 = info
-                    .lines()
-                    .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())?;
-                within(table.iter().find(|mount| mount.id == id)?, &path)
-                    .map(|volume| (volume, Has::Open(path.clone())))
+        // Processes with one root directory in one mount see the same mounts, so only the first is reported.
+        let table = tables.entry((root.stx_mnt_id, root.stx_ino)).or_insert_with(|| {
+            let table = mounts::of(pid).unwrap_or_default();
+            let mut own = table.iter().filter(|mount| !host.iter().any(|ours| same(ours, mount)));
+            let mounted = own.find_map(|mount| {
+                Some((volume_at(mount, &mount.point)?, Has::Mounted(mount.point.clone())))
             });
-        let bystander =
-            |(volume, has): (&Volume, _)| Bystander { pid, volume: volume.path.clone(), has };
-        found.extend(mounted.into_iter().chain(open).map(bystander));
-        if found.len() >= MAX_FOUND {
+            mounted.into_iter().for_each(&mut report);
+            table
+        });
+        let open = |fd| {
+            let link = fs::read_link(format!("/proc/{pid}/fd/{fd}"));
+            let path = link.ok().filter(|path| path.is_absolute())?;
+            let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).ok()?;
+            let id: u64 = field(&info, "mnt_id:")?.parse().ok()?;
+            Some((volume_at(table.iter().find(|mount| mount.id == id)?, &path)?, Has::Open(path)))
+        };
+        let fds = numbered(&format!("/proc/{pid}/fd")).unwrap_or_default();
+        fds.into_iter().find_map(open).into_iter().for_each(report);
+        if found.len() >= MAX_REPORTED {
             break;
         }
     }

@@ -4,7 +4,7 @@
 //! `cgroups-rs` makes, sets and deletes them. Evidence is read here, where an error stays an error.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -22,7 +22,7 @@ use rustix::fs::XattrFlags;
 use super::hierarchy::Hierarchy;
 use super::process::Membership;
 use super::topology::read_list;
-use super::{During, Result, is_gone, write};
+use super::{During, Result, create_dir, is_gone, unless_gone, write};
 
 const PREFIX: &str = "hold-";
 pub const LIMITS: &str = "limits-";
@@ -38,17 +38,19 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RootName(PathBuf);
 
-impl FromStr for RootName {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} cannot name a cgroup; write one such as holdover or batch/jobs")]
+pub struct BadRootName(String);
 
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
+impl FromStr for RootName {
+    type Err = BadRootName;
+
+    fn from_str(text: &str) -> Result<Self, BadRootName> {
         let parts: Vec<_> = text.trim_matches('/').split('/').collect();
         let plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
         let valid = |part: &&str| !matches!(*part, "" | "." | "..") && part.chars().all(plain);
         if parts.len() > 8 || !parts.iter().all(valid) {
-            return Err(format!(
-                "{text:?} cannot name a cgroup; write one such as holdover or batch/jobs"
-            ));
+            return Err(BadRootName(text.to_owned()));
         }
         Ok(Self(parts.iter().collect()))
     }
@@ -72,11 +74,11 @@ impl RootName {
         self.0.iter().count() as u32
     }
 
-    /// Whether any job has a cgroup under it. Doubt means yes.
+    /// Whether any job has a cgroup under it. An error means yes.
     pub fn has_jobs(&self) -> bool {
-        Hierarchy::discover().map(|it| Cgroup::root(it, self)).map_or(true, |root| {
-            !root.is_gone() && root.jobs().map_or(true, |jobs| !jobs.is_empty())
-        })
+        let Ok(hierarchy) = Hierarchy::discover() else { return true };
+        let root = Cgroup::root(hierarchy, self);
+        !root.is_gone() && root.jobs().map_or(true, |jobs| !jobs.is_empty())
     }
 }
 
@@ -110,12 +112,12 @@ impl Cgroup {
         Self { hierarchy, path: name.0.clone() }
     }
 
-    /// One that is not the agent's, by its path from the top.
+    /// Any cgroup, by its path from the top of the hierarchy.
     pub fn at(hierarchy: Hierarchy, path: PathBuf) -> Self {
         Self { hierarchy, path }
     }
 
-    /// Doubt means that it is there.
+    /// Any other error means that the cgroup exists.
     pub fn is_gone(&self) -> bool {
         fs::metadata(self.unified()).is_err_and(|error| is_gone(&error))
     }
@@ -148,11 +150,10 @@ impl Cgroup {
     pub fn jobs(&self) -> Result<BTreeMap<HoldId, Self>> {
         let mut jobs = BTreeMap::new();
         for dir in self.dirs() {
-            jobs.extend(named(&dir, PREFIX)?.into_iter().map(|id| (id, self.job(id))));
+            jobs.extend(ids_in(&dir, PREFIX)?.into_iter().map(|id| (id, self.job(id))));
         }
         for copy in self.copies()? {
-            let ids = named(&copy.unified(), PREFIX)?;
-            jobs.extend(ids.into_iter().map(|id| (id, copy.job(id))));
+            jobs.extend(ids_in(&copy.unified(), PREFIX)?.into_iter().map(|id| (id, copy.job(id))));
         }
         Ok(jobs)
     }
@@ -168,21 +169,22 @@ impl Cgroup {
     /// The copies of limits under it, each before those within it.
     pub fn copies(&self) -> Result<Vec<Self>> {
         let mut copies = Vec::new();
-        for name in names(&self.unified())?.iter().filter(|name| is_copy(name)) {
+        let children = children(&self.unified())?;
+        for name in children.iter().filter_map(|dir| dir.file_name()).filter(|name| is_copy(name)) {
             copies.push(self.child(name));
             copies.extend(self.child(name).copies()?);
         }
         Ok(copies)
     }
 
-    /// The empty cgroup under this root that has the note of an acquired hold.
+    /// The empty cgroup under this root that has the xattr of an acquired hold.
     pub fn acquired(&self, id: HoldId) -> Self {
         Self::at(self.hierarchy.unified_only(), self.path.join(format!("{ACQUIRED}{id}")))
     }
 
-    /// The holds that have one.
+    /// The holds that have an [`Self::acquired`] cgroup.
     pub fn all_acquired(&self) -> Result<Vec<HoldId>> {
-        named(&self.unified(), ACQUIRED)
+        ids_in(&self.unified(), ACQUIRED)
     }
 
     pub fn hierarchy(&self) -> &Hierarchy {
@@ -225,16 +227,16 @@ impl Cgroup {
         CpuSetController::new(dir, base.clone(), self.cpuset_v1().is_none())
     }
 
-    /// Makes it, if it is not there.
+    /// Succeeds if the cgroup exists.
     pub fn create(&self) -> Result<()> {
         let cpuset = self.cpuset();
         cpuset.create().map_err(cause).during("create", cpuset.path())?;
-        self.dirs().try_for_each(|dir| fs::create_dir_all(&dir).during("create", &dir))
+        self.dirs().try_for_each(|dir| create_dir(&dir))
     }
 
     /// Makes it in cgroup v2, and sets nothing on it.
     pub fn create_bare(&self) -> Result<()> {
-        fs::create_dir_all(self.unified()).during("create", self.unified())
+        create_dir(&self.unified())
     }
 
     /// Locks this root for one agent, for as long as the file is open. `None` if another has it.
@@ -256,8 +258,8 @@ impl Cgroup {
     /// Gives its children those of these controllers that cgroup v2 has.
     pub fn enable(&self, controllers: &[&str]) -> Result<()> {
         let ancestors: Vec<_> = self.path.ancestors().collect();
-        for controller in controllers {
-            for ancestor in ancestors.iter().rev().filter(|_| self.hierarchy.offers(controller)) {
+        for controller in controllers.iter().filter(|name| self.hierarchy.offers(name)) {
+            for ancestor in ancestors.iter().rev() {
                 let file = self.hierarchy.unified.join(ancestor).join("cgroup.subtree_control");
                 write(file, &format!("+{controller}"))?;
             }
@@ -269,12 +271,8 @@ impl Cgroup {
     pub fn regather(&self) -> Result<()> {
         let Some(dir) = self.cpuset_v1() else { return Ok(()) };
         let evicted = &processes([self.unified()])? - &processes([dir.clone()])?;
-        evicted.into_iter().try_for_each(|pid| {
-            match write(dir.join("cgroup.procs"), &pid.to_string()) {
-                Err(error) if is_gone(&error.source) => Ok(()),
-                moved => moved,
-            }
-        })
+        let restore = |pid: &u32| unless_gone(write(dir.join("cgroup.procs"), &pid.to_string()));
+        evicted.iter().try_for_each(restore)
     }
 
     /// The CPUs that its tasks may use.
@@ -301,7 +299,7 @@ impl Cgroup {
         processes(self.dirs())
     }
 
-    /// Those, and any that a crash left in its v1 memory cgroup alone. Each keeps it from being removed.
+    /// [`Self::processes`], and any that a crash left in its v1 memory cgroup alone. Each blocks its removal.
     pub fn tenants(&self) -> Result<BTreeSet<u32>> {
         processes(self.dirs().chain(self.memory_v1()))
     }
@@ -318,11 +316,8 @@ impl Cgroup {
             let any = CpuSetController::new(dir.clone(), dir.clone(), false);
             any.delete().map_err(cause).during("remove", dir)
         };
-        self.memory_v1()
-            .filter(|dir| dir.exists())
-            .into_iter()
-            .chain(self.dirs())
-            .try_for_each(delete)
+        let memory = self.memory_v1().filter(|dir| dir.exists());
+        memory.into_iter().chain(self.dirs()).try_for_each(delete)
     }
 
     /// Removes it if it has no children.
@@ -330,23 +325,22 @@ impl Cgroup {
         self.memory_v1().into_iter().chain(self.dirs()).for_each(|dir| drop(fs::remove_dir(dir)));
     }
 
-    /// Leaves a note with the kernel that lasts as long as the cgroup.
-    pub fn set_xattr(&self, note: &[u8]) -> Result<()> {
+    /// Stores a value that lasts as long as the cgroup. `nix` has no calls for xattrs.
+    pub fn set_xattr(&self, value: &[u8]) -> Result<()> {
         let dir = self.unified();
-        rustix::fs::setxattr(&dir, XATTR, note, XattrFlags::empty()).during("label", &dir)
+        rustix::fs::setxattr(&dir, XATTR, value, XattrFlags::empty())
+            .during("set an xattr on", &dir)
     }
 
-    /// The note that [`Self::set_xattr`] left.
     pub fn xattr(&self) -> Option<Vec<u8>> {
         // The kernel allocates and clears as much as it is offered.
         [USUAL_XATTR_BYTES, MAX_XATTR_BYTES].into_iter().find_map(|size| {
-            let mut note = Vec::with_capacity(size);
-            rustix::fs::getxattr(self.unified(), XATTR, spare_capacity(&mut note)).ok()?;
-            Some(note)
+            let mut value = Vec::with_capacity(size);
+            rustix::fs::getxattr(self.unified(), XATTR, spare_capacity(&mut value)).ok()?;
+            Some(value)
         })
     }
 
-    /// Starts to follow whether it has tasks.
     pub fn occupancy(&self) -> Result<Occupancy> {
         let (dir, path) = (self.unified(), self.unified().join("cgroup.events"));
         let events = File::open(&path).during("open", &path)?;
@@ -395,13 +389,12 @@ fn processes(tops: impl IntoIterator<Item = PathBuf>) -> Result<BTreeSet<u32>> {
     let mut pids = BTreeSet::new();
     for top in tops {
         for dir in subtree(top)? {
-            match fs::read_to_string(dir.join("cgroup.procs")) {
-                Ok(listed) => pids.extend(listed.lines().filter_map(|it| it.parse::<u32>().ok())),
+            let listed = match fs::read_to_string(dir.join("cgroup.procs")) {
                 // A threaded cgroup's processes are listed by its parent.
-                Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                }
-                Err(error) => return Err(error).during("list the processes of", &dir),
-            }
+                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => continue,
+                listed => unless_gone(listed.during("list the processes of", &dir))?,
+            };
+            pids.extend(listed.lines().filter_map(|pid| pid.parse::<u32>().ok()));
         }
     }
     Ok(pids)
@@ -411,47 +404,30 @@ fn processes(tops: impl IntoIterator<Item = PathBuf>) -> Result<BTreeSet<u32>> {
 pub fn subtree(top: PathBuf) -> Result<Vec<PathBuf>> {
     let (mut dirs, mut next) = (vec![top], 0);
     while let Some(dir) = dirs.get(next) {
-        match children(dir) {
-            Err(error) if is_gone(&error) => {}
-            children => dirs.extend(children.during("list", dir)?),
-        }
+        dirs.extend(children(dir)?);
         next += 1;
     }
     Ok(dirs)
 }
 
-/// The holds after which the children of `dir` are named.
-fn named(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
-    let id = |name: &OsString| name.to_str()?.strip_prefix(prefix)?.parse().ok();
-    Ok(names(dir)?.iter().filter_map(id).collect())
+/// The hold ids in the names of the children of `dir`.
+fn ids_in(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
+    let id = |child: &PathBuf| child.file_name()?.to_str()?.strip_prefix(prefix)?.parse().ok();
+    Ok(children(dir)?.iter().filter_map(id).collect())
 }
 
-fn names(dir: &Path) -> Result<Vec<OsString>> {
-    match children(dir) {
-        Err(error) if is_gone(&error) => Ok(Vec::new()),
-        dirs => Ok(dirs
-            .during("list", dir)?
-            .iter()
-            .filter_map(|dir| dir.file_name())
-            .map(OsString::from)
-            .collect()),
-    }
-}
-
-fn children(dir: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut children = Vec::new();
-    for entry in fs::read_dir(dir)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            children.push(entry.path());
-        }
-    }
-    Ok(children)
+/// A cgroup that has gone has no children.
+fn children(dir: &Path) -> Result<Vec<PathBuf>> {
+    let child = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
+    let list = || -> io::Result<_> {
+        fs::read_dir(dir)?.filter_map(|entry| entry.and_then(child).transpose()).collect()
+    };
+    unless_gone(list().during("list", dir))
 }
 
 /// The system's own error, from inside one of `cgroups-rs`.
 pub fn cause(error: cgroups_rs::fs::error::Error) -> io::Error {
-    let inner = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<io::Error>());
+    let inner = std::error::Error::source(&error).and_then(|source| source.downcast_ref());
     let code = inner.and_then(io::Error::raw_os_error);
     code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
 }

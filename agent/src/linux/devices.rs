@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use holdover_ebpf::DeviceNumber;
 use resource_manager::{Device, DeviceKind, DeviceNode, DeviceState, KernelUse};
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
 
-use super::mounts;
+use super::{field, host, mounts, read};
 use crate::util::text::reason;
 
 /// Nodes under `/dev` that every user of a driver opens.
@@ -44,7 +45,7 @@ pub fn node(stat: &Statx) -> Option<DeviceNode> {
     Some(DeviceNode { kind, major: stat.stx_rdev_major, minor: stat.stx_rdev_minor })
 }
 
-/// The node that a path leads to. Asks no file server, but the walk can block.
+/// The node that a path leads to. Asks no file server, but the walk can block. `nix` has no `statx`.
 pub fn node_at(path: impl AsRef<Path>) -> std::io::Result<Option<DeviceNode>> {
     Ok(node(&statx(CWD, path.as_ref(), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?))
 }
@@ -71,8 +72,8 @@ pub fn exists(node: DeviceNode) -> bool {
 
 /// The kernel's own path for a node.
 pub fn kernel_path(node: DeviceNode) -> Option<PathBuf> {
-    let uevent = super::read(sysfs(node).join("uevent")).ok()?;
-    Some(Path::new("/dev").join(uevent.lines().find_map(|line| line.strip_prefix("DEVNAME="))?))
+    let uevent = read(sysfs(node).join("uevent")).ok()?;
+    Some(Path::new("/dev").join(field(&uevent, "DEVNAME=")?))
 }
 
 /// What tells a device from any other that comes to have its numbers, or `None` if it has gone. Can block.
@@ -80,34 +81,35 @@ pub fn medium(device: &Device) -> Option<String> {
     let node = *device.nodes.first()?;
     // Each plugging makes a new directory, and each change of a disk's medium a new sequence number.
     let plugged = fs::metadata(sysfs(node)).map(|dir| dir.ino()).ok();
-    let sequence =
-        super::read(sysfs(device.within.unwrap_or(node)).join("diskseq")).unwrap_or_default();
-    let there = plugged.is_some() || device.nodes.iter().any(|node| leads_to(&device.path, *node));
-    there.then(|| format!("{} {} {sequence}", device.names.join(" "), plugged.unwrap_or(0)))
+    let sequence = read(sysfs(device.within.unwrap_or(node)).join("diskseq")).unwrap_or_default();
+    let exists = plugged.is_some() || is_at_its_path(device);
+    exists.then(|| format!("{} {} {sequence}", device.names.join(" "), plugged.unwrap_or(0)))
+}
+
+fn is_at_its_path(device: &Device) -> bool {
+    node_at(&device.path).ok().flatten().is_some_and(|node| device.nodes.contains(&node))
 }
 
 /// The device with a path that leads to it now: its own, else the kernel's. Can block.
 pub fn reachable(device: &Device) -> Option<Device> {
-    let own =
-        device.nodes.iter().any(|node| leads_to(&device.path, *node)).then(|| device.path.clone());
-    let whole =
-        |node: &&DeviceNode| device.within.is_some() || !sysfs(**node).join("partition").exists();
-    let kernels = || {
-        let node = *device.nodes.iter().find(whole)?;
-        kernel_path(node).filter(|path| leads_to(path, node))?.into_os_string().into_string().ok()
-    };
-    own.or_else(kernels).map(|path| Device { path, ..device.clone() })
+    if is_at_its_path(device) {
+        return Some(device.clone());
+    }
+    let is_whole = |node: &&DeviceNode| device.within.is_some() || !is_partition(&sysfs(**node));
+    let node = *device.nodes.iter().find(is_whole)?;
+    let path = kernel_path(node).filter(|path| leads_to(path, node))?;
+    Some(Device { path: path.to_str()?.to_owned(), ..device.clone() })
 }
 
 /// What to call a node that comes with no path.
 pub fn name(node: DeviceNode) -> String {
-    kernel_path(node)
-        .map_or(format!("device {}:{}", node.major, node.minor), |it| it.display().to_string())
+    let numbers = format!("device {}:{}", node.major, node.minor);
+    kernel_path(node).map_or(numbers, |path| path.display().to_string())
 }
 
 /// Where a node under `/dev` may be. NVIDIA's driver container keeps its nodes in a root of its own.
 pub fn places(path: PathBuf) -> impl Iterator<Item = PathBuf> {
-    let contained = super::host::path(format!("/run/nvidia/driver{}", path.display()));
+    let contained = host::path(format!("/run/nvidia/driver{}", path.display()));
     [path, contained].into_iter()
 }
 
@@ -117,48 +119,42 @@ pub fn leads_to(path: impl AsRef<Path>, node: DeviceNode) -> bool {
 
 /// Whether everyone opens this node, so that nobody can have it exclusively.
 pub fn is_control(node: DeviceNode) -> bool {
+    let mut paths = CONTROL_NODES.iter().flat_map(|name| places(Path::new("/dev").join(name)));
     node.kind == DeviceKind::Char
-        && (node.major == MEMORY_MAJOR
-            || CONTROL_NODES
-                .iter()
-                .flat_map(|name| places(Path::new("/dev").join(name)))
-                .any(|path| leads_to(path, node)))
+        && (node.major == MEMORY_MAJOR || paths.any(|path| leads_to(path, node)))
 }
 
 /// The device that a node gives access to: a disk comes with its partitions.
 pub fn device(path: String, node: DeviceNode) -> Device {
-    let is_partition = sysfs(node).join("partition").exists();
-    let within = is_partition.then(|| numbered(&sysfs(node).join(".."), node.kind)).flatten();
-    Device {
-        path,
-        nodes: &partitions(node) | &[node].into(),
-        within,
-        names: Vec::new(),
-        numa: numa(node, &[]),
-    }
+    let dir = sysfs(node);
+    let within = if is_partition(&dir) { node_in(&dir.join(".."), node.kind) } else { None };
+    let nodes = &partitions(node) | &[node].into();
+    Device { path, nodes, within, names: Vec::new(), numa: numa(node, &[]) }
+}
+
+fn is_partition(sysfs_dir: &Path) -> bool {
+    sysfs_dir.join("partition").exists()
 }
 
 /// The NUMA node of the hardware behind a node, or of one of its `names` that is a PCI address.
 pub fn numa(node: DeviceNode, names: &[String]) -> Option<u32> {
     let on_bus = names.iter().map(|name| Path::new("/sys/bus/pci/devices").join(name));
     let real = fs::canonicalize(sysfs(node)).unwrap_or_default();
-    let above =
-        real.ancestors().take_while(|dir| dir.starts_with("/sys/devices")).map(Path::to_owned);
+    let above = real.ancestors().take_while(|dir| dir.starts_with("/sys/devices"));
+    let mut dirs = on_bus.chain(above.map(Path::to_owned));
     // The kernel writes -1 for none.
-    on_bus.chain(above).find_map(|dir| super::read(dir.join("numa_node")).ok()?.parse().ok())
+    dirs.find_map(|dir| read(dir.join("numa_node")).ok()?.parse().ok())
 }
 
 pub fn partitions(node: DeviceNode) -> BTreeSet<DeviceNode> {
     let entries = fs::read_dir(sysfs(node)).into_iter().filter(|_| node.kind == DeviceKind::Block);
     let dirs = entries.flatten().flatten().map(|entry| entry.path());
-    dirs.filter(|dir| dir.join("partition").exists())
-        .filter_map(|dir| numbered(&dir, node.kind))
-        .collect()
+    dirs.filter(|dir| is_partition(dir)).filter_map(|dir| node_in(&dir, node.kind)).collect()
 }
 
 /// The node of a device's directory in sysfs.
-fn numbered(dir: &Path, kind: DeviceKind) -> Option<DeviceNode> {
-    let number = super::read(dir.join("dev")).ok()?;
+fn node_in(dir: &Path, kind: DeviceKind) -> Option<DeviceNode> {
+    let number = read(dir.join("dev")).ok()?;
     let (major, minor) = number.split_once(':')?;
     Some(DeviceNode { kind, major: major.parse().ok()?, minor: minor.parse().ok()? })
 }
@@ -172,7 +168,7 @@ pub fn present_nodes(device: &Device) -> BTreeSet<DeviceNode> {
 /// The devices that match any of the globs, in natural order. Can block.
 pub fn matching<'a>(globs: impl Iterator<Item = &'a str>) -> Vec<Device> {
     let paths = globs.filter_map(|pattern| glob::glob(pattern).ok()).flatten().flatten();
-    let mut paths: Vec<_> = paths.filter_map(|it| it.into_os_string().into_string().ok()).collect();
+    let mut paths: Vec<_> = paths.filter_map(|path| Some(path.to_str()?.to_owned())).collect();
     paths.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     let mut devices = Vec::<Device>::new();
     for path in paths {
@@ -197,10 +193,10 @@ pub enum Test {
     Open,
 }
 
-/// The finding for a device that no process uses. Can block.
+/// The state of a device that no process uses. Can block.
 pub fn probe(device: &Device, test: Test) -> DeviceState {
-    let known = |node: &DeviceNode| exists(*node) || leads_to(&device.path, *node);
-    if !device.nodes.iter().any(known) {
+    let is_known = |node: &DeviceNode| exists(*node) || leads_to(&device.path, *node);
+    if !device.nodes.iter().any(is_known) {
         return DeviceState::Missing;
     }
     let opened = device.nodes.iter().find_map(|node| match (node.kind, test) {
@@ -208,22 +204,19 @@ pub fn probe(device: &Device, test: Test) -> DeviceState {
         (DeviceKind::Char, Test::Open) => busy_vfio_group(*node),
         _ => None,
     });
-    let mount = || (opened.is_some() || test == Test::Look).then(|| mounted(device)).flatten();
-    mount().or(opened).or_else(|| looped(device)).unwrap_or(DeviceState::Clear)
+    let mount = if opened.is_some() || test == Test::Look { mounted(device) } else { None };
+    mount.or(opened).or_else(|| looped(device)).unwrap_or(DeviceState::Clear)
 }
 
 fn mounted(device: &Device) -> Option<DeviceState> {
     let nodes = present_nodes(device);
-    let on_it = |mount: &mounts::Mount| {
-        nodes
-            .iter()
-            .any(|it| it.kind == DeviceKind::Block && (it.major, it.minor) == mount.filesystem)
-    };
-    let mount = mounts::of(super::host::process()).ok()?.into_iter().find(on_it)?;
+    let block = |(major, minor)| DeviceNode { kind: DeviceKind::Block, major, minor };
+    let mounts = mounts::of(host::process()).ok()?;
+    let mount = mounts.iter().find(|mount| nodes.contains(&block(mount.filesystem)))?;
     Some(DeviceState::Claimed(KernelUse::Mounted(mount.point.display().to_string())))
 }
 
-/// A VFIO group opens only once, which tells the truth whatever procfs and the probes missed.
+/// A VFIO group opens only once, so this finds a user that procfs and the probes missed.
 fn busy_vfio_group(node: DeviceNode) -> Option<DeviceState> {
     let path = kernel_path(node).filter(|path| path.parent() == Some(Path::new("/dev/vfio")))?;
     let refused = open_exclusively(&path, node).err()?;
@@ -235,7 +228,7 @@ fn looped(device: &Device) -> Option<DeviceState> {
     let nodes = present_nodes(device);
     let upper = glob::glob("/sys/block/loop*/loop/backing_file").ok()?.flatten().find(|file| {
         // Any other path could be on a dead mount, and is no device.
-        let backing = super::read(file).ok().filter(|path| path.starts_with("/dev/"));
+        let backing = read(file).ok().filter(|path| path.starts_with("/dev/"));
         backing.and_then(|path| node_at(path).ok()?).is_some_and(|node| nodes.contains(&node))
     })?;
     Some(DeviceState::Claimed(KernelUse::Loop(upper.iter().nth(3)?.display().to_string())))
@@ -260,7 +253,7 @@ fn claim(device: &Device, node: DeviceNode) -> Option<DeviceState> {
 
 fn open_exclusively(path: &Path, node: DeviceNode) -> std::io::Result<()> {
     let place = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
-    let pinned = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&place));
+    let pinned = format!("/proc/self/fd/{}", place.as_raw_fd());
     if !leads_to(&pinned, node) {
         return Err(std::io::Error::other("no node for it is in /dev"));
     }

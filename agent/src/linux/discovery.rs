@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use resource_manager::Device;
 
-use super::devices::node_at;
+use super::devices::{node_at, numa, places};
 
 const NVIDIA: &str = "/proc/driver/nvidia";
 
@@ -56,13 +56,11 @@ impl Builtin {
         let mut found = nvidia();
         let is_nvidia = |name: &str| Path::new(NVIDIA).join("gpus").join(name).exists();
         // A card with no render node only drives a screen.
-        for render in
-            entries("/sys/class/drm").into_iter().filter(|name| name.starts_with("renderD"))
-        {
-            let hardware = Path::new("/sys/class/drm").join(&render).join("device");
+        for render in entries("/sys/class/drm").iter().filter(|name| name.starts_with("renderD")) {
+            let hardware = Path::new("/sys/class/drm").join(render).join("device");
             let name = bus_name(&hardware);
             if !name.as_deref().is_some_and(is_nvidia) {
-                found.extend(device(Self::Drm, &render, drm_nodes(&hardware), name));
+                found.extend(device(Self::Drm, render, drm_nodes(&hardware), name));
             }
         }
         for accel in entries("/sys/class/accel") {
@@ -79,21 +77,17 @@ fn nvidia() -> Vec<(Builtin, Device)> {
     let mut found = Vec::new();
     for (index, address) in entries(format!("{NVIDIA}/gpus")).into_iter().enumerate() {
         let information = format!("{NVIDIA}/gpus/{address}/information");
-        let Some(minor) = field(&information, "Device Minor") else { continue };
-        // It is all question marks until the driver has woken the GPU, and a job needs it.
-        let Some(uuid) = field(&information, "GPU UUID").filter(|uuid| !uuid.contains('?')) else {
+        let Some(minor) = field(&information, "Device Minor:") else { continue };
+        // It is all question marks until the driver has initialised the GPU, and a job needs it.
+        let Some(uuid) = field(&information, "GPU UUID:").filter(|uuid| !uuid.contains('?')) else {
             continue;
         };
         let slices = slices(&minor, &uuid);
         // Every slice's owner opens the GPU's own node, so a sliced GPU is nobody's.
         if slices.is_empty() {
             let others = drm_nodes(&Path::new("/sys/bus/pci/devices").join(&address));
-            found.extend(device(
-                Builtin::Gpu,
-                &format!("nvidia{minor}"),
-                others,
-                [uuid, address, format!("gpu{index}")],
-            ));
+            let names = [uuid, address, format!("gpu{index}")];
+            found.extend(device(Builtin::Gpu, &format!("nvidia{minor}"), others, names));
         }
         found.extend(slices);
     }
@@ -104,24 +98,15 @@ fn nvidia() -> Vec<(Builtin, Device)> {
 fn slices(minor: &str, uuid: &str) -> Vec<(Builtin, Device)> {
     let mig = format!("{NVIDIA}/capabilities/gpu{minor}/mig");
     let numbers = |dir: &str, prefix: &str| -> Vec<String> {
-        entries(dir)
-            .iter()
-            .filter_map(|name| name.strip_prefix(prefix))
-            .map(str::to_owned)
-            .collect()
+        entries(dir).iter().filter_map(|name| Some(name.strip_prefix(prefix)?.to_owned())).collect()
     };
     let mut slices = Vec::new();
     for gi in numbers(&mig, "gi") {
         for ci in numbers(&format!("{mig}/gi{gi}"), "ci") {
-            let cap = field(&format!("{mig}/gi{gi}/ci{ci}/access"), "DeviceFileMinor");
-            slices.extend(cap.and_then(|cap| {
-                device(
-                    Builtin::Mig,
-                    &format!("nvidia-cap{cap}"),
-                    [],
-                    [format!("MIG-{uuid}/{gi}/{ci}")],
-                )
-            }));
+            let access = format!("{mig}/gi{gi}/ci{ci}/access");
+            let Some(cap) = field(&access, "DeviceFileMinor:") else { continue };
+            let name = format!("MIG-{uuid}/{gi}/{ci}");
+            slices.extend(device(Builtin::Mig, &format!("nvidia-cap{cap}"), [], [name]));
         }
     }
     slices
@@ -132,12 +117,9 @@ fn vfio(group: &str) -> Option<(Builtin, Device)> {
     let members = PathBuf::from(format!("/sys/kernel/iommu_groups/{number}/devices"));
     let cdevs = |address: &String| entries(members.join(address).join("vfio-dev"));
     let addresses = entries(&members);
-    let others: Vec<_> = addresses
-        .iter()
-        .flat_map(cdevs)
-        .map(|name| Path::new("/dev/vfio/devices").join(name))
-        .collect();
-    device(Builtin::Vfio, group, others, addresses)
+    let others = addresses.iter().flat_map(cdevs);
+    let others = others.map(|name| Path::new("/dev/vfio/devices").join(name));
+    device(Builtin::Vfio, group, others, addresses.clone())
 }
 
 /// `None` until its main node, `name` in the class's directory, is there.
@@ -147,15 +129,12 @@ fn device(
     others: impl IntoIterator<Item = PathBuf>,
     names: impl IntoIterator<Item = String>,
 ) -> Option<(Builtin, Device)> {
-    let path = super::devices::places(class.directory().join(name)).find(|path| path.exists())?;
+    let path = places(class.directory().join(name)).find(|path| path.exists())?;
     let main = node_at(&path).ok()??;
     let mut nodes = BTreeSet::from([main]);
     nodes.extend(others.into_iter().filter_map(|path| node_at(path).ok()?));
     let (path, names) = (path.to_str()?.to_owned(), Vec::from_iter(names));
-    Some((
-        class,
-        Device { path, nodes, within: None, numa: super::devices::numa(main, &names), names },
-    ))
+    Some((class, Device { path, nodes, within: None, numa: numa(main, &names), names }))
 }
 
 fn drm_nodes(hardware: &Path) -> Vec<PathBuf> {
@@ -168,17 +147,14 @@ fn bus_name(hardware: &Path) -> Option<String> {
 }
 
 /// The value on a line such as `Device Minor:  3`.
-fn field(file: &str, name: &str) -> Option<String> {
-    let text = super::read(file).ok()?;
-    text.lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
+fn field(file: &str, key: &str) -> Option<String> {
+    Some(super::field(&super::read(file).ok()?, key)?.to_owned())
 }
 
 /// The names in a directory, with 2 before 10.
 fn entries(dir: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut names: Vec<_> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let mut names = Vec::from_iter(entries.flat_map(|entry| entry.file_name().into_string()));
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     names
 }

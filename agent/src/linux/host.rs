@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 /// The inode numbers that the kernel reserves for the first pid and cgroup namespaces.
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -14,23 +14,28 @@ const FIRST_CGROUP_NAMESPACE: u64 = 0xefff_fffb;
 
 static CONTAINED: AtomicBool = AtomicBool::new(false);
 
+/// The agent would not see every process and cgroup as the node does.
+#[derive(Debug, thiserror::Error)]
+#[error("the agent is in a private {0} namespace, and {1}")]
+pub struct PrivateNamespace(&'static str, &'static str);
+
 /// From now on, takes the node's files and mounts to be those of its first process.
-///
-/// Fails where the agent would not see every process and cgroup as the node does.
-pub fn look_outward() -> Result<(), String> {
-    let namespace =
-        |of, kind| fs::metadata(format!("/proc/{of}/ns/{kind}")).map(|it| it.ino()).ok();
-    if namespace("self", "pid") != Some(FIRST_PID_NAMESPACE) {
-        return Err("the agent is in a private pid namespace, and cannot see the node's processes; set hostPID: true".into());
+pub fn use_init_mounts() -> Result<(), PrivateNamespace> {
+    if namespace("self", "pid").ok() != Some(FIRST_PID_NAMESPACE) {
+        return Err(PrivateNamespace("pid", "cannot see the node's processes; set hostPID: true"));
     }
-    if namespace("self", "cgroup") != Some(FIRST_CGROUP_NAMESPACE) {
-        return Err("the agent is in a private cgroup namespace, and cannot tell whose a process is; set privileged: true".into());
+    if namespace("self", "cgroup").ok() != Some(FIRST_CGROUP_NAMESPACE) {
+        let effect = "cannot tell whose a process is; set privileged: true";
+        return Err(PrivateNamespace("cgroup", effect));
     }
-    CONTAINED.store(
-        namespace("1", "mnt").is_some_and(|it| Some(it) != namespace("self", "mnt")),
-        Ordering::Relaxed,
-    );
+    let ours = namespace("self", "mnt").ok();
+    CONTAINED.store(namespace("1", "mnt").is_ok_and(|init| Some(init) != ours), Ordering::Relaxed);
     Ok(())
+}
+
+/// The inode number of one of a process's namespaces.
+pub(super) fn namespace(process: &str, kind: &str) -> std::io::Result<u64> {
+    Ok(fs::metadata(format!("/proc/{process}/ns/{kind}"))?.ino())
 }
 
 /// The name under `/proc` of a process that has the node's mounts.
@@ -51,7 +56,8 @@ pub fn mount_namespace() -> std::io::Result<Option<File>> {
 
 /// One of the node's paths without its symbolic links, which lead where they do on the node. Can block.
 pub fn real_path(linked: &Path) -> Option<PathBuf> {
-    let (root, flags) = (File::open(path("/")).ok()?, OFlags::PATH | OFlags::CLOEXEC);
-    let file = openat2(root, linked, flags, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    let root = File::open(path("/")).ok()?;
+    let file = openat2(root, linked, how.resolve(ResolveFlag::RESOLVE_IN_ROOT)).ok()?;
     fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }

@@ -1,14 +1,9 @@
-//! The kernel's word that a CPU or a device has come or gone.
+//! The uevents that say that a CPU or a device has come or gone.
 
-use std::io;
-use std::os::fd::AsRawFd;
-
-use nix::sys::socket::{
-    AddressFamily, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, socket,
-};
+use nix::sys::socket::SockProtocol;
 use tokio::io::Interest;
 
-use super::readiness::Readiness;
+use super::readiness::{Readiness, netlink};
 
 /// The kernel's own group; udev's is 2.
 const KERNEL_GROUP: u32 = 1;
@@ -16,29 +11,22 @@ const KERNEL_GROUP: u32 = 1;
 pub struct Hotplug(Readiness);
 
 impl Hotplug {
-    pub fn listen() -> io::Result<Self> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let fd = socket(
-            AddressFamily::Netlink,
-            SockType::Raw,
-            flags,
-            SockProtocol::NetlinkKObjectUEvent,
-        )?;
-        bind(fd.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_GROUP))?;
-        Readiness::new(fd, Interest::READABLE).map(Self)
+    pub fn listen() -> std::io::Result<Self> {
+        let socket = netlink(SockProtocol::NetlinkKObjectUEvent, KERNEL_GROUP)?;
+        Readiness::new(socket, Interest::READABLE).map(Self)
     }
 
-    /// Returns when it is worth looking again. An event says no more than that.
+    /// Returns when the CPUs and devices should be read again.
     pub async fn next(&self) {
-        let mut news = false;
-        while !news {
+        let mut changed = false;
+        while !changed {
             self.0.edge().await;
             let mut event = [0; 8192];
             loop {
-                match nix::unistd::read(&self.0, &mut event) {
-                    Ok(len @ 1..) => news |= matters(&event[..len]),
-                    // Some were lost.
-                    Err(nix::Error::ENOBUFS) => news = true,
+                changed |= match nix::unistd::read(&self.0, &mut event) {
+                    Ok(len @ 1..) => matters(&event[..len]),
+                    // Some events were lost.
+                    Err(nix::Error::ENOBUFS) => true,
                     _ => break,
                 }
             }

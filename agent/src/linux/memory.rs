@@ -7,7 +7,7 @@ use resource_manager::{Memory, Pages};
 
 use super::cgroups::Cgroup;
 use super::hierarchy::Hierarchy;
-use super::{During, Result, is_gone, read, unless_gone, write};
+use super::{During, Result, create_dir, field, read, unless_gone, write};
 
 /// Less than this in files is not worth counting.
 pub const NEGLIGIBLE: u64 = 1 << 20;
@@ -20,15 +20,14 @@ fn number(path: impl AsRef<Path>) -> Option<u64> {
     read(path).ok()?.parse().ok()
 }
 
-/// The number that follows `key` on one of a file's lines.
-fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
-    field_of(&read(path).ok()?, key)
+/// The number that follows the word `key` on one of the lines of `text`.
+fn number_in(text: &str, key: &str) -> Option<u64> {
+    field(text, &format!("{key} "))?.split_whitespace().next()?.parse().ok()
 }
 
-fn field_of(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok()
-    })
+/// [`number_in`] a file, or 0.
+fn count(path: impl AsRef<Path>, key: &str) -> u64 {
+    number_in(&read(path).unwrap_or_default(), key).unwrap_or(0)
 }
 
 /// The hugepages of each size, and as ordinary memory all the rest.
@@ -38,13 +37,13 @@ pub fn total() -> Memory {
 
 /// All the node's memory, in bytes.
 pub fn installed() -> u64 {
-    field("/proc/meminfo", "MemTotal:").unwrap_or(0) << 10
+    count("/proc/meminfo", "MemTotal:") << 10
 }
 
 /// [`total`] for one NUMA node.
 pub fn of_numa_node(node: u32) -> Memory {
     let dir = Path::new("/sys/devices/system/node").join(format!("node{node}"));
-    let kibibytes = field(dir.join("meminfo"), &format!("Node {node} MemTotal:")).unwrap_or(0);
+    let kibibytes = count(dir.join("meminfo"), &format!("Node {node} MemTotal:"));
     read_total(&dir.join("hugepages"), kibibytes << 10)
 }
 
@@ -83,7 +82,7 @@ pub fn limit(job: &Cgroup, bytes: u64, pid: u32) -> Result<()> {
         write(job.unified().join("memory.max"), &bytes)?;
         return unless_gone(write(job.unified().join("memory.swap.max"), "0"));
     };
-    fs::create_dir_all(&dir).during("create", &dir)?;
+    create_dir(&dir)?;
     write(dir.join("memory.limit_in_bytes"), &bytes)?;
     unless_gone(write(dir.join("memory.memsw.limit_in_bytes"), &bytes))?;
     write(dir.join("cgroup.procs"), &pid.to_string())
@@ -91,28 +90,22 @@ pub fn limit(job: &Cgroup, bytes: u64, pid: u32) -> Result<()> {
 
 /// How many of a cgroup's processes the kernel has killed for want of memory.
 pub fn oom_kills(cgroup: &Cgroup) -> u64 {
-    let file = match cgroup.memory_v1() {
-        Some(dir) => dir.join("memory.oom_control"),
-        None => cgroup.unified().join("memory.events"),
-    };
-    field(file, "oom_kill").unwrap_or(0)
+    let v1 = cgroup.memory_v1().map(|dir| dir.join("memory.oom_control"));
+    count(v1.unwrap_or_else(|| cgroup.unified().join("memory.events")), "oom_kill")
 }
 
 /// What is charged to a cgroup and cannot be reclaimed though its tasks are gone: its files in memory.
 /// Those of its removed children count too.
 pub fn in_files(cgroup: &Cgroup, pages: Pages) -> Result<u64> {
-    let charged = |file: PathBuf, parse: &dyn Fn(&str) -> Option<u64>| match read(&file) {
-        // The cgroup has gone, or has no such controller.
-        Err(error) if is_gone(&error.source) => Ok(0),
-        text => parse(&text?).ok_or(io::ErrorKind::InvalidData).during("parse", &file),
+    // It is 0 if the cgroup has gone, or has no such controller.
+    let charged = |file: PathBuf, key: Option<&str>| {
+        let parse = |text: String| key.map_or(text.parse().ok(), |key| number_in(&text, key));
+        let bytes = |text| parse(text).ok_or(io::ErrorKind::InvalidData).during("parse", &file);
+        unless_gone(read(&file).and_then(bytes))
     };
     match (pages, cgroup.memory_v1()) {
-        (Pages::Normal, Some(dir)) => {
-            charged(dir.join("memory.stat"), &|text| field_of(text, "total_shmem"))
-        }
-        (Pages::Normal, None) => {
-            charged(cgroup.unified().join("memory.stat"), &|text| field_of(text, "shmem"))
-        }
+        (Pages::Normal, Some(dir)) => charged(dir.join("memory.stat"), Some("total_shmem")),
+        (Pages::Normal, None) => charged(cgroup.unified().join("memory.stat"), Some("shmem")),
         (Pages::Huge(size), _) => {
             let size = match size >> 10 {
                 kb @ ..1024 => format!("{kb}KB"),
@@ -120,17 +113,14 @@ pub fn in_files(cgroup: &Cgroup, pages: Pages) -> Result<u64> {
                 kb => format!("{}GB", kb >> 20),
             };
             // Pages that are reserved for a file are as much out of reach as those in use.
-            let count = |what| {
-                charged(cgroup.unified().join(format!("hugetlb.{size}.{what}")), &|text| {
-                    text.parse().ok()
-                })
-            };
-            Ok(count("current")?.max(count("rsvd.current")?))
+            let huge =
+                |name| charged(cgroup.unified().join(format!("hugetlb.{size}.{name}")), None);
+            Ok(huge("current")?.max(huge("rsvd.current")?))
         }
     }
 }
 
-/// Whether a cgroup has files in memory that are worth counting. Doubt means yes.
+/// Whether a cgroup has files in memory that are worth counting. An error means yes.
 pub fn has_files(cgroup: &Cgroup) -> bool {
     in_files(cgroup, Pages::Normal).map_or(true, |bytes| bytes >= NEGLIGIBLE)
 }

@@ -1,6 +1,6 @@
-//! Every question that the agent asks the kernel, and every limit that it has the kernel enforce.
+//! Reads and writes the kernel's state: cgroups, processes, devices and mounts. It decides nothing.
 //!
-//! A function whose comment says that it can block belongs in an [`errand`].
+//! A function whose comment says that it can block belongs in `run_with_deadline`.
 
 pub mod accounts;
 pub mod bystanders;
@@ -23,11 +23,13 @@ pub mod task_watch;
 pub mod topology;
 pub mod wakeups;
 
-use std::io;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
+use nix::time::ClockId;
 use resource_manager::{HoldId, Moment};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::util::text::reason;
 
@@ -40,14 +42,14 @@ pub struct Error {
     pub source: io::Error,
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Adds the operation and the path to an error.
 pub trait During<T> {
     fn during(self, operation: impl ToString, path: impl AsRef<Path>) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> During<T> for std::result::Result<T, E> {
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     fn during(self, operation: impl ToString, path: impl AsRef<Path>) -> Result<T> {
         self.map_err(|error| Error {
             operation: operation.to_string(),
@@ -66,7 +68,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<String> {
 /// Writes to a file that exists.
 pub fn write(path: impl AsRef<Path>, value: &str) -> Result<()> {
     let file = std::fs::File::options().write(true).open(&path);
-    file.and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes()))
+    file.and_then(|mut file| file.write_all(value.as_bytes()))
         .during(format_args!("write {value:?} to"), &path)
 }
 
@@ -75,20 +77,29 @@ pub fn is_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH | libc::ENODEV))
 }
 
-/// What has gone needs nothing done to it.
-pub fn unless_gone(done: Result<()>) -> Result<()> {
-    done.or_else(|error| if is_gone(&error.source) { Ok(()) } else { Err(error) })
+/// Treats a process or cgroup that has gone as the default value: done, empty or zero.
+pub fn unless_gone<T: Default>(result: Result<T>) -> Result<T> {
+    result.or_else(|error| if is_gone(&error.source) { Ok(T::default()) } else { Err(error) })
+}
+
+pub fn create_dir(dir: &Path) -> Result<()> {
+    std::fs::create_dir_all(dir).during("create", dir)
+}
+
+/// The rest of the first line of `text` that starts with `key`, trimmed.
+fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
 }
 
 /// An id that no hold has had.
 pub fn new_id() -> HoldId {
     // The standard library seeds this from the kernel, and never gives the same keys twice.
-    HoldId(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now().0))
+    HoldId(RandomState::new().hash_one(now().0))
 }
 
 /// A digest that is the same in every release, and so can be stored.
-pub fn digest(value: impl std::hash::Hash) -> u64 {
-    std::hash::BuildHasher::hash_one(&fnv::FnvBuildHasher::default(), value)
+pub fn digest(value: impl Hash) -> u64 {
+    fnv::FnvBuildHasher::default().hash_one(value)
 }
 
 pub fn boot_id() -> Result<String> {
@@ -99,29 +110,27 @@ pub fn host_name() -> Result<String> {
     read("/proc/sys/kernel/hostname")
 }
 
-/// Microseconds since 1970, or none on a node whose clock is before that.
+/// Microseconds since 1970, or 0 on a node whose clock is before that.
 pub fn wall_micros() -> u64 {
-    let since = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    u64::try_from(since.as_micros()).unwrap_or(u64::MAX)
+    u64::try_from(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros()).unwrap_or(u64::MAX)
 }
 
 /// The running kernel's major and minor version.
 pub fn version() -> (u32, u32) {
     let release = read("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers =
-        release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit());
+    let mut next = || numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0);
+    (next(), next())
 }
 
 /// The time on `CLOCK_MONOTONIC`, which goes on across the agent's restarts.
 pub fn now() -> Moment {
-    let time = clock_gettime(ClockId::Monotonic);
-    Moment::default() + time.try_into().unwrap_or_default()
+    Moment::default() + ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
 }
 
 /// [`wall_micros`] in RFC 3339, in UTC.
 pub fn timestamp(micros: u64) -> String {
     // The formatter panics after the year 9999, and a node's clock can be anything.
-    let since = std::time::Duration::from_micros(micros.min(253_402_300_799_000_000));
-    humantime::format_rfc3339_micros(std::time::SystemTime::UNIX_EPOCH + since).to_string()
+    let since = Duration::from_micros(micros.min(253_402_300_799_000_000));
+    humantime::format_rfc3339_micros(UNIX_EPOCH + since).to_string()
 }

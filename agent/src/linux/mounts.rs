@@ -35,12 +35,12 @@ pub fn parse(table: &[u8]) -> Vec<Mount> {
         let (id, parent) = (text()?.parse().ok()?, text()?.parse().ok()?);
         let (major, minor) = text()?.split_once(':')?;
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
-        let mut rest = fields.skip_while(|field| *field != b"-").map(String::from_utf8_lossy);
-        let (kind, source, options) =
-            (rest.nth(1)?.into_owned(), rest.next()?, rest.next()?.into_owned());
+        let rest = fields.skip_while(|field| *field != b"-");
+        let mut rest = rest.map(|field| String::from_utf8_lossy(field).into_owned());
+        let (kind, source, options) = (rest.nth(1)?, rest.next()?, rest.next()?);
         // Mounts of different directories on one server share a device number, and only the source tells them apart.
-        let root = match (&*kind, source.find(":/").map(|at| unescape(source[at + 1..].as_bytes())))
-        {
+        let remote = source.find(":/").map(|at| unescape(source[at + 1..].as_bytes()));
+        let root = match (&*kind, remote) {
             ("nfs" | "nfs4", Some(exported)) => exported,
             ("lustre", Some(fileset)) => fileset.iter().chain(root.iter().skip(1)).collect(),
             _ => root,
@@ -56,7 +56,7 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::new();
     while let Some((&first, rest)) = field.split_first() {
         let octal = || u8::from_str_radix(str::from_utf8(rest.get(..3)?).ok()?, 8).ok();
-        let escaped = (first == b'\\').then(octal).flatten();
+        let escaped = if first == b'\\' { octal() } else { None };
         bytes.push(escaped.unwrap_or(first));
         field = if escaped.is_some() { &rest[3..] } else { rest };
     }
@@ -75,9 +75,8 @@ pub fn extents(mounts: &[Mount], id: u64, path: &Path) -> Option<Vec<Extent>> {
     // The table is no snapshot, and ids are reused while it is read, so it can have a cycle.
     let (mut parents, mut seen) = (vec![id], HashSet::from([id]));
     while let Some(parent) = parents.pop() {
-        let beneath =
-            |it: &&Mount| it.parent == parent && it.id != id && it.point.starts_with(path);
-        for mount in mounts.iter().filter(beneath) {
+        let children = mounts.iter().filter(|mount| mount.parent == parent && mount.id != id);
+        for mount in children.filter(|mount| mount.point.starts_with(path)) {
             parents.extend(seen.insert(mount.id).then_some(mount.id));
             let tree = extent(mount, &mount.root);
             if !is_kernel_view(mount) && !extents.iter().any(|known| known.contains(&tree)) {
@@ -90,15 +89,14 @@ pub fn extents(mounts: &[Mount], id: u64, path: &Path) -> Option<Vec<Extent>> {
 
 /// [`extents`] for a path with no symbolic link in it, found without touching any filesystem.
 pub fn extents_at(mounts: &[Mount], path: &Path) -> Option<Vec<Extent>> {
-    let on_the_way: Vec<_> = mounts.iter().filter(|it| path.starts_with(&it.point)).collect();
-    let is_top =
-        |mount: &&Mount| on_the_way.iter().all(|it| it.id != mount.parent || it.id == mount.id);
-    let mut home =
-        on_the_way.iter().copied().filter(is_top).min_by_key(|it| it.point.as_os_str().len())?;
+    let above: Vec<_> = mounts.iter().filter(|mount| path.starts_with(&mount.point)).collect();
+    let is_child = |child: &Mount, of: &Mount| child.parent == of.id && child.id != of.id;
+    let depth = |mount: &&&Mount| mount.point.as_os_str().len();
+    let tops = above.iter().filter(|mount| !above.iter().any(|other| is_child(mount, other)));
+    let mut home = tops.min_by_key(depth)?;
     // A walk crosses the first mount point that it meets, which hides any further down.
-    for _ in &on_the_way {
-        let children = on_the_way.iter().filter(|it| it.parent == home.id && it.id != home.id);
-        home = children.min_by_key(|it| it.point.as_os_str().len()).map_or(home, |it| it);
+    for _ in &above {
+        home = above.iter().filter(|mount| is_child(mount, home)).min_by_key(depth).unwrap_or(home);
     }
     extents(mounts, home.id, path)
 }
@@ -122,7 +120,8 @@ mod tests {
     #[test]
     fn a_directory_is_its_place_in_the_filesystem_and_the_mounts_beneath() {
         let found = extents(&parse(TABLE), 2, Path::new("/mnt/bind/in")).unwrap();
-        let found: Vec<_> = found.iter().map(|it| (it.filesystem, it.root.to_str())).collect();
+        let found: Vec<_> =
+            found.iter().map(|tree| (tree.filesystem, tree.root.to_str())).collect();
         assert_eq!(found, [((8, 1), Some("/srv/a b/in")), ((0, 40), Some("/"))]);
     }
 

@@ -4,13 +4,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
+use std::io::ErrorKind::{OutOfMemory, PermissionDenied};
 use std::io::{self, BufRead, BufReader};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use resource_manager::DeviceNode;
 
 use super::devices::node_at;
-use super::{During, Result, is_gone};
+use super::{During, Result, field, is_gone};
 
 /// A holder can fork and exit behind the scan, so new processes are scanned until none appears.
 const MAX_ROUNDS: usize = 16;
@@ -51,6 +52,7 @@ impl Position {
     }
 }
 
+type Nodes = BTreeSet<DeviceNode>;
 /// What each mapped file is, by the device and inode columns of `maps`.
 type MappedFiles = HashMap<(Vec<u8>, Vec<u8>), Option<DeviceNode>>;
 
@@ -73,21 +75,16 @@ impl ProcScan<'_> {
                 self.position.pid.store(pid, Ordering::Relaxed);
                 self.position.step();
                 let mut nodes = BTreeSet::new();
-                match self.inspect(pid, &mut files, &mut nodes) {
-                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                        openers.hidden.insert(pid);
+                match none_if_gone(self.inspect(pid, &mut files, &mut nodes)) {
+                    Err(error) if error.kind() == PermissionDenied => {
+                        _ = openers.hidden.insert(pid)
                     }
-                    inspected => unless_gone(inspected)
-                        .during("inspect", format!("/proc/{pid}"))
-                        .map(drop)?,
+                    inspected => _ = inspected.during("inspect", format!("/proc/{pid}"))?,
                 }
-                if self.launchers.contains(&pid) {
-                    openers.stderr.extend(
-                        file_node(&format!("/proc/{pid}/fd/2"))
-                            .ok()
-                            .flatten()
-                            .map(|node| (pid, node)),
-                    );
+                if self.launchers.contains(&pid)
+                    && let Ok(Some(node)) = file_node(&format!("/proc/{pid}/fd/2"))
+                {
+                    openers.stderr.insert((pid, node));
                 }
                 for node in nodes {
                     openers.by_node.entry(node).or_default().insert(pid);
@@ -97,34 +94,29 @@ impl ProcScan<'_> {
         Ok(Openers { outrun: true, ..openers })
     }
 
-    fn inspect(
-        &self,
-        pid: u32,
-        files: &mut MappedFiles,
-        nodes: &mut BTreeSet<DeviceNode>,
-    ) -> io::Result<()> {
+    fn inspect(&self, pid: u32, files: &mut MappedFiles, nodes: &mut Nodes) -> io::Result<()> {
         let (mut tables, mut mapped) = (Vec::new(), false);
         // A thread can have a descriptor table of its own, and can outlive the first thread.
         for tid in numbered(&format!("/proc/{pid}/task"))? {
-            if !tables.iter().any(|known| share_descriptors(*known, tid)) {
-                let whole = unless_gone(self.descriptors(pid, tid, nodes))?.is_some();
-                tables.extend(whole.then_some(tid));
+            if !tables.iter().any(|known| share_descriptors(*known, tid))
+                && none_if_gone(self.descriptors(pid, tid, nodes))?.is_some()
+            {
+                tables.push(tid);
             }
-            mapped = mapped || unless_gone(self.mappings(tid, files, nodes))? == Some(true);
+            mapped = mapped || none_if_gone(self.mappings(tid, files, nodes))? == Some(true);
         }
         Ok(())
     }
 
-    fn descriptors(&self, pid: u32, tid: u32, nodes: &mut BTreeSet<DeviceNode>) -> io::Result<()> {
+    fn descriptors(&self, pid: u32, tid: u32, nodes: &mut Nodes) -> io::Result<()> {
         for fd in numbered(&format!("/proc/{tid}/fd"))? {
             self.position.step();
             let node = file_node(&format!("/proc/{tid}/fd/{fd}"))?;
             let Some(node) = node.filter(|node| self.wanted.contains(node)) else { continue };
-            let info = unless_gone(fs::read_to_string(format!("/proc/{tid}/fdinfo/{fd}")))?;
-            let flags =
-                |line: &str| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok();
+            let info = none_if_gone(fs::read_to_string(format!("/proc/{tid}/fdinfo/{fd}")))?;
+            let flags = |info: String| i32::from_str_radix(field(&info, "flags:")?, 8).ok();
+            let flags = info.and_then(flags).unwrap_or(0);
             // O_PATH never reaches the driver.
-            let flags = info.and_then(|info| info.lines().find_map(flags)).unwrap_or(0);
             if flags & libc::O_PATH == 0 && !(fd == 2 && self.launchers.contains(&pid)) {
                 nodes.insert(node);
             }
@@ -133,12 +125,7 @@ impl ProcScan<'_> {
     }
 
     /// Returns whether the thread still has its address space.
-    fn mappings(
-        &self,
-        tid: u32,
-        files: &mut MappedFiles,
-        nodes: &mut BTreeSet<DeviceNode>,
-    ) -> io::Result<bool> {
+    fn mappings(&self, tid: u32, files: &mut MappedFiles, nodes: &mut Nodes) -> io::Result<bool> {
         let mut any = false;
         // As bytes: a mapped file's name need not be UTF-8.
         for line in BufReader::new(fs::File::open(format!("/proc/{tid}/maps"))?).split(b'\n') {
@@ -151,34 +138,30 @@ impl ProcScan<'_> {
                 continue;
             }
             let key = (device.to_vec(), inode.to_vec());
-            let node = match files.get(&key) {
-                Some(node) => *node,
-                None => {
-                    // `maps` pads addresses with zeros, and `map_files` does not.
-                    let range = String::from_utf8_lossy(range);
-                    let address = |text| u64::from_str_radix(text, 16).unwrap_or(0);
-                    let (start, end) = range.split_once('-').unwrap_or_default();
-                    let link =
-                        format!("/proc/{tid}/map_files/{:x}-{:x}", address(start), address(end));
-                    let Some(node) = unless_gone(lenient(node_at(&link), &link))? else { continue };
-                    *files.entry(key).or_insert(node)
-                }
-            };
-            nodes.extend(node.filter(|node| self.wanted.contains(node)));
+            if !files.contains_key(&key) {
+                // `maps` pads addresses with zeros, and `map_files` does not.
+                let range = String::from_utf8_lossy(range);
+                let address = |text| u64::from_str_radix(text, 16).unwrap_or(0);
+                let (start, end) = range.split_once('-').unwrap_or_default();
+                let link = format!("/proc/{tid}/map_files/{:x}-{:x}", address(start), address(end));
+                let Some(node) = none_if_gone(link_node(&link))? else { continue };
+                files.insert(key.clone(), node);
+            }
+            nodes.extend(files[&key].filter(|node| self.wanted.contains(node)));
         }
         Ok(any)
     }
 }
 
 fn file_node(link: &str) -> io::Result<Option<DeviceNode>> {
-    Ok(unless_gone(lenient(node_at(link), link))?.flatten())
+    Ok(none_if_gone(link_node(link))?.flatten())
 }
 
 /// If the link can be read, an error came from the file's own filesystem: a user's FUSE mount, or a
 /// stale NFS handle. Device nodes do not live there, and such a file must not hold up the node.
-fn lenient(stat: io::Result<Option<DeviceNode>>, link: &str) -> io::Result<Option<DeviceNode>> {
-    match stat {
-        Err(error) if !is_gone(&error) && error.kind() != io::ErrorKind::OutOfMemory => {
+fn link_node(link: &str) -> io::Result<Option<DeviceNode>> {
+    match node_at(link) {
+        Err(error) if !is_gone(&error) && error.kind() != OutOfMemory => {
             match fs::read_link(link) {
                 Err(error) if error.raw_os_error() != Some(libc::ENAMETOOLONG) => Err(error),
                 _ => Ok(None),
@@ -188,7 +171,7 @@ fn lenient(stat: io::Result<Option<DeviceNode>>, link: &str) -> io::Result<Optio
     }
 }
 
-fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+fn none_if_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if is_gone(&error) => Ok(None),
         result => result.map(Some),
@@ -204,7 +187,7 @@ pub fn numbered(dir: &str) -> io::Result<Vec<u32>> {
     Ok(numbers)
 }
 
-/// Whether two threads use one descriptor table. Doubt means no.
+/// Whether two threads use one descriptor table. An error means no.
 fn share_descriptors(a: u32, b: u32) -> bool {
     // SAFETY: kcmp takes only integers and touches no memory of ours.
     unsafe { libc::syscall(libc::SYS_kcmp, a, b, KCMP_FILES, 0, 0) == 0 }

@@ -30,23 +30,23 @@ pub fn is_supported(root: &Cgroup) -> bool {
 
 /// Makes a job that is pinned to `cpus` a partition. After an error it is none.
 pub fn make(job: &Cgroup, cpus: &CpuSet, kind: Partition) -> Result<()> {
-    let word = match kind {
+    let name = match kind {
         Partition::Member => return Ok(()),
         Partition::Root => "root",
         Partition::Isolated => "isolated",
     };
     let (dir, state) = (job.unified(), job.unified().join(STATE));
-    if read(&state).is_ok_and(|now| now == word) && exclusive(&dir).is_ok_and(|now| now == *cpus) {
+    if read(&state).is_ok_and(|now| now == name) && exclusive(&dir).is_ok_and(|now| now == *cpus) {
         return Ok(());
     }
     let make = || {
         // Its own first: after a crash, that is the record of what to take from the ancestors.
         set(&dir, cpus)?;
         ancestors(job).iter().rev().try_for_each(|dir| set(dir, &(&exclusive(dir)? | cpus)))?;
-        write(&state, word)?;
+        write(&state, name)?;
         // The kernel takes any write, and says on reading whether it worked.
         match read(&state)? {
-            outcome if outcome == word => Ok(()),
+            outcome if outcome == name => Ok(()),
             outcome => Err(io::Error::other(outcome)).during("make a partition of", &dir),
         }
     };
@@ -91,18 +91,12 @@ pub fn undo_removed(container: &Cgroup, cpus: &CpuSet) -> Result<()> {
 /// Nearest first, and without the top.
 fn ancestors(job: &Cgroup) -> Vec<PathBuf> {
     let dir = job.unified();
-    dir.ancestors()
-        .skip(1)
-        .take_while(|it| *it != job.hierarchy().unified)
-        .map(Path::to_owned)
-        .collect()
+    let below_top = dir.ancestors().skip(1).take_while(|dir| *dir != job.hierarchy().unified);
+    below_top.map(Path::to_owned).collect()
 }
 
 fn exclusive(dir: &Path) -> Result<CpuSet> {
-    match read_list(dir.join(EXCLUSIVE)) {
-        Err(error) if is_gone(&error.source) => Ok(CpuSet::default()),
-        cpus => cpus,
-    }
+    unless_gone(read_list(dir.join(EXCLUSIVE)))
 }
 
 fn set(dir: &Path, cpus: &CpuSet) -> Result<()> {

@@ -1,16 +1,15 @@
 //! Turns a user's paths into identities, as that user and in that user's mount namespace.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::unistd::{AccessFlags, faccessat};
 use resource_manager::{Device, DirectoryId, UserId, Volume};
-use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, openat2, statx,
-};
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, statx};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
@@ -55,7 +54,7 @@ pub struct Caller {
 #[derive(Debug, thiserror::Error)]
 pub enum PathError {
     #[error("cannot see your filesystem: {0}")]
-    Hidden(#[from] std::io::Error),
+    Hidden(#[from] io::Error),
     #[error("the caller has exited")]
     Exited,
     #[error("the filesystem of {0} does not answer; check its mount")]
@@ -63,7 +62,7 @@ pub enum PathError {
     #[error("{0} is not a full path; give one without .. or symbolic links")]
     NotFull(String),
     #[error("cannot reach {0}: {reason}; check the path", reason = reason(.1))]
-    Unreachable(String, std::io::Error),
+    Unreachable(String, io::Error),
     #[error("cannot tell which mount {0} is on; run outside a chroot")]
     NoMount(String),
     #[error("{0} has more than {MAX_EXTENTS} mounts beneath it; name a directory further down")]
@@ -81,21 +80,18 @@ pub struct View {
 }
 
 impl View {
-    /// Gives the calling thread the user's ids for good, so call it only in an errand.
-    fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> std::io::Result<Self> {
+    /// Gives the calling thread the user's ids for good, so call it only on a thread of its own.
+    fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> io::Result<Self> {
         let root = File::open(format!("/proc/{pid}/root"))?.into();
-        let mounts = mounts::of(pid).map_err(std::io::Error::other)?;
-        let namespace = |process: &str| {
-            std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|link| link.ino())
-        };
-        let theirs = namespace(&pid.to_string())?;
-        let apart = if namespace(host::process()).ok() == Some(theirs) {
-            None
-        } else {
-            Some((theirs, mounts::of(host::process()).map_err(std::io::Error::other)?))
-        };
+        let mounts = mounts::of(pid).map_err(io::Error::other)?;
+        let theirs = host::namespace(&pid.to_string(), "mnt")?;
+        let mut apart = None;
+        if host::namespace(host::process(), "mnt").ok() != Some(theirs) {
+            apart = Some((theirs, mounts::of(host::process()).map_err(io::Error::other)?));
+        }
         if !user.is_root() {
             // Only the effective ids: with the real ones, the user could signal this thread.
+            // `nix` would set those of every thread.
             set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
             set_thread_res_gid(None, Gid::from_raw(*gid), None)?;
             set_thread_res_uid(None, Uid::from_raw(user.0), None)?;
@@ -105,14 +101,12 @@ impl View {
 
     /// Can block.
     pub fn resolve(&self, path: &str) -> Result<Target, PathError> {
-        if !path.starts_with('/')
-            || Path::new(path).components().any(|part| part == Component::ParentDir)
-        {
+        let dir = Path::new(path);
+        if !dir.is_absolute() || dir.components().any(|part| part == Component::ParentDir) {
             return Err(PathError::NotFull(path.into()));
         }
-        let (file, stat) = self
-            .stat(path, ResolveFlags::NO_SYMLINKS)
-            .map_err(|error| PathError::Unreachable(path.into(), error.into()))?;
+        let opened = self.stat(dir, ResolveFlag::RESOLVE_NO_SYMLINKS);
+        let (file, stat) = opened.map_err(|error| PathError::Unreachable(path.into(), error))?;
         if let Some(node) = devices::node(&stat) {
             let device = devices::device(path.to_owned(), node);
             return Ok(match may(&file, AccessFlags::R_OK) || may(&file, AccessFlags::W_OK) {
@@ -124,63 +118,55 @@ impl View {
         if FileType::from_raw_mode(stat.stx_mode.into()) != FileType::Directory {
             return Ok(Target::Other);
         }
-        let extents = mounts::extents(&self.mounts, stat.stx_mnt_id, Path::new(path))
+        let extents = mounts::extents(&self.mounts, stat.stx_mnt_id, dir)
             .ok_or_else(|| PathError::NoMount(path.into()))?;
         if extents.len() > MAX_EXTENTS {
             return Err(PathError::TooManyMounts(path.into()));
         }
-        let on_node =
-            self.apart.as_ref().map(|(_, table)| mounts::extents_at(table, Path::new(path)));
+        let on_node = self.apart.as_ref().map(|(_, table)| mounts::extents_at(table, dir));
         Ok(Target::Volume(Volume {
             namespace: self.apart.as_ref().map(|(namespace, _)| *namespace),
-            private: on_node
-                .is_some_and(|theirs| theirs.unwrap_or_default().first() != extents.first()),
-            directories: self.directories(path, stat.stx_mnt_id),
+            private: on_node.is_some_and(|all| all.unwrap_or_default().first() != extents.first()),
+            directories: self.directories(dir, stat.stx_mnt_id),
             ..Volume::new(path, extents)
         }))
     }
 
     /// A directory, and those above it in its mount. The time of birth tells it from a later one with its inode.
-    fn directories(&self, path: &str, mount: u64) -> Vec<DirectoryId> {
+    fn directories(&self, path: &Path, mount: u64) -> Vec<DirectoryId> {
         let identify = |dir: &Path| {
-            let (_, stat) = self.stat(dir.to_str()?, ResolveFlags::NO_SYMLINKS).ok()?;
+            let (_, stat) = self.stat(dir, ResolveFlag::RESOLVE_NO_SYMLINKS).ok()?;
             let born = (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec);
-            // Without it, a new directory would pass for a held one that was removed.
-            let is_known =
-                stat.stx_mnt_id == mount && stat.stx_mask & StatxFlags::BTIME.bits() != 0;
-            is_known.then(|| {
-                DirectoryId(digest((stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino, born)))
-            })
+            let id = digest((stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino, born));
+            // Without that time, a new directory would pass for a held one that was removed.
+            let has_birth = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+            (stat.stx_mnt_id == mount && has_birth).then_some(DirectoryId(id))
         };
-        Path::new(path).ancestors().take(1 + MAX_ANCESTORS).map_while(identify).collect()
+        path.ancestors().take(1 + MAX_ANCESTORS).map_while(identify).collect()
     }
 
     /// Whether the user could open a member of a class, and if it is to be reset, write to it. Can block.
     pub fn reaches(&self, member: &Device, is_reset: bool) -> bool {
         // The agent's path can be a link that the caller lacks, or lead through the node's root.
-        let plain = member.path.rfind("/dev/").map(|at| member.path[at..].to_owned());
+        let plain = member.path.rfind("/dev/").map(|at| &member.path[at..]);
         let kernels = devices::reachable(&Device { path: String::new(), ..member.clone() });
-        let mut paths =
-            [Some(member.path.clone()), plain, kernels.map(|it| it.path)].into_iter().flatten();
-        paths.any(|path| {
-            self.stat(&path, ResolveFlags::empty()).is_ok_and(|(file, stat)| {
-                devices::node(&stat).is_some_and(|node| member.nodes.contains(&node))
-                    && (may(&file, AccessFlags::W_OK)
-                        || (!is_reset && may(&file, AccessFlags::R_OK)))
-            })
+        let paths = [Some(&*member.path), plain, kernels.as_ref().map(|device| &*device.path)];
+        let open = |path: &str| self.stat(path.as_ref(), ResolveFlag::empty()).ok();
+        paths.into_iter().flatten().filter_map(open).any(|(file, stat)| {
+            devices::node(&stat).is_some_and(|node| member.nodes.contains(&node))
+                && (may(&file, AccessFlags::W_OK) || (!is_reset && may(&file, AccessFlags::R_OK)))
         })
     }
 
-    fn stat(&self, path: &str, links: ResolveFlags) -> rustix::io::Result<(OwnedFd, Statx)> {
-        let within = ResolveFlags::IN_ROOT | links;
-        let open = |flags| {
-            openat2(&self.root, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), within)
-        };
+    fn stat(&self, path: &Path, links: ResolveFlag) -> io::Result<(OwnedFd, Statx)> {
+        let how = OpenHow::new().resolve(ResolveFlag::RESOLVE_IN_ROOT | links);
+        let open =
+            |flags| openat2(&self.root, path, how.flags(flags | OFlag::O_PATH | OFlag::O_CLOEXEC));
         // Asking for a directory triggers an automount, whose filesystem is the one that is meant.
-        let file = open(OFlags::DIRECTORY).or_else(|_| open(OFlags::empty()))?;
+        let file = open(OFlag::O_DIRECTORY).or_else(|_| open(OFlag::empty()))?;
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let wanted = StatxFlags::TYPE | StatxFlags::MNT_ID | StatxFlags::INO | StatxFlags::BTIME;
-        statx(&file, "", flags, wanted).map(|stat| (file, stat))
+        Ok(statx(&file, "", flags, wanted).map(|stat| (file, stat))?)
     }
 }
 

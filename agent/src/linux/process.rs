@@ -1,23 +1,23 @@
-//! Processes, known by a pidfd and never by a bare pid.
+//! Processes, known by a pidfd and never by a bare pid. `nix` has no calls for pidfds.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::time::ClockId;
 use procfs::process::Stat;
 use procfs::{FromRead, ProcError};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::hierarchy::Hierarchy;
 use super::readiness::Readiness;
-use super::{During, is_gone};
+use super::{During, field, is_gone, read};
 use crate::util::deadline::{Kind, run_with_deadline};
 
 /// One incarnation of a pid, in a form that can be stored.
@@ -33,7 +33,7 @@ pub struct ProcessId {
 pub struct Process {
     pid: u32,
     fd: OwnedFd,
-    /// It has a stored pid, and could not be told from a stranger. It is waited for, and never signalled.
+    /// Its pid was stored, and may have been reused since. It is waited for, and never signalled.
     pub doubtful: bool,
 }
 
@@ -41,7 +41,7 @@ impl Process {
     /// Whichever process has this pid now.
     pub fn open(pid: u32) -> io::Result<Self> {
         let raw = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?;
-        Ok(Self { pid, fd: pidfd_open(raw, PidfdFlags::empty())?, doubtful: false })
+        Ok(Self::from_pidfd(pid, pidfd_open(raw, PidfdFlags::empty())?))
     }
 
     pub fn from_pidfd(pid: u32, fd: OwnedFd) -> Self {
@@ -56,11 +56,11 @@ impl Process {
         Ok(process.checked(id, started.ok().flatten()))
     }
 
-    /// The same for many, in one errand. It leaves out those that fail, and all if one hangs.
+    /// [`Self::reopen`] for many, on one thread. It leaves out those that fail, and all if one hangs.
     pub async fn reopen_all(ids: Vec<ProcessId>) -> HashMap<ProcessId, Option<Self>> {
         let reopen = |id: ProcessId| {
             let process = Self::open_unless_gone(id.pid).ok()?;
-            Some((id, process.and_then(|it| it.checked(id, started(id.pid)))))
+            Some((id, process.and_then(|process| process.checked(id, started(id.pid)))))
         };
         let all = move || ids.into_iter().filter_map(reopen).collect();
         run_with_deadline(Kind::Process, "stored", all).await.unwrap_or_default()
@@ -76,7 +76,7 @@ impl Process {
 
     /// `started` must have been read after this was opened.
     fn checked(self, id: ProcessId, started: Option<u64>) -> Option<Self> {
-        let another = started.is_some_and(|it| it != id.started);
+        let another = started.is_some_and(|started| started != id.started);
         (!another && !self.has_exited()).then_some(Self { doubtful: started.is_none(), ..self })
     }
 
@@ -84,17 +84,16 @@ impl Process {
         self.pid
     }
 
-    /// Whether its last thread has exited. Doubt means no.
+    /// Whether its last thread has exited. An error means no.
     pub fn has_exited(&self) -> bool {
-        poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        poll(&mut [PollFd::new(self.fd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
-    /// Returns when it has exited.
     pub async fn exited(&self) {
         while !self.has_exited() {
             match Readiness::new(&self.fd, Interest::READABLE) {
                 Ok(readiness) => readiness.edge().await,
-                // Out of descriptors or epoll watches: late is better than never.
+                // Out of descriptors or epoll watches: poll instead.
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             }
         }
@@ -119,35 +118,33 @@ fn started(pid: u32) -> Option<u64> {
 }
 
 /// The first word of a field of `/proc/PID/status`. Unlike `stat`, that waits for no exec.
-fn status_field(pid: u32, name: &str) -> Option<String> {
-    let status = super::read(format!("/proc/{pid}/status")).ok()?;
-    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    value.split_whitespace().next().map(str::to_owned)
+fn status_field(pid: u32, key: &str) -> Option<String> {
+    let status = read(format!("/proc/{pid}/status")).ok()?;
+    field(&status, key)?.split_whitespace().next().map(str::to_owned)
 }
 
-/// Its real user id.
 pub fn real_user(pid: u32) -> Option<u32> {
-    status_field(pid, "Uid")?.parse().ok()
+    status_field(pid, "Uid:")?.parse().ok()
 }
 
 /// Whether a signal has stopped it, as after Ctrl-Z.
 pub fn is_stopped(pid: u32) -> bool {
-    status_field(pid, "State").is_some_and(|state| state == "T")
+    status_field(pid, "State:").is_some_and(|state| state == "T")
 }
 
 /// The signals that have been sent to it and not taken, one bit for each from signal 1.
 pub fn pending_signals(pid: u32) -> u64 {
-    status_field(pid, "ShdPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0)
+    status_field(pid, "ShdPnd:").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0)
 }
 
 /// Who logged in to start its session, if the kernel knows. `sudo` does not change that. Can block.
 pub fn login_user(pid: u32) -> Option<u32> {
-    super::read(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)
+    read(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)
 }
 
 /// Its command name, or nothing if it has gone.
 pub fn comm(pid: u32) -> String {
-    super::read(format!("/proc/{pid}/comm")).unwrap_or_default()
+    read(format!("/proc/{pid}/comm")).unwrap_or_default()
 }
 
 fn since_boot(ticks: u64) -> Duration {
@@ -161,23 +158,26 @@ pub fn started_by(pid: u32, time: Duration) -> bool {
 
 /// Whether a process has exited with status 0. Once it has been reaped, that is not known. Can block.
 pub fn exited_with_zero(id: ProcessId) -> bool {
-    stat(id.pid)
-        .is_ok_and(|it| it.starttime == id.started && it.state == 'Z' && it.exit_code == Some(0))
+    let Ok(stat) = stat(id.pid) else { return false };
+    stat.starttime == id.started && stat.state == 'Z' && stat.exit_code == Some(0)
 }
 
-/// A process's cgroup in each hierarchy.
-pub struct Membership(String);
-
-/// From the text of `/proc/PID/cgroup`.
-impl From<String> for Membership {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
+#[derive(Debug, thiserror::Error)]
+pub enum NoWorkload {
+    #[error("it is in no cgroup v2; mount that")]
+    NoUnified,
+    #[error("Slurm keeps its jobs in cgroup v1; set CgroupPlugin=cgroup/v2")]
+    SlurmV1,
+    #[error("it is in the root cgroup, which is never empty; start it in a cgroup of its own")]
+    Root,
 }
+
+/// A process's cgroup in each hierarchy: the text of `/proc/PID/cgroup`.
+pub struct Membership(pub String);
 
 impl Membership {
     pub fn of(pid: u32) -> super::Result<Self> {
-        super::read(format!("/proc/{pid}/cgroup")).map(Self::from)
+        read(format!("/proc/{pid}/cgroup")).map(Self)
     }
 
     /// Its path in cgroup v2.
@@ -188,27 +188,20 @@ impl Membership {
     /// Its path in the v1 hierarchy of a controller.
     pub fn v1(&self, controller: &str) -> Option<&str> {
         let mut lines = self.0.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        lines.find(|(names, _)| names.split(',').any(|it| it == controller)).map(|it| it.1)
+        Some(lines.find(|(names, _)| names.split(',').any(|name| name == controller))?.1)
     }
 
     /// The cgroup v2 of the whole workload that it is part of: a Slurm job, a systemd unit, or else its own.
-    pub fn workload(&self) -> Result<&Path, &'static str> {
-        let own = Path::new(self.unified().ok_or("it is in no cgroup v2; mount that")?);
+    pub fn workload(&self) -> Result<&Path, NoWorkload> {
+        let own = Path::new(self.unified().ok_or(NoWorkload::NoUnified)?);
         let whole = match slurm_job(own) {
             Some(job) => job,
-            None if self.is_in_slurm_job() => {
-                return Err("Slurm keeps its jobs in cgroup v1; set CgroupPlugin=cgroup/v2");
-            }
+            None if self.is_in_slurm_job() => return Err(NoWorkload::SlurmV1),
             // Where systemd puts the ExecStartPre= of a unit that has Delegate=.
             None if own.ends_with(".control") => own.parent().unwrap_or(own),
             None => own,
         };
-        match whole.parent() {
-            Some(_) => Ok(whole),
-            None => Err(
-                "it is in the root cgroup, which is never empty; start it in a cgroup of its own",
-            ),
-        }
+        if whole.parent().is_some() { Ok(whole) } else { Err(NoWorkload::Root) }
     }
 
     pub fn is_in_slurm_job(&self) -> bool {
@@ -232,18 +225,16 @@ impl Membership {
 
 /// Releases of Slurm differ in what they call a job's cgroup, but it has one for each step beneath it.
 fn slurm_job(path: &Path) -> Option<&Path> {
-    let is = |dir: &Path, prefix: &[u8]| {
-        dir.file_name().is_some_and(|it| it.as_bytes().starts_with(prefix))
+    let starts = |dir: &Path, prefix: &[u8]| {
+        dir.file_name().unwrap_or_default().as_bytes().starts_with(prefix)
     };
     let mut dirs: Vec<_> = path.ancestors().collect();
     dirs.retain(|dir| dir.parent().is_some_and(|above| above.to_string_lossy().contains("slurm")));
-    dirs.into_iter().rev().find_map(|dir| match is(dir, b"step_") {
-        true => dir.parent(),
-        false => is(dir, b"job_").then_some(dir),
-    })
+    let outermost = dirs.into_iter().rfind(|dir| starts(dir, b"step_") || starts(dir, b"job_"))?;
+    if starts(outermost, b"step_") { outermost.parent() } else { Some(outermost) }
 }
 
-/// What an operator needs to know of a process that will not go.
+/// What an operator needs to know of a process that does not exit.
 pub struct ProcessInfo {
     pub comm: String,
     pub age: Duration,
@@ -262,19 +253,18 @@ impl ProcessInfo {
         let process = procfs::process::Process::new(pid.cast_signed())?;
         let main = process.stat()?;
         let threads = process.tasks()?.filter_map(|task| task.ok()?.stat().ok());
-        let telling = threads.min_by_key(|thread| (thread.state != 'D', thread.state == 'Z'));
-        let (tid, state) = telling.map_or((main.pid, main.state), |it| (it.pid, it.state));
-        let wchan = super::read(format!("/proc/{pid}/task/{tid}/wchan")).ok();
-        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        let thread = threads.min_by_key(|thread| (thread.state != 'D', thread.state == 'Z'));
+        let &Stat { pid: tid, state, .. } = thread.as_ref().unwrap_or(&main);
+        let wchan = read(format!("/proc/{pid}/task/{tid}/wchan")).ok();
+        let tracer = status_field(tid.cast_unsigned(), "TracerPid:");
+        let uptime = ClockId::CLOCK_BOOTTIME.now().map_or(Duration::ZERO, Duration::from);
         Ok(Self {
             comm: main.comm,
             age: uptime.saturating_sub(since_boot(main.starttime)),
             tid: tid.cast_unsigned(),
             state,
             wchan: wchan.filter(|name| name != "0").unwrap_or_default(),
-            tracer: status_field(tid.cast_unsigned(), "TracerPid")
-                .and_then(|pid| pid.parse().ok())
-                .filter(|pid| *pid != 0),
+            tracer: tracer.and_then(|pid| pid.parse().ok()).filter(|pid| *pid != 0),
             freezer: freezer(pid),
         })
     }
@@ -284,9 +274,7 @@ fn freezer(pid: u32) -> Option<PathBuf> {
     let membership = Membership::of(pid).ok()?;
     let path = Path::new(membership.v1("freezer")?).strip_prefix("/").ok()?;
     let top = Hierarchy::discover().ok()?.freezer_v1?;
-    let freezes = |dir: &PathBuf| {
-        super::read(dir.join("freezer.self_freezing")).is_ok_and(|flag| flag == "1")
-    };
+    let freezes = |dir: &PathBuf| read(dir.join("freezer.self_freezing")).is_ok_and(|on| on == "1");
     path.ancestors().map(|path| top.join(path)).find(freezes)
 }
 
@@ -306,7 +294,7 @@ mod tests {
             ("7:freezer:/slurm/uid_1/job_7/step_0\n0::/system.slice/slurmd.service".into(), None),
             ("0::/".into(), None),
         ] {
-            let membership = Membership::from(listed.clone());
+            let membership = Membership(listed.clone());
             assert_eq!(membership.workload().ok(), whole.as_deref().map(Path::new), "{listed}");
         }
     }

@@ -1,8 +1,10 @@
-//! Waits for one of the kernel's descriptors to become ready.
+//! Waits for one of the kernel's descriptors to become ready, and opens the usual kinds.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use nix::sys::inotify::{InitFlags, Inotify};
+use nix::sys::socket::{self, AddressFamily, NetlinkAddr, SockFlag, SockProtocol, SockType};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -16,12 +18,11 @@ impl Readiness {
     pub fn new(fd: impl AsFd, interest: Interest) -> io::Result<Self> {
         let fd = fd.as_fd().try_clone_to_owned()?;
         // SAFETY: the descriptor is owned here and never handed out mutably, so it stays the same.
-        let fd = unsafe { AsyncFd::register_with_interest(fd, interest) }
-            .map_err(|it| it.into_parts().1)?;
-        Ok(Self { fd, interest })
+        let registered = unsafe { AsyncFd::register_with_interest(fd, interest) };
+        Ok(Self { fd: registered.map_err(|error| error.into_parts().1)?, interest })
     }
 
-    /// Returns when there is news since the last call. Read all of it before the next.
+    /// Returns when the descriptor has become ready since the last call. Drain it before the next.
     pub async fn edge(&self) {
         match self.fd.ready(self.interest).await {
             Ok(mut ready) => ready.clear_ready(),
@@ -35,4 +36,15 @@ impl AsFd for Readiness {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.get_ref().as_fd()
     }
+}
+
+pub(super) fn inotify() -> nix::Result<Inotify> {
+    Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+}
+
+/// A socket that receives these multicast groups.
+pub(super) fn netlink(protocol: SockProtocol, groups: u32) -> nix::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let fd = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
+    socket::bind(fd.as_raw_fd(), &NetlinkAddr::new(0, groups)).map(|()| fd)
 }

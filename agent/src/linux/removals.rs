@@ -4,10 +4,10 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::inotify::{AddWatchFlags, Inotify};
 use tokio::io::Interest;
 
-use super::readiness::Readiness;
+use super::readiness::{Readiness, inotify};
 
 /// An `rm -r` fails if a file comes back while it is at work.
 const SETTLE: Duration = Duration::from_millis(200);
@@ -19,11 +19,11 @@ pub struct Removals {
 
 impl Removals {
     pub fn new() -> io::Result<Self> {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
+        let inotify = inotify()?;
         Ok(Self { readiness: Readiness::new(&inotify, Interest::READABLE)?, inotify })
     }
 
-    /// Returns whether it could. A directory that is made anew has to be watched anew.
+    /// Returns whether it could. A directory that is made again has to be watched again.
     pub fn watch(&self, dir: &Path) -> bool {
         let events =
             AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVED_FROM | AddWatchFlags::IN_MOVE_SELF;

@@ -5,13 +5,14 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
-use holdover_ebpf::{CgroupEvent, CgroupId, CgroupProbe};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use holdover_ebpf::CgroupEvent::{Emptied, Lost, Populated, Removed};
+use holdover_ebpf::{CgroupId, CgroupProbe};
+use nix::sys::inotify::{AddWatchFlags, Inotify, WatchDescriptor};
 use resource_manager::HoldId;
 use tokio::io::Interest;
 
 use super::cgroups::Occupancy;
-use super::readiness::Readiness;
+use super::readiness::{Readiness, inotify};
 use crate::util::lock;
 
 enum Channel {
@@ -68,7 +69,7 @@ impl TaskWatch {
     pub fn new(probe: Option<CgroupProbe>) -> io::Result<Self> {
         let channel = match probe {
             Some(probe) => Channel::Probe(probe.into()),
-            None => Channel::Files(Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?),
+            None => Channel::Files(inotify()?),
         };
         let fd = match &channel {
             Channel::Probe(probe) => probe.as_fd(),
@@ -91,15 +92,14 @@ impl TaskWatch {
     /// Has the hold `id` woken when a cgroup may have become empty.
     pub fn watch(&self, id: HoldId, occupancy: Occupancy) -> Watched {
         let state = &mut *lock(&self.state);
+        let (cgroup, path) = (occupancy.id, &occupancy.path);
         let key = match &mut state.channel {
-            Channel::Probe(probe) => probe
-                .watch(occupancy.id)
-                .map(|()| Key::Cgroup(occupancy.id))
-                .map_err(io::Error::other),
-            Channel::Files(files) => files
-                .add_watch(&occupancy.path, AddWatchFlags::IN_MODIFY)
-                .map(Key::File)
-                .map_err(Into::into),
+            Channel::Probe(probe) => {
+                probe.watch(cgroup).map(|()| Key::Cgroup(cgroup)).map_err(io::Error::other)
+            }
+            Channel::Files(files) => {
+                files.add_watch(path, AddWatchFlags::IN_MODIFY).map(Key::File).map_err(Into::into)
+            }
         };
         match &key {
             Ok(key) => state.holds.entry(*key).or_default().push(id),
@@ -108,13 +108,13 @@ impl TaskWatch {
         Watched { occupancy, id, key: key.ok(), state: self.state.clone() }
     }
 
-    /// The holds worth a look. After a lost event, all of them.
+    /// The holds whose cgroups may have become empty. After a lost event, all of them.
     pub async fn next(&self) -> Vec<HoldId> {
         self.readiness.edge().await;
         self.take()
     }
 
-    /// The same without waiting. A ring that has an unread event sends no more wake-ups.
+    /// [`Self::next`] without waiting. A ring that has an unread event sends no more wake-ups.
     pub fn take(&self) -> Vec<HoldId> {
         lock(&self.state).read()
     }
@@ -143,11 +143,9 @@ impl State {
             Channel::Probe(probe) => {
                 for event in probe.read() {
                     match event {
-                        CgroupEvent::Emptied(id) | CgroupEvent::Removed(id) => {
-                            keys.push(Key::Cgroup(id))
-                        }
-                        CgroupEvent::Populated(_) => {}
-                        CgroupEvent::Lost(count) => lost += count,
+                        Emptied(id) | Removed(id) => keys.push(Key::Cgroup(id)),
+                        Populated(_) => {}
+                        Lost(count) => lost += count,
                     }
                 }
             }

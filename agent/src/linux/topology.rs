@@ -9,7 +9,6 @@ use super::{During, Result};
 
 const SYSTEM: &str = "/sys/devices/system";
 
-/// Reads a file that holds a CPU list.
 pub fn read_list(path: impl AsRef<Path>) -> Result<CpuSet> {
     super::read(&path)?.parse().map_err(io::Error::other).during("parse", &path)
 }
@@ -38,36 +37,29 @@ pub fn read() -> Result<Topology> {
 }
 
 fn read_from(system: &Path) -> Result<Topology> {
+    let list = |file: String| read_list(system.join(file)).ok();
     // A kernel without NUMA has no node directory. Node lists have the syntax of CPU lists.
     let nodes = read_list(system.join("node/online")).unwrap_or_default();
-    let members =
-        |node| Some((node, read_list(system.join(format!("node/node{node}/cpulist"))).ok()?));
+    let members = |node| Some((node, list(format!("node/node{node}/cpulist"))?));
     // Each node's file has its distance to every online one, in order.
-    let distances = |from: Cpu| {
+    let mut distances = Vec::new();
+    for from in nodes.iter() {
         let row = super::read(system.join(format!("node/node{from}/distance"))).unwrap_or_default();
-        let row = row.split_whitespace().zip(nodes.iter());
-        row.filter_map(|(far, to)| Some(((from.into(), to.into()), far.parse().ok()?)))
-            .collect::<Vec<_>>()
-    };
-    let distances: Vec<_> = nodes.iter().flat_map(distances).collect();
+        let entry = |(far, to): (&str, Cpu)| Some(((from.into(), to.into()), far.parse().ok()?));
+        distances.extend(row.split_whitespace().zip(nodes.iter()).filter_map(entry));
+    }
     let nodes: Vec<_> = nodes.iter().filter_map(members).collect();
-    let place = |cpu| {
-        let siblings =
-            read_list(system.join(format!("cpu/cpu{cpu}/topology/thread_siblings_list")));
-        let node = nodes.iter().find(|(_, cpus)| cpus.contains(cpu));
-        CpuInfo {
-            cpu,
-            core: siblings.ok().and_then(|cpus| cpus.iter().next()).unwrap_or(cpu),
-            node: node.map_or(0, |(node, _)| u32::from(*node)),
-        }
-    };
     // A group is named by its lowest CPU. Where the kernel does not tell, all are one.
-    let group = |file: String| Some(u32::from(read_list(system.join(file)).ok()?.iter().next()?));
-    let socket = |cpu| group(format!("cpu/cpu{cpu}/topology/core_siblings_list")).unwrap_or(0);
+    let group = |cpu, file: &str| list(format!("cpu/cpu{cpu}/{file}"))?.iter().next();
+    let socket = |cpu| group(cpu, "topology/core_siblings_list").map_or(0, u32::from);
     let cache = |cpu| {
-        let levels =
-            (0..).map_while(|at| group(format!("cpu/cpu{cpu}/cache/index{at}/shared_cpu_list")));
-        levels.last().unwrap_or(0)
+        let levels = (0..).map_while(|at| group(cpu, &format!("cache/index{at}/shared_cpu_list")));
+        levels.last().map_or(0, u32::from)
+    };
+    let place = |cpu| {
+        let core = group(cpu, "topology/thread_siblings_list").unwrap_or(cpu);
+        let node = nodes.iter().find(|(_, cpus)| cpus.contains(cpu));
+        CpuInfo { cpu, core, node: node.map_or(0, |(node, _)| u32::from(*node)) }
     };
     let topology: Topology = read_list(system.join("cpu/online"))?.iter().map(place).collect();
     Ok(topology.with_sockets(socket).with_caches(cache).with_distances(distances))

@@ -4,18 +4,16 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use nix::sys::socket::{
-    AddressFamily, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, socket,
-};
+use nix::sys::inotify::AddWatchFlags;
+use nix::sys::socket::SockProtocol;
 use tokio::io::Interest;
 use tokio::task::JoinSet;
 
 use super::process::Process;
-use super::readiness::Readiness;
+use super::readiness::{Readiness, inotify, netlink};
 
 const MAX_PROCESSES: usize = 64;
 
@@ -32,31 +30,25 @@ pub struct Interests {
     pub exiting: BTreeSet<u32>,
 }
 
-/// The descriptors, before they are tied to the runtime.
+/// The descriptors, before they are registered with the runtime.
 pub struct Sources {
     files: Option<OwnedFd>,
     links: Option<OwnedFd>,
-    mounts: Option<OwnedFd>,
+    mounts: Option<File>,
     processes: Vec<Process>,
 }
 
 impl Sources {
     /// Can block.
     pub fn open(interests: &Interests) -> Self {
+        let links = || netlink(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK.cast_unsigned());
+        let mountinfo = format!("/proc/{}/mountinfo", super::host::process());
+        let pids = interests.exiting.iter().take(MAX_PROCESSES);
         Self {
             files: watch_files(interests),
-            links: interests.links.then(watch_links).flatten(),
-            mounts: interests
-                .mounts
-                .then(|| File::open(format!("/proc/{}/mountinfo", super::host::process())).ok())
-                .flatten()
-                .map(OwnedFd::from),
-            processes: interests
-                .exiting
-                .iter()
-                .take(MAX_PROCESSES)
-                .filter_map(|pid| Process::open(*pid).ok())
-                .collect(),
+            links: if interests.links { links().ok() } else { None },
+            mounts: if interests.mounts { File::open(mountinfo).ok() } else { None },
+            processes: pids.filter_map(|pid| Process::open(*pid).ok()).collect(),
         }
     }
 }
@@ -70,16 +62,13 @@ pub struct Wakeups {
 
 impl Wakeups {
     pub fn new(sources: Sources) -> Self {
-        let tie = |fd: Option<OwnedFd>, interest| Readiness::new(fd?, interest).ok();
+        let register = |fd: Option<OwnedFd>, interest| Readiness::new(fd?, interest).ok();
+        let exited = |process: Process| async move { process.exited().await };
         Self {
-            files: tie(sources.files, Interest::READABLE),
-            links: tie(sources.links, Interest::READABLE),
-            mounts: tie(sources.mounts, Interest::PRIORITY),
-            exits: sources
-                .processes
-                .into_iter()
-                .map(|it| async move { it.exited().await })
-                .collect(),
+            files: register(sources.files, Interest::READABLE),
+            links: register(sources.links, Interest::READABLE),
+            mounts: register(sources.mounts.map(OwnedFd::from), Interest::PRIORITY),
+            exits: sources.processes.into_iter().map(exited).collect(),
         }
     }
 
@@ -112,7 +101,7 @@ fn drain(fd: &Readiness) {
 }
 
 fn watch_files(interests: &Interests) -> Option<OwnedFd> {
-    let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()?;
+    let inotify = inotify().ok()?;
     for path in &interests.closing {
         let _ = inotify.add_watch(path, AddWatchFlags::IN_CLOSE | AddWatchFlags::IN_DELETE_SELF);
     }
@@ -122,12 +111,4 @@ fn watch_files(interests: &Interests) -> Option<OwnedFd> {
         dir.ancestors().any(|dir| inotify.add_watch(dir, appears).is_ok());
     }
     inotify.as_fd().try_clone_to_owned().ok()
-}
-
-fn watch_links() -> Option<OwnedFd> {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let fd =
-        socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute).ok()?;
-    bind(fd.as_raw_fd(), &NetlinkAddr::new(0, libc::RTMGRP_LINK.cast_unsigned())).ok()?;
-    Some(fd)
 }

@@ -1,6 +1,6 @@
 //! Runs what can block on a dead mount or a stuck task, and stops waiting for it.
 //!
-//! A thread that overruns cannot be cancelled. Until it returns, the same errand fails at once, so
+//! A thread that overruns cannot be cancelled. Until it returns, the same task fails at once, so
 //! that threads do not pile up behind one dead mount.
 
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
@@ -10,14 +10,16 @@ use std::time::Duration;
 use resource_manager::UserId;
 use tokio::sync::oneshot;
 
-/// The most hung threads of one kind. Kinds are apart so that one user's paths starve nobody else.
+use super::lock;
+
+/// The most hung threads of one kind. Kinds are counted separately so that one user's paths starve nobody else.
 const MAX_HUNG: usize = 64;
 /// The time is waited in parts, so that a stop of the whole agent uses up only one.
 const PARTS: u32 = 4;
 /// How long a thread that has read about a caller waits for another.
 const LINGER: Duration = Duration::from_millis(100);
 
-type Errand = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -29,7 +31,7 @@ pub enum Kind {
     Process,
     /// The same, to show it.
     ProcessInfo,
-    /// Part of a survey.
+    /// Part of a scan of devices and conditions.
     Scan,
     /// Reads the node for the gate.
     Gate,
@@ -47,7 +49,7 @@ impl Kind {
     }
 }
 
-/// The errand did not finish in time, or could not be started.
+/// The task did not finish in time, or could not be started.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Overdue;
 
@@ -58,25 +60,24 @@ pub async fn run_with_deadline<T: Send + 'static>(
     kind: Kind,
     subject: impl ToString,
     work: impl FnOnce() -> T + Send + 'static,
-) -> std::result::Result<T, Overdue> {
+) -> Result<T, Overdue> {
     let subject = subject.to_string();
-    let hung = || super::lock(&HUNG);
     {
-        let mut hung = hung();
+        let mut hung = lock(&HUNG);
         hung.retain(|(.., thread)| thread.strong_count() > 0);
-        let alike = || hung.iter().filter(|(theirs, ..)| *theirs == kind);
-        if alike().count() >= MAX_HUNG || alike().any(|(_, theirs, _)| *theirs == subject) {
+        let of_kind = || hung.iter().filter(|(other, ..)| *other == kind);
+        if of_kind().count() >= MAX_HUNG || of_kind().any(|(_, other, _)| *other == subject) {
             return Err(Overdue);
         }
     }
     let (done, mut result) = oneshot::channel();
     let alive = Arc::new(());
     let thread = Arc::downgrade(&alive);
-    let errand = move || {
+    let task = move || {
         let _alive = alive;
         let _ = done.send(work());
     };
-    start(kind, Box::new(errand))?;
+    start(kind, Box::new(task))?;
     // A task of its own, so that a hang is recorded even if the caller has stopped waiting.
     let outcome = tokio::spawn(async move {
         for _ in 0..PARTS {
@@ -84,7 +85,7 @@ pub async fn run_with_deadline<T: Send + 'static>(
                 return outcome.ok();
             }
         }
-        hung().push((kind, subject, thread));
+        lock(&HUNG).push((kind, subject, thread));
         None
     });
     outcome.await.ok().flatten().ok_or(Overdue)
@@ -92,23 +93,27 @@ pub async fn run_with_deadline<T: Send + 'static>(
 
 /// Every job has two callers, and a new thread costs more than reading about one. No other kind shares
 /// a thread, since some change its credentials.
-fn start(kind: Kind, errand: Errand) -> Result<(), Overdue> {
-    static SPARE: LazyLock<(SyncSender<Errand>, Mutex<Receiver<Errand>>)> = LazyLock::new(|| {
+fn start(kind: Kind, mut task: Task) -> Result<(), Overdue> {
+    static IDLE: LazyLock<(SyncSender<Task>, Mutex<Receiver<Task>>)> = LazyLock::new(|| {
         // With no buffer, a send succeeds only while a thread waits.
-        let (offer, offered) = sync_channel(0);
-        (offer, Mutex::new(offered))
+        let (sender, receiver) = sync_channel(0);
+        (sender, Mutex::new(receiver))
     });
-    let shares = matches!(kind, Kind::Caller(_));
-    let errand = match shares {
-        true => match SPARE.0.try_send(errand) {
+    let is_shared = matches!(kind, Kind::Caller(_));
+    if is_shared {
+        match IDLE.0.try_send(task) {
             Ok(()) => return Ok(()),
-            Err(TrySendError::Full(errand) | TrySendError::Disconnected(errand)) => errand,
-        },
-        false => errand,
+            Err(TrySendError::Full(unsent) | TrySendError::Disconnected(unsent)) => task = unsent,
+        }
+    }
+    let next = || IDLE.1.try_lock().ok()?.recv_timeout(LINGER).ok();
+    let run = move || {
+        task();
+        while is_shared && let Some(task) = next() {
+            task();
+        }
     };
-    let next = move || SPARE.1.try_lock().ok().filter(|_| shares)?.recv_timeout(LINGER).ok();
-    let run = move || [errand].into_iter().chain(std::iter::from_fn(next)).for_each(|it| it());
-    std::thread::Builder::new().name("errand".into()).spawn(run).map(drop).map_err(|_| Overdue)
+    std::thread::Builder::new().name("deadline".into()).spawn(run).map(drop).map_err(|_| Overdue)
 }
 
 #[cfg(test)]

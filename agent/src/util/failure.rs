@@ -38,9 +38,8 @@ impl Failure {
         Self::new(Exit::Refused, message)
     }
 
-    /// Prints the line, and gives the exit status.
-    pub fn report(&self) -> u8 {
-        crate::util::text::say(&self.message);
-        self.exit as u8
+    /// "cannot OPERATION: CAUSE".
+    pub fn cannot(operation: impl Display, cause: impl Display) -> Self {
+        Self::refused(format!("cannot {operation}: {cause}"))
     }
 }

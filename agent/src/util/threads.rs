@@ -16,7 +16,7 @@ pub fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, 
         .max_blocking_threads(MAX_WORKERS)
         .thread_keep_alive(Duration::MAX)
         .build()
-        .map_err(|error| Failure::refused(format!("cannot start: {}", reason(&error))))?;
+        .map_err(|error| Failure::cannot("start", reason(&error)))?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
@@ -33,12 +33,9 @@ pub fn aside(
     work: impl Future<Output = Result<(), Failure>> + Send + 'static,
 ) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
     let (ended, outcome) = oneshot::channel();
-    let spawned = std::thread::Builder::new()
-        .name(name.into())
-        .spawn(move || drop(ended.send(block_on(work))));
-    spawned
-        .map_err(|error| Failure::refused(format!("cannot start a thread: {}", reason(&error))))?;
-    Ok(
-        async move { outcome.await.map_err(|_| Failure::refused(format!("the {name} thread died")))? },
-    )
+    let thread = std::thread::Builder::new().name(name.into());
+    let spawned = thread.spawn(move || drop(ended.send(block_on(work))));
+    spawned.map_err(|error| Failure::cannot("start a thread", reason(&error)))?;
+    let died = move |_| Failure::refused(format!("the {name} thread died"));
+    Ok(async move { outcome.await.map_err(died)? })
 }

@@ -38,31 +38,27 @@ pub(crate) fn admit<'a>(
     Ok(())
 }
 
-/// What can be judged only when the members of each class are known.
+/// What can be checked only when the members of each class are known.
 pub(crate) fn admit_members(
     request: &Request,
     node: &Node,
     inventory: &Inventory,
 ) -> Result<(), Rejection> {
+    let max_of = |class: &ClassName| node.classes.get(class)?.max;
     for (class, _) in request.class_counts() {
         let wanted = request.count_of(class, inventory);
-        if let Some(max) = node.classes.get(class).and_then(|known| known.max)
-            && wanted > max
-        {
+        if let Some(max) = max_of(class).filter(|max| wanted > *max) {
             return Err(Rejection::TooManyOfClass { class: class.clone(), wanted, max });
         }
     }
     let is_whole = |(class, _): &(&ClassName, usize)| {
-        node.classes
-            .get(*class)
-            .and_then(|it| it.max)
-            .is_some_and(|max| inventory.get(*class).is_some_and(|it| it.len() >= max))
+        max_of(class).zip(inventory.get(*class)).is_some_and(|(max, members)| members.len() >= max)
     };
     if request.policy.numa == Numa::Single
         && request.class_counts().iter().all(is_whole)
         && Affinity::all(request, node, inventory).is_some_and(|affinities| affinities.is_empty())
     {
-        return Err(Rejection::NoHome);
+        return Err(Rejection::NoNumaNode);
     }
     for (class, cap) in node.caps() {
         let wanted = request.count_of(class, inventory);
@@ -82,13 +78,9 @@ fn admit_cpus(request: &Request, node: &Node) -> Result<(), Rejection> {
             Pool::Isolated => Rejection::TooManyIsolated { wanted: count.get(), pool },
         }),
         CpuRequest::Count(count) if policy.is_strict() => {
-            let query = CpuQuery {
-                count: count.get(),
-                policy,
-                near: Device::nodes_of(request.exact_devices()),
-            };
-            let (wanted, beside) =
-                (query.count, !query.near.is_empty() && policy.insists_on_numa());
+            let (wanted, near) = (count.get(), Device::nodes_of(request.exact_devices()));
+            let beside = !near.is_empty() && policy.insists_on_numa();
+            let query = CpuQuery { count: wanted, policy, near };
             let placed = node.topology.place(&pool, &pool, &query);
             placed.map(drop).ok_or(Rejection::NoFit { wanted, policy, pool, beside })
         }
@@ -96,14 +88,11 @@ fn admit_cpus(request: &Request, node: &Node) -> Result<(), Rejection> {
         CpuRequest::Exact(cpus) if !cpus.is_subset(online) => {
             Err(Rejection::Offline { cpus: cpus - online, pool })
         }
-        CpuRequest::Exact(cpus)
-            if !cpus.is_subset(&pool) && cpus.is_subset(&node.isolated_pool) =>
-        {
+        CpuRequest::Exact(cpus) if cpus.is_subset(&pool) => Ok(()),
+        CpuRequest::Exact(cpus) if cpus.is_subset(&node.isolated_pool) => {
             Err(Rejection::Isolated(cpus.clone()))
         }
-        CpuRequest::Exact(cpus) if !cpus.is_subset(&pool) => {
-            Err(Rejection::OutsidePool { cpus: cpus - &pool, pool })
-        }
+        CpuRequest::Exact(cpus) => Err(Rejection::OutsidePool { cpus: cpus - &pool, pool }),
         _ => Ok(()),
     }
 }

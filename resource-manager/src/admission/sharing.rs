@@ -1,7 +1,7 @@
-//! Which devices, volumes and ports two assigned holds may have at once.
+//! Which devices, volumes and ports two pods may have at once.
 
 use crate::model::Holds;
-use crate::{Allocator, Device, Grant, Hold, HolderState, Sharing, Stage, Volume};
+use crate::{Allocator, Device, Hold, HolderState, Sharing, Stage, Volume};
 
 impl Hold {
     /// How it shares one of its volumes.
@@ -9,14 +9,17 @@ impl Hold {
         self.request.sharing.get(&volume.path).copied().unwrap_or_default()
     }
 
+    pub(crate) fn is_confirmed(&self) -> bool {
+        self.request.allocator == Allocator::KubeletConfirmed
+    }
+
     /// Whether it is being deleted the ordinary way, and its grace period has yet to end.
     fn is_within_grace(&self) -> bool {
-        !self.forgotten
-            && self.drain().is_some_and(|drain| matches!(drain.stage, Stage::Terminating { .. }))
+        !self.forgotten && matches!(self.stage(), Some(Stage::Terminating { .. }))
     }
 }
 
-/// An assigned hold that wants something, and another hold that has it.
+/// A pod that wants something, and another hold that has it.
 pub(crate) struct Pair<'a> {
     pub holds: &'a Holds,
     pub newcomer: &'a Hold,
@@ -25,34 +28,27 @@ pub(crate) struct Pair<'a> {
     pub state: HolderState,
 }
 
-/// Each method gives the footing on which the holder is in the way, if it is.
+/// Each method gives the holder's state if it is in the way.
 impl Pair<'_> {
     pub fn port(&self) -> Option<HolderState> {
-        match [self.newcomer, self.holder].map(|hold| hold.request.allocator) {
-            _ if !self.holder.is_live_pod() => Some(self.state),
-            [Allocator::KubeletConfirmed, Allocator::KubeletConfirmed] => None,
-            _ => Some(HolderState::Unconfirmed),
+        if !self.holder.is_live_pod() {
+            return Some(self.state);
         }
+        let are_confirmed = self.newcomer.is_confirmed() && self.holder.is_confirmed();
+        (!are_confirmed).then_some(HolderState::Unconfirmed)
     }
 
     pub fn device(&self, theirs: &Device) -> Option<HolderState> {
-        self.unless_plainly_shared(|hold| {
-            hold.owned_devices().any(|device| device.conflicts_with(theirs))
-        })
+        let has = |hold: &Hold| hold.owned_devices().any(|device| device.conflicts_with(theirs));
+        self.unless_plainly_shared(has)
     }
 
     pub fn volume(&self, ours: &Volume, theirs: &Volume) -> Option<HolderState> {
-        let has = |grant: &Grant| {
-            grant
-                .volumes
-                .iter()
-                .any(|volume| volume.conflicts_with(theirs) && volume.conflicts_with(ours))
-        };
+        let overlaps = |third: &Volume| third.conflicts_with(theirs) && third.conflicts_with(ours);
+        let has = |hold: &Hold| hold.grant().is_some_and(|held| held.volumes.iter().any(overlaps));
         match self.newcomer.sharing(ours).max(self.holder.sharing(theirs)) {
             Sharing::Shared if self.may_share() => None,
-            Sharing::WhileWanted => {
-                self.unless_plainly_shared(|hold| hold.grant().is_some_and(has))
-            }
+            Sharing::WhileLive => self.unless_plainly_shared(has),
             Sharing::Shared | Sharing::Exclusive => Some(self.state),
         }
     }
@@ -64,12 +60,10 @@ impl Pair<'_> {
 
     /// What a third, live hold has too was never one owner's, so an orderly shutdown is not waited for.
     fn unless_plainly_shared(&self, has: impl Fn(&Hold) -> bool) -> Option<HolderState> {
-        let shares = |hold: &Hold| {
-            hold.is_live_pod() && hold.request.allocator == Allocator::KubeletConfirmed && has(hold)
-        };
+        let shares = |hold: &Hold| hold.is_live_pod() && hold.is_confirmed() && has(hold);
         if self.may_share()
             && self.holder.is_within_grace()
-            && self.newcomer.request.allocator == Allocator::KubeletConfirmed
+            && self.newcomer.is_confirmed()
             && self.holds.resource_holders().any(shares)
         {
             return None;

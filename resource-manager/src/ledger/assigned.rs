@@ -1,16 +1,18 @@
-//! Holds whose resources another allocator assigns. There is no queue and no choice: such a hold
+//! Pods, whose resources the kubelet assigns. There is no queue and no choice: a pod
 //! gets what it was assigned as soon as nothing earlier is left on it.
 //!
 //! Exclusive CPUs are never shared, and `sharing.rs` has the rules for the rest.
-//! A hold can leave the choice of its CPUs, and nothing else, to the queue.
+//! A pod can leave the choice of its CPUs, and nothing else, to the queue.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::Ledger;
+use crate::HolderState::Unconfirmed;
 use crate::admission::{Decision, MAX_OBSTACLES, Pair};
 use crate::{
-    Allocator, Change, CpuAssignment, CpuSet, Device, DeviceState, Effect, Grant, Hold, HoldId,
-    HolderState, Ledger, Memory, Obstacle, Pages, Phase, Policy, Request, Resource, Sharing,
+    Allocator, Change, CpuAssignment, CpuSet, Device, Effect, Grant, Hold, HoldId, HolderState,
+    Memory, Obstacle, Pages, Phase, Policy, Request, Resource, Sharing,
 };
 
 impl Ledger {
@@ -34,13 +36,10 @@ impl Ledger {
         }
         // What was found before anybody waited for a device may be long out of date.
         let new = self.hold(id).map(|hold| hold.outstanding().without(&before)).unwrap_or_default();
-        for device in new
-            .devices
-            .iter()
-            .filter(|it| self.holders(id, it).next().is_none())
-            .collect::<Vec<_>>()
-        {
-            self.scans.latest.states.remove(device);
+        for device in &new.devices {
+            if self.holders(id, device).next().is_none() {
+                self.scans.latest.states.remove(device);
+            }
         }
     }
 
@@ -50,65 +49,60 @@ impl Ledger {
             Some(hold) => hold.request.unallocated.extend(request.unallocated),
             None => self.assign(id, request),
         }
-        let may_grow = |it: &&Hold| it.is_pod() && !it.is_vacated() && !it.is_abandoned();
-        let Some(hold) = self.hold(id).filter(may_grow) else {
-            return;
-        };
+        let may_grow = |hold: &&Hold| hold.is_pod() && !hold.is_vacated() && !hold.is_abandoned();
+        let Some(hold) = self.hold(id).filter(may_grow) else { return };
         let new = hold.grant().map_or(taken.clone(), |grant| taken.without(grant));
         let mut overlaps = self.conflicts(hold, &new);
-        overlaps.retain(|it| !matches!(it, Obstacle::Hold { state: HolderState::Unconfirmed, .. }));
+        overlaps.retain(|why| !matches!(why, Obstacle::Hold { state: Unconfirmed, .. }));
         self.extend(id, new);
-        self.effects.extend((!overlaps.is_empty()).then_some(Effect::Overlap(id, overlaps)));
+        if !overlaps.is_empty() {
+            self.effects.push(Effect::Overlap(id, overlaps));
+        }
     }
 
-    pub(crate) fn request_cpus(
-        &mut self,
-        id: HoldId,
-        policy: Policy,
-        mut assignments: Vec<CpuAssignment>,
-    ) {
-        let Some(hold) = self.holds.get_mut(&id).filter(|it| it.is_live_pod()) else { return };
-        let held = hold.cpus();
-        assignments.iter_mut().for_each(|assignment| assignment.cpus = &assignment.cpus & &held);
-        if (policy, &assignments) != (hold.request.policy, &hold.request.assignments) {
-            (hold.request.policy, hold.request.assignments) = (policy, assignments);
+    pub(crate) fn request_cpus(&mut self, id: HoldId, policy: Policy, mut all: Vec<CpuAssignment>) {
+        let Some(hold) = self.holds.get_mut(&id).filter(|hold| hold.is_live_pod()) else { return };
+        for assignment in &mut all {
+            assignment.cpus = &assignment.cpus & &hold.cpus();
+        }
+        if (policy, &all) != (hold.request.policy, &hold.request.assignments) {
+            (hold.request.policy, hold.request.assignments) = (policy, all);
             self.effects.push(Effect::Changed(id, Change::Amended));
         }
     }
 
     pub(crate) fn allocate(&mut self, id: HoldId, assignments: Vec<CpuAssignment>) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
-        let held = hold.cpus();
-        let cpus = &CpuAssignment::cpus_of(&assignments) - &held;
+        let cpus = &CpuAssignment::cpus_of(&assignments) - &hold.cpus();
         hold.request.assignments = assignments;
-        self.effects.extend(cpus.is_empty().then_some(Effect::Changed(id, Change::Amended)));
+        if cpus.is_empty() {
+            self.effects.push(Effect::Changed(id, Change::Amended));
+        }
         self.extend(id, Grant { cpus, ..Grant::default() });
     }
 
     pub(crate) fn set_memory(&mut self, id: HoldId, memory: Memory) {
-        let Some(hold) = self.holds.get_mut(&id).filter(|it| it.is_live_pod()) else { return };
+        let Some(hold) = self.holds.get_mut(&id).filter(|hold| hold.is_live_pod()) else { return };
         // What it still waits for is not its own to count.
         let waits = !hold.outstanding().memory.is_empty();
-        if let Some(grant) = grant_of(&mut hold.phase).filter(|it| !waits && it.memory != memory) {
+        let Some(grant) = grant_of(&mut hold.phase) else { return };
+        if !waits && grant.memory != memory {
             (grant.memory, hold.request.memory) = (memory.clone(), memory);
             self.effects.push(Effect::Changed(id, Change::Amended));
         }
     }
 
-    pub(crate) fn share(&mut self, id: HoldId, sharing: BTreeMap<String, Sharing>) {
-        if let Some(hold) = self.holds.get_mut(&id)
-            && hold.is_pod()
-            && hold.request.sharing != sharing
-        {
+    pub(crate) fn set_sharing(&mut self, id: HoldId, sharing: BTreeMap<String, Sharing>) {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        if hold.is_pod() && hold.request.sharing != sharing {
             hold.request.sharing = sharing;
             self.effects.push(Effect::Changed(id, Change::Amended));
         }
     }
 
     pub(crate) fn confirm(&mut self, id: HoldId) {
-        if let Some(hold) =
-            self.holds.get_mut(&id).filter(|it| it.request.allocator == Allocator::Kubelet)
-        {
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        if hold.request.allocator == Allocator::Kubelet {
             hold.request.allocator = Allocator::KubeletConfirmed;
             self.effects.push(Effect::Changed(id, Change::Amended));
         }
@@ -116,9 +110,8 @@ impl Ledger {
 
     pub(crate) fn release_cpus(&mut self, id: HoldId, cpus: &CpuSet) {
         let Some(hold) = self.holds.get_mut(&id).filter(|hold| hold.is_pod()) else { return };
-        let Some(grant) = grant_of(&mut hold.phase).filter(|it| it.cpus.intersects(cpus)) else {
-            return;
-        };
+        let overlaps = |grant: &&mut Grant| grant.cpus.intersects(cpus);
+        let Some(grant) = grant_of(&mut hold.phase).filter(overlaps) else { return };
         let freed = Grant { cpus: &grant.cpus & cpus, ..Grant::default() };
         grant.cpus = &grant.cpus - cpus;
         hold.request.set_exact(hold.request.exact().without(&freed));
@@ -127,53 +120,46 @@ impl Ledger {
     }
 
     /// Grants what it can, and returns the holds that wait.
-    pub(crate) fn serve_assigned(&mut self, fresh: bool) -> Vec<(HoldId, Decision)> {
+    pub(crate) fn serve_pods(&mut self, fresh: bool) -> Vec<(HoldId, Decision)> {
         self.pass_on_shared_devices();
         let wanting: Vec<_> =
             self.holds.lacking_assigned().map(|hold| (hold.id, hold.outstanding())).collect();
         let mut waiting = Vec::new();
         for (id, wanted) in wanting {
             match self.hold(id).map(|hold| self.obstacles_to(hold, &wanted, fresh)) {
-                Some(obstacles) if !obstacles.is_empty() => {
-                    waiting.push((id, Decision::Wait(obstacles)))
-                }
+                Some(found) if !found.is_empty() => waiting.push((id, Decision::Wait(found))),
                 _ => self.extend(id, wanted),
             }
         }
         waiting
     }
 
-    /// No survey can show a device free while another hold is on it. That one's end will be surveyed.
+    /// No scan can show a device free while another hold is on it. The device is scanned when that hold ends.
     fn pass_on_shared_devices(&mut self) {
         let shared = |hold: &Hold| {
             let in_use = |device: &&Device| {
-                self.holders(hold.id, device).any(|other| {
-                    !other.is_vacated()
-                        && other
-                            .owned_devices()
-                            .any(|theirs| theirs.nodes.is_superset(&device.nodes))
-                })
+                let others = self.holders(hold.id, device).filter(|other| !other.is_vacated());
+                let mut held = others.flat_map(Hold::owned_devices);
+                held.any(|held| held.nodes.is_superset(&device.nodes))
             };
             let devices: Vec<_> = hold.kept_devices().iter().filter(in_use).cloned().collect();
             (!devices.is_empty()).then_some((hold.id, devices))
         };
-        let shared: Vec<_> =
-            self.holds.resource_holders().filter(|it| it.is_pod()).filter_map(shared).collect();
-        for (id, devices) in shared {
+        let pods = self.holds.resource_holders().filter(|hold| hold.is_pod());
+        for (id, devices) in pods.filter_map(shared).collect::<Vec<_>>() {
             self.free(id, Grant { devices, ..Grant::default() });
         }
     }
 
     fn obstacles_to(&self, hold: &Hold, wanted: &Grant, fresh: bool) -> Vec<Obstacle> {
         let (mut obstacles, mut checked) = (self.conflicts(hold, wanted), true);
-        for device in wanted.devices.iter().filter(|it| self.holders(hold.id, it).next().is_none())
-        {
+        let is_unheld = |device: &&Device| self.holders(hold.id, device).next().is_none();
+        for device in wanted.devices.iter().filter(is_unheld) {
             match self.device_state(device) {
-                Some(device_state) if !device_state.is_unused(|user| self.ignores(hold, user)) => {
-                    obstacles
-                        .push(Obstacle::Device(device.clone(), DeviceState::clone(device_state)));
+                Some(state) if !state.is_unused(|user| self.ignores(hold, user)) => {
+                    obstacles.push(Obstacle::Device(device.clone(), state.clone()));
                 }
-                device_state => checked &= fresh && device_state.is_some(),
+                state => checked &= fresh && state.is_some(),
             }
         }
         if obstacles.is_empty() && !checked {
@@ -219,51 +205,42 @@ impl Ledger {
         obstacles
     }
 
-    /// The holds that would keep an assigned one from counting for this much memory. It changes nothing.
+    /// The holds that would keep a pod from counting for this much memory. It changes nothing.
     pub fn memory_conflicts(&self, hold: &Hold, memory: &Memory) -> Vec<Obstacle> {
-        memory
-            .iter()
-            .flat_map(|(pages, bytes)| self.memory_conflicts_in(hold, pages, bytes))
-            .take(MAX_OBSTACLES)
-            .collect()
+        let conflicts = |(pages, bytes)| self.memory_conflicts_in(hold, pages, bytes);
+        memory.iter().flat_map(conflicts).take(MAX_OBSTACLES).collect()
     }
 
-    /// The holds that the other allocator may not have counted, if it takes them to leave too little memory.
+    /// The holds that the kubelet may not have counted, if it takes them to leave too little memory.
     fn memory_conflicts_in(&self, hold: &Hold, pages: Pages, bytes: u64) -> Vec<Obstacle> {
-        if self.holds.memory(pages) + u128::from(bytes) <= self.node().memory.of(pages).into() {
+        let capacity = self.node.memory.of(pages);
+        if self.holds.memory(pages) + u128::from(bytes) <= capacity.into() {
             return Vec::new();
         }
-        let (mut counted, mut unsure, mut uncounted) = (0_u64, Vec::new(), Vec::new());
+        let (mut counted, mut unsure, mut uncounted) = (bytes, Vec::new(), Vec::new());
         for other in self.holds.values().filter(|other| other.id != hold.id) {
-            match (
-                other.grant().map_or(0, |it| it.memory.of(pages)),
-                hold.request.allocator,
-                other.request.allocator,
-            ) {
-                (0, ..) => {}
-                (theirs, ..) if !other.is_live_pod() => {
-                    uncounted.push((theirs, other.id, self.scans.state(other, |_| true)));
-                }
-                (theirs, Allocator::KubeletConfirmed, Allocator::KubeletConfirmed) => {
-                    counted = counted.saturating_add(theirs)
-                }
-                (theirs, ..) => unsure.push((theirs, other.id, HolderState::Unconfirmed)),
+            let theirs = other.grant().map_or(0, |grant| grant.memory.of(pages));
+            if theirs == 0 {
+                continue;
+            }
+            if !other.is_live_pod() {
+                uncounted.push((theirs, other.id, self.scans.state(other, |_| true)));
+            } else if hold.is_confirmed() && other.is_confirmed() {
+                counted = counted.saturating_add(theirs);
+            } else {
+                unsure.push((theirs, other.id, Unconfirmed));
             }
         }
-        let Some(room) = self.node().memory.of(pages).checked_sub(counted.saturating_add(bytes))
-        else {
-            return Vec::new();
-        };
+        let Some(room) = capacity.checked_sub(counted) else { return Vec::new() };
         let sum = |holds: &[(u64, HoldId, HolderState)]| {
-            holds.iter().fold(0, |sum, it| it.0.saturating_add(sum))
+            holds.iter().fold(0, |sum, (bytes, ..)| bytes.saturating_add(sum))
         };
         match room.checked_sub(sum(&unsure)) {
             Some(room) if room >= sum(&uncounted) => return Vec::new(),
             Some(_) => {}
             None => uncounted.append(&mut unsure),
         }
-        uncounted
-            .sort_by_key(|(bytes, _, state)| (*state == HolderState::Unconfirmed, Reverse(*bytes)));
+        uncounted.sort_by_key(|(bytes, _, state)| (*state == Unconfirmed, Reverse(*bytes)));
         let obstacle = |(bytes, by, state)| Obstacle::Hold {
             resource: Resource::Memory(pages, bytes),
             by,

@@ -13,8 +13,8 @@ use self::serve::{Depth, Reasons};
 use crate::admission::{admit, admit_members};
 use crate::model::{Holds, Scans};
 use crate::{
-    Cause, Change, ClassName, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
-    HoldId, Input, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
+    Cause, Change, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold, HoldId,
+    Input, Inventory, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
     Suspension, Volume,
 };
 
@@ -22,13 +22,13 @@ use crate::{
 const MIN_GRACE: Duration = Duration::from_secs(1);
 
 /// The node's holds and its queue.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Ledger {
     pub(crate) node: Node,
     pub(crate) holds: Holds,
     next_seq: u64,
     pub(crate) reasons: Reasons,
-    /// The waiters that could not start, and why. Adapters find them again after a restart.
+    /// The waiters that could not start, and why. The agent finds them again after a restart.
     pub(crate) suspended: BTreeMap<HoldId, Suspension>,
     /// When to walk the whole queue, if the last walk was cut short.
     pub(crate) catch_up: Option<Moment>,
@@ -45,32 +45,21 @@ impl Ledger {
     ///
     /// The effects repeat whatever a crash may have cut short.
     pub fn open(node: Node, stored: Vec<Hold>, now: Moment) -> (Self, Vec<Effect>) {
-        let mut ledger = Self {
-            node,
-            next_seq: stored.iter().map(|hold| hold.seq.saturating_add(1)).max().unwrap_or(0),
-            holds: Holds::default(),
-            reasons: Reasons::default(),
-            suspended: BTreeMap::new(),
-            catch_up: None,
-            scans: Scans::default(),
-            shared: CpuSet::default(),
-            now,
-            effects: Vec::new(),
-        };
-        stored.into_iter().for_each(|hold| ledger.holds.insert(hold));
+        let mut ledger = Self { node, now, ..Self::default() };
+        for hold in stored {
+            ledger.next_seq = ledger.next_seq.max(hold.seq.saturating_add(1));
+            ledger.holds.insert(hold);
+        }
         ledger.holds.reindex();
-        ledger.scans.wanted = true;
+        ledger.scans.is_due = true;
         ledger.repin_shared();
-        let unfinished = ledger.holds.values().filter_map(|hold| match hold.phase {
-            Phase::Reserved(_) => Some(Effect::Start(hold.id)),
-            Phase::Draining(_, drain) => match drain.stage {
-                Stage::Terminating { .. } => Some(Effect::Terminate(hold.id)),
-                Stage::Killed { .. } | Stage::Stuck | Stage::Abandoned => {
-                    Some(Effect::Kill(hold.id))
-                }
-                Stage::Vacated { .. } | Stage::Leaked => None,
-            },
-            Phase::Waiting | Phase::Running(_) => None,
+        let unfinished = ledger.holds.values().filter_map(|hold| match hold.stage() {
+            None if matches!(hold.phase, Phase::Reserved(_)) => Some(Effect::Start(hold.id)),
+            Some(Stage::Terminating { .. }) => Some(Effect::Terminate(hold.id)),
+            Some(Stage::Killed { .. } | Stage::Stuck | Stage::Abandoned) => {
+                Some(Effect::Kill(hold.id))
+            }
+            None | Some(Stage::Vacated { .. } | Stage::Leaked) => None,
         });
         ledger.effects.extend(unfinished);
         let effects = ledger.apply(now, Input::Tick);
@@ -85,19 +74,18 @@ impl Ledger {
     /// The same, but a handover does not wait for a long queue. Those far back in it may get their reasons,
     /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds. None loses its turn.
     pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
-        let reach = match &input {
+        let is_waiting = |id| self.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting);
+        let depth = match &input {
             Input::Started(_) => Depth::Head,
-            Input::Drain { id, .. } if self.hold(*id).is_none_or(|it| it.grant().is_some()) => {
-                Depth::Head
-            }
+            Input::Drain { id, .. } if !is_waiting(*id) => Depth::Head,
             Input::Vacated(_) => Depth::FirstGrant,
-            // Findings count only in the step that brings them, so none must be left for those further back.
+            // A free device counts only in the step of its scan, so none must be left for those further back.
             Input::Scanned(scan) if scan.states.len() <= 1 && !self.node.has_conditions => {
                 Depth::FirstGrant
             }
             _ => Depth::Whole,
         };
-        self.step(now, input, reach)
+        self.step(now, input, depth)
     }
 
     /// Whether [`Self::apply_fast`] has left some waiters' obstacles out of date.
@@ -105,18 +93,16 @@ impl Ledger {
         self.catch_up.is_some()
     }
 
-    fn step(&mut self, now: Moment, input: Input, reach: Depth) -> Vec<Effect> {
+    fn step(&mut self, now: Moment, input: Input, depth: Depth) -> Vec<Effect> {
         self.now = now;
         let mut fresh = false;
         match input {
             Input::Submit(id, request) => self.submit(id, request),
             Input::Assign(id, request) => self.assign(id, request),
             Input::Occupy(id, request) => self.occupy(id, request),
-            Input::RequestCpus(id, policy, assignments) => {
-                self.request_cpus(id, policy, assignments)
-            }
+            Input::RequestCpus(id, policy, wanted) => self.request_cpus(id, policy, wanted),
             Input::SetMemory(id, memory) => self.set_memory(id, memory),
-            Input::SetSharing(id, sharing) => self.share(id, sharing),
+            Input::SetSharing(id, sharing) => self.set_sharing(id, sharing),
             Input::Suspend(id, reason) => self.suspend(id, reason),
             Input::Requeue(id, volumes) => self.requeue(id, volumes),
             Input::Confirm(id) => self.confirm(id),
@@ -127,20 +113,19 @@ impl Ledger {
             Input::Vacated(id) => self.vacate(id, &Memory::default()),
             Input::VacatedExcept(id, memory) => self.vacate(id, &memory),
             Input::Scanned(scan) => fresh = self.scanned(scan),
-            Input::Rescan => self.scans.wanted = true,
+            Input::Rescan => self.scans.is_due = true,
             Input::Topology(topology) => self.node.topology = topology,
             Input::Capacity(memory) => self.node.memory = memory,
             Input::Leftover(memory) => self.scans.leftover = memory,
-            Input::Configure(node) => (self.node, self.scans.wanted) = (*node, true),
+            Input::Configure(node) => (self.node, self.scans.is_due) = (*node, true),
             Input::Tick => self.escalate(),
         }
-        self.serve_queue(fresh, reach);
-        let order = self.scans.order(self.holds.values(), self.next_seq);
-        self.effects.extend(order.map(Effect::Scan));
+        self.serve_queue(fresh, depth);
+        let scan = self.scans.request(self.holds.values(), self.next_seq);
+        self.effects.extend(scan.map(Effect::Scan));
         take(&mut self.effects)
     }
 
-    /// The node as the ledger knows it.
     pub fn node(&self) -> &Node {
         &self.node
     }
@@ -167,7 +152,6 @@ impl Ledger {
         self.holds.resource_holders()
     }
 
-    /// How many holds are in the queue.
     pub fn queue_length(&self) -> usize {
         self.holds.queue_length()
     }
@@ -182,7 +166,7 @@ impl Ledger {
         self.reasons.of(id)
     }
 
-    /// The waiters that [`Input::Suspend`] has taken out of the running.
+    /// The waiters that [`Input::Suspend`] has suspended.
     pub fn suspended(&self) -> impl Iterator<Item = HoldId> {
         self.suspended.keys().copied()
     }
@@ -202,8 +186,8 @@ impl Ledger {
 
     /// The CPUs that some hold has to itself.
     pub fn held_cpus(&self) -> CpuSet {
-        let grants =
-            self.holds.resource_holders().filter_map(Hold::grant).filter(|it| !it.cpus.is_empty());
+        let grants = self.holds.resource_holders().filter_map(Hold::grant);
+        let grants = grants.filter(|grant| !grant.cpus.is_empty());
         grants.fold(CpuSet::default(), |held, grant| &held | &grant.cpus)
     }
 
@@ -214,17 +198,17 @@ impl Ledger {
         Some(if shared { self.shared_cpus() } else { grant.cpus.clone() })
     }
 
-    /// The members of each class, as last surveyed.
-    pub fn inventory(&self) -> &BTreeMap<ClassName, Vec<Device>> {
+    /// The members of each class, as last scanned.
+    pub fn inventory(&self) -> &Inventory {
         &self.scans.latest.inventory
     }
 
-    /// What the last survey found of a device, if it looked.
+    /// What the last scan found of a device, if it checked that one.
     pub fn device_state(&self, device: &Device) -> Option<&DeviceState> {
         self.scans.latest.states.get(device)
     }
 
-    /// Whether some hold waits on the world outside, so that [`Input::Rescan`] is due when it changes.
+    /// Whether some hold waits on a device or a condition, so that [`Input::Rescan`] is due when that changes.
     pub fn needs_rescan(&self) -> bool {
         self.holds.resource_holders().any(|hold| !hold.kept_devices().is_empty())
             || self.reasons.any_needs_rescan()
@@ -238,25 +222,20 @@ impl Ledger {
     }
 
     fn submit(&mut self, id: HoldId, request: Request) {
-        if self.holds.contains_key(&id) {
+        if self.hold(id).is_some() {
             return;
         }
         match admit(&request, &self.node, self.inventory(), self.holds.values()) {
             Ok(()) => self.insert(id, request),
             Err(rejection) => {
-                let hold = self.newcomer(id, request);
+                let hold = Hold::new(id, self.next_seq, request, self.now);
                 self.effects.push(Effect::Finished(hold.into(), Outcome::Rejected(rejection)));
             }
         }
     }
 
-    fn newcomer(&self, id: HoldId, request: Request) -> Hold {
-        let (seq, now, phase) = (self.next_seq, self.now, Phase::Waiting);
-        Hold { id, seq, request, forgotten: false, submitted: now, since: now, phase }
-    }
-
     pub(crate) fn insert(&mut self, id: HoldId, request: Request) {
-        self.holds.insert(self.newcomer(id, request));
+        self.holds.insert(Hold::new(id, self.next_seq, request, self.now));
         self.next_seq = self.next_seq.saturating_add(1);
         self.effects.push(Effect::Changed(id, Change::Submitted));
     }
@@ -341,19 +320,15 @@ impl Ledger {
         for (_, id) in due {
             match self.holds.get_mut(&id).map(|hold| &mut hold.phase) {
                 Some(Phase::Running(_)) => self.drain(id, Cause::Overran, None, false),
-                Some(Phase::Draining(
-                    _,
-                    Drain { stage: stage @ Stage::Terminating { .. }, .. },
-                )) => {
-                    *stage = Stage::Killed { stuck_at: self.now + self.node.stuck_after };
+                Some(Phase::Draining(_, drain))
+                    if matches!(drain.stage, Stage::Terminating { .. }) =>
+                {
+                    drain.stage = Stage::Killed { stuck_at: self.now + self.node.stuck_after };
                     self.effects.extend([Effect::Changed(id, Change::Killed), Effect::Kill(id)]);
                 }
-                Some(Phase::Draining(_, Drain { stage: stage @ Stage::Killed { .. }, .. })) => {
-                    *stage = Stage::Stuck;
-                    self.effects.push(Effect::Changed(id, Change::Stuck));
-                }
-                Some(Phase::Draining(_, Drain { stage: stage @ Stage::Vacated { .. }, .. })) => {
-                    *stage = Stage::Leaked;
+                Some(Phase::Draining(_, drain)) => {
+                    let is_vacated = matches!(drain.stage, Stage::Vacated { .. });
+                    drain.stage = if is_vacated { Stage::Leaked } else { Stage::Stuck };
                     self.effects.push(Effect::Changed(id, Change::Stuck));
                 }
                 _ => {}
@@ -361,39 +336,33 @@ impl Ledger {
         }
     }
 
-    /// An empty cgroup frees nothing while the hold is wanted: its tasks may be about to restart.
+    /// An empty cgroup frees nothing while the hold is live: its tasks may be about to restart.
     fn vacate(&mut self, id: HoldId, in_files: &Memory) {
-        let Some(Hold { phase: Phase::Draining(grant, drain), .. }) = self.holds.get_mut(&id)
-        else {
-            return;
-        };
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let Phase::Draining(grant, drain) = &mut hold.phase else { return };
         let freed =
             Grant { devices: Vec::new(), memory: grant.memory.minus(in_files), ..grant.clone() };
         if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
             drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
-            self.scans.wanted |= !grant.devices.is_empty();
+            self.scans.is_due |= !grant.devices.is_empty();
         } else if freed.is_empty() {
             return;
         }
         self.free(id, freed);
     }
 
-    /// Frees the devices that the survey vouches for. Returns whether it was the one ordered.
+    /// Frees the devices that the scan shows unused. Returns whether it was the one requested.
     fn scanned(&mut self, scan: Scan) -> bool {
         let is_first = self.inventory().is_empty();
         let Some(pending) = self.scans.accept(scan) else { return false };
         if is_first {
             self.admit_again();
         }
-        for hold in
-            pending.vacated.into_iter().filter_map(|id| self.hold(id).cloned()).collect::<Vec<_>>()
-        {
-            let unused = |device: &&Device| {
-                self.device_state(device)
-                    .is_some_and(|it| it.is_unused(|user| self.ignores(&hold, user)))
-            };
-            let (id, devices) =
-                (hold.id, Vec::from_iter(hold.kept_devices().iter().filter(unused).cloned()));
+        for id in pending.vacated {
+            let Some(hold) = self.hold(id) else { continue };
+            let is_unused = |state: &DeviceState| state.is_unused(|user| self.ignores(hold, user));
+            let mut devices = hold.kept_devices().to_vec();
+            devices.retain(|device| self.device_state(device).is_some_and(is_unused));
             if !devices.is_empty() {
                 self.free(id, Grant { devices, ..Grant::default() });
             }
@@ -401,9 +370,9 @@ impl Ledger {
         true
     }
 
-    /// Judges the waiters that came before any class's members were known.
+    /// Checks again the waiters that came before any class's members were known.
     fn admit_again(&mut self) {
-        let waiters = self.holds.values().filter(|it| it.phase == Phase::Waiting && !it.is_pod());
+        let waiters = self.holds.values().filter(|hold| hold.grant().is_none() && !hold.is_pod());
         let no_fit = |hold: &Hold| {
             Some((hold.id, admit_members(&hold.request, &self.node, self.inventory()).err()?))
         };
@@ -422,10 +391,8 @@ impl Ledger {
 
     /// Takes `freed` from a vacated hold, and finishes the hold with its last resource.
     pub(crate) fn free(&mut self, id: HoldId, freed: Grant) {
-        let Some(Hold { phase: Phase::Draining(grant, drain), .. }) = self.holds.get_mut(&id)
-        else {
-            return;
-        };
+        let Some(hold) = self.holds.get_mut(&id) else { return };
+        let Phase::Draining(grant, drain) = &mut hold.phase else { return };
         if *grant == freed {
             let cause = drain.cause;
             return self.finish(id, Outcome::Released(cause));

@@ -1,19 +1,20 @@
-//! Advice for another allocator: which of the devices that it takes for free would be ready soonest.
+//! `GetPreferredAllocation` for the kubelet: which of the devices that it takes for free would be ready soonest.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::{Device, DeviceState, Hold, HolderState, Ledger, Stage};
+use super::Ledger;
+use crate::{Device, DeviceState, Hold, HolderState, Stage};
 
 /// Soonest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Readiness {
     Free,
-    /// No hold has it, and nobody has looked.
-    Unseen,
+    /// No hold has it, and it has not been scanned.
+    Unscanned,
     Resetting,
     Draining,
-    /// A live hold or some other process has it, for who knows how long.
+    /// A live hold or some other process has it, with no end in sight.
     Taken,
     Stuck,
 }
@@ -21,7 +22,6 @@ enum Readiness {
 /// What is known of the workload that the devices are for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeviceQuery {
-    /// How many devices.
     pub count: usize,
     /// It will wait for this many CPUs in the devices' own NUMA node, sooner than take others.
     pub cpus_beside: Option<usize>,
@@ -37,54 +37,44 @@ impl Ledger {
         DeviceQuery { count, cpus_beside }: DeviceQuery,
         states: &BTreeMap<Device, DeviceState>,
     ) -> Vec<&'a Device> {
-        let unchosen = offered.iter().filter(|it| !chosen.contains(it));
-        let mut left: Vec<_> =
-            unchosen.map(|it| (self.readiness(it, states.get(*it)), *it)).collect();
+        let unchosen = offered.iter().copied().filter(|device| !chosen.contains(device));
+        let with_readiness = |device| (self.readiness(device, states.get(device)), device);
+        let mut left: Vec<_> = unchosen.map(with_readiness).collect();
         left.sort_by_key(|(readiness, _)| *readiness);
-        let pool = self.node().online_pool();
-        let draining =
-            self.holds.values().filter(|it| it.drain().is_some_and(|it| it.stage != Stage::Stuck));
+        let (topology, pool) = (&self.node.topology, self.node.online_pool());
         let free = &pool - &self.held_cpus();
-        let soon = draining
-            .filter_map(Hold::grant)
-            .fold(free.clone(), |all, it| &all | &(&it.cpus & &pool));
-        let room =
-            |node| [&free, &soon].map(|cpus| (&self.node().topology.cpus_in(node) & cpus).len());
-        let rooms: BTreeMap<_, _> =
-            left.iter().filter_map(|it| it.1.numa).map(|it| (it, room(it))).collect();
+        let ends_soon = |hold: &&Hold| hold.stage().is_some_and(|stage| stage != Stage::Stuck);
+        let draining = self.holds.values().filter(ends_soon);
+        let soon = draining.fold(free.clone(), |all, hold| &all | &(&hold.cpus() & &pool));
+        let room = |node| [&free, &soon].map(|cpus| (&topology.cpus_in(node) & cpus).len());
+        let nodes = left.iter().filter_map(|(_, device)| device.numa);
+        let rooms: BTreeMap<_, _> = nodes.map(|node| (node, room(node))).collect();
 
         // The choice is final, so for such a workload a short wait beats a node where it can never start.
         if let Some(cpus) = cpus_beside {
-            let affinity = |(node, [free, soon]): (&u32, &[usize; 2])| {
-                let mut there = left.iter().filter(|it| it.1.numa == Some(*node));
-                let last = there.nth(count.checked_sub(chosen.len() + 1)?)?.0;
-                let wait = if *soon < cpus {
+            let rank = |(&node, &[free, soon]): (&u32, &[usize; 2])| {
+                let mut there = left.iter().filter(|(_, device)| device.numa == Some(node));
+                let (last, _) = *there.nth(count.checked_sub(chosen.len() + 1)?)?;
+                let wait = if soon < cpus {
                     Readiness::Taken
-                } else if *free < cpus {
+                } else if free < cpus {
                     Readiness::Draining
                 } else {
                     Readiness::Free
                 };
-                chosen.iter().all(|it| it.numa == Some(*node)).then_some((
-                    last.max(wait),
-                    Reverse(*free),
-                    *node,
-                ))
+                let has_chosen = chosen.iter().all(|device| device.numa == Some(node));
+                has_chosen.then_some((last.max(wait), Reverse(free), node))
             };
-            let best = rooms.iter().filter_map(affinity).min();
-            left.retain(|it| best.is_none_or(|(.., node)| it.1.numa == Some(node)));
+            if let Some((.., node)) = rooms.iter().filter_map(rank).min() {
+                left.retain(|(_, device)| device.numa == Some(node));
+            }
         }
         while chosen.len() < count {
-            let rank = |&(readiness, device): &(Readiness, &Device)| {
-                let peers = left.iter().filter(|it| (it.0, it.1.numa) == (readiness, device.numa));
-                let apart = !chosen.iter().any(|it| it.numa == device.numa);
+            let rank = |&(readiness, &Device { numa, .. }): &(Readiness, &Device)| {
+                let peers = left.iter().filter(|peer| (peer.0, peer.1.numa) == (readiness, numa));
                 let peers = peers.count().min(count - chosen.len());
-                (
-                    readiness,
-                    apart,
-                    Reverse(peers),
-                    Reverse(device.numa.and_then(|it| rooms.get(&it))),
-                )
+                let apart = !chosen.iter().any(|device| device.numa == numa);
+                (readiness, apart, Reverse(peers), Reverse(numa.and_then(|node| rooms.get(&node))))
             };
             let Some(best) = (0..left.len()).min_by_key(|at| rank(&left[*at])) else { break };
             chosen.push(left.remove(best).1);
@@ -92,24 +82,21 @@ impl Ledger {
         chosen
     }
 
-    fn readiness(&self, device: &Device, device_state: Option<&DeviceState>) -> Readiness {
-        let holders = self.holds.values().filter(|hold| {
-            hold.grant().is_some_and(|it| it.devices.iter().any(|it| it.conflicts_with(device)))
-        });
+    fn readiness(&self, device: &Device, state: Option<&DeviceState>) -> Readiness {
+        let has = |hold: &&Hold| hold.devices().iter().any(|held| held.conflicts_with(device));
+        let holders = self.holds.values().filter(has);
         let held = holders.map(|hold| match self.scans.state(hold, |_| false) {
             HolderState::Draining if hold.is_vacated() => Readiness::Resetting,
             HolderState::Draining => Readiness::Draining,
             HolderState::Stuck | HolderState::Leaked => Readiness::Stuck,
             _ => Readiness::Taken,
         });
-        held.max().unwrap_or(match device_state {
+        held.max().unwrap_or(match state {
             Some(DeviceState::Clear) => Readiness::Free,
-            None => Readiness::Unseen,
+            None => Readiness::Unscanned,
             Some(DeviceState::Resetting | DeviceState::Dirty(_)) => Readiness::Resetting,
-            Some(DeviceState::Used(_) | DeviceState::Claimed(_) | DeviceState::Unknown(_)) => {
-                Readiness::Taken
-            }
             Some(DeviceState::Missing) => Readiness::Stuck,
+            Some(_) => Readiness::Taken,
         })
     }
 }

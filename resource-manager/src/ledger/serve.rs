@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::Ledger;
+use crate::HolderState::Leaked;
 use crate::admission::{Decision, Pass};
-use crate::{Cause, Change, Effect, HoldId, HolderState, Ledger, Obstacle, Outcome, Phase};
+use crate::{Cause, Change, Effect, Hold, HoldId, Obstacle, Outcome, Phase};
 
 /// A walk that is cut short ends after this many waiters in a row that it cannot serve.
 const STRIDE: usize = 2;
 /// When the whole queue is walked after that. The next job has started by then.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
-/// How much of the queue a step must walk. Each waiter's verdict depends only on those ahead of it.
+/// How much of the queue a step must walk. Each waiter's decision depends only on those ahead of it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Depth {
     Whole,
@@ -25,7 +27,7 @@ pub(crate) enum Depth {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reasons {
     all: BTreeMap<HoldId, Vec<Obstacle>>,
-    /// Those that only a survey can clear.
+    /// Those that only a scan can clear.
     rescanned: BTreeSet<HoldId>,
     /// Those that gave up in the last step, and are still to be told why.
     gave_up: Vec<HoldId>,
@@ -46,7 +48,9 @@ impl Reasons {
             return false;
         }
         self.clear(id);
-        self.rescanned.extend(obstacles.iter().any(Obstacle::needs_rescan).then_some(id));
+        if obstacles.iter().any(Obstacle::needs_rescan) {
+            self.rescanned.insert(id);
+        }
         self.all.insert(id, obstacles);
         true
     }
@@ -58,15 +62,17 @@ impl Reasons {
 }
 
 impl Ledger {
-    /// `fresh` says that the latest survey arrived in this step.
-    pub(crate) fn serve_queue(&mut self, fresh: bool, reach: Depth) {
-        // These come first: what another allocator has assigned has no substitute.
-        let mut decisions = self.serve_assigned(fresh);
-        let is_whole =
-            self.holds.queued().next().is_none() || self.pass(fresh, reach, &mut decisions);
-        self.catch_up = (!is_whole).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
+    /// `fresh` says that the latest scan arrived in this step.
+    pub(crate) fn serve_queue(&mut self, fresh: bool, depth: Depth) {
+        // These come first: what the kubelet has assigned has no substitute.
+        let mut decisions = self.serve_pods(fresh);
+        let is_complete =
+            self.holds.queued().next().is_none() || self.pass(fresh, depth, &mut decisions);
+        self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
 
-        std::mem::take(&mut self.reasons.gave_up).into_iter().for_each(|id| self.reasons.clear(id));
+        for id in std::mem::take(&mut self.reasons.gave_up) {
+            self.reasons.clear(id);
+        }
         let mut starts = Vec::new();
         for (id, decision) in decisions {
             match decision {
@@ -81,11 +87,9 @@ impl Ledger {
                     self.finish(id, Outcome::Cancelled(Cause::GaveUp));
                 }
                 Decision::Wait(obstacles) => {
-                    self.scans.wanted |= obstacles == [Obstacle::Checking];
+                    self.scans.is_due |= obstacles == [Obstacle::Checking];
                     // What keeps a leaked device can change while the obstacle stays the same.
-                    let leak = |it: &Obstacle| {
-                        matches!(it, Obstacle::Hold { state: HolderState::Leaked, .. })
-                    };
+                    let leak = |why: &_| matches!(why, Obstacle::Hold { state: Leaked, .. });
                     let has_leak = fresh && obstacles.iter().any(leak);
                     if self.reasons.set(id, obstacles) || has_leak {
                         self.effects.push(Effect::Explain(id));
@@ -94,9 +98,7 @@ impl Ledger {
             }
         }
         for id in self.holds.reindex() {
-            if !self.hold(id).is_some_and(|hold| hold.waits())
-                && !self.reasons.gave_up.contains(&id)
-            {
+            if !self.hold(id).is_some_and(Hold::waits) && !self.reasons.gave_up.contains(&id) {
                 self.reasons.clear(id);
             }
         }
@@ -104,10 +106,10 @@ impl Ledger {
         self.effects.append(&mut starts);
     }
 
-    /// Adds the queue's verdicts. Returns whether it came to its end.
-    fn pass(&self, fresh: bool, mut reach: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
+    /// Adds the queue's decisions. Returns whether it came to its end.
+    fn pass(&self, fresh: bool, mut depth: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
         let mut pass = Pass::new(&self.node, &self.scans, fresh, &self.holds);
-        let decided: BTreeSet<_> = decisions.iter().map(|it| it.0).collect();
+        let decided: BTreeSet<_> = decisions.iter().map(|(id, _)| *id).collect();
         for (id, decision) in decisions.iter() {
             if let (Some(hold), Decision::Wait(obstacles)) = (self.hold(*id), decision) {
                 pass.earmark_memory(hold, obstacles);
@@ -115,7 +117,7 @@ impl Ledger {
         }
         let mut unserved = 0;
         for hold in self.holds.queued().filter(|hold| !decided.contains(&hold.id)) {
-            if reach == Depth::Head && unserved >= STRIDE {
+            if depth == Depth::Head && unserved >= STRIDE {
                 return false;
             }
             let decision = match self.suspended.get(&hold.id) {
@@ -127,8 +129,8 @@ impl Ledger {
                 None => pass.serve(hold, self.now),
             };
             unserved += 1;
-            if matches!(decision, Decision::Grant(_)) && reach != Depth::Whole {
-                (reach, unserved) = (Depth::Head, 0);
+            if matches!(decision, Decision::Grant(_)) && depth != Depth::Whole {
+                (depth, unserved) = (Depth::Head, 0);
             }
             decisions.push((hold.id, decision));
         }

@@ -9,20 +9,15 @@ use crate::{CpuSet, Device, Memory, Port, Volume};
 pub struct Grant {
     /// Exclusive CPUs; none for a shared workload.
     pub cpus: CpuSet,
-    /// Devices.
     pub devices: Vec<Device>,
-    /// Volumes.
     pub volumes: Vec<Volume>,
-    /// Memory.
     #[serde(default, skip_serializing_if = "Memory::is_empty")]
     pub memory: Memory,
-    /// Host ports.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<Port>,
 }
 
 impl Grant {
-    /// Whether it has nothing.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -30,21 +25,17 @@ impl Grant {
     /// What it has that `other` does not cover, by identity and not by name. An amount of memory
     /// that is not covered stays whole.
     pub fn without(&self, other: &Self) -> Self {
-        let new_device =
-            |ours: &&Device| !other.devices.iter().any(|it| it.nodes.is_superset(&ours.nodes));
+        let has_device = |nodes| other.devices.iter().any(|theirs| theirs.nodes.is_superset(nodes));
         let trees = || other.volumes.iter().flat_map(|volume| &volume.extents);
-        let new_volume =
-            |ours: &&Volume| !ours.extents.iter().all(|it| trees().any(|tree| tree.contains(it)));
+        let has_extent = |extent| trees().any(|tree| tree.contains(extent));
+        let new_volumes = self.volumes.iter().filter(|ours| !ours.extents.iter().all(has_extent));
+        let new_memory = self.memory.iter().filter(|&(kind, bytes)| bytes > other.memory.of(kind));
         Self {
             cpus: &self.cpus - &other.cpus,
-            devices: self.devices.iter().filter(new_device).cloned().collect(),
-            volumes: self.volumes.iter().filter(new_volume).cloned().collect(),
-            memory: self
-                .memory
-                .iter()
-                .filter(|(pages, bytes)| *bytes > other.memory.of(*pages))
-                .collect(),
-            ports: self.ports.iter().filter(|it| !other.ports.contains(it)).copied().collect(),
+            devices: self.devices.iter().filter(|ours| !has_device(&ours.nodes)).cloned().collect(),
+            volumes: new_volumes.cloned().collect(),
+            memory: new_memory.collect(),
+            ports: self.ports.iter().filter(|port| !other.ports.contains(port)).copied().collect(),
         }
     }
 

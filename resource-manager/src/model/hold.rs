@@ -4,17 +4,18 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::{
     Allocator, CpuAssignment, CpuRequest, CpuSet, Device, Grant, Moment, Rejection, Request,
 };
 
-/// One incarnation of one workload. Adapters choose it and never use it twice.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+/// One incarnation of one workload. The agent chooses it and never uses it twice.
+#[derive(
+    Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr,
+)]
 pub struct HoldId(pub u64);
 
-/// A text that is not a hold's id.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a hold's id is 16 hexadecimal digits")]
 pub struct BadHoldId;
@@ -42,28 +43,12 @@ impl fmt::Debug for HoldId {
     }
 }
 
-impl TryFrom<String> for HoldId {
-    type Error = BadHoldId;
-
-    fn try_from(text: String) -> Result<Self, BadHoldId> {
-        text.parse()
-    }
-}
-
-impl From<HoldId> for String {
-    fn from(id: HoldId) -> Self {
-        id.to_string()
-    }
-}
-
 /// A workload's claim on the node, from its request to its release.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
-    /// Its identity.
     pub id: HoldId,
     /// Its place in the order of arrival.
     pub seq: u64,
-    /// What it asked for.
     pub request: Request,
     /// It was force-deleted: the name is free for another hold, and no longer reaches this one.
     pub forgotten: bool,
@@ -71,7 +56,6 @@ pub struct Hold {
     pub submitted: Moment,
     /// When it entered its phase.
     pub since: Moment,
-    /// Where it is in its life.
     pub phase: Phase,
 }
 
@@ -83,18 +67,17 @@ pub enum Phase {
     Waiting,
     /// Granted but not started. Occupied whatever the kernel shows, and never expires.
     Reserved(Grant),
-    /// Started, and still wanted.
+    /// Started, and not yet draining.
     Running(Grant),
-    /// The holdover: unwanted, but not yet gone. The grant shrinks as resources leave.
+    /// The holdover: terminating, but not yet gone. The grant shrinks as resources leave.
     Draining(Grant, Drain),
 }
 
 /// Why a hold drains, and how far that has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drain {
-    /// What first made it unwanted.
+    /// The first, if there were several.
     pub cause: Cause,
-    /// How far it has come.
     pub stage: Stage,
 }
 
@@ -104,7 +87,6 @@ pub struct Drain {
 pub enum Cause {
     /// Its main process exited.
     Exited = 1,
-    /// Somebody deleted it.
     Deleted,
     /// Whoever launched it is gone.
     Orphaned,
@@ -112,7 +94,7 @@ pub enum Cause {
     Overran,
     /// It waited as long as it said it would.
     GaveUp,
-    /// The adapter could not start it.
+    /// The agent could not start it.
     Failed,
     /// Whoever runs it has stopped it for good.
     Stopped,
@@ -140,27 +122,37 @@ impl Cause {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// Asked to stop.
-    Terminating {
-        /// The end of its grace period.
-        kill_at: Moment,
-    },
-    /// Killed.
-    Killed {
-        /// When it will count as stuck.
-        stuck_at: Moment,
-    },
+    /// Asked to stop, and within its grace period.
+    Terminating { kill_at: Moment },
+    /// Its grace period has ended.
+    Killed { stuck_at: Moment },
     /// Killed long ago and still there.
     Stuck,
     /// Its tasks are gone. Only devices, or memory that outlasts them, are left.
-    Vacated {
-        /// When they will count as leaked.
-        leaked_at: Moment,
-    },
+    Vacated { leaked_at: Moment },
     /// Its tasks went long ago, and its devices are still not free.
     Leaked,
     /// An operator has taken its resources, though it may still have tasks. It ends when they have gone.
     Abandoned,
+}
+
+/// The state of a hold that is in another's way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HolderState {
+    /// It has the resource and wants it.
+    Live,
+    /// It has the resource, and whether it still wants it is not known yet.
+    Unconfirmed,
+    /// It has the resource and is on its way out.
+    Draining,
+    /// It has the resource and will not die.
+    Stuck,
+    /// Its tasks are gone, but something else still uses its device.
+    Leaked,
+    /// It came first and could use the resource.
+    Ahead,
+    /// It runs on the shared CPUs, and these are the last of them.
+    Sharing,
 }
 
 /// How a hold ended.
@@ -177,13 +169,16 @@ pub enum Outcome {
 }
 
 impl Hold {
-    /// What it has now.
+    /// A hold that arrives now, and waits.
+    pub fn new(id: HoldId, seq: u64, request: Request, now: Moment) -> Self {
+        let phase = Phase::Waiting;
+        Self { id, seq, request, forgotten: false, submitted: now, since: now, phase }
+    }
+
     pub fn grant(&self) -> Option<&Grant> {
         match &self.phase {
             Phase::Waiting => None,
-            Phase::Reserved(grant) | Phase::Running(grant) | Phase::Draining(grant, _) => {
-                Some(grant)
-            }
+            Phase::Reserved(held) | Phase::Running(held) | Phase::Draining(held, _) => Some(held),
         }
     }
 
@@ -199,12 +194,10 @@ impl Hold {
 
     /// The exclusive CPUs of a pod's container, if it has all that it asks for.
     pub fn cpus_for(&self, container: &str) -> Option<&CpuSet> {
-        let found =
-            self.request.assignments.iter().find(|assignment| assignment.name == container)?;
+        let found = self.request.assignments.iter().find(|entry| entry.name == container)?;
         found.is_allocated().then_some(&found.cpus)
     }
 
-    /// Its drain, if it is draining.
     pub fn drain(&self) -> Option<Drain> {
         match self.phase {
             Phase::Draining(_, drain) => Some(drain),
@@ -212,15 +205,18 @@ impl Hold {
         }
     }
 
+    pub(crate) fn stage(&self) -> Option<Stage> {
+        Some(self.drain()?.stage)
+    }
+
     /// Whether it is draining and its tasks are known to be gone.
     pub fn is_vacated(&self) -> bool {
-        self.drain()
-            .is_some_and(|drain| matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked))
+        matches!(self.stage(), Some(Stage::Vacated { .. } | Stage::Leaked))
     }
 
     /// Whether an operator has taken its resources from its tasks.
     pub fn is_abandoned(&self) -> bool {
-        self.drain().is_some_and(|drain| drain.stage == Stage::Abandoned)
+        self.stage() == Some(Stage::Abandoned)
     }
 
     /// Whether it has, or is about to have, tasks on the shared CPUs.
@@ -233,20 +229,24 @@ impl Hold {
 
     /// The devices that it keeps although its tasks are gone.
     pub fn kept_devices(&self) -> &[Device] {
-        self.grant().filter(|_| self.is_vacated()).map_or(&[], |grant| &grant.devices)
+        if self.is_vacated() { self.devices() } else { &[] }
     }
 
-    /// Whether another allocator chooses its resources.
+    pub fn devices(&self) -> &[Device] {
+        self.grant().map_or(&[], |grant| &grant.devices)
+    }
+
+    /// Whether the kubelet chooses its resources.
     pub fn is_pod(&self) -> bool {
         self.request.allocator != Allocator::Queue
     }
 
-    /// Whether it is assigned and still wanted, so that others of its kind may share with it.
+    /// Whether it is a pod that is not draining, so that other pods may share with it.
     pub fn is_live_pod(&self) -> bool {
         self.is_pod() && self.drain().is_none()
     }
 
-    /// Whether it is wanted, and may stay so for ever.
+    /// Whether it is live, and may stay so for ever.
     pub(crate) fn is_open_ended(&self) -> bool {
         (self.is_pod() || self.request.open_ended) && self.drain().is_none()
     }
@@ -255,10 +255,8 @@ impl Hold {
     ///
     /// A pod cannot switch that off for a device by naming it.
     pub fn owned_devices(&self) -> impl Iterator<Item = &Device> {
-        let held = self.grant().into_iter().flat_map(|grant| &grant.devices);
-        held.filter(|device| {
-            self.drain().is_some() || self.request.unallocated.is_disjoint(&device.nodes)
-        })
+        let is_allocated = |device: &Device| self.request.unallocated.is_disjoint(&device.nodes);
+        self.devices().iter().filter(move |device| self.drain().is_some() || is_allocated(device))
     }
 
     /// What it has been assigned, still wants, and does not have.
@@ -270,7 +268,7 @@ impl Hold {
         }
     }
 
-    /// Whether it is still wanted, and some part of it has yet to get its CPUs.
+    /// Whether it is a live pod with a container that has yet to get its exclusive CPUs.
     pub fn needs_cpus(&self) -> bool {
         self.is_live_pod() && !self.request.assignments.iter().all(CpuAssignment::is_allocated)
     }

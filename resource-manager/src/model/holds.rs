@@ -5,19 +5,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Hold, HoldId, Moment, Pages, Phase};
+use crate::{Grant, Hold, HoldId, Moment, Pages, Phase};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holds {
     all: BTreeMap<HoldId, Hold>,
-    /// Changed, added or removed since the last tidying.
+    /// Changed, added or removed since the last [`Holds::reindex`].
     touched: BTreeSet<HoldId>,
-    /// By arrival: those that the queue serves, and those that another allocator has assigned something.
+    /// By arrival: those that the queue serves, and the pods that wait for what the kubelet has assigned.
     queued: BTreeSet<(u64, HoldId)>,
     assigned: BTreeSet<(u64, HoldId)>,
     granted: BTreeSet<HoldId>,
     resource_holders: BTreeSet<HoldId>,
-    /// These two leave out the touched.
+    /// This and `memory` leave out the holds in `touched`.
     deadlines: BTreeSet<(Moment, HoldId)>,
     /// Wide enough for any sum, so that what is added can be taken away again.
     memory: BTreeMap<Pages, u128>,
@@ -36,25 +36,17 @@ impl Hold {
         self.is_queued() || self.lacks_assigned()
     }
 
-    /// Most pods are neither.
+    /// Whether it drains, or has more than memory. Most pods do neither.
     fn holds_resources(&self) -> bool {
-        self.drain().is_some()
-            || self.grant().is_some_and(|it| {
-                !(it.cpus.is_empty()
-                    && it.devices.is_empty()
-                    && it.volumes.is_empty()
-                    && it.ports.is_empty())
-            })
+        let Some(Grant { cpus, devices, volumes, ports, .. }) = self.grant() else { return false };
+        let bare = cpus.is_empty() && devices.is_empty() && volumes.is_empty() && ports.is_empty();
+        self.drain().is_some() || !bare
     }
 }
 
 impl Holds {
     pub fn get(&self, id: &HoldId) -> Option<&Hold> {
         self.all.get(id)
-    }
-
-    pub fn contains_key(&self, id: &HoldId) -> bool {
-        self.all.contains_key(id)
     }
 
     pub fn values(&self) -> impl ExactSizeIterator<Item = &Hold> + Clone {
@@ -64,10 +56,13 @@ impl Holds {
     pub fn get_mut(&mut self, id: &HoldId) -> Option<&mut Hold> {
         let hold = self.all.get(id)?;
         if !self.touched.contains(id) {
-            hold.deadline().map(|at| self.deadlines.remove(&(at, *id)));
-            memory_of(hold)
-                .for_each(|(pages, bytes)| *self.memory.entry(pages).or_default() -= bytes);
-            self.touch(self.all.get(id)?.seq, *id);
+            if let Some(at) = hold.deadline() {
+                self.deadlines.remove(&(at, *id));
+            }
+            for (pages, bytes) in memory_of(hold) {
+                *self.memory.entry(pages).or_default() -= bytes;
+            }
+            self.touch(hold.seq, *id);
         }
         self.all.get_mut(id)
     }
@@ -99,20 +94,21 @@ impl Holds {
     pub fn reindex(&mut self) -> BTreeSet<HoldId> {
         let touched = std::mem::take(&mut self.touched);
         for (&id, hold) in touched.iter().filter_map(|id| self.all.get_key_value(id)) {
-            (!hold.is_queued()).then(|| self.queued.remove(&(hold.seq, id)));
-            (!hold.lacks_assigned()).then(|| self.assigned.remove(&(hold.seq, id)));
-            hold.grant().is_none().then(|| self.granted.remove(&id));
-            (!hold.holds_resources()).then(|| self.resource_holders.remove(&id));
+            keep_if(&mut self.queued, (hold.seq, id), hold.is_queued());
+            keep_if(&mut self.assigned, (hold.seq, id), hold.lacks_assigned());
+            keep_if(&mut self.granted, id, hold.grant().is_some());
+            keep_if(&mut self.resource_holders, id, hold.holds_resources());
             self.deadlines.extend(hold.deadline().map(|at| (at, id)));
-            memory_of(hold)
-                .for_each(|(pages, bytes)| *self.memory.entry(pages).or_default() += bytes);
+            for (pages, bytes) in memory_of(hold) {
+                *self.memory.entry(pages).or_default() += bytes;
+            }
         }
         touched
     }
 
     /// In order of arrival.
     pub fn queued(&self) -> impl Iterator<Item = &Hold> {
-        self.among(self.queued.iter().map(|it| &it.1), Hold::is_queued)
+        self.among(self.queued.iter().map(|(_, id)| id), Hold::is_queued)
     }
 
     /// Exact between steps.
@@ -120,16 +116,15 @@ impl Holds {
         self.queued.len()
     }
 
-    /// Those that wait for what another allocator has assigned, in order of arrival.
+    /// The pods that wait for what the kubelet has assigned, in order of arrival.
     pub fn lacking_assigned(&self) -> impl Iterator<Item = &Hold> {
-        self.among(self.assigned.iter().map(|it| &it.1), Hold::lacks_assigned)
+        self.among(self.assigned.iter().map(|(_, id)| id), Hold::lacks_assigned)
     }
 
     pub fn granted(&self) -> impl Iterator<Item = &Hold> + Clone {
         self.among(self.granted.iter(), |hold| hold.grant().is_some())
     }
 
-    /// Those that drain, or have more than memory.
     pub fn resource_holders(&self) -> impl Iterator<Item = &Hold> + Clone {
         self.among(self.resource_holders.iter(), Hold::holds_resources)
     }
@@ -142,8 +137,8 @@ impl Holds {
     /// The bytes that they all have.
     pub fn memory(&self, pages: Pages) -> u128 {
         let touched = self.touched.iter().filter_map(|id| self.all.get(id)).flat_map(memory_of);
-        let touched: u128 = touched.filter(|it| it.0 == pages).map(|it| it.1).sum();
-        touched + self.memory.get(&pages).unwrap_or(&0)
+        let touched = touched.filter(|(kind, _)| *kind == pages).map(|(_, bytes)| bytes);
+        touched.sum::<u128>() + self.memory.get(&pages).unwrap_or(&0)
     }
 
     fn among<'a>(
@@ -155,9 +150,13 @@ impl Holds {
     }
 }
 
+fn keep_if<T: Ord>(index: &mut BTreeSet<T>, key: T, belongs: bool) {
+    if !belongs {
+        index.remove(&key);
+    }
+}
+
 fn memory_of(hold: &Hold) -> impl Iterator<Item = (Pages, u128)> {
-    hold.grant()
-        .into_iter()
-        .flat_map(|it| it.memory.iter())
-        .map(|(pages, bytes)| (pages, bytes.into()))
+    let amounts = hold.grant().into_iter().flat_map(|grant| grant.memory.iter());
+    amounts.map(|(pages, bytes)| (pages, bytes.into()))
 }

@@ -13,21 +13,21 @@ use crate::{
 pub enum Input {
     /// A workload asks for resources.
     Submit(HoldId, Request),
-    /// Another allocator has given a workload these resources, besides those that it has. It is
+    /// The kubelet has given a pod these resources, besides those that it has. It is
     /// never rejected. It replaces whatever the hold was still waiting for.
     Assign(HoldId, Request),
-    /// The same for resources that the workload is on, or is about to be, whoever else has them.
+    /// The same for resources that the pod is on, or is about to be, whoever else has them.
     Occupy(HoldId, Request),
-    /// These are now the parts of an assigned workload that want CPUs chosen for them. It waits in the
-    /// queue for those once it has the rest. CPUs that no part has any more stay until they are yielded.
+    /// These are now a pod's containers that want CPUs chosen for them. The pod waits in the queue for
+    /// those once it has the rest. CPUs that no container has any more stay until [`Input::ReleaseCpus`].
     RequestCpus(HoldId, Policy, Vec<CpuAssignment>),
-    /// The other allocator now counts this much memory for an assigned workload that has been granted.
+    /// The kubelet now counts this much memory for a pod that has been granted.
     SetMemory(HoldId, Memory),
-    /// This is now how an assigned workload shares each volume, by its path.
+    /// This is now how a pod shares each volume, by its path.
     SetSharing(HoldId, BTreeMap<String, Sharing>),
-    /// The late news of deletions has caught up with an assigned workload.
+    /// The pod watch has shown this pod, and so every deletion that came before it.
     Confirm(HoldId),
-    /// These CPUs of an assigned workload are no longer its own, and the kernel shows none of its
+    /// These CPUs of a pod are no longer its own, and the kernel shows none of its
     /// tasks on them. The rest of it stays.
     ReleaseCpus(HoldId, CpuSet),
     /// A queued workload that has not been told to start cannot, for this reason. It gives back any grant,
@@ -39,9 +39,7 @@ pub enum Input {
     Started(HoldId),
     /// A workload no longer wants its resources, or its place in the queue.
     Drain {
-        /// The workload.
         id: HoldId,
-        /// Why.
         cause: Cause,
         /// Replaces its own grace period. It can shorten a drain under way, never lengthen one.
         grace: Option<Duration>,
@@ -57,7 +55,7 @@ pub enum Input {
     VacatedExcept(HoldId, Memory),
     /// The answer to [`Effect::Scan`].
     Scanned(Scan),
-    /// Something that the last survey saw may have changed.
+    /// Something that the last scan saw may have changed.
     Rescan,
     /// The online CPUs changed.
     Topology(Topology),
@@ -78,10 +76,9 @@ impl Input {
     }
 }
 
-/// Something for the adapter to do. Store the changed and finished holds first, then go in order.
+/// Something for the agent to do. Store the changed and finished holds first, then go in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// A hold changed.
     Changed(HoldId, Change),
     /// A hold has left the ledger.
     Finished(Box<Hold>, Outcome),
@@ -97,12 +94,11 @@ pub enum Effect {
     Terminate(HoldId),
     /// Kill every task of the workload.
     Kill(HoldId),
-    /// Look at the node, and always answer with [`Input::Scanned`]. One is under way at a time.
+    /// Scan the node, and always answer with [`Input::Scanned`]. One is under way at a time.
     Scan(ScanRequest),
 }
 
 impl Effect {
-    /// The hold that it is about.
     pub fn hold(&self) -> Option<HoldId> {
         match self {
             Self::Finished(hold, _) => Some(hold.id),
@@ -122,13 +118,10 @@ pub enum Change {
     Reserved,
     /// It was granted these as well.
     Extended(Grant),
-    /// Its tenure was confirmed, it asked for something else, or it went back to the queue.
+    /// The pod watch confirmed it, it asked for something else, or it went back to the queue.
     Amended,
-    /// It started.
     Running,
-    /// It became unwanted.
     Draining(Cause),
-    /// Its grace period was cut short.
     GraceShortened,
     /// It lost its name.
     Forgotten,

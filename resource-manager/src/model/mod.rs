@@ -12,13 +12,15 @@ mod scan;
 mod time;
 
 pub use grant::Grant;
-pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, Outcome, Phase, Stage};
+pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, HolderState, Outcome, Phase, Stage};
 pub(crate) use holds::Holds;
 pub use message::{Change, Effect, Input};
 pub use node::{Class, Node};
-pub use obstacle::{Condition, Fits, HolderState, Obstacle, Resource, Suspension};
+pub use obstacle::{Fits, Obstacle, Resource, Suspension};
 pub use rejection::{MAX_DEVICES, MAX_HOLDS, MAX_VOLUMES, Rejection};
 pub use request::{Allocator, BadName, CpuRequest, DeviceRequest, Name, Request, UserId};
 pub(crate) use scan::Scans;
-pub use scan::{DeviceState, DeviceUser, KernelUse, NotReset, Scan, ScanId, ScanRequest};
+pub use scan::{
+    Condition, DeviceState, DeviceUser, KernelUse, NotReset, Scan, ScanId, ScanRequest,
+};
 pub use time::Moment;

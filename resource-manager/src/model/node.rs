@@ -1,4 +1,4 @@
-//! What the node offers, and on what terms.
+//! What the node offers, and its settings.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,11 +8,10 @@ use crate::{ClassName, CpuSet, Memory, NodePolicy, Partitions, Policy, Pool, Top
 /// The node's CPUs and the operator's policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
-    /// The online CPUs.
     pub topology: Topology,
     /// The CPUs that may be granted exclusively while they are online.
     pub pool: CpuSet,
-    /// CPUs that the kernel was told to keep quiet. No shared workload runs on them.
+    /// CPUs that the kernel was told to isolate. No shared workload runs on them.
     pub isolated: CpuSet,
     /// Those of them that may be granted to a workload that asks for such.
     pub isolated_pool: CpuSet,
@@ -24,7 +23,7 @@ pub struct Node {
     pub partitions: Partitions,
     /// The memory that holds may have between them.
     pub memory: Memory,
-    /// The device classes. Surveys find their members.
+    /// Scans find their members.
     pub classes: BTreeMap<ClassName, Class>,
     /// Whether the node has conditions, such as free disk, to check before every grant.
     pub has_conditions: bool,
@@ -32,7 +31,7 @@ pub struct Node {
     pub stuck_after: Duration,
 }
 
-/// What is known of a device class without looking at the node.
+/// What is known of a device class without a scan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Class {
     /// The most members it can ever have, if that is known.

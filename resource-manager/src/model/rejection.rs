@@ -11,7 +11,6 @@ pub const MAX_VOLUMES: usize = 32;
 
 /// Why a request was refused for good. Each message has the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Rejection {
     #[error(
         "the name {0} is taken by another of your jobs; choose another name, or delete that job"
@@ -34,7 +33,7 @@ pub enum Rejection {
     #[error(
         "no NUMA node has all of these devices and CPUs, so they can never fit with numa=single-numa-node; ask for fewer, or for numa=restricted"
     )]
-    NoHome,
+    NoNumaNode,
     #[error("CPU {0} is isolated; ask for it with the policy pool=isolated")]
     Isolated(CpuSet),
     #[error("CPU {cpus} is offline or does not exist; choose from the pool {pool:?}")]

@@ -18,7 +18,6 @@ use crate::{
 pub struct UserId(pub u32);
 
 impl UserId {
-    /// Whether it is the superuser.
     pub fn is_root(self) -> bool {
         self.0 == 0
     }
@@ -29,7 +28,6 @@ impl UserId {
 #[serde(try_from = "String")]
 pub struct Name(String);
 
-/// Why a text cannot be a name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a name must have 1 to {} bytes and no control character", Name::MAX_BYTES)]
 pub struct BadName;
@@ -43,7 +41,6 @@ impl Name {
         Self(plain[..plain.floor_char_boundary(Self::MAX_BYTES)].to_owned())
     }
 
-    /// The name's text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -88,15 +85,8 @@ pub enum CpuRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceRequest {
-    /// This device.
     Exact(Device),
-    /// Any members of a class.
-    Class {
-        /// The class.
-        class: ClassName,
-        /// How many.
-        count: NonZeroUsize,
-    },
+    Class { class: ClassName, count: NonZeroUsize },
 }
 
 /// Who chooses a workload's resources.
@@ -117,15 +107,10 @@ pub enum Allocator {
 /// All that a workload wants. It is granted whole or not at all.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
-    /// Its label.
     pub name: Name,
-    /// Who asked.
     pub user: UserId,
-    /// CPUs.
     pub cpus: CpuRequest,
-    /// Devices.
     pub devices: Vec<DeviceRequest>,
-    /// Volumes.
     pub volumes: Vec<Volume>,
     /// The time between terminating it and killing it.
     pub grace: Duration,
@@ -134,31 +119,28 @@ pub struct Request {
     pub wait_timeout: Option<Duration>,
     /// How long it may run; for ever if `None`.
     pub max_runtime: Option<Duration>,
-    /// Who chooses its resources.
     #[serde(default, rename = "tenure")]
     pub allocator: Allocator,
-    /// Memory.
     #[serde(default, skip_serializing_if = "Memory::is_empty")]
     pub memory: Memory,
-    /// Host ports. Only an assigned hold has any.
+    /// Host ports. Only a pod has any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<Port>,
-    /// How its CPUs are chosen.
     #[serde(default, skip_serializing_if = "Policy::is_default")]
     pub policy: Policy,
-    /// The parts of an assigned hold whose CPUs are chosen here; see [`Input::RequestCpus`](crate::Input::RequestCpus).
+    /// The containers of a pod whose CPUs are chosen here; see [`Input::RequestCpus`](crate::Input::RequestCpus).
     #[serde(default, rename = "parts", skip_serializing_if = "Vec::is_empty")]
     pub assignments: Vec<CpuAssignment>,
     /// Nodes of the members that are not to be chosen from a class, because its user may not open them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub excluded: BTreeSet<DeviceNode>,
-    /// Nodes of the devices that an assigned hold uses though the other allocator has not given them to it.
+    /// Nodes of the devices that a pod uses though the kubelet has not given them to it.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unallocated: BTreeSet<DeviceNode>,
-    /// By the path of each of an assigned hold's volumes, unless that has the default.
+    /// By the path of each of a pod's volumes, unless that has the default.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sharing: BTreeMap<String, Sharing>,
-    /// It is queued and need never end, as a service. Its adapter sets this again after a restart.
+    /// It is queued and need never end, as a service. The agent sets this again after a restart.
     #[serde(skip)]
     pub open_ended: bool,
 }
@@ -189,15 +171,12 @@ impl Request {
 
     /// The resources that it names one by one.
     pub fn exact(&self) -> Grant {
-        let cpus =
-            if let CpuRequest::Exact(cpus) = &self.cpus { cpus.clone() } else { CpuSet::default() };
-        Grant {
-            cpus,
-            devices: self.exact_devices().cloned().collect(),
-            volumes: self.volumes.clone(),
-            memory: self.memory.clone(),
-            ports: self.ports.clone(),
-        }
+        let cpus = match &self.cpus {
+            CpuRequest::Exact(cpus) => cpus.clone(),
+            _ => CpuSet::default(),
+        };
+        let (devices, volumes) = (self.exact_devices().cloned().collect(), self.volumes.clone());
+        Grant { cpus, devices, volumes, memory: self.memory.clone(), ports: self.ports.clone() }
     }
 
     /// Makes it ask for just these. With no CPUs, it asks for the shared ones.
@@ -235,7 +214,8 @@ impl Request {
 
     /// How many members of a class it asks for, by count or one by one.
     pub(crate) fn count_of(&self, class: &ClassName, inventory: &Inventory) -> usize {
-        let counted = self.class_counts().into_iter().find(|it| it.0 == class).map_or(0, |it| it.1);
-        counted.saturating_add(Device::count_among(self.exact_devices(), class, inventory))
+        let counted = self.class_counts().into_iter().find(|(name, _)| *name == class);
+        let named = Device::count_among(self.exact_devices(), class, inventory);
+        counted.map_or(named, |(_, count)| count.saturating_add(named))
     }
 }

@@ -1,19 +1,19 @@
 //! What is known of the node outside the ledger: who has devices open, which devices exist, and
 //! whether its conditions are met.
 //!
-//! Looking can block, so an adapter does it on order and answers later. Bad news stands until the
-//! next survey. Good news counts only in the step that brings it, and only for what was already
-//! true when the survey was ordered.
+//! A scan can block, so the agent runs it on request and answers later. A device that is found in use counts as
+//! such until the next scan. One that is found free counts as such only in the step that brings the scan, and
+//! only for holds that were already waiting, or already had no tasks, when the scan was requested.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{ClassName, Condition, Device, Hold, HoldId, HolderState, Memory, Phase, Stage};
+use crate::{ClassName, Device, Hold, HoldId, HolderState, Inventory, Memory, Phase, Stage};
 
-/// Pairs a survey with its order.
+/// Pairs a scan with its request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ScanId(u64);
 
-/// What to look at. Every survey also lists the members of all classes.
+/// What to scan. Every scan also lists the members of all classes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ScanRequest {
     /// To be returned with the answer.
@@ -22,31 +22,46 @@ pub struct ScanRequest {
     pub conditions: bool,
     devices: BTreeSet<Device>,
     classes: BTreeSet<ClassName>,
-    /// Devices of holds that may still have tasks. A look could disturb them, and change nothing.
+    /// Devices of holds that may still have tasks. A scan could disturb those tasks, and would free nothing.
     occupied: Vec<Device>,
 }
 
 impl ScanRequest {
-    /// The devices that need a finding, given the members of each class.
-    pub fn devices(&self, inventory: &BTreeMap<ClassName, Vec<Device>>) -> BTreeSet<Device> {
+    /// The devices whose state the scan must report, given the members of each class.
+    pub fn devices(&self, inventory: &Inventory) -> BTreeSet<Device> {
         let members = self.classes.iter().filter_map(|class| inventory.get(class)).flatten();
-        let unoccupied =
-            |device: &&Device| !self.occupied.iter().any(|it| it.conflicts_with(device));
-        self.devices.iter().chain(members).filter(unoccupied).cloned().collect()
+        let is_idle = |ours: &&Device| !self.occupied.iter().any(|busy| busy.conflicts_with(ours));
+        self.devices.iter().chain(members).filter(is_idle).cloned().collect()
     }
 }
 
 /// The answer to a [`ScanRequest`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scan {
-    /// The order's ticket.
     pub id: ScanId,
     /// The members of each class, best first.
-    pub inventory: BTreeMap<ClassName, Vec<Device>>,
+    pub inventory: Inventory,
     /// What the kernel shows for each of [`ScanRequest::devices`].
     pub states: BTreeMap<Device, DeviceState>,
     /// Each condition that is not met.
     pub unmet: Vec<Condition>,
+}
+
+/// A requirement of the operator's that the node does not meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// This filesystem has fewer than this many bytes free.
+    DiskBytes(String, u64),
+    /// This filesystem has less than this percentage free.
+    DiskPercent(String, u8),
+    /// The free space of this filesystem cannot be read, with the error.
+    DiskUnknown(String, String),
+    /// This network link has no carrier.
+    LinkDown(String),
+    /// There is no such link.
+    LinkMissing(String),
+    /// The state of this link cannot be read, with the error.
+    LinkUnknown(String, String),
 }
 
 /// What the kernel shows for a device.
@@ -64,7 +79,7 @@ pub enum DeviceState {
     Dirty(NotReset),
     /// It is not on the node.
     Missing,
-    /// Looking failed, for this reason. Doubt means held.
+    /// The scan failed, for this reason. The device counts as in use.
     Unknown(String),
 }
 
@@ -98,12 +113,10 @@ pub enum NotReset {
     NotRequested,
 }
 
-/// A process that uses a device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceUser {
     /// Its pid, for people to read.
     pub pid: u32,
-    /// Its command name.
     pub comm: String,
     /// The hold it belongs to, if any.
     pub hold: Option<HoldId>,
@@ -131,81 +144,81 @@ impl DeviceState {
     }
 }
 
-/// A survey's order, and what was true when it was given.
+/// A request for a scan, and what was true when it was made.
 #[derive(Clone, Debug)]
 pub(crate) struct Pending {
-    order: ScanRequest,
+    request: ScanRequest,
     /// Requests with a lower `seq` had arrived.
     next_seq: u64,
     /// These holds had no tasks left.
     pub vacated: BTreeSet<HoldId>,
 }
 
-/// The latest survey, and the next.
+/// The latest scan, and the next.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Scans {
     pub latest: Scan,
-    /// Requests with a lower `seq` had arrived when the latest was ordered.
+    /// Requests with a lower `seq` had arrived when the latest was requested.
     pub covers: u64,
-    pub wanted: bool,
+    pub is_due: bool,
     /// In files that finished holds have left behind.
     pub leftover: Memory,
     pending: Option<Pending>,
 }
 
 impl Scans {
-    /// The footing of a granted hold. Processes of the holds that `ignored` accepts leak nothing.
+    /// The state of a granted hold. Processes of the holds that `ignored` accepts leak nothing.
     pub fn state(&self, hold: &Hold, ignored: impl Fn(HoldId) -> bool) -> HolderState {
-        let mut states = hold.kept_devices().iter().filter_map(|it| self.latest.states.get(it));
-        match hold.drain() {
+        let mut states = hold.kept_devices().iter().filter_map(|kept| self.latest.states.get(kept));
+        let is_leak = |state: &DeviceState| !state.is_transient() && !state.is_unused(&ignored);
+        match hold.stage() {
             None => HolderState::Live,
-            Some(drain) if drain.stage == Stage::Stuck => HolderState::Stuck,
-            Some(_) if states.any(|it| !it.is_transient() && !it.is_unused(&ignored)) => {
-                HolderState::Leaked
-            }
+            Some(Stage::Stuck) => HolderState::Stuck,
+            Some(_) if states.any(is_leak) => HolderState::Leaked,
             Some(_) => HolderState::Draining,
         }
     }
 
-    /// Orders a survey, if one is wanted and none is under way.
-    pub fn order<'a>(
+    /// Requests a scan, if one is due and none is under way.
+    pub fn request<'a>(
         &mut self,
         holds: impl Iterator<Item = &'a Hold>,
         next_seq: u64,
     ) -> Option<ScanRequest> {
-        if !self.wanted || self.pending.is_some() {
+        if !self.is_due || self.pending.is_some() {
             return None;
         }
-        self.wanted = false;
+        self.is_due = false;
         let id = ScanId(self.latest.id.0 + 1);
-        let mut order = ScanRequest { id, ..ScanRequest::default() };
+        let mut request = ScanRequest { id, ..ScanRequest::default() };
         let mut vacated = BTreeSet::new();
         for hold in holds {
             let held = hold.owned_devices();
-            order.devices.extend(hold.outstanding().devices);
+            request.devices.extend(hold.outstanding().devices);
             if hold.phase == Phase::Waiting && !hold.is_pod() {
-                order.conditions = true;
-                order.devices.extend(hold.request.exact_devices().cloned());
-                order.classes.extend(hold.request.class_counts().into_iter().map(|c| c.0.clone()));
+                request.conditions = true;
+                request.devices.extend(hold.request.exact_devices().cloned());
+                let classes = hold.request.class_counts();
+                request.classes.extend(classes.into_iter().map(|(class, _)| class.clone()));
             } else if hold.is_vacated() {
                 vacated.insert(hold.id);
-                order.devices.extend(held.cloned());
+                request.devices.extend(held.cloned());
             } else {
-                order.occupied.extend(held.cloned());
+                request.occupied.extend(held.cloned());
             }
         }
-        self.pending = Some(Pending { order: order.clone(), next_seq, vacated });
-        Some(order)
+        self.pending = Some(Pending { request: request.clone(), next_seq, vacated });
+        Some(request)
     }
 
-    /// Takes in an answer, unless it answers no order.
+    /// Takes in a scan, unless it is not the one that was requested.
     pub fn accept(&mut self, mut scan: Scan) -> Option<Pending> {
-        let pending = self.pending.take_if(|pending| pending.order.id == scan.id)?;
-        let mut given = std::mem::take(&mut scan.states);
-        for device in pending.order.devices(&scan.inventory) {
-            let device_state = given.remove(&device);
-            let skipped = || DeviceState::Unknown("the survey left it out".to_owned());
-            scan.states.insert(device, device_state.unwrap_or_else(skipped));
+        let pending = self.pending.take_if(|pending| pending.request.id == scan.id)?;
+        let mut reported = std::mem::take(&mut scan.states);
+        for device in pending.request.devices(&scan.inventory) {
+            let state = reported.remove(&device);
+            let skipped = || DeviceState::Unknown("the scan left it out".to_owned());
+            scan.states.insert(device, state.unwrap_or_else(skipped));
         }
         self.latest = scan;
         self.covers = pending.next_seq;

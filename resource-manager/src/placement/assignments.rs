@@ -1,4 +1,4 @@
-//! CPUs for a workload of several parts, such as a pod. All are seated at once, or none.
+//! Exclusive CPUs for a pod's containers. All get theirs at once, or none does.
 
 use std::cmp::Reverse;
 
@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::CpuQuery;
 use crate::{CpuSet, Nodes, Numa, NumaSet, Policy, Scope, Topology};
 
-/// One of a workload's parts that has CPUs to itself. A list of them is in the order in which they start.
+/// A container that has CPUs to itself. A list of them is in the order in which they start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuAssignment {
     /// What tells it from the others, and stays when it restarts.
     pub name: String,
-    /// How many CPUs it wants.
     pub count: usize,
     /// It ends before the next one starts, so the later ones can have its CPUs too.
     #[serde(rename = "passing")]
@@ -29,7 +28,6 @@ impl CpuAssignment {
         self.cpus.len() == self.count
     }
 
-    /// The CPUs of them all.
     pub fn cpus_of(assignments: &[Self]) -> CpuSet {
         assignments.iter().fold(CpuSet::default(), |all, assignment| &all | &assignment.cpus)
     }
@@ -46,7 +44,7 @@ impl CpuAssignment {
 }
 
 impl Topology {
-    /// Seats every part that is not seated, on the others' CPUs where it can and else on `free` ones.
+    /// Assigns CPUs to each container that lacks them: those of init containers where it can, and else `free` ones.
     pub fn allocate(
         &self,
         assignments: &[CpuAssignment],
@@ -55,36 +53,30 @@ impl Topology {
         pool: &CpuSet,
     ) -> Option<Vec<CpuAssignment>> {
         let (mut free, mut beside) = (free.clone(), NumaSet::new());
-        match CpuAssignment::cpus_of(assignments) {
-            _ if policy.scope == Scope::Container => {}
-            allocated if allocated.is_empty() => {
-                let near =
-                    assignments.iter().flat_map(|assignment| &assignment.near).copied().collect();
-                free = self.place(
-                    &free,
-                    pool,
-                    &CpuQuery { count: CpuAssignment::peak(assignments), policy, near },
-                )?;
-                policy = Policy { nodes: Nodes::Pack, ..lenient(policy) };
-            }
-            allocated => beside = self.nodes_of(&allocated),
+        let allocated = CpuAssignment::cpus_of(assignments);
+        if policy.scope == Scope::Pod && allocated.is_empty() {
+            let near = assignments.iter().flat_map(|entry| &entry.near).copied().collect();
+            let query = CpuQuery { count: CpuAssignment::peak(assignments), policy, near };
+            free = self.place(&free, pool, &query)?;
+            policy = Policy { nodes: Nodes::Pack, ..lenient(policy) };
+        } else if policy.scope == Scope::Pod {
+            beside = self.nodes_of(&allocated);
         }
-        // Those with the least choice go first. Packing is no exact science, so then try the order given.
-        let given: Vec<_> =
-            (0..assignments.len()).filter(|at| !assignments[*at].is_allocated()).collect();
+        // Containers with the least choice go first. That is a heuristic, so the pod's own order is tried next.
+        let mut given: Vec<_> = (0..assignments.len()).collect();
+        given.retain(|at| !assignments[*at].is_allocated());
         let mut best = given.clone();
         best.sort_by_key(|at| {
-            (
-                assignments[*at].is_init,
-                assignments[*at].near.is_empty(),
-                Reverse(assignments[*at].count),
-            )
+            let CpuAssignment { is_init, near, count, .. } = &assignments[*at];
+            (*is_init, near.is_empty(), Reverse(*count))
         });
         let allocate = |order| {
             self.allocate_in_order(assignments.to_vec(), order, policy, &beside, free.clone(), pool)
         };
-        allocate(&best)
-            .or_else(|| (policy.is_strict() && given != best).then(|| allocate(&given))?)
+        match allocate(&best) {
+            None if policy.is_strict() && given != best => allocate(&given),
+            found => found,
+        }
     }
 
     fn allocate_in_order(
@@ -98,24 +90,26 @@ impl Topology {
     ) -> Option<Vec<CpuAssignment>> {
         for &at in order {
             let (mut reusable, mut barred) = (CpuSet::default(), CpuSet::default());
-            for (other, assignment) in
-                assignments.iter().enumerate().filter(|(other, _)| *other != at)
-            {
-                let set =
-                    if assignments[at.min(other)].is_init { &mut reusable } else { &mut barred };
-                *set = &*set | &assignment.cpus;
+            for other in (0..assignments.len()).filter(|other| *other != at) {
+                let ends_first = assignments[at.min(other)].is_init;
+                let set = if ends_first { &mut reusable } else { &mut barred };
+                *set = &*set | &assignments[other].cpus;
             }
-            let (reusable, assignment) = (&reusable - &barred, &assignments[at]);
-            let query =
-                CpuQuery { count: assignment.count, policy, near: &assignment.near | beside };
+            let CpuAssignment { count, is_init, near, cpus: own, .. } = &assignments[at];
+            let query = CpuQuery { count: *count, policy, near: near | beside };
+            let reusable = &reusable - &barred;
             let open = &free | &reusable;
-            let cpus = match assignment.cpus.is_empty() {
-                // What runs is not moved: its threads may be pinned, and its memory is where it is.
-                false => self.resize(&assignment.cpus, &(&open - &assignment.cpus), pool, &query),
-                true if !assignment.is_init => self.place(&open, pool, &query),
-                true => (self.place(&reusable, pool, &query))
+            // A running container is not moved: its threads may be pinned, and its memory stays where it is.
+            let cpus = if own.len() > *count {
+                self.place(own, own, &CpuQuery { policy: lenient(policy), ..query })
+            } else if !own.is_empty() {
+                self.grow(own, &(&open - own), pool, &query)
+            } else if *is_init {
+                self.place(&reusable, pool, &query)
                     .or_else(|| self.grow(&reusable, &free, pool, &query))
-                    .or_else(|| self.place(&open, pool, &query)),
+                    .or_else(|| self.place(&open, pool, &query))
+            } else {
+                self.place(&open, pool, &query)
             }?;
             free = &free - &cpus;
             assignments[at].cpus = cpus;
@@ -123,30 +117,12 @@ impl Topology {
         Some(assignments)
     }
 
-    fn resize(
-        &self,
-        own: &CpuSet,
-        free: &CpuSet,
-        pool: &CpuSet,
-        query: &CpuQuery,
-    ) -> Option<CpuSet> {
-        match own.len() > query.count {
-            true => {
-                self.place(own, own, &CpuQuery { policy: lenient(query.policy), ..query.clone() })
-            }
-            false => self.grow(own, free, pool, query),
-        }
-    }
-
     /// Adds free CPUs to `own`, as close to them as there are, if the whole then keeps to the policy.
     fn grow(&self, own: &CpuSet, free: &CpuSet, pool: &CpuSet, query: &CpuQuery) -> Option<CpuSet> {
         let near = if own.is_empty() { query.near.clone() } else { self.nodes_of(own) };
         let policy = Policy { numa: Numa::BestEffort, ..query.policy };
-        let more = self.place(
-            free,
-            free,
-            &CpuQuery { count: query.count.checked_sub(own.len())?, policy, near },
-        )?;
+        let count = query.count.checked_sub(own.len())?;
+        let more = self.place(free, free, &CpuQuery { count, policy, near })?;
         self.place(&(own | &more), pool, query)
     }
 }

@@ -17,8 +17,8 @@ pub(super) fn fewest<'g>(
     need: usize,
     distance: impl Fn(u32, u32) -> u32,
 ) -> Vec<Vec<&'g Group<'g>>> {
-    let (close, far): (Vec<_>, Vec<_>) = groups.iter().partition(|it| near.contains(&it.key));
-    let room = |groups: &[&Group<'_>]| groups.iter().map(|it| it.room).sum::<usize>();
+    let (close, far) = groups.iter().partition::<Vec<_>, _>(|group| near.contains(&group.key));
+    let room = |groups: &[&Group<'_>]| groups.iter().map(|group| group.room).sum::<usize>();
     let (base, mut rest) = if room(&close) >= need { (Vec::new(), close) } else { (close, far) };
     let need = need - room(&base);
     rest.sort_by_key(|group| Reverse(group.room));
@@ -34,9 +34,8 @@ pub(super) fn fewest<'g>(
             // It is taken only if the roomiest of the others can still make up the rest.
             let others = (0..rest.len()).filter(|at| !chosen[*at] && *at != next);
             let Some(after) = left.checked_sub(1) else { break };
-            if has + rest[next].room + others.take(after).map(|at| rest[at].room).sum::<usize>()
-                >= need
-            {
+            let others: usize = others.take(after).map(|at| rest[at].room).sum();
+            if has + rest[next].room + others >= need {
                 (chosen[next], left, has) = (true, after, has + rest[next].room);
             }
         }
@@ -44,9 +43,9 @@ pub(super) fn fewest<'g>(
     };
     let seeds = if size == 1 { rest.len() } else { rest.len().min(MAX_SEEDS) };
     let sets: BTreeSet<_> = (0..seeds).map(around).chain([(0..size).collect()]).collect();
-    let whole =
-        |set: Vec<usize>| base.iter().copied().chain(set.into_iter().map(|at| rest[at])).collect();
-    let mut covers: Vec<Vec<_>> = sets.into_iter().map(whole).collect();
+    let with_base =
+        |set: &Vec<usize>| base.iter().copied().chain(set.iter().map(|at| rest[*at])).collect();
+    let mut covers: Vec<Vec<_>> = sets.iter().map(with_base).collect();
     covers.sort_by_cached_key(|cover| {
         let pairs = cover.iter().flat_map(|a| cover.iter().map(|b| (a.key, b.key)));
         let keys: Vec<_> = cover.iter().map(|group| group.key).collect();

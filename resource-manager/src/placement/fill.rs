@@ -111,7 +111,9 @@ fn packed(slots: &[&Slot<'_>], need: usize) -> CpuSet {
     slots.sort_by_key(|slot| Reverse(slot.free.len()));
     slots.retain(|slot| {
         let taken = slot.is_whole() && cpus.len() + slot.free.len() <= need;
-        cpus.extend(slot.free.iter().filter(|_| taken));
+        if taken {
+            cpus.extend(&slot.free);
+        }
         !taken
     });
     slots.sort_by_key(|slot| (fit(slot.free.len(), need - cpus.len()), slot.is_whole()));
@@ -140,13 +142,14 @@ pub(super) fn common_size<'a>(slots: impl Iterator<Item = &'a Slot<'a>>) -> usiz
 
 /// Slots whose sizes add up to exactly `need`, if any do, from as early in the list as possible.
 pub(super) fn whole_cores(slots: &[&Slot<'_>], need: usize) -> Option<CpuSet> {
-    if !need.is_multiple_of(common_size(slots.iter().copied())) {
+    let unit = common_size(slots.iter().copied());
+    if !need.is_multiple_of(unit) {
         return None;
     }
     // For each sum, the slot that first made it. No sum above `reached` has been made.
     let (mut made_by, mut reached) = (vec![None::<&Slot<'_>>; need + 1], 0);
     // Every sum below `gap` has been, or never will be.
-    let (mut gap, unit) = (0, common_size(slots.iter().copied()));
+    let mut gap = 0;
     for slot in slots {
         while gap <= need && (gap == 0 || made_by[gap].is_some()) {
             gap += unit;
@@ -159,11 +162,9 @@ pub(super) fn whole_cores(slots: &[&Slot<'_>], need: usize) -> Option<CpuSet> {
             }
         }
     }
-    let (mut cpus, mut left) = (CpuSet::default(), need);
-    while left > 0 {
-        let slot = made_by[left]?;
-        slot.free.iter().for_each(|cpu| cpus.insert(*cpu));
-        left -= slot.free.len();
+    let mut cpus = Vec::<Cpu>::new();
+    while cpus.len() < need {
+        cpus.extend(&made_by[need - cpus.len()]?.free);
     }
-    Some(cpus)
+    Some(cpus.into_iter().collect())
 }

@@ -1,12 +1,6 @@
 //! The choice of CPUs under a [`Policy`]: first sockets, then NUMA nodes, then caches and cores.
 //!
 //! No step tries every subset of the nodes. The work is at most cubic in the nodes, and near linear in the CPUs.
-//!
-//! | File | Job |
-//! | --- | --- |
-//! | `cover.rs` | Which sockets or NUMA nodes to use |
-//! | `fill.rs` | Which CPUs to take in them |
-//! | `assignments.rs` | The same for a workload of several parts, some of which run in turn |
 
 mod assignments;
 mod cover;
@@ -25,12 +19,10 @@ pub use self::policy::{
 };
 use crate::{CpuSet, NumaSet, Topology};
 
-/// A wish for exclusive CPUs.
+/// A request for exclusive CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuQuery {
-    /// How many.
     pub count: usize,
-    /// How to choose them.
     pub policy: Policy,
     /// The NUMA nodes of the devices that they will work with.
     pub near: NumaSet,
@@ -46,8 +38,8 @@ impl Topology {
         let cpus = search.best(free)?;
         if query.policy.numa == Numa::Restricted && free != pool {
             let level = if query.policy.aligns_sockets() { Level::Socket } else { Level::Node };
-            let (ours, ideal) = (search.reach(&cpus, level), search.best(&(pool | free))?);
-            let ideal = search.reach(&ideal, level);
+            let (ours, ideal) = (search.spread(&cpus, level), search.best(&(pool | free))?);
+            let ideal = search.spread(&ideal, level);
             return (ours.0 <= ideal.0 && ours.1 <= ideal.1).then_some(cpus);
         }
         Some(cpus)
@@ -58,15 +50,14 @@ impl Topology {
         self.place(free, free, &CpuQuery { count, ..CpuQuery::default() })
     }
 
-    /// The CPUs of `pool` that the wish could ever be given.
+    /// The CPUs of `pool` that the query could ever be given.
     pub(crate) fn usable(&self, pool: &CpuSet, query: &CpuQuery) -> CpuSet {
         if query.policy.numa != Numa::Single {
             return pool.clone();
         }
-        let affinities = self.nodes_of(pool).into_iter().map(|node| pool & &self.cpus_in(node));
-        affinities
-            .filter(|affinity| self.place(affinity, affinity, query).is_some())
-            .fold(CpuSet::default(), |all, affinity| &all | &affinity)
+        let by_node = self.nodes_of(pool).into_iter().map(|node| pool & &self.cpus_in(node));
+        let fitting = by_node.filter(|cpus| self.place(cpus, cpus, query).is_some());
+        fitting.fold(CpuSet::default(), |all, cpus| &all | &cpus)
     }
 }
 
@@ -81,9 +72,9 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(topology: &'a Topology, CpuQuery { count, policy, near }: &CpuQuery) -> Self {
-        let cores = topology.cores.iter().filter(|it| near.contains(&it.node));
-        let (near, near_sockets) =
-            cores.filter(|_| policy.numa != Numa::None).map(|it| (it.node, it.socket)).unzip();
+        let is_near = |node| policy.numa != Numa::None && near.contains(node);
+        let cores = topology.cores.iter().filter(|core| is_near(&core.node));
+        let (near, near_sockets) = cores.map(|core| (core.node, core.socket)).unzip();
         Self { topology, count: *count, policy: *policy, near, near_sockets }
     }
 
@@ -92,7 +83,7 @@ impl<'a> Search<'a> {
     }
 
     /// How many of `cpus` are away from the devices, and how many groups they are in.
-    fn reach(&self, cpus: &CpuSet, level: Level) -> (usize, usize) {
+    fn spread(&self, cpus: &CpuSet, level: Level) -> (usize, usize) {
         let (near, mut far, mut touched) = (self.near(level), 0, BTreeSet::new());
         for core in self.topology.cores_of(cpus) {
             touched.insert(level.of(core));
@@ -113,24 +104,22 @@ impl<'a> Search<'a> {
         }
         if self.policy.numa == Numa::Single {
             let nodes = groups(&slots, Level::Node);
-            let affinities = nodes.iter().filter(|it| self.near.iter().all(|near| *near == it.key));
-            return self.best_of(affinities.map(|affinity| vec![affinity]), |affinity| {
-                self.divide(affinity)
-            });
+            let beside = nodes.iter().filter(|node| self.near.iter().all(|near| *near == node.key));
+            return self.best_of(beside.map(|node| vec![node]), |node| self.divide(node));
         }
-        let found = match self.policy.aligns_sockets() && self.policy.nodes != Nodes::Spread {
-            true => self.among(&slots, Level::Socket, |sockets| {
-                self.among_nodes(
-                    &sockets.iter().flat_map(|it| &it.slots).copied().collect::<Vec<_>>(),
-                )
-            }),
-            false => self.among_nodes(&slots),
+        let found = if self.policy.aligns_sockets() && self.policy.nodes != Nodes::Spread {
+            self.among(&slots, Level::Socket, |sockets| {
+                let slots = sockets.iter().flat_map(|socket| &socket.slots);
+                self.among_nodes(&slots.copied().collect::<Vec<_>>())
+            })
+        } else {
+            self.among_nodes(&slots)
         };
         // Cores of different sizes may add up only in more nodes than their number alone would need.
         found.or_else(|| {
             let mut nodes = groups(&slots, Level::Node);
             nodes.sort_by_key(|node| (!self.near.contains(&node.key), Reverse(node.room)));
-            whole_cores(&nodes.into_iter().flat_map(|it| it.slots).collect::<Vec<_>>(), self.count)
+            whole_cores(&Vec::from_iter(nodes.into_iter().flat_map(|node| node.slots)), self.count)
         })
     }
 
@@ -139,11 +128,9 @@ impl<'a> Search<'a> {
             return self.among(slots, Level::Node, |nodes| self.divide(nodes));
         }
         let nodes = groups(slots, Level::Node);
-        let near: Vec<_> = nodes.iter().filter(|it| self.near.contains(&it.key)).collect();
-        match near.iter().map(|it| it.room).sum::<usize>() >= self.count {
-            true => self.divide(&near),
-            false => self.divide(&nodes.iter().collect::<Vec<_>>()),
-        }
+        let near: Vec<_> = nodes.iter().filter(|node| self.near.contains(&node.key)).collect();
+        let fits_near = near.iter().map(|node| node.room).sum::<usize>() >= self.count;
+        self.divide(&if fits_near { near } else { nodes.iter().collect() })
     }
 
     /// Has `take` choose within the fewest groups of a level that have room.
@@ -176,8 +163,8 @@ impl<'a> Search<'a> {
     ) -> Option<CpuSet> {
         let rank = |cover: &[&Group<'_>], cpus: &CpuSet| {
             let slots = cover.iter().flat_map(|group| &group.slots);
-            let used: Vec<_> =
-                slots.filter(|it| it.free.iter().any(|cpu| cpus.contains(*cpu))).copied().collect();
+            let used = slots.filter(|slot| slot.free.iter().any(|cpu| cpus.contains(*cpu)));
+            let used: Vec<_> = used.copied().collect();
             let caches = self.policy.aligns_caches().then(|| groups(&used, Level::Cache).len());
             let cores = match self.policy.cores {
                 Cores::Spread => self.count - used.len(),
@@ -210,15 +197,59 @@ impl<'a> Search<'a> {
             }
             _ => even_shares(&nodes, self.count, 1),
         };
-        let levels = [
-            self.policy.aligns_sockets().then_some(Level::Socket),
-            self.policy.aligns_caches().then_some(Level::Cache),
-        ];
-        let levels: Vec<_> = levels.into_iter().flatten().collect();
+        let levels: &[Level] = match self.policy.align {
+            Align::None => &[],
+            Align::Socket => &[Level::Socket],
+            Align::Cache => &[Level::Cache],
+            Align::Both => &[Level::Socket, Level::Cache],
+        };
         let mut cpus = CpuSet::default();
         for (node, share) in nodes.iter().zip(shares) {
-            cpus = &cpus | &fill(&node.slots, share, &levels, self.policy.cores)?;
+            cpus = &cpus | &fill(&node.slots, share, levels, self.policy.cores)?;
         }
         Some(cpus).filter(|cpus| cpus.len() == self.count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::CpuInfo;
+
+    /// Two nodes of four cores, numbered as on x86: CPU `n` and `n + 8` share a core.
+    fn two_sockets() -> Topology {
+        (0..16).map(|cpu| CpuInfo { cpu, core: cpu % 8, node: u32::from(cpu % 8 / 4) }).collect()
+    }
+
+    fn pick(free: &str, count: usize) -> Option<String> {
+        two_sockets().pick(&free.parse().unwrap(), count).map(|cpus| cpus.to_string())
+    }
+
+    #[test]
+    fn takes_whole_cores_in_the_tightest_node() {
+        assert_eq!(pick("0-6,8-14", 4).unwrap(), "4-5,12-13");
+    }
+
+    #[test]
+    fn prefers_a_whole_core_to_a_tighter_node_of_split_ones() {
+        assert_eq!(pick("0-1,4-7,12-15", 2).unwrap(), "4,12");
+    }
+
+    #[test]
+    fn an_odd_cpu_comes_from_a_split_core() {
+        assert_eq!(pick("0-2,8-9", 3).unwrap(), "0,2,8");
+    }
+
+    #[test]
+    fn spans_nodes_only_when_none_has_room() {
+        assert_eq!(pick("1-7,9-15", 10).unwrap(), "1,4-7,9,12-15");
+        assert_eq!(pick("1-7,9-15", 15), None);
+    }
+
+    #[test]
+    fn the_default_pool_leaves_a_core_to_the_system() {
+        assert_eq!(two_sockets().default_pool().to_string(), "1-7,9-15");
+        let one_core: Topology = (0..2).map(|cpu| CpuInfo { cpu, core: 0, node: 0 }).collect();
+        assert_eq!(one_core.default_pool().to_string(), "1");
     }
 }

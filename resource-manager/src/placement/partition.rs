@@ -14,7 +14,6 @@ pub enum Partition {
     Isolated,
 }
 
-/// A text that names no [`Partition`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a partition; write \"none\", \"root\" or \"isolated\"")]
 pub struct BadPartition(String);
@@ -34,7 +33,6 @@ impl std::str::FromStr for Partition {
 
 /// Why a workload gets a weaker partition than it asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum PartitionFallback {
     #[error(
         "no partitions (they need Linux 6.7, and cpuset on cgroup v2): the host's own tasks can run on jobs' CPUs"

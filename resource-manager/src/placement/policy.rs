@@ -3,11 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// Why a key or a value is no part of a policy. Each message lists the accepted ones.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum BadPolicy {
     #[error("there is no policy key {0:?}; the keys are {keys}", keys = Policy::KEYS.join(", "))]
     Key(String),
@@ -39,20 +38,17 @@ macro_rules! policy {
 
             impl $kind {
                 const WORDS: &[&str] = &[$first_word, $($word),*];
-                /// Every value.
                 pub const ALL: &[Self] = &[Self::$first, $(Self::$value),*];
             }
         )*
 
         /// A value for each key. Reads and prints as `numa=restricted,cores=whole`.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-        #[serde(try_from = "String", into = "String")]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
         pub struct Policy {
             $($(#[$doc])* pub $key: $kind,)*
         }
 
         impl Policy {
-            /// Every key.
             pub const KEYS: &[&str] = &[$(stringify!($key)),*];
 
             /// Sets one key. Letter case and spaces around either do not matter.
@@ -75,7 +71,7 @@ macro_rules! policy {
             /// The keys that are not at their defaults, with their values.
             fn choices(self) -> impl Iterator<Item = (&'static str, &'static str)> {
                 let all = [$((stringify!($key), self.$key as usize, $kind::WORDS)),*];
-                all.into_iter().filter(|it| it.1 > 0).map(|(key, at, words)| (key, words[at]))
+                all.into_iter().filter(|(_, at, _)| *at > 0).map(|(key, at, words)| (key, words[at]))
             }
         }
     };
@@ -135,7 +131,7 @@ policy! {
     pool: Pool {
         /// The node's pool.
         Ordinary = "ordinary",
-        /// The CPUs that the kernel was told to keep quiet.
+        /// The CPUs that the kernel was told to isolate.
         Isolated = "isolated",
     }
     /// Whether its CPUs are taken from the host's own tasks too.
@@ -149,11 +145,11 @@ policy! {
         /// Yes, and from the kernel's own work.
         Isolated = "isolated",
     }
-    /// What `numa` and `nodes` apply to, in a workload of several parts.
+    /// What `numa` and `nodes` apply to, in a pod.
     scope: Scope {
-        /// Each part.
+        /// Each container.
         Container = "container",
-        /// All together.
+        /// All containers together.
         Pod = "pod",
     }
 }
@@ -167,7 +163,7 @@ fn find(
     found.ok_or_else(|| BadPolicy::Value { key, value: shortened(value), accepted })
 }
 
-/// So that what is wrong cannot crowd out what is accepted.
+/// Long input must not push the accepted values out of a message.
 fn shortened(text: &str) -> String {
     text.trim().chars().take(64).collect()
 }
@@ -176,14 +172,12 @@ impl Policy {
     /// Sets each key of a text such as `numa=restricted, cores=whole`, and leaves the others.
     pub fn with(mut self, text: &str) -> Result<Self, BadPolicy> {
         for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
-            let (key, value) =
-                pair.split_once('=').ok_or_else(|| BadPolicy::Syntax(shortened(pair)))?;
+            let (key, value) = pair.split_once('=').ok_or(BadPolicy::Syntax(shortened(pair)))?;
             self.set(key, value)?;
         }
         Ok(self)
     }
 
-    /// Whether it says nothing.
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
@@ -224,10 +218,8 @@ pub struct NodePolicy {
 impl NodePolicy {
     /// Lets a workload's policy through, unless it changes a locked key.
     pub fn allow(&self, policy: Policy) -> Result<Policy, BadPolicy> {
-        match self.default.changes(policy).find(|key| self.locked.contains(key)) {
-            Some(key) => Err(BadPolicy::Locked(key)),
-            None => Ok(policy),
-        }
+        let locked = self.default.changes(policy).find(|key| self.locked.contains(key));
+        locked.map_or(Ok(policy), |key| Err(BadPolicy::Locked(key)))
     }
 }
 
@@ -243,20 +235,6 @@ impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs: Vec<_> = self.choices().map(|(key, value)| format!("{key}={value}")).collect();
         f.write_str(&pairs.join(","))
-    }
-}
-
-impl TryFrom<String> for Policy {
-    type Error = BadPolicy;
-
-    fn try_from(text: String) -> Result<Self, BadPolicy> {
-        text.parse()
-    }
-}
-
-impl From<Policy> for String {
-    fn from(policy: Policy) -> Self {
-        policy.to_string()
     }
 }
 

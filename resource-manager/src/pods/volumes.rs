@@ -13,7 +13,7 @@ fn by_access_modes(claim: &Claim) -> Sharing {
     } else if has("ReadWriteMany") || (has("ReadOnlyMany") && !has("ReadWriteOnce")) {
         Sharing::Shared
     } else {
-        Sharing::WhileWanted
+        Sharing::WhileLive
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{BitAnd, BitOr, Sub};
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// A CPU, by the kernel's number for it.
 pub type Cpu = u16;
@@ -13,44 +13,35 @@ pub type Cpu = u16;
 const LIMIT: Cpu = 8192;
 
 /// A set of CPUs. Reads and prints as `0-3,8`.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct CpuSet {
     /// One bit a CPU. Never ends in a zero word, so equal sets compare equal.
     words: Vec<u64>,
 }
 
-/// Why a text is not a CPU list.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CpuListError {
-    /// A part is not a number or a range.
     #[error("{0:?} is not a CPU number or range; write a list such as 0-3,8")]
     Syntax(String),
-    /// A range ends before it starts.
     #[error("the range {0}-{1} runs backwards; write {1}-{0}")]
     Backwards(Cpu, Cpu),
-    /// No kernel has such a CPU.
     #[error("there is no CPU {0}; CPU numbers are below {LIMIT}")]
     TooLarge(String),
 }
 
 impl CpuSet {
-    /// How many CPUs the set has.
     pub fn len(&self) -> usize {
         self.words.iter().map(|word| word.count_ones() as usize).sum()
     }
 
-    /// Whether the set has no CPU.
     pub fn is_empty(&self) -> bool {
         self.words.is_empty()
     }
 
-    /// Whether `cpu` is in the set.
     pub fn contains(&self, cpu: Cpu) -> bool {
         self.word(usize::from(cpu / 64)) >> (cpu % 64) & 1 == 1
     }
 
-    /// Adds `cpu`.
     pub fn insert(&mut self, cpu: Cpu) {
         let index = usize::from(cpu / 64);
         if self.words.len() <= index {
@@ -59,12 +50,10 @@ impl CpuSet {
         self.words[index] |= 1 << (cpu % 64);
     }
 
-    /// Whether the two sets have a CPU in common.
     pub fn intersects(&self, other: &Self) -> bool {
         self.words.iter().zip(&other.words).any(|(ours, theirs)| ours & theirs != 0)
     }
 
-    /// Whether every CPU of this set is in `other`.
     pub fn is_subset(&self, other: &Self) -> bool {
         self.words.iter().enumerate().all(|(index, word)| word & !other.word(index) == 0)
     }
@@ -117,7 +106,9 @@ impl Sub for &CpuSet {
 impl FromIterator<Cpu> for CpuSet {
     fn from_iter<I: IntoIterator<Item = Cpu>>(cpus: I) -> Self {
         let mut set = Self::default();
-        cpus.into_iter().for_each(|cpu| set.insert(cpu));
+        for cpu in cpus {
+            set.insert(cpu);
+        }
         set
     }
 }
@@ -131,21 +122,21 @@ impl FromStr for CpuSet {
         if text.trim().is_empty() {
             return Ok(set);
         }
-        for assignment in text.split(',') {
+        for range in text.split(',') {
             let number = |digits: &str| {
                 let digits = digits.trim();
                 if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-                    return Err(CpuListError::Syntax(assignment.trim().to_owned()));
+                    return Err(CpuListError::Syntax(range.trim().to_owned()));
                 }
                 let cpu = digits.parse().ok().filter(|cpu| *cpu < LIMIT);
                 cpu.ok_or_else(|| CpuListError::TooLarge(digits.to_owned()))
             };
-            let (first, last) = assignment.split_once('-').unwrap_or((assignment, assignment));
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last) = (number(first)?, number(last)?);
             if first > last {
                 return Err(CpuListError::Backwards(first, last));
             }
-            (first..=last).for_each(|cpu| set.insert(cpu));
+            set = &set | &(first..=last).collect();
         }
         Ok(set)
     }
@@ -176,20 +167,6 @@ impl fmt::Debug for CpuSet {
     }
 }
 
-impl TryFrom<String> for CpuSet {
-    type Error = CpuListError;
-
-    fn try_from(text: String) -> Result<Self, CpuListError> {
-        text.parse()
-    }
-}
-
-impl From<CpuSet> for String {
-    fn from(set: CpuSet) -> Self {
-        set.to_string()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -209,10 +186,9 @@ mod tests {
         let error = |text: &str| text.parse::<CpuSet>().unwrap_err();
         assert_eq!(error("3-1"), CpuListError::Backwards(3, 1));
         assert_eq!(error("0-8192"), CpuListError::TooLarge("8192".into()));
-        for (text, assignment) in
-            [("1,,2", ""), ("-1", "-1"), ("+1", "+1"), ("1 2", "1 2"), ("a", "a")]
+        for (text, range) in [("1,,2", ""), ("-1", "-1"), ("+1", "+1"), ("1 2", "1 2"), ("a", "a")]
         {
-            assert_eq!(error(text), CpuListError::Syntax(assignment.into()));
+            assert_eq!(error(text), CpuListError::Syntax(range.into()));
         }
     }
 

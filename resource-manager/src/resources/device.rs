@@ -24,20 +24,15 @@ pub type Inventory = BTreeMap<ClassName, Vec<Device>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceKind {
-    /// A block device.
     Block,
-    /// A character device.
     Char,
 }
 
 /// One device node, whichever path leads to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeviceNode {
-    /// Block or character.
     pub kind: DeviceKind,
-    /// The major number.
     pub major: u32,
-    /// The minor number.
     pub minor: u32,
 }
 
@@ -70,14 +65,13 @@ impl Device {
         inventory: &Inventory,
     ) -> usize {
         let members = inventory.get(class).into_iter().flatten();
-        members.filter(|member| devices.clone().any(|it| it.conflicts_with(member))).count()
+        members.filter(|member| devices.clone().any(|device| device.conflicts_with(member))).count()
     }
 
     /// Whether the same hardware can be reached through both.
     pub fn conflicts_with(&self, other: &Self) -> bool {
-        let inside = |assignment: &Self, whole: &Self| {
-            assignment.within.is_some_and(|it| whole.nodes.contains(&it))
-        };
-        !self.nodes.is_disjoint(&other.nodes) || inside(self, other) || inside(other, self)
+        !self.nodes.is_disjoint(&other.nodes)
+            || self.within.is_some_and(|disk| other.nodes.contains(&disk))
+            || other.within.is_some_and(|disk| self.nodes.contains(&disk))
     }
 }

@@ -1,33 +1,36 @@
 //! Amounts of memory, by the size of their pages.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::num::ParseIntError;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// A kind of memory. Each is counted apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
 pub enum Pages {
-    /// Ordinary memory.
     Normal,
     /// Hugepages of this many bytes each.
     Huge(u64),
 }
 
-impl TryFrom<String> for Pages {
-    type Error = ParseIntError;
+impl FromStr for Pages {
+    type Err = ParseIntError;
 
-    fn try_from(text: String) -> Result<Self, ParseIntError> {
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
         if text == "normal" { Ok(Self::Normal) } else { text.parse().map(Self::Huge) }
     }
 }
 
-impl From<Pages> for String {
-    fn from(pages: Pages) -> Self {
-        match pages {
-            Pages::Normal => "normal".to_owned(),
-            Pages::Huge(size) => size.to_string(),
+impl fmt::Display for Pages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Normal => f.write_str("normal"),
+            Self::Huge(size) => write!(f, "{size}"),
         }
     }
 }
@@ -48,12 +51,10 @@ impl FromIterator<(Pages, u64)> for Memory {
 }
 
 impl Memory {
-    /// Ordinary memory.
     pub fn normal(bytes: u64) -> Self {
         [(Pages::Normal, bytes)].into_iter().collect()
     }
 
-    /// Whether it has none of any kind.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -68,7 +69,6 @@ impl Memory {
         self.0.iter().map(|(pages, bytes)| (*pages, *bytes))
     }
 
-    /// Both together.
     pub fn plus(&self, other: &Self) -> Self {
         self.iter().chain(other.iter()).collect()
     }

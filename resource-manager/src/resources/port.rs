@@ -5,10 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-/// The protocols that have ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs, reason = "their names say all")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -18,11 +16,9 @@ pub enum Protocol {
 /// A host port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
-    /// Its protocol.
     pub protocol: Protocol,
     /// Every address, if `None`.
     pub address: Option<IpAddr>,
-    /// Its number.
     pub number: u16,
 }
 

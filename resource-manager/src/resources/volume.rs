@@ -64,13 +64,14 @@ impl Volume {
     }
 }
 
-/// With whom an assigned hold has a volume. Of two holds' wishes, the greater counts.
+/// With whom a pod shares a volume. Where two pods differ, the stricter counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sharing {
-    /// With others that are wanted, and not with a holdover.
+    /// With other live pods, and not with a holdover.
     #[default]
-    WhileWanted,
+    #[serde(rename = "while_wanted")]
+    WhileLive,
     /// With anybody but its own predecessor.
     Shared,
     /// With nobody.

@@ -26,16 +26,20 @@ impl World {
     }
 
     fn cpus(&self, id: HoldId) -> String {
-        self.ledger.hold(id).and_then(Hold::grant).map(|it| it.cpus.to_string()).unwrap_or_default()
+        self.ledger
+            .hold(id)
+            .and_then(Hold::grant)
+            .map(|grant| grant.cpus.to_string())
+            .unwrap_or_default()
     }
 
     fn devices(&self, id: HoldId) -> Vec<&str> {
         let grant = self.ledger.hold(id).and_then(Hold::grant);
-        grant.into_iter().flat_map(|it| &it.devices).map(|it| &*it.path).collect()
+        grant.into_iter().flat_map(|grant| &grant.devices).map(|device| &*device.path).collect()
     }
 
     fn fits(&self, id: HoldId) -> Option<Fits> {
-        self.ledger.obstacles(id).iter().find_map(|it| match it {
+        self.ledger.obstacles(id).iter().find_map(|obstacle| match obstacle {
             Obstacle::NoFit { fits, .. } => Some(*fits),
             _ => None,
         })
@@ -95,7 +99,7 @@ fn isolated_cpus_go_only_to_those_who_ask() {
     let isolated: CpuSet = "6-7".parse().unwrap();
     let mut world = World::new(Node { isolated_pool: isolated.clone(), isolated, ..node("2-5") });
     let [a, b] = [("a", ""), ("b", "pool=isolated")]
-        .map(|(name, it)| world.run(with(it, request(name, count(2)))));
+        .map(|(name, policy)| world.run(with(policy, request(name, count(2)))));
     assert_eq!([a, b].map(|id| world.cpus(id)), ["2-3", "6-7"]);
     let c = world.run(with("pool=isolated", request("c", count(3))));
     assert!(matches!(world.outcomes[&c], Outcome::Rejected(Rejection::TooManyIsolated { .. })));
@@ -196,7 +200,7 @@ fn another_allocator_is_steered_to_what_is_really_free() {
     let gone = world.assign(wants("", &[0], &[]));
     world.force_delete(gone);
     let mut states: std::collections::BTreeMap<_, _> =
-        devices.iter().map(|it| (it.clone(), DeviceState::Clear)).collect();
+        devices.iter().map(|device| (device.clone(), DeviceState::Clear)).collect();
     states.insert(devices[2].clone(), DeviceState::Claimed(KernelUse::Busy));
     let prefer = |count| {
         let chosen = world.ledger.prefer(
@@ -205,7 +209,7 @@ fn another_allocator_is_steered_to_what_is_really_free() {
             DeviceQuery { count, cpus_beside: None },
             &states,
         );
-        chosen.iter().map(|it| &it.path[6..]).collect::<String>()
+        chosen.iter().map(|device| &device.path[6..]).collect::<String>()
     };
     assert_eq!([1, 2, 3, 4, 9].map(prefer), ["1", "34", "341", "3410", "34102"]);
 }
@@ -215,7 +219,7 @@ fn a_strict_workload_is_steered_to_the_node_where_it_can_start() {
     let mut world = World::new(node("0-7"));
     let devices = [0, 1].map(|n| Device { numa: Some(n), ..device(n) });
     let [gone, _live] =
-        [wants("0-3", &[0], &[]), wants("4-6", &[], &[])].map(|it| world.assign(it));
+        [wants("0-3", &[0], &[]), wants("4-6", &[], &[])].map(|request| world.assign(request));
     world.force_delete(gone);
     let states = [(devices[1].clone(), DeviceState::Clear)].into();
     let prefer = |cpus_beside| {
@@ -260,7 +264,7 @@ fn a_strict_job_takes_its_devices_from_one_node_or_is_rejected() {
     };
     let a = world.run(job("a", "", DeviceRequest::Exact(device(1))));
     let never = world.run(job("never", "numa=single-numa-node", gpus(3)));
-    assert_eq!(world.outcomes[&never], Outcome::Rejected(Rejection::NoHome));
+    assert_eq!(world.outcomes[&never], Outcome::Rejected(Rejection::NoNumaNode));
     let pair = world.run(job("pair", "numa=restricted", gpus(2)));
     assert_eq!(world.blockers(pair), [(a, HolderState::Live)]);
     world.exit(a);

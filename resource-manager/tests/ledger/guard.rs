@@ -28,7 +28,9 @@ impl World {
     }
 
     pub fn has_all(&self, id: HoldId) -> bool {
-        self.ledger.hold(id).is_some_and(|it| it.grant().is_some() && it.outstanding().is_empty())
+        self.ledger
+            .hold(id)
+            .is_some_and(|hold| hold.grant().is_some() && hold.outstanding().is_empty())
     }
 
     pub fn blockers(&self, id: HoldId) -> Vec<(HoldId, HolderState)> {
@@ -104,7 +106,10 @@ fn an_occupation_is_reported_once_and_held() {
     let a = world.assign(wants("2", &[], &[]));
     let b = world.new_id();
     (0..2).for_each(|_| world.apply(Input::Occupy(b, wants("2", &[], &[]))));
-    assert_eq!(world.effects.iter().filter(|it| matches!(it, Effect::Overlap(..))).count(), 1);
+    assert_eq!(
+        world.effects.iter().filter(|effect| matches!(effect, Effect::Overlap(..))).count(),
+        1
+    );
     world.exit(a);
     let c = world.assign(wants("2", &[], &[]));
     assert_eq!(world.blockers(c), [(b, HolderState::Live)]);
@@ -146,7 +151,7 @@ fn any_input() -> impl Strategy<Value = Option<Input>> {
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() })]
 
-    /// `None` answers the survey.
+    /// `None` answers the scan.
     #[test]
     fn nothing_is_granted_over_a_holdover_and_everybody_is_served(steps in prop::collection::vec(any_input(), 0..80)) {
         let mut world = World::new(node("7"));
@@ -155,16 +160,16 @@ proptest! {
             world.outcomes.clear();
             match step {
                 Some(input) => world.apply(input),
-                None => world.answer_survey(),
+                None => world.answer_scan(),
             }
             for hold in world.ledger.holds() {
                 let had = before.hold(hold.id).and_then(Hold::grant).cloned().unwrap_or_default();
-                let new = hold.grant().map(|it| it.without(&had)).unwrap_or_default();
-                for other in world.ledger.holds().into_iter().filter(|it| it.id != hold.id) {
+                let new = hold.grant().map(|grant| grant.without(&had)).unwrap_or_default();
+                for other in world.ledger.holds().into_iter().filter(|other| other.id != hold.id) {
                     let theirs = other.grant().cloned().unwrap_or_default();
-                    let shares = theirs.devices.iter().any(|it| new.devices.contains(it))
-                        || theirs.volumes.iter().any(|it| new.volumes.iter().any(|ours| ours.conflicts_with(it)));
-                    let may = other.drain().is_none() && [hold, other].iter().all(|it| it.request.allocator == Allocator::KubeletConfirmed);
+                    let shares = theirs.devices.iter().any(|device| new.devices.contains(device))
+                        || theirs.volumes.iter().any(|volume| new.volumes.iter().any(|ours| ours.conflicts_with(volume)));
+                    let may = other.drain().is_none() && [hold, other].iter().all(|pod| pod.request.allocator == Allocator::KubeletConfirmed);
                     prop_assert!(!theirs.cpus.intersects(&new.cpus) && (may || !shares), "{hold:?} {other:?}");
                 }
             }
@@ -174,7 +179,7 @@ proptest! {
             world.outcomes.clear();
             world.settle();
             let holds = world.ledger.holds();
-            let Some(id) = holds.iter().find(|it| it.grant().is_some()).map(|it| it.id) else {
+            let Some(id) = holds.iter().find(|hold| hold.grant().is_some()).map(|hold| hold.id) else {
                 prop_assert!(holds.is_empty(), "{holds:?}");
                 break;
             };

@@ -76,29 +76,32 @@ fn any_near() -> impl Strategy<Value = NumaSet> {
 }
 
 type Key = fn(&Thread) -> u32;
-const CORE: Key = |it| it.core;
-const CACHE: Key = |it| it.cache;
-const NODE: Key = |it| it.node;
-const SOCKET: Key = |it| it.socket;
+const CORE: Key = |thread| thread.core;
+const CACHE: Key = |thread| thread.cache;
+const NODE: Key = |thread| thread.node;
+const SOCKET: Key = |thread| thread.socket;
 
 impl Machine {
     fn cpus(&self, keep: impl Fn(&Thread) -> bool) -> CpuSet {
-        self.0.iter().filter(|it| keep(it)).map(|it| it.cpu).collect()
+        self.0.iter().filter(|thread| keep(thread)).map(|thread| thread.cpu).collect()
     }
 
     fn free(&self) -> CpuSet {
-        self.cpus(|it| it.free)
+        self.cpus(|thread| thread.free)
     }
 
     fn pool(&self) -> CpuSet {
-        self.cpus(|it| it.in_pool)
+        self.cpus(|thread| thread.in_pool)
     }
 
     fn topology(&self) -> Topology {
-        let of = |cpu| self.0.iter().find(|it| it.cpu == cpu).unwrap();
-        let first = |core| self.cpus(|it| it.core == core).iter().next().unwrap();
-        let places =
-            self.0.iter().map(|it| CpuInfo { cpu: it.cpu, core: first(it.core), node: it.node });
+        let of = |cpu| self.0.iter().find(|thread| thread.cpu == cpu).unwrap();
+        let first = |core| self.cpus(|thread| thread.core == core).iter().next().unwrap();
+        let places = self.0.iter().map(|thread| CpuInfo {
+            cpu: thread.cpu,
+            core: first(thread.core),
+            node: thread.node,
+        });
         let pairs = (0..12u32).flat_map(|a| (0..12).map(move |b| ((a, b), 10 + a.abs_diff(b))));
         Topology::from_iter(places)
             .with_sockets(|cpu| of(cpu).socket)
@@ -116,8 +119,8 @@ impl Machine {
         let mut counts = BTreeMap::new();
         self.0
             .iter()
-            .filter(|it| cpus.contains(it.cpu))
-            .for_each(|it| *counts.entry(key(it)).or_default() += 1);
+            .filter(|thread| cpus.contains(thread.cpu))
+            .for_each(|thread| *counts.entry(key(thread)).or_default() += 1);
         counts
     }
 
@@ -125,7 +128,11 @@ impl Machine {
     fn fewest(&self, cpus: &CpuSet, key: Key, count: usize) -> Option<usize> {
         let rooms: Vec<_> = self.tally(cpus, key).into_values().collect();
         let room = |set: u32| {
-            (0..).zip(&rooms).filter(|(at, _)| set >> at & 1 == 1).map(|it| it.1).sum::<usize>()
+            (0..)
+                .zip(&rooms)
+                .filter(|(at, _)| set >> at & 1 == 1)
+                .map(|(_, room)| room)
+                .sum::<usize>()
         };
         (0..1 << rooms.len())
             .filter(|set| room(*set) >= count)
@@ -139,7 +146,7 @@ impl Machine {
         self.tally(cpus, CORE)
             .into_iter()
             .filter(|(core, has)| sizes[core] == *has)
-            .map(|it| it.1)
+            .map(|(_, size)| size)
             .collect()
     }
 
@@ -185,7 +192,7 @@ proptest! {
         let Some(cpus) = machine.place(count, "", NOWHERE) else { return Ok(()) };
         prop_assert_eq!(Some(machine.tally(&cpus, NODE).len()), machine.fewest(&machine.free(), NODE, count));
         prop_assert_eq!(machine.place(count, "numa=none", &near), Some(cpus));
-        let beside = machine.cpus(|it| it.free && near.contains(&it.node));
+        let beside = machine.cpus(|thread| thread.free && near.contains(&thread.node));
         prop_assert_eq!((&machine.place(count, "", &near).unwrap() & &beside).len(), count.min(beside.len()));
     }
 
@@ -195,8 +202,8 @@ proptest! {
     ) {
         let near = machine.known(&near);
         let cpus = machine.place(count, &Policy { numa: Numa::Single, ..policy }.to_string(), &near);
-        let affinities: Vec<_> = (0..12).filter(|node| near.iter().all(|it| it == node))
-            .map(|node| machine.cpus(|it| it.free && it.node == node)).collect();
+        let affinities: Vec<_> = (0..12).filter(|node| near.iter().all(|wanted| wanted == node))
+            .map(|node| machine.cpus(|thread| thread.free && thread.node == node)).collect();
         prop_assert_eq!(cpus.is_some(), affinities.iter().any(|affinity| machine.has_room(affinity, count, policy.cores)));
         prop_assert!(cpus.is_none_or(|cpus| affinities.iter().any(|affinity| cpus.is_subset(affinity))));
     }
@@ -216,7 +223,7 @@ proptest! {
     fn restricted_has_as_many_cpus_beside_the_devices_as_on_an_idle_machine(
         machine in any_machine(), count in any_count(), near in any_near(),
     ) {
-        let beside = machine.cpus(|it| it.in_pool && near.contains(&it.node));
+        let beside = machine.cpus(|thread| thread.in_pool && near.contains(&thread.node));
         if let Some(cpus) = machine.place(count, "numa=restricted", &near) {
             prop_assert_eq!((&cpus & &beside).len(), count.min(beside.len()));
         }
@@ -247,7 +254,7 @@ proptest! {
     ) {
         let Some(cpus) = machine.place(count, "cores=spread", NOWHERE) else { return Ok(()) };
         for (node, share) in machine.tally(&cpus, NODE) {
-            let free = machine.cpus(|it| it.free && it.node == node);
+            let free = machine.cpus(|thread| thread.free && thread.node == node);
             prop_assert_eq!(machine.tally(&(&cpus & &free), CORE).len(), share.min(machine.tally(&free, CORE).len()));
         }
     }
@@ -259,7 +266,7 @@ proptest! {
         let Some(cpus) = machine.place(count, "align=socket+cache", NOWHERE) else { return Ok(()) };
         prop_assert_eq!(Some(machine.tally(&cpus, SOCKET).len()), machine.fewest(&machine.free(), SOCKET, count));
         for (node, share) in machine.tally(&cpus, NODE) {
-            let free = machine.cpus(|it| it.free && it.node == node);
+            let free = machine.cpus(|thread| thread.free && thread.node == node);
             prop_assert_eq!(Some(machine.tally(&(&cpus & &free), CACHE).len()), machine.fewest(&free, CACHE, share));
         }
         let one_has_room = machine.tally(&machine.free(), CACHE).values().any(|room| *room >= count);

@@ -58,7 +58,7 @@ fn any_request() -> impl Strategy<Value = Request> {
 
 fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        6 => any_request().prop_map(|it| Step::Submit(it.into())),
+        6 => any_request().prop_map(|request| Step::Submit(request.into())),
         5 => any::<Index>().prop_map(Step::Start),
         5 => Just(Step::AnswerSurvey),
         3 => any::<(Index, bool)>().prop_map(|(hold, force)| Step::Delete(hold, force)),
@@ -99,7 +99,9 @@ impl World {
             Step::Exit(index, leak) => {
                 let Some(id) = choose(index, self.ids().into_iter()) else { return };
                 if let Some(tasks) = self.alive.get(&id).filter(|_| leak) {
-                    self.open.extend(tasks.grant.devices.first().map(|it| (it.clone(), Some(id))));
+                    self.open.extend(
+                        tasks.grant.devices.first().map(|device| (device.clone(), Some(id))),
+                    );
                 }
                 self.exit(id);
             }
@@ -116,7 +118,7 @@ impl World {
                 }
             }),
             Step::ToggleDisk => self.change(|world| world.disk_full ^= true),
-            Step::AnswerSurvey => self.answer_survey(),
+            Step::AnswerSurvey => self.answer_scan(),
             Step::Pass(seconds) => self.pass(Duration::from_secs(seconds)),
             Step::Restart => self.restart(),
         }
@@ -217,7 +219,7 @@ proptest! {
             for (index, a) in grants.iter().enumerate() {
                 prop_assert!(!grants[..index].iter().any(|b| overlap(a, b)), "{grants:?}");
             }
-            prop_assert!(world.alive.values().map(|it| it.grant.memory.of(Pages::Normal)).sum::<u64>() <= MEMORY);
+            prop_assert!(world.alive.values().map(|tasks| tasks.grant.memory.of(Pages::Normal)).sum::<u64>() <= MEMORY);
             for (id, ours) in &world.alive {
                 prop_assert!(!ours.cpus.is_empty());
                 for (_, theirs) in world.alive.iter().filter(|(other, _)| *other != id) {

@@ -24,7 +24,7 @@ fn a_shared_volume_makes_only_a_successor_wait() {
 #[test]
 fn either_hold_can_ask_for_one_writer_and_take_that_back() {
     for [first, second] in
-        [[Sharing::Exclusive, Sharing::Shared], [Sharing::WhileWanted, Sharing::Exclusive]]
+        [[Sharing::Exclusive, Sharing::Shared], [Sharing::WhileLive, Sharing::Exclusive]]
     {
         let mut world = World::new(node("7"));
         let (a, b) = (world.assign(pod("a", first)), world.assign(pod("b", second)));

@@ -260,7 +260,7 @@ fn a_device_that_stays_in_use_raises_one_alert_and_stays_held() {
     }
     assert_eq!(world.stage(a), Stage::Leaked);
     assert_eq!(
-        world.effects.iter().filter(|it| **it == Effect::Changed(a, Change::Stuck)).count(),
+        world.effects.iter().filter(|effect| **effect == Effect::Changed(a, Change::Stuck)).count(),
         1
     );
 }

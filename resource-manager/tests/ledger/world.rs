@@ -74,7 +74,7 @@ pub struct World {
     pub disk_full: bool,
     pub outcomes: BTreeMap<HoldId, Outcome>,
     pub effects: Vec<Effect>,
-    /// A survey that has looked but not yet answered.
+    /// A scan that has run but not yet answered.
     pub scan: Option<Scan>,
     /// Granted, and not yet started.
     pub starting: BTreeSet<HoldId>,
@@ -124,9 +124,9 @@ impl World {
                     assert!(!cpus.is_empty(), "{id:?} was given no CPU");
                     self.alive.entry(*id).and_modify(|tasks| tasks.cpus = cpus.clone());
                 }
-                Effect::Scan(order) => {
-                    let earlier = self.scan.replace(self.look(order));
-                    assert!(earlier.is_none(), "two surveys at once");
+                Effect::Scan(request) => {
+                    let earlier = self.scan.replace(self.run_scan(request));
+                    assert!(earlier.is_none(), "two scans at once");
                 }
                 Effect::Finished(hold, outcome) => {
                     assert!(
@@ -140,7 +140,7 @@ impl World {
         self.effects.extend(effects);
     }
 
-    fn look(&self, order: &ScanRequest) -> Scan {
+    fn run_scan(&self, request: &ScanRequest) -> Scan {
         let member = |n| Device { numa: self.attached.get(n as usize).copied(), ..device(n) };
         let members = (0..GPUS).map(member).filter(|device| !self.unplugged.contains(device));
         let mut inventory = BTreeMap::from([(gpu(), Vec::from_iter(members))]);
@@ -162,10 +162,10 @@ impl World {
             };
             (device, device_state)
         };
-        let states = order.devices(&inventory).into_iter().map(device_state).collect();
-        let unmet = order.conditions && self.disk_full && self.ledger.node().has_conditions;
+        let states = request.devices(&inventory).into_iter().map(device_state).collect();
+        let unmet = request.conditions && self.disk_full && self.ledger.node().has_conditions;
         let unmet = unmet.then(|| Condition::DiskPercent("/".into(), 5)).into_iter().collect();
-        Scan { id: order.id, inventory, states, unmet }
+        Scan { id: request.id, inventory, states, unmet }
     }
 
     pub fn new_id(&mut self) -> HoldId {
@@ -189,18 +189,18 @@ impl World {
         self.apply(Input::Started(id));
     }
 
-    pub fn answer_survey(&mut self) {
+    pub fn answer_scan(&mut self) {
         if let Some(scan) = self.scan.take() {
             self.apply(Input::Scanned(scan));
         }
     }
 
-    /// Answers surveys and starts workloads until there is nothing more to do.
+    /// Answers scans and starts workloads until there is nothing more to do.
     pub fn settle(&mut self) {
         for _ in 0..1000 {
             match self.starting.first() {
                 Some(&id) => self.start(id),
-                None if self.scan.is_some() => self.answer_survey(),
+                None if self.scan.is_some() => self.answer_scan(),
                 None => return,
             }
         }

@@ -44,8 +44,11 @@ fn main() -> ExitCode {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let copy = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sabotage");
     // Only what was built stays from the last run: a file that has moved since would be there twice.
-    for old in
-        fs::read_dir(&copy).into_iter().flatten().flatten().filter(|it| it.file_name() != "target")
+    for old in fs::read_dir(&copy)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_name() != "target")
     {
         fs::remove_dir_all(old.path()).or_else(|_| fs::remove_file(old.path())).unwrap();
     }
@@ -59,15 +62,18 @@ fn main() -> ExitCode {
     }
     let List { mut sabotage } = toml::from_str(include_str!("../../sabotage.toml")).unwrap();
     let only = std::env::var("ONLY").unwrap_or_default();
-    sabotage.retain(|it| only.split('|').any(|text| it.without.contains(text)));
+    sabotage.retain(|case| only.split('|').any(|text| case.without.contains(text)));
     for Sabotage { file, from, .. } in &sabotage {
         let times = fs::read_to_string(copy.join(file)).unwrap().matches(from).count();
         assert_eq!(times, 1, "{file} must have {from:?} once; update sabotage.toml");
     }
 
     for on in [Place::Host, Place::Simulation, Place::Vm, Place::Batch, Place::Cluster] {
-        let tests: Vec<_> =
-            sabotage.iter().filter(|it| it.on == on).flat_map(|it| it.fails.clone()).collect();
+        let tests: Vec<_> = sabotage
+            .iter()
+            .filter(|case| case.on == on)
+            .flat_map(|case| case.fails.clone())
+            .collect();
         assert_eq!(passing(&copy, &tests, on), tests, "some fail with nothing taken out");
     }
     let mut missed = 0;

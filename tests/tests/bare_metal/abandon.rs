@@ -35,7 +35,7 @@ fn an_abandoned_workload_blocks_nobody_and_who_and_why_outlast_a_restart() {
     node.holdover(&format!("run {wants} -- true")).ok();
     let events = node.holdover("events --all -o json").ok();
     let event: Value = serde_json::from_str(
-        events.lines().find(|it| it.contains(r#""kind":"abandoned""#)).unwrap(),
+        events.lines().find(|line| line.contains(r#""kind":"abandoned""#)).unwrap(),
     )
     .unwrap();
     assert!(event["id"] == id && event["reason"] == "it hangs\x1b[2J", "{event}");

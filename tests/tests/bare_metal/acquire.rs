@@ -162,7 +162,7 @@ fn mistakes_are_refused_with_their_cause() {
     let node = Node::with_config(format!("group = {GROUP}"));
     let (spare, job) = (node.spare_cgroup(None), node.running("job", "", ""));
     let [a, b] = ["a", "b"].map(|label| node.in_cgroup(&format!("{spare}/{label}"), "", label, ""));
-    let [a, b, job] = [&a, &b, &job].map(|it| it.started().pid);
+    let [a, b, job] = [&a, &b, &job].map(|workload| workload.started().pid);
     node.holdover(&format!("acquire held --cpus 1 --cgroup-of {a}")).ok();
     for (args, text) in [
         ("acquire held --volume /tmp".to_owned(), "already acquired, for 1 CPU"),

@@ -96,8 +96,8 @@ fn a_job_has_no_more_memory_than_its_caller_may() {
         ("memory.memsw.limit_in_bytes", "64M"),
     ] {
         Some(Path::new(&cage).join(file))
-            .filter(|it| it.exists())
-            .inspect(|it| fs::write(it, value).unwrap());
+            .filter(|path| path.exists())
+            .inspect(|path| fs::write(path, value).unwrap());
     }
     // The limit is on a cgroup above the caller's.
     let inner = format!("{cage}/session");

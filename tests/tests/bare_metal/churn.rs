@@ -69,9 +69,9 @@ impl Churn {
             (2, part, format!("--volume {}{volume}", self.dir)),
             (8, 0, "--memory 64MiB".to_owned()),
         ];
-        let chosen: Vec<_> = choices.into_iter().filter(|it| rng.u8(..it.0) == 0).collect();
-        let has = chosen.iter().fold(0, |all, it| all | it.1);
-        let flags: Vec<_> = chosen.into_iter().map(|it| it.2).collect();
+        let chosen: Vec<_> = choices.into_iter().filter(|choice| rng.u8(..choice.0) == 0).collect();
+        let has = chosen.iter().fold(0, |all, choice| all | choice.1);
+        let flags: Vec<_> = chosen.into_iter().map(|choice| choice.2).collect();
         let flags = format!("run --name {number} --grace 1h {} --", flags.join(" "));
         // Those that are not brief are force-deleted, or leave a child, and outlive their SIGTERM.
         let behaviour =
@@ -119,7 +119,7 @@ fn belongings(node: &Node) -> Belongings {
     Belongings {
         descriptors: count(format!("/proc/{}/fd", node.agent_pid()).into()),
         pins: count(node.pins()) + count(node.pins().join("v1")),
-        device_filters: node.cgroups().iter().filter_map(|it| bpf::device_filters(it)).sum(),
+        device_filters: node.cgroups().iter().filter_map(|dir| bpf::device_filters(dir)).sum(),
     }
 }
 
@@ -130,13 +130,14 @@ fn heap_kib(node: &Node) -> u64 {
 #[test]
 fn a_killed_agent_loses_no_job_runs_none_twice_and_leaves_nothing() {
     let scale = std::env::var("CHURN").unwrap_or("120,8".into());
-    let [jobs, kills] = scale.split(',').map(|it| it.parse().unwrap()).collect::<Vec<usize>>()[..]
+    let [jobs, kills] =
+        scale.split(',').map(|number| number.parse().unwrap()).collect::<Vec<usize>>()[..]
     else {
         panic!("CHURN is JOBS,KILLS")
     };
-    let seed = std::env::var("SEED").map_or(1, |it| it.parse().unwrap());
+    let seed = std::env::var("SEED").map_or(1, |text| text.parse().unwrap());
     let (mut node, mut rng) = (Node::start(), Rng::with_seed(seed));
-    ["jobs", VOLUMES[0].0, VOLUMES[1].0].iter().for_each(|it| drop(node.directory(it)));
+    ["jobs", VOLUMES[0].0, VOLUMES[1].0].iter().for_each(|name| drop(node.directory(name)));
     let (next, turned_away) = Default::default();
     let churn = Churn { dir: node.path(""), disk: LoopDevice::attach(), seed, next, turned_away };
     node.holdover(&format!("run --device {} -- true", churn.disk)).ok();
@@ -167,7 +168,7 @@ fn a_killed_agent_loses_no_job_runs_none_twice_and_leaves_nothing() {
 
     for part in [CPU, DEVICE, VOLUMES[0].1, VOLUMES[1].1] {
         let mut on_it: Vec<_> =
-            spans.iter().filter(|it| it.0 & part != 0).map(|it| (it.1, it.2)).collect();
+            spans.iter().filter(|span| span.0 & part != 0).map(|span| (span.1, span.2)).collect();
         on_it.sort_unstable();
         assert!(on_it.len() > jobs / 12, "too few had resource {part}");
         assert_eq!(
@@ -177,7 +178,7 @@ fn a_killed_agent_loses_no_job_runs_none_twice_and_leaves_nothing() {
         );
     }
     let left = until("the agent's descriptors are back to their usual number", || {
-        Some(belongings(&node)).filter(|it| it.descriptors <= usual.descriptors)
+        Some(belongings(&node)).filter(|now| now.descriptors <= usual.descriptors)
     });
     usual.descriptors = left.descriptors;
     assert_eq!(left, usual);

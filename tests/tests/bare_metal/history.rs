@@ -5,7 +5,13 @@ use serde_json::Value;
 
 fn spans(node: &Node, name: &str) -> Vec<Value> {
     let timeline: Value = serde_json::from_str(&node.holdover("timeline -o json").ok()).unwrap();
-    timeline["spans"].as_array().unwrap().iter().filter(|it| it["name"] == name).cloned().collect()
+    timeline["spans"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|span| span["name"] == name)
+        .cloned()
+        .collect()
 }
 
 /// Each span's state, and whether it goes on. A reservation can be too short to be seen.
@@ -14,10 +20,14 @@ fn story(node: &Node, name: &str) -> Vec<String> {
     spans
         .windows(2)
         .for_each(|pair| assert_eq!(pair[0]["end_us"], pair[1]["start_us"], "{pair:?}"));
-    let word = |it: &Value| {
-        format!("{}{}", it["state"].as_str().unwrap(), if it["open"] == true { "..." } else { "" })
+    let word = |span: &Value| {
+        format!(
+            "{}{}",
+            span["state"].as_str().unwrap(),
+            if span["open"] == true { "..." } else { "" }
+        )
     };
-    spans.iter().map(word).filter(|it| it != "reserved").collect()
+    spans.iter().map(word).filter(|state| state != "reserved").collect()
 }
 
 #[test]
@@ -75,8 +85,12 @@ fn the_history_and_status_hide_what_is_anothers() {
         let looks = ["timeline", "timeline -o json", "events --all", "status", "status -o json"];
         looks.map(|look| node.user(uid).holdover(look).ok())
     };
-    assert!(shown(61002).iter().all(|it| !it.contains("secret") && it.contains("a hidden volume")));
-    assert!(shown(61001).iter().chain(&shown(0)).all(|it| it.contains(&secret)));
+    assert!(
+        shown(61002)
+            .iter()
+            .all(|output| !output.contains("secret") && output.contains("a hidden volume"))
+    );
+    assert!(shown(61001).iter().chain(&shown(0)).all(|output| output.contains(&secret)));
     assert!(shown(61001)[3].contains("secret-argument") && shown(61002)[3].contains("workload"));
 }
 
@@ -88,9 +102,11 @@ fn the_log_is_json_on_request_with_a_field_for_each_fact() {
     let lines: Vec<Value> =
         node.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
-        lines.iter().all(|it| ["time", "level", "message"].iter().all(|key| it[key].is_string()))
+        lines
+            .iter()
+            .all(|line| ["time", "level", "message"].iter().all(|key| line[key].is_string()))
     );
-    let released = lines.iter().find(|it| it["event"] == "released").unwrap();
+    let released = lines.iter().find(|line| line["event"] == "released").unwrap();
     assert!(
         released["name"] == "a\u{202e}\"" && released["uid"] == 0 && released["cause"] == "exited",
         "{released}"

@@ -9,10 +9,12 @@ use serde_json::Value;
 fn fields(path: &str, value: &Value, all: &mut BTreeSet<String>) {
     let kind = match value {
         Value::Object(map) => {
-            return map.iter().for_each(|(key, it)| fields(&format!("{path}.{key}"), it, all));
+            return map
+                .iter()
+                .for_each(|(key, member)| fields(&format!("{path}.{key}"), member, all));
         }
         Value::Array(items) => {
-            return items.iter().for_each(|it| fields(&format!("{path}[]"), it, all));
+            return items.iter().for_each(|item| fields(&format!("{path}[]"), item, all));
         }
         Value::Null => return,
         Value::Bool(_) => "bool",

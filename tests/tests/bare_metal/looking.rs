@@ -60,8 +60,8 @@ fn events_can_be_followed() {
     let kinds = |line: &str| {
         serde_json::from_str::<Value>(line)
             .ok()
-            .filter(|it| it["name"] == "after")
-            .map(|it| it["kind"].clone())
+            .filter(|event| event["name"] == "after")
+            .map(|event| event["kind"].clone())
     };
     let followed: Vec<_> = node.bash(script).stdout.lines().filter_map(kinds).collect();
     assert_eq!(followed, ["submitted", "reserved", "running", "draining", "released"]);

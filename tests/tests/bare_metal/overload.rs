@@ -23,8 +23,9 @@ fn stop(node: &Node) {
     send(node.agent_pid(), Signal::SIGSTOP);
     let threads = || fs::read_dir(format!("/proc/{}/task", node.agent_pid())).unwrap().flatten();
     until_true("the agent has stopped", || {
-        threads()
-            .all(|it| matches!(state(it.file_name().to_str().unwrap().parse().unwrap()), 'T' | 'X'))
+        threads().all(|task| {
+            matches!(state(task.file_name().to_str().unwrap().parse().unwrap()), 'T' | 'X')
+        })
     });
 }
 
@@ -186,7 +187,7 @@ fn a_user_at_a_limit_is_told_so_at_once_and_others_are_served() {
         let mut pests = Vec::new();
         until("it is refused", || {
             pests.push(user.pest(pest));
-            Some(user.holdover(command)).filter(|it| !it.status.success())
+            Some(user.holdover(command)).filter(|output| !output.status.success())
         })
         .assert_fails(125, limit);
         other.holdover(command).ok();
@@ -198,7 +199,7 @@ fn a_user_at_a_limit_is_told_so_at_once_and_others_are_served() {
     until_true("it may run more", || user.holdover("run -- true").status.success());
     until_true("only root's thread is left", || {
         let threads = fs::read_dir(format!("/proc/{}/task", node.agent_pid())).unwrap().flatten();
-        let names = threads.filter_map(|it| fs::read_to_string(it.path().join("comm")).ok());
+        let names = threads.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
         names.filter(|name| name == "user\n").count() == 1
     });
 }
@@ -229,7 +230,7 @@ fn users_cannot_take_the_descriptors_that_root_and_the_engine_need() {
     node.holdover("run --cpus 1 -- true").ok();
     let user = node.user(61002);
     until("there is room to tell it", || {
-        Some(user.holdover("status")).filter(|it| it.status.code() != Some(123))
+        Some(user.holdover("status")).filter(|output| output.status.code() != Some(123))
     })
     .assert_fails(125, "users have between them the limit of 64 connections");
     assert!(!node.log().contains("Too many open files"));

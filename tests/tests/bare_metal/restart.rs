@@ -70,7 +70,7 @@ fn a_waiter_that_left_meanwhile_is_gone_at_once() {
 /// The cgroup v2 directory of a waiting job and its main process, once that is in it.
 fn await_placed(node: &Node, name: &str) -> (PathBuf, u32) {
     let id = node.await_phase(name, "waiting")["id"].as_str().unwrap().to_owned();
-    let root = node.cgroups().into_iter().find(|it| it.join("cgroup.events").exists()).unwrap();
+    let root = node.cgroups().into_iter().find(|dir| dir.join("cgroup.events").exists()).unwrap();
     let dir = root.join(format!("hold-{id}"));
     let pid = || fs::read_to_string(dir.join("cgroup.procs")).ok()?.trim().parse().ok();
     let main = until("the waiter is in its cgroup", pid);

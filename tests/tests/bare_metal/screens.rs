@@ -39,7 +39,7 @@ fn status_has_the_map_the_resources_and_the_queue_at_any_width() {
     assert!(row("2 ").contains("next1 root") && row("2 ").contains("1 CPU, disk:1"), "{status}");
     assert!(!status.contains('\x1b'));
     assert_eq!(
-        Vec::from_iter(node.holds().iter().map(|it| it["position"].as_u64())),
+        Vec::from_iter(node.holds().iter().map(|hold| hold["position"].as_u64())),
         [None, Some(1), Some(2)]
     );
 
@@ -92,7 +92,7 @@ fn why_fits_one_screen_and_ends_with_what_to_do() {
     );
     let all = node.holdover("why next7 --all").ok();
     assert!(
-        strangers.iter().all(|it| all.contains(&format!("pid {} ", it.started().pid))),
+        strangers.iter().all(|process| all.contains(&format!("pid {} ", process.started().pid))),
         "{all}"
     );
 

@@ -21,7 +21,7 @@ impl Scene {
     fn on(mut node: Node) -> Self {
         node.start_agent();
         let (disk, [data, old]) =
-            (LoopDevice::attach(), ["data", "old"].map(|it| node.directory(it)));
+            (LoopDevice::attach(), ["data", "old"].map(|name| node.directory(name)));
         let wants = [
             "--cpus 1".into(),
             format!("--device {disk}"),
@@ -73,7 +73,7 @@ fn journal(node: &Node) -> String {
 }
 
 fn set_aside(node: &Node) -> usize {
-    let names = fs::read_dir(node.path("state")).unwrap().map(|it| it.unwrap().file_name());
+    let names = fs::read_dir(node.path("state")).unwrap().map(|entry| entry.unwrap().file_name());
     names.filter(|name| name.to_str().unwrap().starts_with("holds.bad-")).count()
 }
 
@@ -84,8 +84,8 @@ fn a_journal_cut_short_anywhere_loses_no_protection() {
     let ends = whole.match_indices('\n').map(|(at, _)| at + 1);
     let within_a_line = whole[..whole.len() / 2].rfind('\n').unwrap() + 10;
     for len in ends.chain([0, 10, within_a_line]) {
-        scene.restart_after(&format!("cut at {len}"), |it| {
-            fs::write(journal(it), &whole[..len]).unwrap()
+        scene.restart_after(&format!("cut at {len}"), |node| {
+            fs::write(journal(node), &whole[..len]).unwrap()
         });
     }
     assert_eq!(set_aside(&scene.hand_over()), 3);
@@ -106,7 +106,8 @@ fn a_damaged_missing_foreign_or_newer_journal_loses_no_protection() {
         ("a newer format", r#""format":1"#, r#""format":2"#),
     ] {
         assert!(whole.contains(from), "{what}");
-        scene.restart_after(what, |it| fs::write(journal(it), whole.replace(from, to)).unwrap());
+        scene
+            .restart_after(what, |node| fs::write(journal(node), whole.replace(from, to)).unwrap());
     }
     assert_eq!(set_aside(&scene.node), 2);
     for script in [
@@ -114,10 +115,12 @@ fn a_damaged_missing_foreign_or_newer_journal_loses_no_protection() {
         "rm holds.jsonl; mkfifo holds.jsonl",
         "rm holds.jsonl; ln -s ../config.toml holds.jsonl",
     ] {
-        scene.restart_after(script, |it| drop(sh(&format!("cd {}; {script}", it.path("state")))));
+        scene.restart_after(script, |node| {
+            drop(sh(&format!("cd {}; {script}", node.path("state"))))
+        });
     }
     assert_eq!(set_aside(&scene.node), 4, "only the latest are kept");
-    scene.restart_after("no state at all", |it| fs::remove_dir_all(it.path("state")).unwrap());
+    scene.restart_after("no state at all", |node| fs::remove_dir_all(node.path("state")).unwrap());
     scene.hand_over();
 }
 

@@ -20,8 +20,11 @@ fn it_returns_when_the_kernel_has_let_go_through_a_restart_and_not_for_a_namesak
     node.holdover("wait --all --no-wait").assert_fails(124, "is running");
     node.holdover("delete a --force").ok();
     let subjects = ["a", &a.started().id, &node.cpu.to_string(), &data, ""];
-    let waits: Vec<_> =
-        subjects.iter().zip(0..).map(|(it, n)| waiting(&node, &format!("w{n}"), it)).collect();
+    let waits: Vec<_> = subjects
+        .iter()
+        .zip(0..)
+        .map(|(subject, n)| waiting(&node, &format!("w{n}"), subject))
+        .collect();
     waits.iter().for_each(|wait| wait.assert_waits("still has pid"));
     node.holdover("wait a --timeout 20ms").assert_fails(124, "still has pid");
     let _namesake = node.running("namesake", "--name a", "");

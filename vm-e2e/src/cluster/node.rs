@@ -75,7 +75,7 @@ impl Node {
         ];
         if let Some(dir) = &options.containerd {
             programs.extend(
-                ["containerd", "containerd-shim-runc-v2", "ctr"].map(|it| (it, dir.join(it))),
+                ["containerd", "containerd-shim-runc-v2", "ctr"].map(|name| (name, dir.join(name))),
             );
         }
         let (driver, args) = match options.driver {
@@ -114,7 +114,7 @@ impl Node {
             let served = listener
                 .incoming()
                 .map(|client| self.answer(client?))
-                .find(|it| !matches!(it, Ok(true)));
+                .find(|answered| !matches!(answered, Ok(true)));
             drop(listener);
             served.transpose().and(work.join().unwrap())
         });

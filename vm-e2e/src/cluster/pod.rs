@@ -226,8 +226,10 @@ impl Pod {
                 .into_iter()
                 .flatten()
                 .flatten()
-                .filter_map(|it| it["state"]["waiting"]["message"].as_str());
-            messages.find(|it| it.contains("holdover: ") && it.contains(text)).map(str::to_owned)
+                .filter_map(|container| container["state"]["waiting"]["message"].as_str());
+            messages
+                .find(|message| message.contains("holdover: ") && message.contains(text))
+                .map(str::to_owned)
         })
     }
 

@@ -18,7 +18,7 @@ fn it_installs_ready_with_the_full_guarantee_under_its_hardening() {
         "enabled\nactive"
     );
     let pid = property("holdover", "MainPID").parse().unwrap();
-    assert_eq!(["Seccomp", "NoNewPrivs"].map(|it| proc_status(pid, it).unwrap()), ["2", "1"]);
+    assert_eq!(["Seccomp", "NoNewPrivs"].map(|field| proc_status(pid, field).unwrap()), ["2", "1"]);
     assert_eq!(sh(&format!("readlink /proc/{pid}/ns/mnt")), sh("readlink /proc/1/ns/mnt"));
     assert_eq!(sh("systemd-analyze verify /usr/lib/systemd/system/holdover* 2>&1"), "");
 
@@ -80,7 +80,7 @@ fn jobs_go_on_through_a_restart_a_crash_a_stop_and_an_upgrade() {
         a.assert_running();
         assert_eq!(proc_status(pid, "Cpus_allowed_list").unwrap(), "4", "{script}");
         assert_eq!(
-            Vec::from_iter(holds().iter().map(|it| it["phase"].clone())),
+            Vec::from_iter(holds().iter().map(|hold| hold["phase"].clone())),
             ["draining", "waiting"]
         );
     }

@@ -219,7 +219,7 @@ fn a_hold_whose_epilog_never_ran_is_released() {
         let events = sh("holdover events -o json");
         let mut events =
             events.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-        events.find(|it| it["id"] == id && it["kind"] == "released")
+        events.find(|event| event["id"] == id && event["kind"] == "released")
     });
     assert!(released["cause"] == "orphaned" && !is_alive(pid), "{released}");
 

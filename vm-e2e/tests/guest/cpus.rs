@@ -142,7 +142,7 @@ fn a_waiter_whose_cgroup_is_a_partition_already_starts_after_a_restart() {
     }
     let job = format!("{}/hold-{id}", node.cgroups()[0].display());
     until_true("b is in its cgroup", || {
-        fs::read_to_string(format!("{job}/cgroup.procs")).is_ok_and(|it| !it.is_empty())
+        fs::read_to_string(format!("{job}/cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
     });
 
     node.stop_agent(Signal::SIGKILL);

@@ -45,13 +45,13 @@ fn a_stuck_job_keeps_only_its_own_and_gives_it_back_by_itself() {
     let kinds: Vec<_> = node
         .events()
         .into_iter()
-        .filter(|it| it["id"] == id)
-        .map(|it| it["kind"].clone())
+        .filter(|event| event["id"] == id)
+        .map(|event| event["kind"].clone())
         .collect();
     assert_eq!(kinds[3..], ["draining", "forgotten", "killed", "stuck"]);
     let blocker = until("it is shown", || {
         Some(node.await_phase("a", "draining")["blockers"][0].clone())
-            .filter(|it| it["state"] == "D")
+            .filter(|blocker| blocker["state"] == "D")
     });
     let (tid, wchan) = (&blocker["tid"], blocker["wchan"].as_str().unwrap());
     assert_eq!(

@@ -15,7 +15,7 @@ fn groups(node: &Node) -> Vec<(String, String)> {
         return Vec::new();
     };
     let texts = |field: &str| {
-        class[field].as_array().unwrap().iter().map(|it| it.as_str().unwrap().to_owned())
+        class[field].as_array().unwrap().iter().map(|value| value.as_str().unwrap().to_owned())
     };
     texts("devices").zip(texts("ids")).collect()
 }

@@ -40,7 +40,7 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
         scene
             .holds()
             .iter()
-            .map(|it| format!("{} {}", it["pod"]["name"], it["phase"]))
+            .map(|hold| format!("{} {}", hold["pod"]["name"], hold["phase"]))
             .collect::<Vec<_>>()
     };
     let phase = if scene.mode == Mode::Manage { "waiting" } else { "running" };

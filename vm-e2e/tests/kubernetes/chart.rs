@@ -11,8 +11,9 @@ use crate::scene::Scene;
 #[test]
 fn core_the_agent_has_the_full_guarantee_in_its_pod() {
     let scene = Scene::new();
-    let status =
-        until("nothing is amiss", || Some(scene.status()).filter(|it| it["caveats"] == json!([])));
+    let status = until("nothing is amiss", || {
+        Some(scene.status()).filter(|status| status["caveats"] == json!([]))
+    });
     assert_eq!(
         (&status["evidence"]["tasks"], &status["evidence"]["files"]),
         (&json!("ebpf"), &json!("ebpf"))

@@ -57,7 +57,7 @@ fn force_delete(scene: &Scene, claims: Vec<Claim>) -> Vec<(String, Pod, Pod)> {
         claims
             .iter()
             .enumerate()
-            .map(move |(n, it)| it.1(Spec::new(&format!("{prefix}{n}"))).create(scene))
+            .map(move |(n, claim)| claim.1(Spec::new(&format!("{prefix}{n}"))).create(scene))
     };
     let holders: Vec<_> = create("a").collect();
     for holder in &holders {
@@ -78,7 +78,7 @@ fn force_delete(scene: &Scene, claims: Vec<Claim>) -> Vec<(String, Pod, Pod)> {
 
 fn assert_guarded(scene: &Scene, claims: Vec<Claim>) {
     let counts =
-        || ["stopped", "seen"].map(|it| scene.metric(&format!("holdover_overlaps_{it}_total")));
+        || ["stopped", "seen"].map(|kind| scene.metric(&format!("holdover_overlaps_{kind}_total")));
     let ([stopped, seen], pairs) = (counts(), force_delete(scene, claims));
     for (what, a, b) in &pairs {
         let message = b.assert_waits(&format!("is draining and still holds {what}"));

@@ -51,7 +51,7 @@ fn an_init_containers_cpus_are_reused_and_the_rest_returned() {
         .with("initContainers", json!([sidecar, pinned("init", "a-init", "stubborn", 4)]))
         .create(&scene);
     let (sidecar, init) = (a.traced("a-sidecar"), a.traced("a-init"));
-    let [of_sidecar, of_init] = [&sidecar, &init].map(|it| cpus(&it.started().cpus));
+    let [of_sidecar, of_init] = [&sidecar, &init].map(|container| cpus(&container.started().cpus));
     assert!(of_sidecar.iter().all(|cpu| !of_init.contains(cpu)) && free(&scene).is_empty());
     init.finish();
     let own = cpus(&a.started().cpus);

@@ -11,8 +11,9 @@ struct Background<'a>(&'a Scene, Vec<String>);
 
 impl<'a> Background<'a> {
     fn start(scene: &'a Scene, commands: &[&str]) -> Self {
-        let start =
-            |it| scene.guest(&format!("setsid {it} </dev/null >>/run/traces/said 2>&1 & echo $!"));
+        let start = |command| {
+            scene.guest(&format!("setsid {command} </dev/null >>/run/traces/said 2>&1 & echo $!"))
+        };
         Self(scene, commands.iter().map(start).collect())
     }
 }
@@ -117,7 +118,7 @@ fn a_stopped_agent_is_dropped_by_the_runtime_and_catches_up_when_it_goes_on() {
 
     until_true(
         "only the newcomer is held",
-        || matches!(&scene.holds()[..], [it] if it["pod"]["name"] == "ungated" && it["cpus"] == "4-7"),
+        || matches!(&scene.holds()[..], [hold] if hold["pod"]["name"] == "ungated" && hold["cpus"] == "4-7"),
     );
     scene.await_gate();
     ungated.force_delete();

@@ -238,7 +238,7 @@ pub fn assert_handover(holder: &Pod, waiter: &Pod) {
 #[track_caller]
 pub fn assert_unharmed(pod: &Pod) {
     let status = until("the kubelet reports it running", || {
-        Some(pod.object()["status"].take()).filter(|it| it["phase"] != "Pending")
+        Some(pod.object()["status"].take()).filter(|status| status["phase"] != "Pending")
     });
     assert_eq!(
         (&status["phase"], &status["containerStatuses"][0]["restartCount"]),

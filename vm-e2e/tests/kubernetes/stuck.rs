@@ -13,7 +13,7 @@ fn node_state(scene: &Scene) -> (Value, bool) {
         .as_array()
         .unwrap()
         .iter()
-        .find(|it| it["type"] == "HoldoverStuck");
+        .find(|condition| condition["type"] == "HoldoverStuck");
     (
         condition.cloned().unwrap_or_default(),
         node["spec"]["taints"].to_string().contains("holdover/stuck"),
@@ -44,8 +44,12 @@ fn core_a_pod_in_d_state_keeps_only_its_own_and_the_node_recovers_by_itself() {
     let b = with_group("b").create(&scene);
     b.assert_waits("default/a");
     let hold = await_stuck(&a);
-    let blocker =
-        hold["blockers"].as_array().unwrap().iter().find(|it| it["pid"] == child).unwrap();
+    let blocker = hold["blockers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|blocker| blocker["pid"] == child)
+        .unwrap();
     assert!(
         blocker["state"] == "D" && blocker["wchan"] != "" && blocker["age_ms"] != 0,
         "{blocker}"
@@ -120,7 +124,7 @@ fn a_child_that_outlives_the_main_process_keeps_the_hold() {
     b.assert_waits("default/a");
     let blockers = a.holds().remove(0)["blockers"].take();
     assert_eq!(
-        blockers.as_array().unwrap().iter().map(|it| &it["pid"]).collect::<Vec<_>>(),
+        blockers.as_array().unwrap().iter().map(|blocker| &blocker["pid"]).collect::<Vec<_>>(),
         [child]
     );
     scene.thaw(child, &b);

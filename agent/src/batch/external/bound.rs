@@ -1,9 +1,10 @@
-//! The manager's cgroup that a hold is bound to, and the kernel's word on it.
+//! The manager's cgroup that a hold is bound to, and whether it still has tasks.
 
 use resource_manager::{Hold, HoldId, Input, Ledger};
 
 use super::{ExternalHolds, orphan};
-use crate::batch::SWEEP_PERIOD;
+use crate::batch::RECHECK_PERIOD;
+use crate::engine::Workload;
 use crate::linux::cgroups::{Cgroup, Occupancy, Tasks};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::task_watch::Watched;
@@ -23,7 +24,7 @@ pub(super) fn open(bound: &Bound, hierarchy: &Hierarchy) -> linux::Result<Option
     }
 }
 
-/// Whether an agent that started now would keep a stored hold. Doubt means yes.
+/// Whether an agent that started now would keep a stored hold. A read error counts as yes.
 pub fn is_kept(hold: &Hold, custody: &Custody, hierarchy: &Hierarchy) -> bool {
     let is_live = hold.drain().is_none();
     match custody {
@@ -41,37 +42,27 @@ pub fn is_kept(hold: &Hold, custody: &Custody, hierarchy: &Hierarchy) -> bool {
 impl ExternalHolds {
     /// Tells the ledger if a hold's cgroup has been removed, or if one that drains has no task left.
     pub(super) fn check(&mut self, ledger: &Ledger, id: HoldId) {
-        let Some(hold) =
-            ledger.hold(id).filter(|hold| self.entries.contains_key(&id) && !hold.is_vacated())
-        else {
-            return;
-        };
-        self.sweep.remove(id);
+        let hold = ledger.hold(id).filter(|hold| self.has(id) && !hold.is_vacated());
+        let Some(hold) = hold else { return };
+        self.rechecks.remove(id);
         let tasks = self.tasks(id);
-        let has_events = self
-            .entries
-            .get(&id)
-            .and_then(|entry| entry.watched.as_ref())
-            .is_some_and(Watched::has_events);
+        let watched = self.entries.get(&id).and_then(|entry| entry.watched.as_ref());
         match (tasks, hold.drain().is_some()) {
             (Ok(None | Some(Tasks::None)), true) => self.inputs.push_back(Input::Vacated(id)),
             // It has only been reserved, and that never expires.
             (Ok(None), false) if self.bound(id).is_none() => {}
             (Ok(None), false) => self.inputs.push_back(orphan(id)),
-            (Ok(Some(Tasks::Some)), false) if has_events => {}
+            (Ok(Some(Tasks::Some)), false) if watched.is_some_and(Watched::has_events) => {}
             // An empty cgroup may be filled again, and not every kernel tells of its removal.
-            _ => self.sweep.add(id, SWEEP_PERIOD),
+            _ => self.rechecks.add(id, RECHECK_PERIOD),
         }
     }
 
     /// `None` if it has no cgroup, or none any more.
     fn tasks(&mut self, id: HoldId) -> linux::Result<Option<Tasks>> {
         let Some(bound) = self.bound(id) else { return Ok(None) };
-        let (Some(occupancy), Some(entry)) =
-            (open(bound, self.root.hierarchy())?, self.entries.get_mut(&id))
-        else {
-            return Ok(None);
-        };
+        let Some(occupancy) = open(bound, self.root.hierarchy())? else { return Ok(None) };
+        let Some(entry) = self.entries.get_mut(&id) else { return Ok(None) };
         if !entry.watched.as_ref().is_some_and(Watched::has_events) {
             entry.watched = Some(self.watch.watch(id, occupancy));
         }

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Name, Request, UserId};
-use tokio::sync::watch;
 
-use super::{Entry, ExternalHolds, bound};
+use super::{Entry, ExternalHolds, bound, orphan};
 use crate::batch::run::find_job;
-use crate::engine::{Command, Engine, Progress};
+use crate::engine::{Command, Engine, Updates};
 use crate::linux::cgroups::Cgroup;
 use crate::linux::paths::Caller;
+use crate::linux::process::ProcessId;
 use crate::state::history::Source;
 use crate::state::{Bound, Custody};
 use crate::util::text;
@@ -44,6 +44,8 @@ pub enum AcquireError {
     Kernel(#[from] linux::Error),
 }
 
+type Result<T> = std::result::Result<T, AcquireError>;
+
 /// Has the caller wait for the hold of this name, which is queued as `id` if there is none.
 pub struct Acquire {
     pub id: HoldId,
@@ -56,7 +58,7 @@ pub struct Acquire {
 }
 
 impl Command for Acquire {
-    type Reply = Result<watch::Receiver<Progress>, AcquireError>;
+    type Reply = Result<Updates>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         engine.refresh_topology();
@@ -72,11 +74,11 @@ impl Command for Acquire {
     }
 }
 
-/// A caller has heard of the grant, so the hold is its manager's.
+/// A caller has been told of the grant, so the hold is its manager's.
 pub struct Accept(pub HoldId);
 
 impl Command for Accept {
-    type Reply = Result<(), AcquireError>;
+    type Reply = Result<()>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         step(engine, |holds, ledger| match (live(ledger, self.0), holds.entries.get(&self.0)) {
@@ -93,7 +95,7 @@ impl Command for Accept {
 pub struct Bind(pub HoldId, pub Bound);
 
 impl Command for Bind {
-    type Reply = Result<Option<String>, AcquireError>;
+    type Reply = Result<Option<String>>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         step(engine, |holds, ledger| holds.bind(ledger, self.0, self.1))
@@ -104,18 +106,14 @@ impl Command for Bind {
 pub struct Release(pub String);
 
 impl Command for Release {
-    type Reply = Result<Option<(HoldId, Name)>, AcquireError>;
+    type Reply = Result<Option<(HoldId, Name)>>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         engine.step(|holds: &mut ExternalHolds, ledger| match holds.find(ledger, &self.0) {
             Some(hold) => {
-                holds.inputs.push_back(Input::Drain {
-                    id: hold.id,
-                    cause: Cause::Released,
-                    grace: None,
-                    force: true,
-                });
-                Ok(Some((hold.id, hold.request.name.clone())))
+                let (id, cause) = (hold.id, Cause::Released);
+                holds.inputs.push_back(Input::Drain { id, cause, grace: None, force: true });
+                Ok(Some((id, hold.request.name.clone())))
             }
             None if find_job(ledger, UserId(0), &self.0).is_some() => {
                 Err(AcquireError::NotExternal(self.0))
@@ -125,11 +123,27 @@ impl Command for Release {
     }
 }
 
+pub(super) struct CallerExited(pub HoldId, pub ProcessId);
+
+impl Command for CallerExited {
+    type Reply = ();
+
+    fn execute(self, engine: &mut Engine) {
+        let Self(id, caller) = self;
+        step(engine, |holds, _| {
+            let Some(entry) = holds.entries.get_mut(&id) else { return };
+            let Custody::Awaited(callers) = &mut entry.custody else { return };
+            callers.retain(|other| *other != caller);
+            if callers.is_empty() {
+                holds.inputs.push_back(orphan(id));
+            }
+            holds.changed.insert(id);
+        });
+    }
+}
+
 /// A step whose evidence, if it frees anything, is a read of the manager's cgroup.
-pub(super) fn step<T>(
-    engine: &mut Engine,
-    act: impl FnOnce(&mut ExternalHolds, &Ledger) -> T,
-) -> T {
+fn step<T>(engine: &mut Engine, act: impl FnOnce(&mut ExternalHolds, &Ledger) -> T) -> T {
     engine.set_source(Source::Cgroupfs);
     engine.step(act)
 }
@@ -140,18 +154,13 @@ fn live(ledger: &Ledger, id: HoldId) -> Option<&Hold> {
 
 impl ExternalHolds {
     /// The hold with this id, or the one that has this name now.
-    fn find<'a>(&self, ledger: &'a Ledger, word: &str) -> Option<&'a Hold> {
+    fn find<'a>(&self, ledger: &'a Ledger, name: &str) -> Option<&'a Hold> {
+        let has_name = |hold: &Hold| !hold.forgotten && hold.request.name.as_str() == name;
         let mut holds = self.entries.keys().filter_map(|id| ledger.hold(*id));
-        holds.find(|hold| {
-            word.parse() == Ok(hold.id) || (!hold.forgotten && hold.request.name.as_str() == word)
-        })
+        holds.find(|hold| name.parse() == Ok(hold.id) || has_name(hold))
     }
 
-    fn acquire(
-        &mut self,
-        ledger: &Ledger,
-        command: &Acquire,
-    ) -> Result<(HoldId, watch::Receiver<Progress>), AcquireError> {
+    fn acquire(&mut self, ledger: &Ledger, command: &Acquire) -> Result<(HoldId, Updates)> {
         let Acquire { request, caller, .. } = command;
         let name = request.name.clone();
         let id = match self.find(ledger, name.as_str()) {
@@ -161,22 +170,19 @@ impl ExternalHolds {
             }
             None if command.existing => return Err(AcquireError::NotAcquired(name)),
             None => {
+                let has_caller = |bound: &Bound| command.cgroup.starts_with(&bound.path);
                 let waits_for_caller = |hold: &&Hold| {
                     hold.request.name == name
                         && hold.drain().is_some()
                         && !(hold.is_vacated() || hold.is_abandoned())
-                        && self
-                            .bound(hold.id)
-                            .is_some_and(|bound| command.cgroup.starts_with(&bound.path))
+                        && self.bound(hold.id).is_some_and(has_caller)
                 };
                 if let Some(old) = ledger.resource_holders().find(waits_for_caller) {
                     return Err(AcquireError::InsidePredecessor(explain::hold(old)));
                 }
                 self.insert(command.id, Custody::Awaited(Vec::new()));
-                self.inputs.push_back(Input::Submit(
-                    command.id,
-                    Request { open_ended: true, ..request.clone() },
-                ));
+                let request = Request { open_ended: true, ..request.clone() };
+                self.inputs.push_back(Input::Submit(command.id, request));
                 command.id
             }
         };
@@ -187,20 +193,14 @@ impl ExternalHolds {
         {
             callers.push(caller.id);
             self.changed.insert(id);
-            self.on_exit(id, caller.id, caller.process.clone());
+            self.engine.notify_on_exit(caller.process.clone(), CallerExited(id, caller.id));
         }
         Ok((id, progress))
     }
 
-    fn bind(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        to: Bound,
-    ) -> Result<Option<String>, AcquireError> {
-        let (hold, entry) =
-            live(ledger, id).zip(self.entries.get(&id)).ok_or(AcquireError::Released(id))?;
-        match &entry.custody {
+    fn bind(&mut self, ledger: &Ledger, id: HoldId, to: Bound) -> Result<Option<String>> {
+        let hold = live(ledger, id).ok_or(AcquireError::Released(id))?;
+        match &self.entries.get(&id).ok_or(AcquireError::Released(id))?.custody {
             Custody::Awaited(_) => return Err(AcquireError::NotGranted(explain::hold(hold))),
             Custody::Bound(bound) if *bound != to => {
                 return Err(AcquireError::BoundElsewhere(explain::hold(hold), bound.clone()));
@@ -218,22 +218,16 @@ impl ExternalHolds {
         // A cgroup without the controller has its nearest ancestor's CPUs.
         let cpus = |path: &Path| Cgroup::at(self.root.hierarchy().clone(), path.into()).cpus().ok();
         let own = hold.cpus();
-        let wider = to
-            .path
-            .ancestors()
-            .find_map(cpus)
-            .filter(|allowed| !own.is_empty() && !allowed.is_subset(&own));
+        let allowed = to.path.ancestors().find_map(cpus);
+        let wider = allowed.filter(|allowed| !own.is_empty() && !allowed.is_subset(&own));
         Ok(wider.map(|allowed| {
-            format!(
-                "{to} may run on {}, and holds only {}; have its manager confine it",
-                text::cpus(&allowed),
-                text::cpus(&own)
-            )
+            let (allowed, own) = (text::cpus(&allowed), text::cpus(&own));
+            format!("{to} may run on {allowed}, and holds only {own}; have its manager confine it")
         }))
     }
 
     /// Changes a hold's custody, unless a restart could forget that.
-    fn set_custody(&mut self, hold: &Hold, custody: Custody) -> Result<(), AcquireError> {
+    fn set_custody(&mut self, hold: &Hold, custody: Custody) -> Result<()> {
         self.write_xattr(hold, &custody).map_err(AcquireError::NotStored)?;
         self.entries.entry(hold.id).and_modify(|entry| entry.custody = custody);
         self.changed.insert(hold.id);

@@ -9,7 +9,6 @@ mod commands;
 mod xattr;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 
 use resource_manager::{
     Cause, Change, Effect, Hold, HoldId, Input, Ledger, Moment, Obstacle, Phase,
@@ -17,14 +16,15 @@ use resource_manager::{
 use tracing::warn;
 
 pub use self::bound::is_kept;
+use self::commands::CallerExited;
 pub use self::commands::{Accept, Acquire, AcquireError, Bind, Release};
 pub use self::xattr::merge_xattrs;
-use super::SWEEP_PERIOD;
+use super::RECHECK_PERIOD;
 use crate::devices::ScanContext;
-use crate::engine::{Clearance, Command, Deferred, Details, Engine, Handle, Reporter, Workload};
+use crate::engine::{Clearance, Deferred, Details, Handle, Reporter, Workload};
 use crate::linux;
 use crate::linux::cgroups::Cgroup;
-use crate::linux::process::{Process, ProcessId};
+use crate::linux::process::Process;
 use crate::linux::task_watch::{TaskWatch, Watched};
 use crate::state::{Bound, Custody, Owner};
 
@@ -43,47 +43,26 @@ pub struct ExternalHolds {
     entries: BTreeMap<HoldId, Entry>,
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
-    /// Those of whose cgroup no event may tell.
-    sweep: Deferred,
+    /// Holds of whose cgroup no event may tell.
+    rechecks: Deferred,
     /// Waiters whose reasons have changed.
     reports: Deferred,
 }
 
-struct CallerExited(HoldId, ProcessId);
-
-impl Command for CallerExited {
-    type Reply = ();
-
-    fn execute(self, engine: &mut Engine) {
-        let Self(id, caller) = self;
-        commands::step(engine, |holds, _| {
-            if let Some(Entry { custody: Custody::Awaited(callers), .. }) =
-                holds.entries.get_mut(&id)
-            {
-                callers.retain(|other| *other != caller);
-                if callers.is_empty() {
-                    holds.inputs.push_back(orphan(id));
-                }
-                holds.changed.insert(id);
-            }
-        });
-    }
-}
-
 impl ExternalHolds {
     pub fn new(root: Cgroup, engine: Handle, watch: TaskWatch) -> Self {
-        let (entries, inputs, changed, sweep, reports) = Default::default();
-        Self { root, engine, watch, entries, inputs, changed, sweep, reports }
+        let (entries, inputs, changed, rechecks, reports) = Default::default();
+        Self { root, engine, watch, entries, inputs, changed, rechecks, reports }
     }
 
-    /// Takes up a stored hold.
+    /// Resumes a stored hold, with those of its callers that still run.
     pub async fn recover(&mut self, hold: &mut Hold, mut custody: Custody) -> linux::Result<()> {
         hold.request.open_ended = true;
         if let Custody::Awaited(callers) = &mut custody {
             for caller in std::mem::take(callers) {
                 if let Some(process) = Process::reopen(caller).await? {
                     callers.push(caller);
-                    self.on_exit(hold.id, caller, process.into());
+                    self.engine.notify_on_exit(process.into(), CallerExited(hold.id, caller));
                 }
             }
         }
@@ -93,16 +72,8 @@ impl ExternalHolds {
 
     fn insert(&mut self, id: HoldId, custody: Custody) {
         let offered = !matches!(custody, Custody::Awaited(_));
-        self.entries
-            .insert(id, Entry { custody, offered, reporter: Reporter::new(), watched: None });
-    }
-
-    fn on_exit(&self, id: HoldId, caller: ProcessId, process: Arc<Process>) {
-        let engine = self.engine.clone();
-        tokio::spawn(async move {
-            process.exited().await;
-            engine.notify(CallerExited(id, caller));
-        });
+        let entry = Entry { custody, offered, reporter: Reporter::new(), watched: None };
+        self.entries.insert(id, entry);
     }
 
     fn bound(&self, id: HoldId) -> Option<&Bound> {
@@ -133,16 +104,10 @@ impl Workload for ExternalHolds {
     }
 
     fn describe(&self, _: &Ledger, id: HoldId) -> Option<Details> {
-        Some(Details {
-            progress: Some(self.entries.get(&id)?.reporter.subscribe()),
-            cgroups: self
-                .bound(id)
-                .iter()
-                .map(|bound| bound::cgroup(bound, self.root.hierarchy()))
-                .collect(),
-            is_external: true,
-            ..Details::default()
-        })
+        let progress = Some(self.entries.get(&id)?.reporter.subscribe());
+        let cgroups =
+            Vec::from_iter(self.bound(id).map(|to| bound::cgroup(to, self.root.hierarchy())));
+        Some(Details { progress, cgroups, is_external: true, ..Details::default() })
     }
 
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
@@ -188,7 +153,7 @@ impl Workload for ExternalHolds {
     fn on_wait(&mut self, obstacles: &[Obstacle]) {
         for holder in obstacles.iter().filter_map(Obstacle::holder) {
             if self.bound(holder).is_some() {
-                self.sweep.add(holder, SWEEP_PERIOD);
+                self.rechecks.add(holder, RECHECK_PERIOD);
             }
         }
     }
@@ -198,11 +163,11 @@ impl Workload for ExternalHolds {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        self.sweep.deadline().into_iter().chain(self.reports.deadline()).min()
+        self.rechecks.deadline().into_iter().chain(self.reports.deadline()).min()
     }
 
     fn tick(&mut self, ledger: &Ledger) {
-        for id in self.sweep.take_due() {
+        for id in self.rechecks.take_due() {
             self.check(ledger, id);
         }
         for id in self.reports.take_due() {
@@ -227,17 +192,15 @@ impl Workload for ExternalHolds {
     }
 
     fn waiters(&self, id: HoldId) -> Vec<u32> {
-        match self.entries.get(&id) {
-            Some(Entry { custody: Custody::Awaited(callers), .. }) => {
-                callers.iter().map(|caller| caller.pid).collect()
-            }
+        match self.entries.get(&id).map(|entry| &entry.custody) {
+            Some(Custody::Awaited(callers)) => callers.iter().map(|caller| caller.pid).collect(),
             _ => Vec::new(),
         }
     }
 
     fn after_preflight(&mut self, ledger: &Ledger, hold: &Hold, clearance: Clearance) {
         let is_awaited = !self.waiters(hold.id).is_empty();
-        let Some(entry) = self.entries.get_mut(&hold.id).filter(|_| is_awaited) else { return };
+        let (true, Some(entry)) = (is_awaited, self.entries.get_mut(&hold.id)) else { return };
         match clearance {
             Clearance::Passed => {
                 entry.offered = true;

@@ -15,9 +15,8 @@ impl ExternalHolds {
         }
         let cgroup = self.root.acquired(hold.id);
         cgroup.create_bare()?;
-        cgroup.set_xattr(
-            &Record { hold: hold.clone(), owner: Owner::Acquired(custody.clone()) }.into_xattr(),
-        )
+        let record = Record { hold: hold.clone(), owner: Owner::Acquired(custody.clone()) };
+        cgroup.set_xattr(&record.into_xattr())
     }
 }
 

@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
+use futures_util::future::{BoxFuture, FutureExt};
 use resource_manager::Moment;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{info, warn};
 
+use super::Job;
 use crate::enforce::limits;
 use crate::engine::{HEAD_START, Progress, Reporter};
 use crate::linux::cgroups::Cgroup;
@@ -18,10 +20,8 @@ pub(super) struct Cleanup {
     /// When the job that was started last has had its head start.
     after: Moment,
     reports: Vec<(Reporter, Progress)>,
-    removals: Vec<Removal>,
+    removals: Vec<BoxFuture<'static, ()>>,
 }
-
-type Removal = (Cgroup, Option<Arc<Process>>, Option<JoinHandle<Cgroup>>);
 
 impl Cleanup {
     pub fn report(&mut self, reporter: Reporter, last: Progress) {
@@ -32,17 +32,12 @@ impl Cleanup {
         }
     }
 
-    pub fn remove(
-        &mut self,
-        cgroup: Cgroup,
-        main: Option<Arc<Process>>,
-        placing: Option<JoinHandle<Cgroup>>,
-    ) {
-        self.removals.push((cgroup, main, placing));
+    pub fn remove_cgroup(&mut self, job: &mut Job) {
+        self.removals.push(remove(job.cgroup.clone(), job.main.take(), job.placing.take()).boxed());
     }
 
-    /// A job has been told to start. Of several in a row, only the first puts anything off.
-    pub fn put_off(&mut self) {
+    /// A job has been told to start. Of several in a row, only the first defers anything.
+    pub fn defer(&mut self) {
         if self.after == Moment::default() {
             self.after = now() + HEAD_START;
         }
@@ -63,8 +58,8 @@ impl Cleanup {
         for (reporter, last) in self.reports.drain(..) {
             reporter.send(last);
         }
-        for (cgroup, main, placing) in self.removals.drain(..) {
-            tokio::spawn(remove(cgroup, main, placing));
+        for removal in self.removals.drain(..) {
+            tokio::spawn(removal);
         }
     }
 }
@@ -81,28 +76,26 @@ pub(super) async fn remove(
     if let Some(main) = main {
         main.exited().await;
     }
-    while let Ok(Some(tenant)) = {
-        let cgroup = cgroup.clone();
-        spawn_blocking(move || remove_unless_occupied(&cgroup)).await
-    } {
-        tenant.exited().await;
+    let try_remove = |cgroup| spawn_blocking(move || remove_unless_occupied(&cgroup));
+    while let Ok(Some(process)) = try_remove(cgroup.clone()).await {
+        process.exited().await;
     }
 }
 
 /// Returns a process to wait for before the next try. A crash can leave a waiting one that no record names.
 fn remove_unless_occupied(cgroup: &Cgroup) -> Option<Process> {
     let remove = || {
-        partition::undo(cgroup)
-            .and_then(|()| cgroup.remove())
-            .map(|()| limits::remove_above(cgroup))
+        partition::undo(cgroup)?;
+        cgroup.remove().map(|()| limits::remove_above(cgroup))
     };
     remove().err()?;
     let pids = cgroup.tenants().unwrap_or_default().into_iter();
-    let tenant = pids.filter_map(|pid| Process::open(pid).ok()).find(|it| !it.has_exited());
-    match &tenant {
-        Some(it) => info!("{} stays until pid {} has exited", cgroup.unified().display(), it.pid()),
-        // It may have left since the first try.
-        None => remove().unwrap_or_else(|error| warn!("{error}")),
-    }
-    tenant
+    let mut processes = pids.filter_map(|pid| Process::open(pid).ok());
+    let Some(process) = processes.find(|process| !process.has_exited()) else {
+        // The last process may have left since the first try.
+        remove().unwrap_or_else(|error| warn!("{error}"));
+        return None;
+    };
+    info!("{} stays until pid {} has exited", cgroup.unified().display(), process.pid());
+    Some(process)
 }

@@ -7,11 +7,10 @@ use resource_manager::enforcement::Cpuset;
 use resource_manager::{
     Cause, Hold, HoldId, Input, Ledger, Name, Pages, Rejection, Request, UserId,
 };
-use tokio::sync::watch;
 
-use super::{Event, Jobs};
+use super::{Event, Jobs, Placed};
 use crate::enforce::{cpuset, inherit, limits};
-use crate::engine::{Command, Engine, Progress, Workload};
+use crate::engine::{Command, Engine, Progress, Updates, Workload};
 use crate::linux::cgroups::{Cgroup, DevicesV1, Occupancy};
 use crate::linux::paths::Caller;
 use crate::linux::process::{Membership, Process};
@@ -76,7 +75,7 @@ pub struct Enter {
 }
 
 impl Command for Enter {
-    type Reply = Result<watch::Receiver<Progress>, JobError>;
+    type Reply = Result<Updates, JobError>;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
         let progress = engine.step(|jobs: &mut Jobs, ledger| jobs.enter(ledger, &self))?;
@@ -102,39 +101,28 @@ impl Command for Delete {
 }
 
 /// The hold with this id, else the user's with this name. A force-deleted hold has no name.
-pub fn find_job<'a>(ledger: &'a Ledger, user: UserId, word: &str) -> Option<&'a Hold> {
+pub fn find_job<'a>(ledger: &'a Ledger, user: UserId, job: &str) -> Option<&'a Hold> {
     let is_own = |hold: &&Hold| {
-        hold.request.name.as_str() == word && hold.request.user == user && !hold.forgotten
+        hold.request.name.as_str() == job && hold.request.user == user && !hold.forgotten
     };
-    word.parse()
-        .ok()
-        .and_then(|id| ledger.hold(id))
-        .or_else(|| ledger.holds().into_iter().find(is_own))
+    let by_id = job.parse().ok().and_then(|id| ledger.hold(id));
+    by_id.or_else(|| ledger.holds().into_iter().find(is_own))
 }
 
 impl Jobs {
-    fn submit(
-        &mut self,
-        ledger: &Ledger,
-        Submit { id, launcher, request, command, jobs_per_user }: Submit,
-    ) -> Result<HoldId, JobError> {
-        if let Some((&earlier, _)) =
-            self.jobs.iter().find(|(_, job)| job.record.launcher == Some(launcher.id))
-        {
-            return Ok(earlier);
+    fn submit(&mut self, ledger: &Ledger, submit: Submit) -> Result<HoldId, JobError> {
+        let Submit { id, launcher, request, command, jobs_per_user } = submit;
+        let earlier = self.jobs.iter().find(|(_, job)| job.record.launcher == Some(launcher.id));
+        if let Some((&id, _)) = earlier {
+            return Ok(id);
         }
         let user = launcher.credentials.user;
-        if !user.is_root()
-            && self.jobs.values().filter(|job| job.user == user).count() >= jobs_per_user
-        {
+        let own = self.jobs.values().filter(|job| job.user == user);
+        if !user.is_root() && own.count() >= jobs_per_user {
             return Err(JobError::TooMany(jobs_per_user));
         }
-        self.insert(
-            id,
-            user,
-            JobRecord { launcher: Some(launcher.id), command, ..JobRecord::default() },
-            Some(launcher.process),
-        );
+        let record = JobRecord { launcher: Some(launcher.id), command, ..JobRecord::default() };
+        self.insert(id, user, record, Some(launcher.process));
         if !request.memory.is_empty() {
             self.measure_leftover(ledger, None);
         }
@@ -142,11 +130,8 @@ impl Jobs {
         Ok(id)
     }
 
-    fn enter(
-        &mut self,
-        ledger: &Ledger,
-        &Enter { id, ref caller, keeps_device_rules }: &Enter,
-    ) -> Result<watch::Receiver<Progress>, JobError> {
+    fn enter(&mut self, ledger: &Ledger, enter: &Enter) -> Result<Updates, JobError> {
+        let &Enter { id, ref caller, keeps_device_rules } = enter;
         let job = self.jobs.get_mut(&id).ok_or(JobError::Forgotten)?;
         let launcher = job.record.launcher.ok_or(JobError::Forgotten)?;
         let is_child = match job.record.main {
@@ -165,8 +150,8 @@ impl Jobs {
         // It waits off the pool, so that it never wakes on another job's CPU.
         let idle = Cpuset::idle(ledger);
         let memory = hold.request.memory.of(Pages::Normal);
-        let (root, mut cgroup, main, engine) =
-            (self.root.clone(), job.cgroup.clone(), caller.process.clone(), self.engine.clone());
+        let (root, engine) = (self.root.clone(), self.engine.clone());
+        let (mut cgroup, main) = (job.cgroup.clone(), caller.process.clone());
         job.placing = Some(tokio::task::spawn_blocking(move || {
             let placed = Membership::of(main.pid()).and_then(|caller| {
                 // After a restart it may be there, and its main process in it.
@@ -182,17 +167,12 @@ impl Jobs {
         job.record.main = Some(caller.id);
         self.changed.insert(id);
         if job.main.replace(caller.process.clone()).is_none() {
-            self.on_exit(id, caller.process.clone(), Event::MainExited);
+            self.engine.notify_on_exit(caller.process.clone(), (id, Event::MainExited));
         }
         Ok(progress)
     }
 
-    pub(super) fn placed(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        placed: linux::Result<Box<(Cgroup, Occupancy)>>,
-    ) {
+    pub(super) fn placed(&mut self, ledger: &Ledger, id: HoldId, placed: Placed) {
         let (Some(job), Some(_)) = (self.jobs.get_mut(&id), ledger.hold(id)) else { return };
         match placed.map(|placed| *placed) {
             Ok((cgroup, occupancy)) => {
@@ -206,32 +186,9 @@ impl Jobs {
         }
     }
 
-    fn delete(
-        &mut self,
-        ledger: &Ledger,
-        Delete { job, user, grace, force }: Delete,
-    ) -> Result<(HoldId, Name), JobError> {
-        let Some(hold) = find_job(ledger, user, &job) else {
-            let describe = |hold: &Hold| {
-                if hold.forgotten {
-                    format!("{} (force-deleted)", hold.id)
-                } else {
-                    format!("{} (uid {})", hold.id, hold.request.user.0)
-                }
-            };
-            let namesakes = list(
-                ledger
-                    .holds()
-                    .into_iter()
-                    .filter(|hold| hold.request.name.as_str() == job)
-                    .map(describe),
-            );
-            return Err(if namesakes.is_empty() {
-                JobError::NoSuchJob(job)
-            } else {
-                JobError::OnlyNamesakes(job, namesakes)
-            });
-        };
+    fn delete(&mut self, ledger: &Ledger, delete: Delete) -> Result<(HoldId, Name), JobError> {
+        let Delete { job, user, grace, force } = delete;
+        let Some(hold) = find_job(ledger, user, &job) else { return Err(not_found(ledger, job)) };
         if !self.has(hold.id) {
             return Err(if hold.is_pod() { JobError::Pod(job) } else { JobError::External(job) });
         }
@@ -243,6 +200,18 @@ impl Jobs {
     }
 }
 
+fn not_found(ledger: &Ledger, job: String) -> JobError {
+    let named = ledger.holds().into_iter().filter(|hold| hold.request.name.as_str() == job);
+    let others = list(named.map(|hold| {
+        if hold.forgotten {
+            format!("{} (force-deleted)", hold.id)
+        } else {
+            format!("{} (uid {})", hold.id, hold.request.user.0)
+        }
+    }));
+    if others.is_empty() { JobError::NoSuchJob(job) } else { JobError::OnlyNamesakes(job, others) }
+}
+
 /// cgroups take only a pid, so the pidfd must show the process alive both before and after.
 fn place(
     cgroup: &Cgroup,
@@ -252,10 +221,10 @@ fn place(
     memory: u64,
     keeps_device_rules: bool,
 ) -> linux::Result<Occupancy> {
-    let alive = || match main.has_exited() {
-        true => Err(io::Error::from_raw_os_error(libc::ESRCH))
-            .during("move a process to", cgroup.unified()),
-        false => Ok(()),
+    let alive = || {
+        let gone = io::Error::from_raw_os_error(libc::ESRCH);
+        let found = if main.has_exited() { Err(gone) } else { Ok(()) };
+        found.during("move a process to", cgroup.unified())
     };
     cgroup.create()?;
     // A crash just before its start leaves it a partition, which would not leave its CPUs.

@@ -2,6 +2,7 @@
 
 use resource_manager::enforcement::Cpuset;
 use resource_manager::{CpuSet, HoldId, Ledger, Obstacle};
+use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::Jobs;
@@ -15,8 +16,7 @@ impl Jobs {
         if cpus.is_empty() {
             return None;
         }
-        let is_there =
-            |jobs: &Self, id| jobs.pinned(id).is_some_and(|pinned| pinned.intersects(cpus));
+        let is_there = |jobs: &Self, id| jobs.pinned(id).is_some_and(|own| own.intersects(cpus));
         for id in ledger.granted().map(|hold| hold.id) {
             if is_there(self, id) {
                 self.repin(ledger, id);
@@ -28,7 +28,7 @@ impl Jobs {
         None
     }
 
-    pub(super) fn pinned(&self, id: HoldId) -> Option<&CpuSet> {
+    fn pinned(&self, id: HoldId) -> Option<&CpuSet> {
         self.jobs.get(&id)?.pinned.as_ref()
     }
 
@@ -43,15 +43,13 @@ impl Jobs {
         let target = Cpuset::of_job(ledger, hold);
         let undone = if hold.is_sharing() { Ok(()) } else { partition::undo(&job.cgroup) };
         let written = undone.and_then(|()| cpuset::apply(&job.cgroup, &target));
-        if let Err(error) = &written
-            && !job.misplaced
-        {
-            warn!("{error}");
-        }
-        job.misplaced = written.is_err();
+        let was_misplaced = std::mem::replace(&mut job.misplaced, written.is_err());
         job.pinned = Some(match written {
             Ok(()) => target.cpus().clone(),
-            Err(_) => {
+            Err(error) => {
+                if !was_misplaced {
+                    warn!("{error}");
+                }
                 job.cgroup.cpus().unwrap_or_else(|_| before | ledger.node().topology.online())
             }
         });
@@ -71,9 +69,7 @@ impl Jobs {
             }
             let cgroup = job.cgroup.clone();
             self.repin(ledger, hold.id);
-            tokio::task::spawn_blocking(move || {
-                cgroup.regather().inspect_err(|error| warn!("{error}"))
-            });
+            spawn_blocking(move || cgroup.regather().inspect_err(|error| warn!("{error}")));
         }
     }
 }

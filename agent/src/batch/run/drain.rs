@@ -1,7 +1,6 @@
-//! A job's way out: signals, and the kernel's word that it is gone.
+//! Signals a draining job, and confirms with the kernel that its tasks are gone.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use resource_manager::enforcement::{self, Cpuset};
 use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages, Partition};
@@ -10,12 +9,12 @@ use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::{Event, Job, Jobs, RETRY};
-use crate::batch::SWEEP_PERIOD;
+use crate::batch::RECHECK_PERIOD;
 use crate::enforce::cpuset;
 use crate::explain;
 use crate::linux::cgroups::{Cgroup, Tasks};
 use crate::linux::process::{Process, comm};
-use crate::linux::{self, is_gone, partition};
+use crate::linux::{self, partition, unless_gone};
 use crate::util::text;
 
 /// The most pidfds open at once while signalling.
@@ -24,82 +23,69 @@ const BATCH: usize = 512;
 impl Jobs {
     /// Tells the ledger if a draining job has no task left. Returns whether it may still have one.
     pub(super) fn check(&mut self, ledger: &Ledger, id: HoldId) -> bool {
-        self.sweep.remove(id);
-        let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get_mut(&id)) else {
-            return false;
-        };
+        self.deferred.rechecks.remove(id);
+        let Some((hold, job)) = ledger.hold(id).zip(self.jobs.get_mut(&id)) else { return false };
         let ownerless = job.record.launcher.is_none();
         if hold.is_vacated() || (hold.drain().is_none() && !ownerless) {
             return false;
         }
         // One that never started has run nothing, and is not on its resources.
         if job.record.started {
-            // As root it can leave its cgroup. Its pidfd will bring us back here.
-            if job.main.as_ref().is_some_and(|main| !main.has_exited()) {
-                self.sweep.add(id, SWEEP_PERIOD);
+            // As root its main process can leave the cgroup. Its exit then causes another check.
+            let (tasks, has_events) = match &job.watched {
+                _ if job.live_main().is_some() => (Ok(Tasks::Some), true),
+                Some(watched) => (watched.occupancy.tasks(), watched.has_events()),
+                None => (Ok(Tasks::None), false),
+            };
+            if has_events && matches!(tasks, Ok(Tasks::Some)) {
+                self.deferred.rechecks.add(id, RECHECK_PERIOD);
                 return true;
-            }
-            match job
-                .watched
-                .as_ref()
-                .map(|watched| (watched.occupancy.tasks(), watched.has_events()))
-            {
-                None | Some((Ok(Tasks::None), _)) => {}
-                Some((Ok(Tasks::Some), true)) => {
-                    self.sweep.add(id, SWEEP_PERIOD);
-                    return true;
-                }
-                Some(_) => {
-                    self.retries.add(id, RETRY);
-                    return true;
-                }
+            } else if !matches!(tasks, Ok(Tasks::None)) {
+                self.deferred.retries.add(id, RETRY);
+                return true;
             }
         }
         // An empty cgroup can still own its CPUs, or spoil the next job's partition by naming them.
         let mut cleared = partition::undo(&job.cgroup);
-        let has_devices = hold.grant().is_some_and(|grant| !grant.devices.is_empty());
         let is_partition = |hold| enforcement::partition(ledger, hold) != Partition::Member;
         if ledger.node().partitions.supported
             && job.watched.is_some()
-            && (has_devices || ledger.unsorted().any(is_partition))
+            && (!hold.devices().is_empty() || ledger.unsorted().any(is_partition))
         {
             cleared = cleared.and_then(|()| cpuset::apply(&job.cgroup, &Cpuset::idle(ledger)));
         }
-        if let Some(error) = cleared.err().filter(|error| !is_gone(&error.source)) {
+        if let Err(error) = unless_gone(cleared) {
             if !std::mem::replace(&mut job.misplaced, true) {
                 warn!("job {id} keeps its CPUs: {error}");
             }
-            self.retries.add(id, RETRY);
+            self.deferred.retries.add(id, RETRY);
             return false;
         }
         job.pinned = None;
         if hold.grant().is_some_and(|grant| !grant.memory.is_empty()) {
             self.measure_leftover(ledger, Some(hold));
         }
-        self.inputs.extend(ownerless.then(|| Input::drain(id, Cause::Exited)));
+        if ownerless {
+            self.inputs.push_back(Input::drain(id, Cause::Exited));
+        }
         self.inputs.push_back(Input::Vacated(id));
         false
     }
 
     pub(super) fn terminate(&mut self, ledger: &Ledger, id: HoldId) {
         let occupied = self.check(ledger, id);
-        let Some(job) = self.jobs.get(&id).filter(|job| occupied && !job.record.terminated) else {
-            return;
-        };
+        let job = self.jobs.get(&id).filter(|job| occupied && !job.record.terminated);
+        let Some(job) = job else { return };
         let (cgroup, main, engine) = (job.cgroup.clone(), job.main.clone(), self.engine.clone());
         spawn_blocking(move || {
-            let is_main = |pid: &u32| main.as_ref().is_some_and(|main| main.pid() == *pid);
-            let others = cgroup
-                .processes()
-                .map(|pids| Vec::from_iter(pids.into_iter().filter(|pid| !is_main(pid))));
+            let others = cgroup.processes().map(|pids| without(pids, main.as_deref()));
             if !others.as_ref().is_ok_and(Vec::is_empty) {
-                let named = explain::some_of(&others.unwrap_or_default(), |pid| {
-                    format!("pid {pid} ({})", comm(*pid))
-                });
+                let name = |pid: &u32| format!("pid {pid} ({})", comm(*pid));
+                let named = explain::some_of(&others.unwrap_or_default(), name);
                 engine.notify((id, Event::LeftBehind(named)));
             }
             // A stopped process acts on SIGTERM only once it goes on.
-            match signal_all(&cgroup, main, &[Signal::TERM, Signal::CONT]) {
+            match signal_all(&cgroup, main.as_deref(), &[Signal::TERM, Signal::CONT]) {
                 Ok(()) => engine.notify((id, Event::Terminated)),
                 Err(error) => warn!("{error}"),
             }
@@ -108,12 +94,12 @@ impl Jobs {
 
     pub(super) fn kill(&mut self, ledger: &Ledger, id: HoldId) {
         let occupied = self.check(ledger, id);
-        let Some(job) = self.jobs.get(&id).filter(|_| occupied) else { return };
+        let (true, Some(job)) = (occupied, self.jobs.get(&id)) else { return };
         let (cgroup, main) = (job.cgroup.clone(), job.main.clone());
         spawn_blocking(move || {
-            // The second reaches what has left cgroup v2.
-            for error in [cgroup.kill().err(), signal_all(&cgroup, main, &[Signal::KILL]).err()] {
-                error.into_iter().filter(|it| !is_gone(&it.source)).for_each(|it| warn!("{it}"));
+            // The signals reach a process that has left the v2 cgroup.
+            for killed in [cgroup.kill(), signal_all(&cgroup, main.as_deref(), &[Signal::KILL])] {
+                unless_gone(killed).unwrap_or_else(|error| warn!("{error}"));
             }
         });
     }
@@ -123,39 +109,37 @@ impl Job {
     /// What was killed in a finished job, other than at somebody's order.
     pub(super) fn kills(&self, hold: &Hold) -> Option<String> {
         let kills = if self.record.started { linux::memory::oom_kills(&self.cgroup) } else { 0 };
-        let starved = (kills > 0).then(|| {
+        let mut all = Vec::new();
+        if kills > 0 {
             let limit = match hold.request.memory.of(Pages::Normal) {
                 0 => String::new(),
                 bytes => format!("; its --memory is {}", text::size(bytes)),
             };
-            format!(
-                "the job ran out of memory, and the kernel killed {kills} of its processes{limit}"
-            )
-        });
+            let killed = format!("the kernel killed {kills} of its processes");
+            all.push(format!("the job ran out of memory, and {killed}{limit}"));
+        }
         let exited = hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);
-        let left = self.left_behind.as_ref().filter(|left| exited && !left.is_empty());
-        let left =
-            left.map(|left| format!("the job left {left} behind, which had to be terminated"));
-        [starved, left].into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
+        if let Some(left) = self.left_behind.as_ref().filter(|left| exited && !left.is_empty()) {
+            all.push(format!("the job left {left} behind, which had to be terminated"));
+        }
+        (!all.is_empty()).then(|| all.join("; "))
     }
 }
 
+fn without(pids: BTreeSet<u32>, main: Option<&Process>) -> Vec<u32> {
+    pids.into_iter().filter(|pid| main.is_none_or(|main| main.pid() != *pid)).collect()
+}
+
 /// A pid is signalled only if the cgroup still lists it after its pidfd was opened.
-fn signal_all(
-    cgroup: &Cgroup,
-    main: Option<Arc<Process>>,
-    signals: &[Signal],
-) -> linux::Result<()> {
+fn signal_all(cgroup: &Cgroup, main: Option<&Process>, signals: &[Signal]) -> linux::Result<()> {
     let send = |process: &Process| signals.iter().for_each(|signal| process.signal(*signal));
     // Listed before any signal, so that what a handler starts to clean up is left alone.
     let pids = cgroup.processes();
     let main = main.filter(|main| !main.has_exited() && !main.doubtful);
-    main.as_deref().into_iter().for_each(send);
-    let others =
-        pids?.into_iter().filter(|pid| main.as_ref().is_none_or(|main| main.pid() != *pid));
-    for batch in others.collect::<Vec<_>>().chunks(BATCH) {
+    main.into_iter().for_each(send);
+    for batch in without(pids?, main).chunks(BATCH) {
         let opened: Vec<_> = batch.iter().filter_map(|pid| Process::open(*pid).ok()).collect();
-        let listed: BTreeSet<_> = cgroup.processes()?;
+        let listed = cgroup.processes()?;
         opened.iter().filter(|process| listed.contains(&process.pid())).for_each(send);
     }
     Ok(())

@@ -11,16 +11,15 @@ use crate::linux::{self, memory};
 const REMEASURE: Duration = Duration::from_secs(1);
 
 impl Jobs {
-    /// Tells the ledger how much that is. The files of `ending`, whose tasks have just gone, count too.
+    /// Tells the ledger how much memory is left over. The files of `ending`, whose tasks have just gone, count too.
     pub fn measure_leftover(&mut self, ledger: &Ledger, ending: Option<&Hold>) {
         let leftover = match self.leftover(ledger, ending.map(|hold| hold.id)) {
             Ok(bytes) if bytes < memory::NEGLIGIBLE => Memory::default(),
             Ok(bytes) => Memory::normal(bytes),
             Err(error) => {
                 warn!("{error}");
-                ending
-                    .into_iter()
-                    .fold(ledger.leftover().clone(), |sum, hold| sum.plus(&hold.request.memory))
+                let Some(ending) = ending else { return };
+                ledger.leftover().plus(&ending.request.memory)
             }
         };
         if leftover != *ledger.leftover() {
@@ -33,24 +32,22 @@ impl Jobs {
         if all < memory::NEGLIGIBLE {
             return Ok(all);
         }
-        let others = ledger
-            .granted()
-            .filter(|hold| Some(hold.id) != ending)
-            .filter_map(|hold| self.jobs.get(&hold.id));
+        let others = ledger.granted().filter(|hold| Some(hold.id) != ending);
+        let others = others.filter_map(|hold| self.jobs.get(&hold.id));
         others.filter(|job| job.pinned.is_some()).try_fold(all, |left, job| {
             Ok(left.saturating_sub(memory::in_files(&job.cgroup, Pages::Normal)?))
         })
     }
 
-    /// Has it measured again for as long as it is in a waiter's way.
+    /// Has leftover memory measured again for as long as it is in a waiter's way.
     pub fn follow_leftover(&mut self, ledger: &Ledger, id: HoldId) {
         if ledger.obstacles(id).iter().any(|obstacle| matches!(obstacle, Obstacle::Leftover(..))) {
-            self.short_of_memory.add(id, REMEASURE);
+            self.deferred.short_of_memory.add(id, REMEASURE);
         }
     }
 
     pub(super) fn remeasure_if_due(&mut self, ledger: &Ledger) {
-        let waiters = self.short_of_memory.take_due();
+        let waiters = self.deferred.short_of_memory.take_due();
         if !waiters.is_empty() {
             self.measure_leftover(ledger, None);
         }

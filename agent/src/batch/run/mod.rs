@@ -10,7 +10,6 @@ mod drain;
 mod memory;
 mod recovery;
 mod start;
-mod survivors;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -26,7 +25,7 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 
 pub use self::commands::{Delete, Enter, JobError, Submit, find_job};
-pub use self::survivors::Survivors;
+pub use self::recovery::Survivors;
 use crate::devices::ScanContext;
 use crate::enforce::cpuset;
 use crate::enforce::devices::DeviceRules;
@@ -43,12 +42,14 @@ use crate::state::{JobRecord, Owner, Record};
 /// How soon to ask again when the kernel gave no clear answer and will send no event.
 const RETRY: Duration = Duration::from_millis(250);
 
+/// The cgroup that a main process has been moved to.
+type Placed = linux::Result<Box<(Cgroup, Occupancy)>>;
+
 /// What a job's own tasks and threads report.
 enum Event {
     LauncherExited,
     MainExited,
-    /// The main process is in this cgroup, or could not be put there.
-    Placed(linux::Result<Box<(Cgroup, Occupancy)>>),
+    Placed(Placed),
     /// These processes were still there when the main one had gone.
     LeftBehind(String),
     /// It has had its SIGTERM.
@@ -66,7 +67,7 @@ struct Job {
     placing: Option<JoinHandle<Cgroup>>,
     /// The engine has checked its grant, and it may start.
     cleared: bool,
-    /// There once the main process is in the cgroup.
+    /// Set once the main process is in the cgroup.
     watched: Option<Watched>,
     /// Where its tasks may run, from its start until they are gone.
     pinned: Option<CpuSet>,
@@ -87,15 +88,26 @@ pub struct Jobs {
     inventory: watch::Receiver<Inventory>,
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
+    deferred: DeferredWork,
+}
+
+#[derive(Default)]
+struct DeferredWork {
     /// Jobs to try again to start, or to check again.
     retries: Deferred,
     /// Draining jobs of whose end an event should tell, to be checked without one.
-    sweep: Deferred,
+    rechecks: Deferred,
     /// Waiters whose reasons have changed.
     reports: Deferred,
     /// Waiters for memory that is in files. No event tells when those are removed.
     short_of_memory: Deferred,
     cleanup: cleanup::Cleanup,
+}
+
+impl Job {
+    fn live_main(&self) -> Option<&Process> {
+        self.main.as_deref().filter(|main| !main.has_exited())
+    }
 }
 
 impl Command for (HoldId, Event) {
@@ -115,23 +127,8 @@ impl Jobs {
         device_rules: DeviceRules,
         inventory: watch::Receiver<Inventory>,
     ) -> Self {
-        let (jobs, inputs, changed, retries, sweep, reports, short_of_memory, cleanup) =
-            Default::default();
-        Self {
-            root,
-            jobs,
-            engine,
-            watch,
-            device_rules,
-            inventory,
-            inputs,
-            changed,
-            retries,
-            sweep,
-            reports,
-            short_of_memory,
-            cleanup,
-        }
+        let (jobs, inputs, changed, deferred) = Default::default();
+        Self { root, jobs, engine, watch, device_rules, inventory, inputs, changed, deferred }
     }
 
     fn on_event(&mut self, ledger: &Ledger, id: HoldId, event: Event) {
@@ -182,17 +179,9 @@ impl Jobs {
             probed_as: None,
         };
         if let Some(launcher) = launcher {
-            self.on_exit(id, launcher, Event::LauncherExited);
+            self.engine.notify_on_exit(launcher, (id, Event::LauncherExited));
         }
         self.jobs.entry(id).insert_entry(job).into_mut()
-    }
-
-    fn on_exit(&self, id: HoldId, process: Arc<Process>, event: Event) {
-        let engine = self.engine.clone();
-        tokio::spawn(async move {
-            process.exited().await;
-            engine.notify((id, event));
-        });
     }
 
     /// Tells the job's processes where its hold stands.
@@ -207,14 +196,13 @@ impl Jobs {
         // The xattr outlasts a lost journal. An exit needs none: the kernel shows that itself.
         let needs_xattr = match change {
             Change::Draining(cause) => *cause != Cause::Exited,
-            _ => matches!(
-                change,
-                Change::Running | Change::Forgotten | Change::GraceShortened | Change::Abandoned
-            ),
+            Change::Running | Change::Forgotten | Change::GraceShortened | Change::Abandoned => {
+                true
+            }
+            _ => false,
         };
         if needs_xattr && job.record.started {
-            let record = Record { hold: hold.clone(), owner: Owner::Job(job.record.clone()) };
-            job.cgroup.set_xattr(&record.into_xattr()).unwrap_or_else(|error| warn!("{error}"));
+            write_xattr(&job.cgroup, hold, &job.record);
         }
         match change {
             Change::Running | Change::Draining(_) => job.reporter.publish(ledger, hold),
@@ -227,16 +215,22 @@ impl Jobs {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return };
         // A crash can leave a cgroup of which its record knows nothing.
         if !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some() {
-            self.cleanup.remove(job.cgroup.clone(), job.main.take(), job.placing.take());
+            self.deferred.cleanup.remove_cgroup(job);
         }
         job.reporter.failure = job.reporter.failure.take().or_else(|| job.kills(hold));
-        self.cleanup.report(job.reporter.clone(), job.reporter.last(ledger, hold, outcome));
-        job.watched = None;
-        job.pinned = None;
+        self.deferred
+            .cleanup
+            .report(job.reporter.clone(), job.reporter.last(ledger, hold, outcome));
+        (job.watched, job.pinned) = (None, None);
         if !job.launcher_lives {
             self.jobs.remove(&hold.id);
         }
     }
+}
+
+fn write_xattr(cgroup: &Cgroup, hold: &Hold, job: &JobRecord) {
+    let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
+    cgroup.set_xattr(&record.into_xattr()).unwrap_or_else(|error| warn!("{error}"));
 }
 
 impl Workload for Jobs {
@@ -253,7 +247,7 @@ impl Workload for Jobs {
         Some(Details {
             cgroups: vec![job.cgroup.clone()],
             progress: Some(job.reporter.subscribe()),
-            pid: job.main.as_ref().filter(|main| !main.has_exited()).map(|main| main.pid()),
+            pid: job.live_main().map(Process::pid),
             command: job.record.command.clone(),
             ..Details::default()
         })
@@ -271,16 +265,14 @@ impl Workload for Jobs {
             {
                 context.add_job(*cgroup, hold);
             }
-            let has_exited =
-                hold.is_vacated() && hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);
+            let has_exited = hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);
             if has_exited
                 && record.started
                 && !record.untidy
                 && let Some(main) = record.main
             {
-                context
-                    .exited
-                    .extend(hold.kept_devices().iter().map(|device| (device.clone(), main)));
+                let devices = hold.kept_devices().iter().cloned();
+                context.exited.extend(devices.map(|device| (device, main)));
             }
         }
     }
@@ -298,7 +290,7 @@ impl Workload for Jobs {
             Effect::Explain(id) => {
                 self.follow_leftover(ledger, id);
                 if let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get(&id)) {
-                    job.reporter.explain(ledger, hold, &mut self.reports);
+                    job.reporter.explain(ledger, hold, &mut self.deferred.reports);
                 }
             }
             Effect::Changed(id, change) => self.on_change(ledger, id, &change),
@@ -316,21 +308,22 @@ impl Workload for Jobs {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        let timers = [&self.retries, &self.sweep, &self.reports, &self.short_of_memory];
-        timers.into_iter().filter_map(Deferred::deadline).chain(self.cleanup.deadline()).min()
+        let DeferredWork { retries, rechecks, reports, short_of_memory, cleanup } = &self.deferred;
+        let timers = [retries, rechecks, reports, short_of_memory].map(Deferred::deadline);
+        timers.into_iter().flatten().chain(cleanup.deadline()).min()
     }
 
     fn tick(&mut self, ledger: &Ledger) {
-        for id in self.retries.take_due() {
+        for id in self.deferred.retries.take_due() {
             self.start(ledger, id);
             self.check(ledger, id);
         }
-        for id in self.sweep.take_due() {
+        for id in self.deferred.rechecks.take_due() {
             if !self.check(ledger, id) && self.watch.uses_probe() {
                 warn!("job {id} was found gone before any event had told of it");
             }
         }
-        for id in self.reports.take_due() {
+        for id in self.deferred.reports.take_due() {
             if ledger.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting) {
                 self.publish(ledger, id);
             }
@@ -350,7 +343,7 @@ impl Workload for Jobs {
     }
 
     fn reconcile(&mut self, ledger: &Ledger) {
-        self.cleanup.end_step();
+        self.deferred.cleanup.end_step();
         self.apply_device_rules(ledger);
     }
 
@@ -365,7 +358,7 @@ impl Workload for Jobs {
     }
 
     fn shutdown(&mut self, ledger: &Ledger) {
-        self.cleanup.run();
+        self.deferred.cleanup.run();
         self.remove_unused_cgroups(ledger);
     }
 

@@ -1,20 +1,74 @@
-//! Finds jobs again after a restart: from the store, and from the notes on their cgroups.
+//! Finds jobs again after a restart: from the journal, and from the xattrs on their cgroups.
 
 use std::cell::LazyCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use resource_manager::{
     Cause, CpuRequest, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Phase, Request, UserId,
 };
+use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::survivors::{Found, RecoveryError, Reopened, Survivors};
-use super::{Event, Jobs, cleanup};
+use super::{Event, Jobs, cleanup, write_xattr};
 use crate::enforce::limits;
+use crate::linux::cgroups::{Cgroup, Occupancy};
 use crate::linux::process::{Process, ProcessId};
-use crate::linux::{is_gone, memory, now, partition};
+use crate::linux::{self, is_gone, memory, now, partition};
 use crate::state::{JobRecord, Owner, Record};
+
+/// Why the last agent's workloads cannot be recovered.
+#[derive(Debug, thiserror::Error)]
+pub enum RecoveryError {
+    #[error(transparent)]
+    Kernel(#[from] linux::Error),
+    #[error(transparent)]
+    Thread(#[from] tokio::task::JoinError),
+}
+
+/// What the kernel still has of the last agent's jobs. Other threads read it while this agent starts.
+pub struct Survivors {
+    processes: JoinHandle<Reopened>,
+    cgroups: JoinHandle<linux::Result<BTreeMap<HoldId, Found>>>,
+}
+
+/// `None` for a process that has exited. One that could not be opened is left out.
+type Reopened = HashMap<ProcessId, Option<Process>>;
+
+/// A job's cgroup.
+struct Found {
+    cgroup: Cgroup,
+    has_xattr: bool,
+    /// The record in the xattr, if it can be read and is about this job.
+    record: Option<(Hold, JobRecord)>,
+    occupancy: linux::Result<Occupancy>,
+    cpus: linux::Result<CpuSet>,
+}
+
+impl Survivors {
+    /// `root` must be locked, so that no other agent changes what is read.
+    pub async fn start_reading(root: Cgroup, stored: &[Record]) -> Self {
+        let processes = stored.iter().flat_map(|record| match &record.owner {
+            Owner::Job(job) => [job.launcher, job.main],
+            _ => [None; 2],
+        });
+        let processes = tokio::spawn(Process::reopen_all(processes.flatten().collect()));
+        let cgroups = spawn_blocking(move || Ok(root.jobs()?.into_iter().map(read).collect()));
+        // The task that reopens the processes has to run before its thread starts.
+        tokio::task::yield_now().await;
+        Self { processes, cgroups }
+    }
+}
+
+fn read((id, cgroup): (HoldId, Cgroup)) -> (HoldId, Found) {
+    let xattr = cgroup.xattr();
+    let record = match xattr.as_deref().and_then(Record::from_xattr) {
+        Some(Record { hold, owner: Owner::Job(job) }) if hold.id == id => Some((hold, job)),
+        _ => None,
+    };
+    let (occupancy, cpus) = (cgroup.occupancy(), cgroup.cpus());
+    (id, Found { cgroup, has_xattr: xattr.is_some(), record, occupancy, cpus })
+}
 
 impl Jobs {
     /// Returns the holds for the ledger to open with. An error leaves every job as it was.
@@ -24,22 +78,19 @@ impl Jobs {
         survivors: Survivors,
         pool: &CpuSet,
     ) -> Result<Vec<Hold>, RecoveryError> {
-        let (mut cgroups, mut reopened) = survivors.finish().await?;
-        let mut records: BTreeMap<_, _> = stored.into_iter().map(|it| (it.0.id, it)).collect();
-        for (&id, found) in &mut cgroups {
-            let cgroup = found.cgroup.clone();
-            let occupied =
-                LazyCell::new(|| cgroup.processes().map_or(true, |pids| !pids.is_empty()));
-            let noted = found.noted.take();
-            let record = match (records.remove(&id), noted) {
-                (Some(stored), Some(noted)) if follows(&stored, &noted, || *occupied) => stored,
-                // The store is behind, damaged or lost. A job that runs must stay protected all the same.
-                (stored, Some(noted)) if stored.is_some() || *occupied => noted,
+        let mut cgroups = survivors.cgroups.await??;
+        let mut reopened = survivors.processes.await.unwrap_or_default();
+        let mut records: BTreeMap<_, _> = stored.into_iter().map(|job| (job.0.id, job)).collect();
+        for (&id, Found { cgroup, has_xattr, record, .. }) in &mut cgroups {
+            let occupied = LazyCell::new(|| !cgroup.processes().is_ok_and(|pids| pids.is_empty()));
+            let record = match (records.remove(&id), record.take()) {
+                (Some(stored), Some(xattr)) if follows(&stored, &xattr, || *occupied) => stored,
+                // The journal is behind, damaged or lost. A job that runs must stay protected all the same.
+                (stored, Some(xattr)) if stored.is_some() || *occupied => xattr,
                 (Some((hold, job)), _) => {
-                    // A crash came between the store and the note.
-                    if job.started && !found.has_note {
-                        let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
-                        cgroup.set_xattr(&record.into_xattr()).unwrap_or_else(|it| warn!("{it}"));
+                    // A crash came between the journal and the xattr.
+                    if job.started && !*has_xattr {
+                        write_xattr(cgroup, &hold, &job);
                     }
                     (hold, job)
                 }
@@ -55,23 +106,26 @@ impl Jobs {
         for (id, (hold, record)) in records {
             let launcher = reopen(record.launcher, &mut reopened).await?;
             let main = reopen(record.main, &mut reopened).await?;
-            // Its cgroup is removed only once it has finished, so the store has missed that.
+            // Its cgroup is removed only once it has finished, so the journal has missed that.
             let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
+            let found = cgroups.remove(&id);
             let cgroup =
-                cgroups.get(&id).map_or_else(|| self.root.job(id), |found| found.cgroup.clone());
+                found.as_ref().map_or_else(|| self.root.job(id), |found| found.cgroup.clone());
             if ended && cgroup.is_gone() {
                 // A crash can leave it made, or removed, in some hierarchies only.
-                if cgroups.contains_key(&id) {
+                if found.is_some() {
                     tokio::spawn(cleanup::remove(cgroup, None, None));
                 }
                 continue;
             }
             if let Some(main) = &main {
-                self.on_exit(id, main.clone(), Event::MainExited);
+                self.engine.notify_on_exit(main.clone(), (id, Event::MainExited));
             }
             let job = self.insert(id, hold.request.user, record, launcher);
             (job.main, job.cgroup) = (main, cgroup);
-            if let Some(found) = cgroups.remove(&id).filter(|_| job.record.started) {
+            if job.record.started
+                && let Some(found) = found
+            {
                 self.follow_cgroup(&hold, found)?;
             }
             holds.push(hold);
@@ -79,14 +133,13 @@ impl Jobs {
         Ok(holds)
     }
 
-    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> Result<(), RecoveryError> {
-        let id = hold.id;
-        let Some(job) = self.jobs.get_mut(&id) else { return Ok(()) };
+    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> linux::Result<()> {
+        let Some(job) = self.jobs.get_mut(&hold.id) else { return Ok(()) };
         let occupancy = match found.occupancy {
             Err(error) if is_gone(&error.source) => return Ok(()),
             opened => opened?,
         };
-        job.watched = Some(self.watch.watch(id, occupancy));
+        job.watched = Some(self.watch.watch(hold.id, occupancy));
         job.probed_as = self.root.child_towards(job.cgroup.path());
         if !hold.is_vacated() {
             job.pinned = Some(found.cpus?);
@@ -130,19 +183,15 @@ impl Jobs {
 /// Whether a stored record can be what has since become of the one on the job's cgroup.
 fn follows(
     (hold, job): &(Hold, JobRecord),
-    (noted, noted_job): &(Hold, JobRecord),
+    (old, old_job): &(Hold, JobRecord),
     occupied: impl Fn() -> bool,
 ) -> bool {
+    let has_same_grant = hold.is_abandoned() || hold.grant() == old.grant();
     job.started
-        && (job.launcher, job.main, &hold.request)
-            == (noted_job.launcher, noted_job.main, &noted.request)
-        && (hold.forgotten || !noted.forgotten)
-        && (hold.drain().is_some() || noted.drain().is_none())
-        && if hold.is_vacated() {
-            !occupied()
-        } else {
-            hold.is_abandoned() || hold.grant() == noted.grant()
-        }
+        && (job.launcher, job.main, &hold.request) == (old_job.launcher, old_job.main, &old.request)
+        && (hold.forgotten || !old.forgotten)
+        && (hold.drain().is_some() || old.drain().is_none())
+        && if hold.is_vacated() { !occupied() } else { has_same_grant }
 }
 
 /// A hold for a cgroup that has tasks and no record that can be read. Only its CPUs are known.
@@ -157,18 +206,16 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> (Hold, JobRecord) {
         ..Request::new(name, UserId(0), crate::config::DEFAULT_GRACE)
     };
     let phase = Phase::Running(Grant { cpus: own.unwrap_or_default(), ..Grant::default() });
-    let hold =
-        Hold { id, seq: 0, request, forgotten: false, submitted: now(), since: now(), phase };
     let job = JobRecord { started: true, ..JobRecord::default() };
-    (hold, job)
+    (Hold { phase, ..Hold::new(id, 0, request, now()) }, job)
 }
 
 async fn reopen(
     id: Option<ProcessId>,
-    reopened: &mut Reopened,
-) -> Result<Option<Arc<Process>>, RecoveryError> {
+    known: &mut Reopened,
+) -> linux::Result<Option<Arc<Process>>> {
     let Some(id) = id else { return Ok(None) };
-    let process = match reopened.remove(&id) {
+    let process = match known.remove(&id) {
         Some(process) => process,
         None => Process::reopen(id).await?,
     };

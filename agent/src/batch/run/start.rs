@@ -26,7 +26,7 @@ impl Jobs {
             return self.postpone(ledger, hold, *obstacle);
         }
         job.record.started = true;
-        self.cleanup.put_off();
+        self.deferred.cleanup.defer();
         self.inputs.push_back(Input::Started(id));
     }
 
@@ -41,13 +41,10 @@ impl Jobs {
         }
         let not_enforced = |error: &dyn Error| Box::new(Obstacle::NotEnforced(error.to_string()));
         if let Some(job) = self.jobs.get_mut(&hold.id) {
-            // Only now, when there is next to nothing for the kernel to move.
-            cpuset::bind_memory(
-                &job.cgroup,
-                &enforcement::mems(ledger, hold, &own, memory::of_numa_node),
-            )
-            .and_then(|()| cpuset::apply(&job.cgroup, &target))
-            .map_err(|error| not_enforced(&error))?;
+            // Memory is bound only now, when there is next to nothing for the kernel to move.
+            let mems = enforcement::mems(ledger, hold, &own, memory::of_numa_node);
+            cpuset::bind_memory(&job.cgroup, &mems).map_err(|error| not_enforced(&error))?;
+            cpuset::apply(&job.cgroup, &target).map_err(|error| not_enforced(&error))?;
             job.pinned = Some(target.cpus().clone());
         }
         self.device_rules.invalidate();
@@ -58,7 +55,7 @@ impl Jobs {
     pub(super) fn postpone(&mut self, ledger: &Ledger, hold: &Hold, obstacle: Obstacle) {
         if let Some(job) = self.jobs.get_mut(&hold.id) {
             self.inputs.extend(job.reporter.postpone(ledger, hold, obstacle));
-            self.retries.add(hold.id, RETRY);
+            self.deferred.retries.add(hold.id, RETRY);
         }
     }
 

@@ -93,7 +93,8 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
             checks.extend(probes(hierarchy));
         }
         Err(error) => {
-            let (cause, remedy) = error.split_once("; ").unwrap_or((error, "mount /proc"));
+            let error = error.to_string();
+            let (cause, remedy) = error.split_once("; ").unwrap_or((&error, "mount /proc"));
             checks.push(fail("cpus", cause, remedy));
         }
     }

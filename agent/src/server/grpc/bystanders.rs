@@ -21,8 +21,7 @@ pub async fn of(
     let mut found = Vec::new();
     let volumes: Vec<_> = grant.devices.iter().filter_map(as_volume).chain(grant.volumes).collect();
     let devices: BTreeSet<_> = grant.devices.into_iter().collect();
-    let (users, _) = scanner.users.find(devices, Vec::new(), context.clone(), false).await;
-    for (device, users) in users {
+    for (device, users) in scanner.users.of(devices, context.clone()).await {
         let users = users.unwrap_or_default();
         // Whoever else has a device that no hold has is named by its obstacle.
         let is_other =

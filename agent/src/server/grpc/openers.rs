@@ -15,9 +15,8 @@ pub async fn openers(
     context: ScanContext,
 ) -> Vec<v1::Opener> {
     let members = inventory.values().flatten().cloned().collect();
-    let (found, _) = users.find(members, Vec::new(), context, false).await;
     let mut openers = Vec::new();
-    for (device, users) in found {
+    for (device, users) in users.of(members, context).await {
         let policy = classes.foreign(inventory, &device);
         for user in users.unwrap_or_default().into_iter().filter(|user| user.hold.is_none()) {
             openers.push(v1::Opener {

@@ -25,9 +25,8 @@ impl Service {
         viewer: Viewer,
     ) -> Result<(v1::StatusResponse, Vec<view::Sketch>), Status> {
         let Scanner { users, resets, .. } = &*self.scanner;
-        let (caveats, lowered) = users.caveats().await;
-        let files =
-            if users.has_probes() && !lowered { v1::Source::Ebpf } else { v1::Source::Procfs };
+        let (caveats, is_from_probes) = users.caveats().await;
+        let files = if is_from_probes { v1::Source::Ebpf } else { v1::Source::Procfs };
         let config =
             self.config.as_ref().filter(|_| viewer.is_root()).map(|it| it.display().to_string());
         let snapshot = move |engine: &Engine| {

@@ -129,7 +129,7 @@ pub async fn request(
                 {
                     continue;
                 }
-                members.extend(classes.reset_with(&inventory, &whole).collect::<Vec<_>>());
+                members.extend(classes.reset_with(&inventory, &whole));
                 request.devices.push(DeviceRequest::Exact(whole))
             }
             (false, Target::Volume(volume)) => request.volumes.push(volume),
@@ -183,7 +183,7 @@ pub async fn request(
         let class = ClassName(wanted.class);
         request.devices.push(DeviceRequest::Class { class, count: positive(wanted.count)? });
     }
-    let noted = |it: &Device| (it.clone(), classes.reset_with(&inventory, it).next().is_some());
+    let noted = |it: &Device| (it.clone(), !classes.reset_with(&inventory, it).is_empty());
     if let Some((member, is_reset)) =
         unreachable(peer, members.into_iter().map(noted).collect()).await?.pop()
     {

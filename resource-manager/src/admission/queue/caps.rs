@@ -7,26 +7,17 @@ use crate::{ClassName, Device, HolderState, Obstacle, Request, UserId};
 
 impl Pass<'_> {
     /// Why `user` may not have `wanted` more of a class.
-    fn over_cap(
-        &self,
-        user: UserId,
-        class: &ClassName,
-        cap: usize,
-        wanted: usize,
-    ) -> Option<Obstacle> {
+    fn over_cap(&self, user: UserId, class: &ClassName, wanted: usize) -> Option<Obstacle> {
+        let cap = self.node.classes.get(class)?.per_user?;
         if wanted == 0 {
             return None;
         }
-        let own = |it: &&Claim| it.user == Some(user) && it.state != HolderState::Ahead;
+        let own = |claim: &&Claim| claim.user == Some(user) && claim.state != HolderState::Ahead;
         let held = self.claims.iter().filter(own).flat_map(|claim| &claim.grant.devices);
-        let held = Device::count_among(held, class, &self.scans.latest.inventory);
+        let held = Device::count_among(held, class, self.inventory);
         let queued = self.queued.get(&(user.0, class.clone())).copied().unwrap_or(0);
-        (held + queued + wanted > cap).then(|| Obstacle::Capped {
-            class: class.clone(),
-            held,
-            queued,
-            cap,
-        })
+        let is_over = held + queued + wanted > cap;
+        is_over.then(|| Obstacle::Capped { class: class.clone(), held, queued, cap })
     }
 
     /// Why these devices may not all be chosen as members of `through`, which another class can overlap.
@@ -36,26 +27,25 @@ impl Pass<'_> {
         through: &ClassName,
         devices: impl Iterator<Item = &'d Device> + Clone,
     ) -> Option<Obstacle> {
-        self.node.caps().filter(|(class, _)| *class != through).find_map(|(class, cap)| {
-            let wanted = Device::count_among(devices.clone(), class, &self.scans.latest.inventory);
-            self.over_cap(user, class, cap, wanted)
+        self.node.caps().filter(|(class, _)| *class != through).find_map(|(class, _)| {
+            let wanted = Device::count_among(devices.clone(), class, self.inventory);
+            self.over_cap(user, class, wanted)
         })
     }
 
     /// Comes after all else: a job that has another wait with no end in sight holds nobody back.
     pub(super) fn try_caps(&mut self, request: &Request, attempt: &mut Attempt, waits: bool) {
-        let (inventory, keeps_place) = (&self.scans.latest.inventory, !attempt.indefinite);
-        let wanted = |(class, cap)| (class, cap, request.count_of(class, inventory));
+        let keeps_place = !attempt.indefinite;
+        let wanted = |(class, cap)| (class, cap, request.count_of(class, self.inventory));
         let wanted: Vec<_> = self.node.caps().map(wanted).collect();
-        for (class, cap, wanted) in &wanted {
-            self.over_cap(request.user, class, *cap, *wanted)
-                .into_iter()
-                .for_each(|it| attempt.stall(it));
+        for (class, _, wanted) in &wanted {
+            if let Some(obstacle) = self.over_cap(request.user, class, *wanted) {
+                attempt.stall(obstacle);
+            }
         }
-        if keeps_place && (waits || !attempt.obstacles.is_empty()) {
-            for (class, _, wanted) in
-                wanted.into_iter().filter(|(_, cap, wanted)| (1..=*cap).contains(wanted))
-            {
+        let is_queued = keeps_place && (waits || !attempt.obstacles.is_empty());
+        for (class, cap, wanted) in wanted {
+            if is_queued && (1..=cap).contains(&wanted) {
                 *self.queued.entry((request.user.0, class.clone())).or_default() += wanted;
             }
         }

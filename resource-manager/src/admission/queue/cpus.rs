@@ -1,4 +1,4 @@
-//! The walk's CPUs: which a waiter gets, or who has them.
+//! Which CPUs a waiter gets, or who has them.
 
 use super::{Attempt, Claim, Decision, Pass};
 use crate::{
@@ -16,27 +16,23 @@ impl Pass<'_> {
     ) {
         let (topology, policy) = (&self.node.topology, request.policy);
         let (shareable, free) = (&self.spare - &self.node.isolated, &pool & &self.spare);
+        let any = |count| CpuQuery { count, ..CpuQuery::default() };
         let (candidates, query, pick) = match &request.cpus {
             CpuRequest::Shared if !shareable.is_empty() => return,
-            CpuRequest::Shared => (
-                topology.online() - &self.node.isolated,
-                CpuQuery { count: 1, ..CpuQuery::default() },
-                None,
-            ),
+            CpuRequest::Shared => (topology.online() - &self.node.isolated, any(1), None),
             CpuRequest::Count(count) => {
                 let query = CpuQuery { count: count.get(), policy, near };
                 let pick = topology.place(&free, &pool, &query);
                 (pool.clone(), query, pick)
             }
             CpuRequest::Exact(cpus) => {
-                let query = CpuQuery { count: cpus.len(), ..CpuQuery::default() };
-                (cpus & &pool, query, cpus.is_subset(&free).then(|| cpus.clone()))
+                (cpus & &pool, any(cpus.len()), cpus.is_subset(&free).then(|| cpus.clone()))
             }
         };
         match (pick, self.sharer) {
             (Some(pick), Some(by)) if shareable.is_subset(&pick) && shareable.intersects(&pick) => {
                 let resource = Resource::Cpus(pick);
-                attempt.note(Obstacle::Hold { resource, by, state: HolderState::Sharing });
+                attempt.add(Obstacle::Hold { resource, by, state: HolderState::Sharing });
                 attempt.indefinite |= self.holds.get(&by).is_some_and(Hold::is_open_ended);
                 attempt.wants.cpus = candidates;
             }
@@ -49,18 +45,18 @@ impl Pass<'_> {
                 attempt.stall(Obstacle::CpusLost(asked - &candidates));
             }
             (None, _) => {
-                let fits = |free: &CpuSet| match query.policy.is_strict() {
-                    true => topology.place(free, &pool, &query).is_some(),
-                    false => free.len() >= query.count,
-                };
-                attempt.wants.cpus = topology.usable(&candidates, &query);
-                let usable = attempt.wants.cpus.clone();
+                let is_lenient = !query.policy.is_strict();
+                let places = |free: &CpuSet| topology.place(free, &pool, &query).is_some();
+                let fits =
+                    |free: &CpuSet| free.len() >= query.count && (is_lenient || places(free));
+                let usable = topology.usable(&candidates, &query);
                 self.explain(self.claims.iter(), &usable, &query, fits, attempt);
+                attempt.wants.cpus = usable;
             }
         }
     }
 
-    /// Decides for an assigned hold that has all but the CPUs of some parts.
+    /// Decides for a pod that has all but the CPUs of some containers.
     pub fn allocate(&mut self, hold: &Hold) -> Decision {
         let (Request { assignments, policy, .. }, topology) = (&hold.request, &self.node.topology);
         let pool = self.node.pool_for(*policy);
@@ -72,21 +68,14 @@ impl Pass<'_> {
             self.claim(hold, HolderState::Live, attempt.wants);
             return Decision::AssignCpus(assignments);
         }
-        let query = CpuQuery {
-            count: CpuAssignment::peak(assignments),
-            policy: *policy,
-            near: NumaSet::new(),
-        };
+        let count = CpuAssignment::peak(assignments);
+        let query = CpuQuery { count, policy: *policy, near: NumaSet::new() };
         let others = self.claims.iter().filter(|claim| claim.by != hold.id);
-        self.explain(
-            others.clone(),
-            &(&pool - &own),
-            &query,
-            |it| allocate(it).is_some(),
-            &mut attempt,
-        );
+        let fits = |free: &CpuSet| allocate(free).is_some();
+        self.explain(others.clone(), &(&pool - &own), &query, fits, &mut attempt);
         // It earmarks only what it needs besides the draining CPUs, so that a later one need not wait too.
-        let draining = &pool & &cpus_of(others.filter(|it| it.state == HolderState::Draining));
+        let draining = others.filter(|claim| claim.state == HolderState::Draining);
+        let draining = &pool & &cpus_of(draining);
         if allocate(&draining).is_none()
             && let Some(assignments) = allocate(&(&draining | &free))
         {
@@ -99,7 +88,7 @@ impl Pass<'_> {
         Decision::Wait(attempt.obstacles)
     }
 
-    /// Notes who has `candidates`, and whether their going would be enough.
+    /// Records who has `candidates`, and whether their going would be enough.
     fn explain<'c>(
         &self,
         claims: impl Iterator<Item = &'c Claim> + Clone,
@@ -112,21 +101,22 @@ impl Pass<'_> {
         if !fits(candidates) {
             return attempt.stall(no_fit(Fits::Never));
         }
-        let mut claims: Vec<_> = claims.filter(|it| it.grant.cpus.intersects(candidates)).collect();
+        let mut claims: Vec<_> = claims.collect();
+        claims.retain(|claim| claim.grant.cpus.intersects(candidates));
         let fits_without = |stays: fn(&Claim) -> bool| {
-            fits(&(candidates - &cpus_of(claims.iter().copied().filter(|it| stays(it)))))
+            fits(&(candidates - &cpus_of(claims.iter().copied().filter(|claim| stays(claim)))))
         };
         attempt.indefinite |= !fits_without(Claim::is_indefinite);
-        if query.policy.is_strict() && !fits_without(|it| it.state != HolderState::Ahead) {
-            let after_drain = fits_without(|it| it.state == HolderState::Live);
-            attempt.note(no_fit(if after_drain { Fits::AfterDrain } else { Fits::AfterLive }));
-            claims.retain(|it| !after_drain || it.state != HolderState::Live);
+        if query.policy.is_strict() && !fits_without(|claim| claim.state != HolderState::Ahead) {
+            let after_drain = fits_without(|claim| claim.state == HolderState::Live);
+            attempt.add(no_fit(if after_drain { Fits::AfterDrain } else { Fits::AfterLive }));
+            claims.retain(|claim| !after_drain || claim.state != HolderState::Live);
         }
-        // On a node of many pods, the few that are on their way out are the news.
-        claims.sort_by_key(|it| (it.state == HolderState::Ahead, it.is_live_pod()));
-        for Claim { by, state, grant, .. } in claims {
-            let resource = Resource::Cpus(&grant.cpus & candidates);
-            attempt.note(Obstacle::Hold { resource, by: *by, state: *state });
+        // On a node of many pods, the few that are draining must be named first.
+        let is_live_pod = |claim: &Claim| claim.user.is_none() && claim.state == HolderState::Live;
+        claims.sort_by_key(|claim| (claim.state == HolderState::Ahead, is_live_pod(claim)));
+        for claim in claims {
+            attempt.add(claim.obstacle(Resource::Cpus(&claim.grant.cpus & candidates)));
         }
     }
 }

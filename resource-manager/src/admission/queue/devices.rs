@@ -1,9 +1,9 @@
-//! The walk's devices: which a waiter gets, or who has them.
+//! Which devices a waiter gets, or who has them.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Affinity, Attempt, Claim, Pass};
+use super::{Affinity, Attempt, Pass};
 use crate::{ClassName, Device, DeviceState, Numa, Obstacle, Policy, Request, Resource};
 
 impl Pass<'_> {
@@ -16,7 +16,8 @@ impl Pass<'_> {
         for device in request.exact_devices() {
             attempt.wants.devices.push(device.clone());
             if let Some(obstacle) = self.device_obstacle(device) {
-                self.require(obstacle, attempt);
+                attempt.indefinite |= self.is_indefinite(&obstacle);
+                attempt.add(obstacle);
             }
         }
         // Classes may overlap, so the one with the least to spare chooses first.
@@ -55,8 +56,9 @@ impl Pass<'_> {
         // Whether these are enough, and as close together as its policy asks.
         let suffice = |devices: Vec<&Device>| {
             let idle = || {
-                let held = busy.iter().filter(|it| !matches!(it.1, Obstacle::Capped { .. }));
-                self.gathered(request.policy, free.iter().chain(held.map(|it| &it.0)), wanted).1
+                let held = busy.iter().filter(|(_, why)| !matches!(why, Obstacle::Capped { .. }));
+                let all = free.iter().chain(held.map(|(member, _)| member));
+                self.gathered(request.policy, all, wanted).1
             };
             devices.len() >= wanted
                 && (!request.policy.insists_on_numa()
@@ -68,16 +70,18 @@ impl Pass<'_> {
         }
         let present = free.len() + busy.len();
         if present < wanted {
-            let named =
-                Device::count_among(request.exact_devices(), class, &self.scans.latest.inventory);
+            let named = Device::count_among(request.exact_devices(), class, self.inventory);
             let (present, wanted) = (present + named, wanted + named);
             attempt.stall(Obstacle::ClassShort { class: class.clone(), present, wanted });
         }
         let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle));
-        attempt.indefinite |= !suffice(free.iter().chain(coming.map(|it| &it.0)).collect());
+        let coming = coming.map(|(member, _)| member);
+        attempt.indefinite |= !suffice(free.iter().chain(coming).collect());
         for (member, obstacle) in busy {
-            free.extend((!matches!(obstacle, Obstacle::Capped { .. })).then_some(member));
-            attempt.note(obstacle);
+            if !matches!(obstacle, Obstacle::Capped { .. }) {
+                free.push(member);
+            }
+            attempt.add(obstacle);
         }
         free
     }
@@ -89,43 +93,35 @@ impl Pass<'_> {
         devices: impl IntoIterator<Item = &'d Device>,
         wanted: usize,
     ) -> (Vec<Device>, usize) {
-        let domain = |device: &Device| match device.numa.filter(|_| policy.numa != Numa::None)? {
-            node if policy.aligns_sockets() => {
-                self.node.topology.socket_around(node).first().copied()
-            }
-            node => Some(node),
-        };
+        let socket_of = |node| self.node.topology.socket_around(node).first().copied();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        devices
-            .into_iter()
-            .enumerate()
-            .for_each(|it| groups.entry(domain(it.1)).or_default().push(it));
+        for (position, device) in devices.into_iter().enumerate() {
+            let node = if policy.numa == Numa::None { None } else { device.numa };
+            let domain = if policy.aligns_sockets() { node.and_then(socket_of) } else { node };
+            groups.entry(domain).or_default().push((position, device));
+        }
         let mut groups: Vec<_> = groups.into_values().collect();
-        // Among those that would do, the survey's order decides.
-        groups
-            .sort_by_key(|group| (Reverse(group.len().min(wanted)), group.first().map(|it| it.0)));
-        let chosen: Vec<_> = groups
-            .iter()
-            .enumerate()
-            .flat_map(|(at, all)| all.iter().map(move |it| (at, it.1)))
-            .take(wanted)
-            .collect();
-        let spread = chosen.last().map_or(0, |(at, _)| at + 1);
-        (chosen.into_iter().map(|(_, device)| device.clone()).collect(), spread)
+        // Among the groups that would do, the scan's order decides.
+        groups.sort_by_key(|group| (Reverse(group.len().min(wanted)), group[0].0));
+        let (mut chosen, mut spread) = (Vec::new(), 0);
+        for group in groups {
+            let missing = wanted - chosen.len();
+            spread += usize::from(missing > 0);
+            chosen.extend(group.into_iter().take(missing).map(|(_, device)| device.clone()));
+        }
+        (chosen, spread)
     }
 
     fn device_obstacle(&self, device: &Device) -> Option<Obstacle> {
-        let held = self.claims.iter().find_map(|Claim { by, state, grant, .. }| {
-            let theirs = grant.devices.iter().find(|theirs| theirs.conflicts_with(device))?;
-            let resource = Resource::Device(theirs.path.clone());
-            Some(Obstacle::Hold { resource, by: *by, state: *state })
-        });
-        let usable = |device_state: &DeviceState| {
-            *device_state != DeviceState::Missing
-                && device_state.is_unused(|user| self.is_waiting(user))
-        };
-        let device_state = self.device_state(device).filter(|device_state| !usable(device_state));
-        held.or_else(|| Some(Obstacle::Device(device.clone(), device_state?.clone())))
+        for claim in &self.claims {
+            let mut devices = claim.grant.devices.iter();
+            if let Some(held) = devices.find(|held| held.conflicts_with(device)) {
+                return Some(claim.obstacle(Resource::Device(held.path.clone())));
+            }
+        }
+        let state = self.device_state(device)?;
+        let is_free = *state != DeviceState::Missing && state.is_unused(|id| self.is_waiting(id));
+        (!is_free).then(|| Obstacle::Device(device.clone(), state.clone()))
     }
 
     fn members(
@@ -134,9 +130,9 @@ impl Pass<'_> {
         class: &ClassName,
         affinity: Option<&Affinity>,
     ) -> impl Iterator<Item = &Device> {
-        let all = self.scans.latest.inventory.get(class).into_iter().flatten();
-        all.filter(move |device| {
-            request.may_have(device) && affinity.is_none_or(|affinity| affinity.has(device))
+        let all = self.inventory.get(class).into_iter().flatten();
+        all.filter(move |member| {
+            request.may_have(member) && affinity.is_none_or(|near| near.has(member))
         })
     }
 }

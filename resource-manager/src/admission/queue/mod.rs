@@ -17,7 +17,7 @@ pub(crate) use self::affinity::Affinity;
 use crate::model::{Holds, Scans};
 use crate::{
     ClassName, CpuAssignment, CpuRequest, CpuSet, Device, DeviceState, Grant, Hold, HoldId,
-    HolderState, Memory, Moment, Node, Obstacle, Phase, Resource, UserId,
+    HolderState, Inventory, Memory, Moment, Node, Obstacle, Phase, Resource, UserId,
 };
 
 /// The most obstacles kept for one waiter.
@@ -26,7 +26,7 @@ pub(crate) const MAX_OBSTACLES: usize = 16;
 /// What becomes of a waiter.
 pub(crate) enum Decision {
     Grant(Grant),
-    /// An assigned hold's parts, each with its CPUs.
+    /// A pod's containers, each with its CPUs.
     AssignCpus(Vec<CpuAssignment>),
     Wait(Vec<Obstacle>),
     GiveUp(Vec<Obstacle>),
@@ -35,7 +35,7 @@ pub(crate) enum Decision {
 /// Resources that are held, or earmarked, by one hold.
 struct Claim {
     by: HoldId,
-    /// Whose job it is. An assigned hold is nobody's.
+    /// Whose job it is. A pod is nobody's.
     user: Option<UserId>,
     state: HolderState,
     open_ended: bool,
@@ -43,17 +43,18 @@ struct Claim {
 }
 
 impl Claim {
-    fn is_live_pod(&self) -> bool {
-        self.user.is_none() && self.state == HolderState::Live
+    fn obstacle(&self, resource: Resource) -> Obstacle {
+        Obstacle::Hold { resource, by: self.by, state: self.state }
     }
 
-    /// A job ends. A pod or a service that is wanted need not, and a pod may be waiting behind whoever waits for it.
+    /// A job ends. A live pod or service need not, and a pod may be waiting behind whoever waits for it.
     fn is_indefinite(&self) -> bool {
-        self.state.is_indefinite() || (self.open_ended && self.state == HolderState::Live)
+        matches!(self.state, HolderState::Stuck | HolderState::Leaked)
+            || (self.open_ended && self.state == HolderState::Live)
     }
 }
 
-/// How one request fares.
+/// The result of trying to serve one request.
 #[derive(Default)]
 struct Attempt {
     /// With no obstacle, its grant. Otherwise what it could use.
@@ -64,21 +65,23 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn note(&mut self, obstacle: Obstacle) {
+    fn add(&mut self, obstacle: Obstacle) {
         if self.obstacles.len() < MAX_OBSTACLES && !self.obstacles.contains(&obstacle) {
             self.obstacles.push(obstacle);
         }
     }
 
-    /// Notes an obstacle that nothing under way will end.
+    /// Adds an obstacle that nothing under way will end.
     fn stall(&mut self, obstacle: Obstacle) {
         self.indefinite = true;
-        self.note(obstacle);
+        self.add(obstacle);
     }
 
     fn absorb(&mut self, other: Self) {
         self.wants.add(&other.wants);
-        other.obstacles.into_iter().for_each(|obstacle| self.note(obstacle));
+        for obstacle in other.obstacles {
+            self.add(obstacle);
+        }
     }
 }
 
@@ -86,7 +89,8 @@ impl Attempt {
 pub(crate) struct Pass<'a> {
     node: &'a Node,
     scans: &'a Scans,
-    /// The latest survey arrived in this very step.
+    inventory: &'a Inventory,
+    /// The latest scan arrived in this very step.
     fresh: bool,
     /// Holds come before earmarks, so that a waiter is told of the holder first.
     claims: Vec<Claim>,
@@ -107,6 +111,7 @@ impl<'a> Pass<'a> {
         let mut pass = Self {
             node,
             scans,
+            inventory: &scans.latest.inventory,
             fresh,
             claims: Vec::new(),
             volumes: volumes::Index::default(),
@@ -133,7 +138,7 @@ impl<'a> Pass<'a> {
         self.holds.get(&id).is_some_and(|hold| hold.phase == Phase::Waiting)
     }
 
-    fn judge(&mut self, hold: &Hold, now: Moment) -> Decision {
+    fn decide(&mut self, hold: &Hold, now: Moment) -> Decision {
         let request = &hold.request;
         let mut attempt = self.try_cpus_and_devices(request);
         self.try_memory(&request.memory, &mut attempt);
@@ -158,7 +163,7 @@ impl<'a> Pass<'a> {
         Decision::Wait(if checking { vec![Obstacle::Checking] } else { attempt.obstacles })
     }
 
-    /// Neither a grant nor a refusal may rest on a survey older than the request.
+    /// Neither a grant nor a refusal may rest on a scan older than the request.
     fn needs_scan(&self, hold: &Hold, attempt: &Attempt) -> bool {
         if !self.node.has_conditions && hold.request.devices.is_empty() {
             return false;
@@ -187,21 +192,16 @@ impl<'a> Pass<'a> {
             self.spare = &self.spare - &grant.cpus;
             self.spare_memory = self.spare_memory.minus(&grant.memory);
             let user = (!hold.is_pod()).then_some(hold.request.user);
-            self.claims.push(Claim {
-                by: hold.id,
-                user,
-                state,
-                open_ended: hold.is_open_ended(),
-                grant,
-            });
+            let open_ended = hold.is_open_ended();
+            self.claims.push(Claim { by: hold.id, user, state, open_ended, grant });
         }
     }
 
-    /// Keeps later jobs off the memory that an assigned hold waits for.
+    /// Keeps later jobs off the memory that a pod waits for.
     pub fn earmark_memory(&mut self, hold: &Hold, obstacles: &[Obstacle]) {
-        if !obstacles.iter().any(|it| self.is_indefinite(it)) {
-            let memory =
-                hold.outstanding().memory.minus(&hold.grant().cloned().unwrap_or_default().memory);
+        if !obstacles.iter().any(|obstacle| self.is_indefinite(obstacle)) {
+            let held = hold.grant().map(|grant| grant.memory.clone()).unwrap_or_default();
+            let memory = hold.outstanding().memory.minus(&held);
             self.claim(hold, HolderState::Ahead, Grant { memory, ..Grant::default() });
         }
     }
@@ -209,47 +209,35 @@ impl<'a> Pass<'a> {
     fn try_memory(&self, memory: &Memory, attempt: &mut Attempt) {
         attempt.wants.memory = memory.clone();
         for (pages, _) in memory.minus(&self.spare_memory).iter() {
-            let (mut obtainable, mut holders) = (self.node.memory.of(pages), Vec::new());
-            for claim in self.claims.iter().filter(|it| it.grant.memory.of(pages) > 0) {
-                let bytes = claim.grant.memory.of(pages);
-                obtainable =
-                    obtainable.saturating_sub(if claim.is_indefinite() { bytes } else { 0 });
-                holders.push((claim.state, bytes, claim.by));
-            }
-            if self.node.memory.of(pages) < memory.of(pages) {
-                attempt.stall(Obstacle::MemoryShort(pages, memory.of(pages)));
+            let (wanted, leftover) = (memory.of(pages), self.scans.leftover.of(pages));
+            if self.node.memory.of(pages) < wanted {
+                attempt.stall(Obstacle::MemoryShort(pages, wanted));
                 continue;
             }
-            let leftover = self.scans.leftover.of(pages);
-            attempt.indefinite |= obtainable.saturating_sub(leftover) < memory.of(pages);
+            let bytes = |claim: &Claim| claim.grant.memory.of(pages);
+            let mut claims: Vec<_> = self.claims.iter().filter(|claim| bytes(claim) > 0).collect();
+            let lost = claims.iter().copied().filter(|claim| claim.is_indefinite()).map(bytes);
+            let obtainable = lost.fold(self.node.memory.of(pages), u64::saturating_sub);
+            attempt.indefinite |= obtainable.saturating_sub(leftover) < wanted;
             if leftover > 0 {
-                attempt.note(Obstacle::Leftover(pages, leftover));
+                attempt.add(Obstacle::Leftover(pages, leftover));
             }
-            holders
-                .sort_by_key(|(state, bytes, _)| (*state == HolderState::Ahead, Reverse(*bytes)));
-            for (state, bytes, by) in holders {
-                attempt.note(Obstacle::Hold {
-                    resource: Resource::Memory(pages, bytes),
-                    by,
-                    state,
-                });
+            claims.sort_by_key(|claim| (claim.state == HolderState::Ahead, Reverse(bytes(claim))));
+            for claim in claims {
+                attempt.add(claim.obstacle(Resource::Memory(pages, bytes(claim))));
             }
         }
-    }
-
-    /// Notes an obstacle to something that has no substitute.
-    fn require(&self, obstacle: Obstacle, attempt: &mut Attempt) {
-        attempt.indefinite |= self.is_indefinite(&obstacle);
-        attempt.note(obstacle);
     }
 
     fn is_indefinite(&self, obstacle: &Obstacle) -> bool {
         match obstacle {
             Obstacle::Hold { by, state: HolderState::Live, .. } => {
-                self.claims.iter().any(|it| it.by == *by && it.is_indefinite())
+                self.claims.iter().any(|claim| claim.by == *by && claim.is_indefinite())
             }
-            Obstacle::Hold { state, .. } => state.is_indefinite(),
-            Obstacle::Device(_, device_state) => !device_state.is_transient(),
+            Obstacle::Hold { state, .. } => {
+                matches!(state, HolderState::Stuck | HolderState::Leaked)
+            }
+            Obstacle::Device(_, state) => !state.is_transient(),
             _ => true,
         }
     }

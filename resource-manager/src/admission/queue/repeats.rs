@@ -1,4 +1,4 @@
-//! A long queue is mostly one request many times over, as a job array is. That needs only one verdict.
+//! A long queue is mostly one request many times over, as a job array is. That needs only one decision.
 
 use super::{Decision, Pass};
 use crate::{Hold, HoldId, Moment, Obstacle, Request};
@@ -16,19 +16,18 @@ type State = (usize, usize, Option<HoldId>);
 impl<'a> Pass<'a> {
     /// Decides for the next waiter in order of arrival.
     pub fn serve(&mut self, hold: &'a Hold, now: Moment) -> Decision {
-        let (state, is_patient) = (self.state(), hold.deadline().is_none_or(|it| it > now));
-        let applies =
-            |it: &&LastDecision| is_patient && it.state == state && self.alike(it.hold, hold);
-        if let Some(same) =
-            self.last_decision.as_ref().filter(applies).map(|it| it.obstacles.clone())
+        let state = self.state();
+        if let Some(last) = &self.last_decision
+            && hold.deadline().is_none_or(|deadline| deadline > now)
+            && last.state == state
+            && self.alike(last.hold, hold)
         {
-            debug_assert!(
-                matches!(self.judge(hold, now), Decision::Wait(anew) if anew == same)
-                    && self.state() == state
-            );
+            let same = last.obstacles.clone();
+            debug_assert!(matches!(self.decide(hold, now), Decision::Wait(anew) if anew == same));
+            debug_assert!(self.state() == state);
             return Decision::Wait(same);
         }
-        let decision = self.judge(hold, now);
+        let decision = self.decide(hold, now);
         if let Decision::Wait(obstacles) = &decision
             && self.state() == state
         {

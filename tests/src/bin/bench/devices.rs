@@ -22,8 +22,10 @@ pub fn run() {
     for crowd in [0, CROWD] {
         let _crowd = Crowd::of(crowd);
         let ours = |node: &Node, round: &str| {
-            let (wants, [a, b]) =
-                (format!("--device {disk}"), ["a", "b"].map(|it| format!("{it}{crowd}-{round}")));
+            let (wants, [a, b]) = (
+                format!("--device {disk}"),
+                ["a", "b"].map(|prefix| format!("{prefix}{crowd}-{round}")),
+            );
             let holder = node.running(&a, &wants, &format!("slow open={disk}"));
             let next = node.submit(&b, &wants, "brief");
             next.assert_waits("waiting");

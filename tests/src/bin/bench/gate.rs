@@ -83,7 +83,7 @@ impl Scene {
             _ => (v1, "cpuset.effective_cpus"),
         };
         let dirs = Vec::from_iter(
-            self.running.iter().map(|it| format!("{}{}/main", top.trim(), it.cgroup)),
+            self.running.iter().map(|pod| format!("{}{}/main", top.trim(), pod.cgroup)),
         );
         let all = fs::read_to_string(format!("{}/{effective}", dirs[0])).unwrap();
         let others = cpus(all.trim()).into_iter().filter(|cpu| *cpu != self.node.cpu);

@@ -27,10 +27,10 @@ const PARTS: [(&str, fn()); 9] = [
 
 fn main() {
     let asked: Vec<_> = std::env::args().skip(1).collect();
-    let names = PARTS.map(|it| it.0);
-    assert!(asked.iter().all(|it| names.contains(&it.as_str())), "the parts are {names:?}");
+    let names = PARTS.map(|part| part.0);
+    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
     for (name, part) in PARTS {
-        if asked.is_empty() || asked.iter().any(|it| it == name) {
+        if asked.is_empty() || asked.iter().any(|part| part == name) {
             part();
         }
     }

@@ -130,7 +130,7 @@ pub fn api_server(pods: &[Pod]) -> String {
             let head: String = BufReader::new(&client)
                 .lines()
                 .map_while(Result::ok)
-                .take_while(|it| !it.is_empty())
+                .take_while(|line| !line.is_empty())
                 .collect();
             let body =
                 if head.contains("/pods?") { &list } else { r#"{"metadata":{"name":"node"}}"# };

@@ -13,7 +13,7 @@ pub struct Row {
 }
 
 pub fn rounds() -> usize {
-    std::env::var("ROUNDS").map_or(200, |it| it.parse().unwrap())
+    std::env::var("ROUNDS").map_or(200, |text| text.parse().unwrap())
 }
 
 pub fn case<'a>(name: &str, turn: impl FnMut(&str) -> Duration + 'a) -> (String, Turn<'a>) {

@@ -90,7 +90,7 @@ fn main() {
         let signal = signals
             .read_signal()
             .unwrap()
-            .map(|it| Signal::try_from(it.ssi_signo.cast_signed()).unwrap());
+            .map(|info| Signal::try_from(info.ssi_signo.cast_signed()).unwrap());
         match signal {
             Some(Signal::SIGUSR1) => return,
             None if has("brief") => return,

@@ -58,7 +58,7 @@ fn halt(thread: Pid) {
 
 fn storm(count: usize, trace: &Trace) {
     // SAFETY: there is only one thread.
-    let is_parent = || unsafe { fork() }.map(|it| it.is_parent());
+    let is_parent = || unsafe { fork() }.map(|forked| forked.is_parent());
     let clock = File::create(trace.0.with_extension("storm")).unwrap();
     if is_parent().unwrap() {
         return;
