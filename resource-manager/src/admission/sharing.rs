@@ -31,7 +31,7 @@ pub(crate) struct Pair<'a> {
 /// Each method gives the holder's state if it is in the way.
 impl Pair<'_> {
     pub fn port(&self) -> Option<HolderState> {
-        if !self.holder.is_live_pod() {
+        if !self.holder.is_live_pod() || !self.newcomer.is_pod() {
             return Some(self.state);
         }
         let are_confirmed = self.newcomer.is_confirmed() && self.holder.is_confirmed();
@@ -55,7 +55,8 @@ impl Pair<'_> {
 
     /// Jobs share nothing. A successor takes its predecessor's identity, and with it that one's files.
     fn may_share(&self) -> bool {
-        self.holder.is_pod() && self.holder.request.name != self.newcomer.request.name
+        let (holder, newcomer) = (self.holder, self.newcomer);
+        holder.is_pod() && newcomer.is_pod() && holder.request.name != newcomer.request.name
     }
 
     /// What a third, live hold has too was never one owner's, so an orderly shutdown is not waited for.

@@ -83,11 +83,9 @@ impl Ledger {
 
     pub(crate) fn set_memory(&mut self, id: HoldId, memory: Memory) {
         let Some(hold) = self.holds.get_mut(&id).filter(|hold| hold.is_live_pod()) else { return };
-        // What it still waits for is not its own to count.
-        let waits = !hold.outstanding().memory.is_empty();
         let Some(grant) = grant_of(&mut hold.phase) else { return };
-        if !waits && grant.memory != memory {
-            (grant.memory, hold.request.memory) = (memory.clone(), memory);
+        if hold.request.memory != memory {
+            (grant.memory, hold.request.memory) = (grant.memory.at_most(&memory), memory);
             self.effects.push(Effect::Changed(id, Change::Amended));
         }
     }
@@ -145,8 +143,7 @@ impl Ledger {
             let devices: Vec<_> = hold.kept_devices().iter().filter(in_use).cloned().collect();
             (!devices.is_empty()).then_some((hold.id, devices))
         };
-        let pods = self.holds.resource_holders().filter(|hold| hold.is_pod());
-        for (id, devices) in pods.filter_map(shared).collect::<Vec<_>>() {
+        for (id, devices) in self.holds.resource_holders().filter_map(shared).collect::<Vec<_>>() {
             self.free(id, Grant { devices, ..Grant::default() });
         }
     }
@@ -170,7 +167,7 @@ impl Ledger {
     }
 
     /// The other holds that keep `hold` from `wanted`.
-    fn conflicts(&self, hold: &Hold, wanted: &Grant) -> Vec<Obstacle> {
+    pub(crate) fn conflicts(&self, hold: &Hold, wanted: &Grant) -> Vec<Obstacle> {
         let mut obstacles = Vec::new();
         for other in self.holds.resource_holders().filter(|other| other.id != hold.id) {
             let Some(theirs) = other.grant() else { continue };

@@ -21,7 +21,7 @@ pub enum Input {
     /// These are now a pod's containers that want CPUs chosen for them. The pod waits in the queue for
     /// those once it has the rest. CPUs that no container has any more stay until [`Input::ReleaseCpus`].
     RequestCpus(HoldId, Policy, Vec<CpuAssignment>),
-    /// The kubelet now counts this much memory for a pod that has been granted.
+    /// The kubelet now counts this much memory for a pod that has been granted. It waits for any increase.
     SetMemory(HoldId, Memory),
     /// This is now how a pod shares each volume, by its path.
     SetSharing(HoldId, BTreeMap<String, Sharing>),

@@ -44,6 +44,8 @@ pub struct PodSpec {
     pub memory: Memory,
     /// It has pod-level resources, which its containers share.
     pub has_pod_resources: bool,
+    /// Each container's memory limit is its request.
+    pub has_exact_limits: bool,
     /// The extended resources that it asks for, until the kubelet has admitted it.
     pub awaited: Vec<String>,
     /// Those that start with [`ANNOTATION_PREFIX`](super::ANNOTATION_PREFIX).

@@ -2,10 +2,12 @@
 
 use super::store::Pod;
 use super::{
-    BadAnnotation, CgroupState, Container, ContainerSpec, Gap, Host, Mode, PodManager, PodRecord,
-    Sandbox, Warning,
+    BadAnnotation, CgroupState, Container, ContainerSpec, Cpus, Gap, Host, Mode, PodManager,
+    PodRecord, Refusal, Sandbox, Warning,
 };
-use crate::{Allocator, CpuSet, Grant, HoldId, Input, Ledger, Name, Obstacle, Request, UserId};
+use crate::{
+    Allocator, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, UserId,
+};
 
 /// What the step that tells the ledger of a container leaves for the step that decides.
 pub(super) struct Claimed {
@@ -14,7 +16,8 @@ pub(super) struct Claimed {
     pub is_gated: bool,
     /// The agent chooses its CPUs.
     pub is_managed: bool,
-    pub bad_annotation: Option<BadAnnotation>,
+    /// Why it cannot be admitted, whatever the ledger says.
+    pub refusal: Option<Refusal>,
 }
 
 impl<H: Host> PodManager<H> {
@@ -42,7 +45,7 @@ impl<H: Host> PodManager<H> {
             spec.gaps.retain(|gap| *gap == Gap::Unread);
         }
         self.identify_volumes(id, spec);
-        spec.pod_memory = self.pod_memory(id, spec);
+        spec.pod_memory = self.pod_memory(id, Some(spec));
     }
 
     /// The container's claims as a request, and what is wrong with the annotation on sharing, if that is to stop it.
@@ -103,7 +106,13 @@ impl<H: Host> PodManager<H> {
             pod.wait = None;
         }
         if let Some(known) = pod.record.containers.iter_mut().find(|known| known.id == spec.id) {
-            known.cpus.clone_from(&spec.cpus);
+            let old = std::mem::replace(&mut known.cpus, spec.cpus.clone());
+            // The cgroup may have been set to the old request since the runtime wrote the new one.
+            if let Cpus::Shared { requested: before, narrowed: was_narrowed, .. } = old
+                && let Cpus::Shared { requested, narrowed, .. } = &mut known.cpus
+            {
+                *narrowed |= was_narrowed || (before != *requested && self.mode != Mode::Observe);
+            }
             return;
         }
         let ContainerSpec { id, name, cgroup, cpus, gaps, memory, .. } = spec.clone();
@@ -134,29 +143,48 @@ impl<H: Host> PodManager<H> {
         self.container(id, container)?.cpus.own()
     }
 
-    /// Another pod that is, or may be, on what the hold `id` has been granted. The ledger knows of no such pod.
-    pub fn pod_in_the_way(
+    /// Another pod that is still on the CPUs that the hold `id` has been granted.
+    pub(super) fn unmoved_pod(
         &mut self,
         ledger: &Ledger,
         id: HoldId,
+        cpus: &CpuSet,
+    ) -> Option<Obstacle> {
+        self.reconcile_shared_pool(ledger);
+        let other = self.shared_pods_on(ledger, cpus).into_iter().find(|other| *other != id)?;
+        Some(Obstacle::NotMoved(other, cpus.clone()))
+    }
+
+    /// A pod, other than `id`, whose volumes have yet to be read.
+    pub(super) fn unread_pod(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
+        let is_unread =
+            |record: &PodRecord| record.containers.iter().any(|container| container.unread);
+        let mut unread = self.records().filter(|(other, record)| *other != id && is_unread(record));
+        let (other, _) =
+            unread.find(|(other, _)| !ledger.hold(*other).is_some_and(Hold::is_abandoned))?;
+        Some(Obstacle::VolumesUnknown(other))
+    }
+
+    /// A pod that is, or may be, on what a job has been granted.
+    pub fn pod_in_the_way(
+        &mut self,
+        ledger: &Ledger,
+        job: HoldId,
         grant: &Grant,
     ) -> Option<Obstacle> {
         if self.mode == Mode::Observe {
             return None;
         }
-        self.reconcile_shared_pool(ledger);
-        if let Some(other) =
-            self.shared_pods_on(ledger, &grant.cpus).into_iter().find(|other| *other != id)
-        {
-            return Some(Obstacle::NotMoved(other, grant.cpus.clone()));
-        }
+        let unmoved = self.unmoved_pod(ledger, job, &grant.cpus);
         if grant.volumes.is_empty() {
-            return None;
+            return unmoved;
         }
-        let is_unread =
-            |record: &PodRecord| record.containers.iter().any(|container| container.unread);
-        let (other, _) =
-            self.records().find(|(other, record)| *other != id && is_unread(record))?;
-        Some(Obstacle::VolumesUnknown(other))
+        // A pod's volumes can have been read since the grant. A job that kept that could be what the pod waits for.
+        let (hold, volumes) = (ledger.hold(job)?, grant.volumes.clone());
+        let holder = ledger.conflicts(hold, &Grant { volumes, ..Grant::default() }).pop();
+        if holder.is_some() {
+            self.inputs.push_back(Input::Requeue(job, hold.request.volumes.clone()));
+        }
+        holder.or(unmoved).or(self.unread_pod(ledger, job))
     }
 }

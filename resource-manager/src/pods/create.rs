@@ -6,7 +6,7 @@ use super::claim::Claimed;
 use super::{
     ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Refusal, Reply, Response, Warning,
 };
-use crate::{HoldId, Ledger, Obstacle, enforcement};
+use crate::{Hold, HoldId, Ledger, Obstacle, enforcement};
 
 pub(super) fn create_container(
     engine: &mut impl Engine,
@@ -37,6 +37,10 @@ pub(super) fn create_container(
 impl<H: Host> PodManager<H> {
     /// Tells the ledger what the container needs.
     fn claim_for_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Claimed {
+        // The agent may have been down when this sandbox took another's place.
+        if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
+            self.run_sandbox(ledger, &spec.sandbox);
+        }
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed = self.mode == Mode::Manage && spec.cpus.recorded().is_empty();
         self.has_rival_allocator = self.mode == Mode::Manage && !is_managed;
@@ -51,6 +55,16 @@ impl<H: Host> PodManager<H> {
             || spec.exclusive_cpus.is_some()
             || spec.gaps.contains(&Gap::Unread);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
+        let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
+        let granted = ledger.hold(id).and_then(Hold::grant).cloned().unwrap_or_default();
+        // It must not be granted a volume that another pod may turn out to have.
+        if is_gated
+            && !spec.claims().without(&granted).volumes.is_empty()
+            && let Some(obstacle) = self.unread_pod(ledger, id)
+        {
+            spec.volumes.clear();
+            refusal = Some(Refusal::Obstacles(vec![obstacle]));
+        }
         let (request, mut bad_annotation) = self.request_for(ledger, id, spec);
         if is_gated {
             self.assign(id, spec, request);
@@ -77,7 +91,8 @@ impl<H: Host> PodManager<H> {
             self.register_new(id, spec);
         }
         self.apply_api_state_to_new(ledger, id);
-        Claimed { id, is_gated, is_managed, bad_annotation }
+        let refusal = bad_annotation.map(Refusal::BadAnnotation).or(refusal);
+        Claimed { id, is_gated, is_managed, refusal }
     }
 
     /// Whether the pod has all that the container needs, with nobody else on it. Gives the container its CPUs.
@@ -100,16 +115,13 @@ impl<H: Host> PodManager<H> {
         if !is_granted && hold.drain().is_some() {
             return Err(Refusal::Terminating);
         }
-        if let Some(error) = &claimed.bad_annotation {
-            return Err(Refusal::BadAnnotation(error.clone()));
-        }
-        if spec.gaps.contains(&Gap::Unread) {
-            return Err(Refusal::Unread);
+        if let Some(refusal) = &claimed.refusal {
+            return Err(refusal.clone());
         }
         if !is_granted {
             return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
         }
-        match self.pod_in_the_way(ledger, id, &claims).or(job) {
+        match self.unmoved_pod(ledger, id, &claims.cpus).or(job) {
             Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
             None => Ok(()),
         }

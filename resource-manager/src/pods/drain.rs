@@ -22,11 +22,10 @@ impl<H: Host> PodManager<H> {
                 self.changed.insert(id);
             }
         }
-        let Some(hold) =
-            ledger.hold(id).filter(|hold| hold.drain().is_some() && needs_evidence(hold))
-        else {
-            return;
-        };
+        let Some(hold) = ledger.hold(id).filter(|hold| needs_evidence(hold)) else { return };
+        if hold.drain().is_none() {
+            return self.update_memory(hold);
+        }
         let idle = self.idle_cpus(hold);
         if self.record(id).is_some_and(|record| record.containers.is_empty()) {
             self.inputs.push_back(Input::VacatedExcept(id, self.memory_in_files(hold)));
@@ -55,8 +54,21 @@ impl<H: Host> PodManager<H> {
 
     /// The CPUs that a pod holds for no container that is, or may be, there.
     pub(super) fn idle_cpus(&self, hold: &Hold) -> CpuSet {
-        let used = self.containers(hold.id).iter().filter_map(|container| container.cpus.own());
-        used.fold(hold.cpus(), |idle, own| &idle - own)
+        let exclusive = || {
+            self.containers(hold.id)
+                .iter()
+                .filter_map(|container| Some((container, container.cpus.own()?)))
+        };
+        let mut idle = exclusive().fold(hold.cpus(), |idle, (_, own)| &idle - own);
+        // The runtime applies an update only after the reply, and not at all if that is late.
+        for cgroup in exclusive().filter_map(|(container, _)| container.cgroup.as_ref()) {
+            if !idle.is_empty()
+                && let Ok(current) = self.host.cpus(cgroup)
+            {
+                idle = &idle - &current;
+            }
+        }
+        idle
     }
 
     fn to_sweep<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {

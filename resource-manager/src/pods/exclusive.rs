@@ -44,21 +44,12 @@ impl<H: Host> PodManager<H> {
     /// An assignment that has lost CPUs asks for others, until its own return. Returns whether any changes.
     fn follow_hotplug(&mut self, ledger: &Ledger, hold: &Hold) -> bool {
         let (online, assignments) = (ledger.node().topology.online(), &hold.request.assignments);
-        if CpuAssignment::cpus_of(assignments).is_subset(online)
-            && assignments.iter().all(CpuAssignment::is_allocated)
-        {
+        if hold.cpus().is_subset(online) && assignments.iter().all(CpuAssignment::is_allocated) {
             return false;
         }
         let before = self.containers(hold.id).to_vec();
         for container in &before {
-            // The kernel would put a container that has no CPU left on everybody else's.
-            if let Some(own) = container.cpus.own()
-                && !own.intersects(online)
-                && self.move_to_shared(ledger, hold.id, &container.id)
-                && let Some(known) = self.container_mut(hold.id, &container.id)
-            {
-                known.cpus = Cpus::managed_shared(own.clone());
-            }
+            self.leave_offline_cpus(ledger, hold.id, &container.id);
         }
         self.amend_assignments(hold, |assignment| {
             let named = before.iter().filter(|container| container.name == assignment.name);
@@ -70,6 +61,18 @@ impl<H: Host> PodManager<H> {
                 _ => &assignment.cpus & online,
             };
         })
+    }
+
+    /// The kernel would put a container that has no CPU left on everybody else's.
+    pub(super) fn leave_offline_cpus(&mut self, ledger: &Ledger, id: HoldId, container: &str) {
+        let own = self.own_cpus(id, container);
+        if !own.is_empty()
+            && !own.intersects(ledger.node().topology.online())
+            && self.move_to_shared(ledger, id, container)
+            && let Some(known) = self.container_mut(id, container)
+        {
+            known.cpus = Cpus::managed_shared(own);
+        }
     }
 
     /// Corrects whatever else has changed the containers' cgroups.

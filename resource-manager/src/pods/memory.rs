@@ -1,16 +1,29 @@
 //! How much memory each pod counts for, while it lives and after.
 
-use super::{Container, ContainerSpec, Host, PodManager, Refusal, Warning};
-use crate::{Hold, HoldId, Input, Ledger, Memory, Pages};
+use std::collections::BTreeMap;
+
+use super::{ContainerSpec, Host, PodManager, PodRecord, Refusal, Sandbox, Warning};
+use crate::{Grant, Hold, HoldId, Input, Ledger, Memory, Pages};
 
 impl<H: Host> PodManager<H> {
-    /// What a pod counts for with this container: its requests, or without its spec, what the runtime shows.
-    pub(super) fn pod_memory(&self, id: HoldId, spec: &ContainerSpec) -> Memory {
-        if let Some(pod) = self.api.spec(&spec.sandbox) {
-            return pod.memory.clone();
+    /// What a pod counts for, with a `new` container: its requests, or without its spec, what the runtime shows.
+    pub(super) fn pod_memory(&self, id: HoldId, new: Option<&ContainerSpec>) -> Memory {
+        let shown = self.memory_in_containers(id, new);
+        match self.record(id).and_then(|record| self.api.spec(&record.sandbox)) {
+            // The watch may have yet to show a resize.
+            Some(pod) if pod.has_exact_limits => pod.memory.at_least(&shown),
+            Some(pod) => pod.memory.clone(),
+            None => shown,
         }
-        let others = self.containers(id).iter().filter(|container| container.name != spec.name);
-        others.fold(spec.memory.clone(), |sum, container| sum.plus(&container.memory))
+    }
+
+    /// Of those that have one name, the latest counts.
+    pub(super) fn memory_in_containers(&self, id: HoldId, new: Option<&ContainerSpec>) -> Memory {
+        let known =
+            self.containers(id).iter().map(|container| (&container.name, &container.memory));
+        let latest: BTreeMap<_, _> =
+            known.chain(new.map(|spec| (&spec.name, &spec.memory))).collect();
+        latest.into_values().flat_map(Memory::iter).collect()
     }
 
     /// Hugepages and the kubelet's reservations change without an event.
@@ -21,69 +34,80 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// Raises a container's memory limit from one amount to another, unless a holdover or a job has that memory.
-    pub(super) fn grow_memory(
+    /// Changes a container's memory limit. It is not raised while a holdover or a job has that memory.
+    pub(super) fn resize_memory(
         &mut self,
         ledger: &Ledger,
         id: HoldId,
         spec: &ContainerSpec,
-        before: u64,
-        after: u64,
+        (before, after): (u64, u64),
     ) -> Result<(), Refusal> {
-        let Some(hold) =
-            ledger.hold(id).filter(|hold| hold.is_live_pod() && self.is_gated(&spec.sandbox))
-        else {
-            return Ok(());
-        };
-        // The pod's spec may be behind. Where the limit was the request, it still is.
-        let request = |container: &Container| match container.memory.of(Pages::Normal) {
-            bytes if container.id == spec.id && bytes == before => (Pages::Normal, after),
-            bytes => (Pages::Normal, bytes),
-        };
-        let declared = self.api.spec(&spec.sandbox).map_or(0, |pod| pod.memory.of(Pages::Normal));
-        let wanted = Memory::from_iter(self.containers(id).iter().map(request))
-            .at_least(&Memory::normal(declared));
-        let obstacles = ledger.memory_conflicts(hold, &wanted);
-        if !obstacles.is_empty() {
-            let refusal = Refusal::Resize { container: spec.name.clone(), cpus: None, obstacles };
-            self.warn(id, Warning::Resize(refusal.clone()));
-            return Err(refusal);
+        let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod()) else { return Ok(()) };
+        // Where the limit was the request, it still is.
+        let mut memory =
+            self.container(id, &spec.id).map(|known| known.memory.clone()).unwrap_or_default();
+        if memory.of(Pages::Normal) == before {
+            memory = memory.minus(&Memory::normal(before)).plus(&Memory::normal(after));
         }
-        if let Some(known) = self.container_mut(id, &spec.id)
-            && known.memory.of(Pages::Normal) == before
-        {
-            known.memory = known.memory.at_least(&Memory::normal(after));
+        let resized = ContainerSpec { memory, ..spec.clone() };
+        if after > before {
+            let shown = self.memory_in_containers(id, Some(&resized));
+            let wanted = self.pod_memory(id, Some(&resized)).at_least(&shown);
+            let obstacles =
+                ledger.memory_conflicts(hold, &Memory::normal(wanted.of(Pages::Normal)));
+            if !obstacles.is_empty() && self.is_gated(&spec.sandbox) {
+                let refusal =
+                    Refusal::Resize { container: spec.name.clone(), cpus: None, obstacles };
+                self.warn(id, Warning::Resize(refusal.clone()));
+                return Err(refusal);
+            }
+            self.occupy_memory(hold, wanted);
         }
+        if let Some(known) = self.container_mut(id, &spec.id) {
+            known.memory = resized.memory;
+        }
+        self.update_memory(hold);
         Ok(())
     }
 
     /// Follows a resize, or the spec of a pod that was adopted without it.
     pub(super) fn update_memory(&mut self, hold: &Hold) {
-        if let Some(record) = self.record(hold.id)
-            && !record.containers.is_empty()
-            && let Some(spec) = self.api.spec(&record.sandbox)
-            && hold.grant().is_some_and(|grant| grant.memory != spec.memory)
+        let memory = self.pod_memory(hold.id, None);
+        if let Some(PodRecord { sandbox, .. }) = self.record(hold.id)
+            && hold.is_live_pod()
+            && self.api.spec(sandbox).is_some()
+            && hold.request.memory != memory
         {
-            self.inputs.push_back(Input::SetMemory(hold.id, spec.memory.clone()));
+            let is_gated = self.is_gated(sandbox);
+            self.inputs.push_back(Input::SetMemory(hold.id, memory.clone()));
+            if !is_gated {
+                self.occupy_memory(hold, memory);
+            }
         }
+    }
+
+    fn occupy_memory(&mut self, hold: &Hold, memory: Memory) {
+        let mut request = hold.request.clone();
+        request.set_exact(Grant { memory, ..Grant::default() });
+        self.inputs.push_back(Input::Occupy(hold.id, request));
     }
 
     /// The memory of a pod with no task left. Its volumes in memory stay until the kubelet has removed them.
     pub(super) fn memory_in_files(&self, hold: &Hold) -> Memory {
-        let cgroup = self.record(hold.id).and_then(|record| record.sandbox.cgroup.as_ref());
-        let (Some(cgroup), Some(grant)) = (cgroup, hold.grant()) else { return Memory::default() };
-        // A new sandbox of the same pod has the same files, and counts them itself.
-        if self
-            .records()
-            .any(|(id, record)| id != hold.id && record.sandbox.cgroup.as_ref() == Some(cgroup))
-        {
+        let (Some(PodRecord { sandbox, .. }), Some(grant)) = (self.record(hold.id), hold.grant())
+        else {
             return Memory::default();
-        }
-        // Doubt means that it still has all.
-        grant
-            .memory
-            .iter()
-            .map(|(pages, held)| (pages, self.host.memory_in_files(cgroup, pages).unwrap_or(held)))
-            .collect()
+        };
+        // A new sandbox of the same pod has the same files, and counts them itself.
+        let is_successor =
+            |other: &Sandbox| other.id != sandbox.id && other.cgroup == sandbox.cgroup;
+        let has_successor = self.records().any(|(_, record)| is_successor(&record.sandbox));
+        let Some(cgroup) = sandbox.cgroup.as_ref().filter(|_| !has_successor) else {
+            return Memory::default();
+        };
+        // If that cannot be read, it still has all.
+        let left =
+            |(pages, held)| (pages, self.host.memory_in_files(cgroup, pages).unwrap_or(held));
+        grant.memory.iter().map(left).collect()
     }
 }

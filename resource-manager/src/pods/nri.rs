@@ -100,7 +100,7 @@ impl Call {
                     synchronize::adopt(engine, ContainerSpec { started: false, ..spec });
                 }
             }
-            Self::Reread(spec) => return engine.step(|pods, ledger| pods.reread(ledger, spec)),
+            Self::Reread(spec) => return synchronize::reread(engine, spec),
             Self::RunPodSandbox(sandbox) => {
                 engine.step(|pods, ledger| pods.run_sandbox(ledger, &sandbox))
             }

@@ -48,6 +48,7 @@ impl<H: Host> PodManager<H> {
         if self.mode == Mode::Manage
             && let Some(hold) = ledger.hold(id)
         {
+            self.leave_offline_cpus(ledger, id, container);
             self.apply_exclusive_cpuset(ledger, hold, container);
         }
     }
@@ -61,7 +62,9 @@ impl<H: Host> PodManager<H> {
         };
         let &Cpus::Shared { ref requested, narrowed: was_narrowed, .. } = cpus else { return };
         let target = narrowed(ledger, requested, held);
-        let is_narrowed = target.is_some();
+        // A cpuset that names every online CPU does not grow when another comes back.
+        let is_narrowed =
+            target.is_some() || (was_narrowed && requested.is_empty() && self.mode == Mode::Manage);
         let target = target.unwrap_or_else(|| or_all(ledger, requested));
         let written = self.host.cpus(cgroup).and_then(|current| {
             let is_wrong = current != target && (was_narrowed || current.intersects(held));

@@ -13,6 +13,14 @@ pub(super) fn synchronize(
     engine.step(|pods, ledger| {
         pods.measure_memory(ledger);
         pods.stop_unlisted(ledger, sandboxes, &containers);
+        // The agent may have died between storing a container and storing its volumes.
+        for spec in containers.iter().filter(|spec| spec.gaps.contains(&Gap::Unread)) {
+            if let Some(known) =
+                pods.pods.owner(&spec.id).and_then(|id| pods.container_mut(id, &spec.id))
+            {
+                known.unread |= known.pending;
+            }
+        }
         // Those that can stay where they are come before any that is to be given CPUs.
         containers.sort_by_cached_key(|spec| pods.pinned_cpus(ledger, spec).is_none());
     });
@@ -25,9 +33,28 @@ pub(super) fn synchronize(
 /// Takes on one container, about which the gate may never have been asked.
 pub(super) fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
     let id = engine.step(|pods, ledger| pods.claim_for_adopt(ledger, &mut spec));
-    if spec.started {
-        engine.step(|pods, ledger| pods.start_container(ledger, id, &spec.id, spec.cgroup));
+    engine.step(|pods, ledger| {
+        if !spec.gaps.contains(&Gap::Unread) {
+            pods.mark_read(id, &spec.id);
+        }
+        if spec.started {
+            pods.start_container(ledger, id, &spec.id, spec.cgroup);
+        }
+    });
+}
+
+/// Claims the volumes that could not be read when a container was taken on. Its CPUs may have changed since.
+pub(super) fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
+    if let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) {
+        if spec.gaps.contains(&Gap::Unread) {
+            return Response::Pending;
+        }
+        spec.cpus = Cpus::default();
+        engine.step(|pods, ledger| pods.occupy_spec(ledger, id, &mut spec));
+        // Only once the volumes are stored as held.
+        engine.step(|pods, _| pods.mark_read(id, &spec.id));
     }
+    Response::Admit(Reply::default())
 }
 
 impl<H: Host> PodManager<H> {
@@ -40,9 +67,7 @@ impl<H: Host> PodManager<H> {
         } else {
             self.adopt_kubelet_cpus(ledger, id, spec);
         }
-        self.complete_spec(id, spec);
-        let (request, _) = self.request_for(ledger, id, spec);
-        self.occupy(ledger, id, request);
+        self.occupy_spec(ledger, id, spec);
         if is_managed {
             self.request_cpus_for_running(ledger, id, spec);
         } else {
@@ -50,9 +75,6 @@ impl<H: Host> PodManager<H> {
         }
         // Register the container first: a deleted pod's hold is released as soon as it has none.
         self.register(id, spec);
-        if !spec.gaps.contains(&Gap::Unread) {
-            self.mark_read(id, &spec.id);
-        }
         self.apply_api_state_to_new(ledger, id);
         id
     }
@@ -87,29 +109,30 @@ impl<H: Host> PodManager<H> {
             spec.cpus = Cpus::Own(listed);
         } else if let Some(known) = self.container(id, &spec.id)
             && let Cpus::Shared { requested, recorded, narrowed } = &known.cpus
-            && (listed == *recorded
-                || (*narrowed && spec.cpus.own().is_none() && listed.is_subset(requested)))
         {
-            spec.cpus = Cpus::Shared {
-                requested: requested.clone(),
-                recorded: listed,
-                narrowed: *narrowed,
-            };
+            // After a lost reply the runtime has an older cpuset, and the container may have been moved off that.
+            let is_older =
+                !spec.started || self.pods.get(&id).is_some_and(|pod| pod.stale.contains(&spec.id));
+            let is_narrower = *narrowed && spec.cpus.own().is_none() && listed.is_subset(requested);
+            if listed == *recorded || is_older || is_narrower {
+                spec.cpus = Cpus::Shared {
+                    requested: requested.clone(),
+                    recorded: listed,
+                    narrowed: false,
+                };
+            }
         }
     }
 
-    /// Claims the volumes that could not be read when a container was taken on. Its CPUs may have changed since.
-    pub(super) fn reread(&mut self, ledger: &Ledger, mut spec: ContainerSpec) -> Response {
-        let Some(id) = self.pods.owner(&spec.id) else { return Response::Admit(Reply::default()) };
-        if spec.gaps.contains(&Gap::Unread) {
-            return Response::Pending;
+    fn occupy_spec(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
+        self.complete_spec(id, spec);
+        // The pod's later containers have yet to pass the gate with their memory.
+        if let Some(known) = self.container_mut(id, &spec.id) {
+            known.memory.clone_from(&spec.memory);
+            spec.pod_memory = spec.pod_memory.at_most(&self.memory_in_containers(id, Some(spec)));
         }
-        spec.cpus = Cpus::default();
-        self.complete_spec(id, &mut spec);
-        let (request, _) = self.request_for(ledger, id, &spec);
+        let (request, _) = self.request_for(ledger, id, spec);
         self.occupy(ledger, id, request);
-        self.mark_read(id, &spec.id);
-        Response::Admit(Reply::default())
     }
 
     fn mark_read(&mut self, id: HoldId, container: &str) {

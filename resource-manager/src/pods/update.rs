@@ -16,10 +16,9 @@ pub(super) fn update_container(
     let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) else {
         return Response::Admit(Reply::default());
     };
-    if let Some((before, after)) = memory_limit
-        && after > before
+    if let Some(limits) = memory_limit.filter(|(before, after)| before != after)
         && let Err(refusal) =
-            engine.step(|pods, ledger| pods.grow_memory(ledger, id, &spec, before, after))
+            engine.step(|pods, ledger| pods.resize_memory(ledger, id, &spec, limits))
     {
         return Response::Refuse(id, refusal);
     }
@@ -66,7 +65,7 @@ impl<H: Host> PodManager<H> {
             self.register(id, spec);
         }
         self.drop_assignment(ledger, id, &spec.name);
-        Claimed { id, is_gated, is_managed: false, bad_annotation: None }
+        Claimed { id, is_gated, is_managed: false, refusal: None }
     }
 
     fn finish_update(
@@ -77,7 +76,7 @@ impl<H: Host> PodManager<H> {
         job: Option<Obstacle>,
     ) -> Response {
         let id = claimed.id;
-        let in_the_way = self.pod_in_the_way(ledger, id, &spec.claims()).or(job);
+        let in_the_way = self.unmoved_pod(ledger, id, &spec.claims().cpus).or(job);
         if claimed.is_gated {
             let obstacles = match ledger.hold(id) {
                 Some(hold) if hold.has(&spec.claims()) => in_the_way.map(|obstacle| vec![obstacle]),
@@ -122,6 +121,7 @@ impl<H: Host> PodManager<H> {
         if let (Some(hold), Some(count)) = (ledger.hold(id), spec.exclusive_cpus)
             && count != before
             && count != own.len()
+            && self.is_gated(&spec.sandbox)
         {
             return Response::Refuse(id, self.cancel_resize(ledger, hold, spec, before, &own));
         }

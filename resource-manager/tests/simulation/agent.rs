@@ -1,239 +1,337 @@
-//! A model of the engine and its adapters, around the real ledger.
+//! The engine's loop around the real ledger and pod policy. It can die between any two of its writes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use resource_manager::pods::{
+    ApiEvent, ApiRequest, Call, ClaimName, Engine, Mode, PodManager, Reflector,
+};
 use resource_manager::*;
 
-use crate::truth::{Truth, Uid, node};
+use crate::kernel::NodeHost;
+use crate::trace::brief;
+use crate::world::{DEVICES, World, device, gpu, topology};
 
-/// The agent has just died. Nothing more of its step happens.
-pub struct Crash;
-pub type Step<T = ()> = Result<T, Crash>;
-
-/// What outlives the agent.
-#[derive(Default)]
-pub struct Surroundings {
-    pub truth: Truth,
-    pub store: BTreeMap<HoldId, Hold>,
-    pub now: Moment,
-    /// How many more writes and effects the agent will live to see.
-    pub fuse: Option<u32>,
-    pub verbose: bool,
-    pub waits: u64,
-}
-
-impl Surroundings {
-    fn survive(&mut self) -> Step {
-        self.fuse = self.fuse.map(|left| left.checked_sub(1).ok_or(Crash)).transpose()?;
-        Ok(())
-    }
-}
+/// One step of the agent's takes far fewer inputs than this.
+const MAX_INPUTS: usize = 1000;
 
 pub struct Agent {
     pub ledger: Ledger,
-    inputs: VecDeque<Input>,
-    /// The survey that has been ordered, and not yet looked.
-    pub order: Option<ScanRequest>,
-    /// The pods that the API server has shown, and those of them that it has shown deleted.
-    seen: BTreeSet<Uid>,
-    deleted: BTreeSet<Uid>,
+    pub pods: PodManager<NodeHost>,
+    pub inputs: VecDeque<Input>,
+    /// The scan that has been asked for, and one that has run and has yet to report.
+    scan_request: Option<ScanRequest>,
+    scan: Option<Scan>,
+    /// The runtime has synchronised with it.
+    pub is_connected: bool,
+    /// The calls that were answered without it.
+    pub backlog: VecDeque<Call>,
+    /// The ids of the containers whose volumes are to be read again.
+    pub unread: BTreeSet<String>,
+    pub reflector: Reflector,
+    /// A list on its way, with its version and the step at which it was taken.
+    pub listing: Option<(ApiEvent, usize, u32)>,
+    pub claims: BTreeSet<ClaimName>,
 }
 
-impl Agent {
-    /// Takes up the stored holds, and asks the kernel and the runtime what has become of them.
-    pub fn start(world: &mut Surroundings) -> Step<Self> {
-        let (ledger, effects) =
-            Ledger::open(node(), world.store.values().cloned().collect(), world.now);
-        let (inputs, seen, deleted) = Default::default();
-        let mut agent = Self { ledger, inputs, order: None, seen, deleted };
-        agent.carry_out(world, effects)?;
-        for id in agent.ids() {
-            agent.release(world, id);
-            agent.look(world, id);
-        }
-        agent.tell(world, Input::Tick)?;
-        Ok(agent)
-    }
+macro_rules! inputs {
+    ($($name:ident)*) => {
+        pub const INPUTS: &[&str] = &[$(concat!("Input::", stringify!($name))),*];
 
-    pub fn ids(&self) -> Vec<HoldId> {
-        self.ledger.holds().iter().map(|hold| hold.id).collect()
-    }
-
-    pub fn tell(&mut self, world: &mut Surroundings, input: Input) -> Step {
-        self.inputs.push_back(input);
-        self.settle(world)
-    }
-
-    pub fn settle(&mut self, world: &mut Surroundings) -> Step {
-        while let Some(input) = self.inputs.pop_front() {
-            if world.verbose {
-                println!("{input:?}");
+        fn name(input: &Input) -> &'static str {
+            match input {
+                $(Input::$name { .. } => concat!("Input::", stringify!($name))),*
             }
-            let effects = self.ledger.apply_fast(world.now, input);
-            self.carry_out(world, effects)?;
         }
-        Ok(())
+    };
+}
+
+inputs! {
+    Submit Assign Occupy RequestCpus SetMemory SetSharing Confirm ReleaseCpus Suspend Requeue Started Drain
+    Abandon Vacated VacatedExcept Scanned Rescan Topology Capacity Leftover Configure Tick
+}
+
+impl Engine for World {
+    type Host = NodeHost;
+
+    fn step<T>(&mut self, act: impl FnOnce(&mut PodManager<NodeHost>, &Ledger) -> T) -> T {
+        let agent = self.agent();
+        let result = act(&mut agent.pods, &agent.ledger);
+        self.settle();
+        result
     }
 
-    fn carry_out(&mut self, world: &mut Surroundings, effects: Vec<Effect>) -> Step {
+    fn job_in_the_way(&mut self, _: HoldId, cpus: CpuSet) -> Option<Obstacle> {
+        let mut shared = self
+            .jobs
+            .iter()
+            .filter(|job| job.grant.as_ref().is_some_and(|own| own.cpus.is_empty()));
+        let job = shared.find(|job| job.cpus.intersects(&cpus) && !job.is_abandoned)?;
+        Some(Obstacle::NotMoved(job.id, cpus))
+    }
+}
+
+impl World {
+    pub fn agent(&mut self) -> &mut Agent {
+        self.agent.as_mut().unwrap()
+    }
+
+    pub fn start_agent(&mut self) {
+        if self.agent.is_some() {
+            return;
+        }
+        trace!("The agent starts");
+        let mut pods = PodManager::new(NodeHost(self.kernel.clone()), self.mode);
+        for (hold, record) in self.journal.values() {
+            if let Some(record) = record {
+                pods.recover(hold, record.clone());
+            }
+        }
+        let holds = self.journal.values().map(|(hold, _)| hold.clone()).collect();
+        let now = self.kernel().now;
+        let (ledger, effects) = Ledger::open(self.node(), holds, now);
+        self.agent = Some(Agent {
+            ledger,
+            pods,
+            inputs: VecDeque::new(),
+            scan_request: None,
+            scan: None,
+            is_connected: false,
+            backlog: VecDeque::new(),
+            unread: BTreeSet::new(),
+            reflector: Reflector::default(),
+            listing: None,
+            claims: BTreeSet::new(),
+        });
+        self.carry_out(effects);
+        self.recover_jobs();
+        self.apply(Input::Tick);
+        self.is_hotplug_pending &= self.agent.is_none();
+    }
+
+    /// The config, with what the kernel shows.
+    pub fn node(&self) -> Node {
+        let kernel = self.kernel();
+        let memory = Memory::normal(kernel.memory);
+        Node { topology: topology(&kernel.online), memory, ..self.config.clone() }
+    }
+
+    /// Whether the agent is still there after what it has just done.
+    pub fn has_survived(&mut self) -> bool {
+        if std::mem::take(&mut self.kernel_mut().has_agent_died) {
+            trace!("The agent dies");
+            self.count("crash");
+            self.kernel_mut().writes_left = None;
+            self.agent = None;
+            for pod in &mut self.pods {
+                pod.awaits_retry = false;
+                // The next agent cannot tell the runtime's record from a new request of the kubelet's.
+                for container in pod
+                    .containers
+                    .iter_mut()
+                    .filter(|container| container.has_lost_reply && self.mode == Mode::Guard)
+                {
+                    container.due = &container.due & &container.recorded;
+                }
+            }
+        }
+        self.agent.is_some()
+    }
+
+    pub fn with_pods(&mut self, act: impl FnOnce(&mut PodManager<NodeHost>, &Ledger)) {
+        if self.agent.is_some() {
+            self.step(act);
+            self.has_survived();
+        }
+    }
+
+    pub fn apply(&mut self, input: Input) {
+        if let Some(agent) = &mut self.agent {
+            agent.inputs.push_back(input);
+            self.with_pods(|_, _| {});
+        }
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..MAX_INPUTS {
+            let Agent { ledger, pods, inputs, .. } = self.agent();
+            let mut input = inputs.pop_front().or_else(|| pods.take_input());
+            if input.is_none() {
+                pods.reconcile(ledger);
+                input = pods.take_input();
+            }
+            for id in pods.take_changed() {
+                self.save(id);
+            }
+            let is_alive = !self.kernel().has_agent_died;
+            let Some(input) = input.filter(|_| is_alive) else { return self.send_requests() };
+            self.count(name(&input));
+            let now = self.kernel().now;
+            let effects = self.agent().ledger.apply_fast(now, input);
+            self.carry_out(effects);
+        }
+        panic!("the agent never comes to rest");
+    }
+
+    fn save(&mut self, id: HoldId) {
+        let agent = self.agent.as_ref().unwrap();
+        if let Some(hold) = agent.ledger.hold(id)
+            && self.kernel_mut().allows_write()
+        {
+            self.journal.insert(id, (hold.clone(), agent.pods.record(id).cloned()));
+        }
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
         for effect in &effects {
-            if let (Effect::Changed(..) | Effect::Finished(..), Some(id)) = (effect, effect.hold())
-            {
-                world.survive()?;
-                match self.ledger.hold(id) {
-                    Some(hold) => world.store.insert(id, hold.clone()),
-                    None => world.store.remove(&id),
-                };
+            if matches!(effect, Effect::Changed(_, Change::Draining(_))) {
+                self.count("drained");
+            }
+            match effect {
+                Effect::Changed(id, _) => self.save(*id),
+                Effect::Finished(hold, _) if self.kernel_mut().allows_write() => {
+                    drop(self.journal.remove(&hold.id))
+                }
+                _ => {}
             }
         }
         for effect in effects {
-            world.survive()?;
-            if world.verbose {
-                println!("    {effect:?}");
+            if self.kernel().has_agent_died {
+                return;
             }
+            self.trace_effect(&effect);
+            self.check_effect(&effect);
+            let Agent { ledger, pods, scan_request, .. } = self.agent();
             match effect {
-                Effect::Start(id) => self.inputs.push_back(Input::Started(id)),
-                Effect::Changed(id, Change::Running) => self.release(world, id),
-                Effect::Repin(id, cpus) if !world.truth.get(id).is_pod() => {
-                    world.truth.get(id).cpuset = cpus
+                Effect::Scan(request) => {
+                    assert!(scan_request.replace(request).is_none(), "two scans at once")
                 }
-                Effect::Terminate(id) => self.look(world, id),
-                Effect::Kill(id) => world.truth.get(id).killed = true,
-                Effect::Scan(order) => {
-                    assert!(self.order.replace(order).is_none(), "two surveys at once")
+                _ if effect.hold().is_some_and(|id| pods.record(id).is_some()) => {
+                    pods.on_effect(ledger, effect)
                 }
-                Effect::Overlap(id, obstacles) => panic!("{id:?} overlaps {obstacles:?}"),
-                Effect::Finished(hold, outcome) => finished(world, &hold, &outcome),
-                Effect::Explain(id) => {
-                    let holdover = |it: &Obstacle| {
-                        matches!(it, Obstacle::Hold { state: HolderState::Draining, .. })
-                    };
-                    world.waits += u64::from(self.ledger.obstacles(id).iter().any(holdover));
-                }
-                Effect::Changed(id, Change::Freed(freed)) => {
-                    freed.devices.iter().for_each(|it| world.truth.free(id, it))
-                }
-                Effect::Changed(..) | Effect::Repin(..) => {}
+                _ => self.on_job_effect(effect),
             }
-        }
-        Ok(())
-    }
-
-    /// Lets a job exec, once it is stored as running.
-    fn release(&self, world: &mut Surroundings, id: HoldId) {
-        let workload = world.truth.get(id);
-        if let Some(hold @ Hold { phase: Phase::Running(grant), .. }) = self.ledger.hold(id)
-            && !workload.is_pod()
-            && workload.starts == 0
-        {
-            workload.cpuset = self.ledger.cpus_of(hold).unwrap();
-            world.truth.start(id, grant.clone());
         }
     }
 
-    /// An event is only a wake-up. This asks the kernel, and for a pod the runtime.
-    pub fn look(&mut self, world: &mut Surroundings, id: HoldId) {
-        let (Some(hold), workload) = (self.ledger.hold(id), world.truth.get(id)) else { return };
-        match (hold.drain(), &workload.tasks) {
-            (_, Some(_)) => {}
-            (Some(_), None) => {
-                self.inputs.push_back(Input::VacatedExcept(id, workload.files.clone()))
-            }
-            (None, None) if workload.over => {
-                self.inputs.push_back(Input::drain(id, Cause::Stopped))
-            }
-            (None, None) if !workload.is_pod() && workload.starts > 0 => {
-                self.inputs.push_back(Input::drain(id, Cause::Exited))
-            }
-            (None, None) => {}
-        }
-    }
-
-    /// News from the API server. Every deletion in it comes before any pod that it lets share.
-    pub fn hear(&mut self, world: &mut Surroundings, pods: &[(Uid, bool)]) -> Step {
-        self.seen.extend(pods.iter().map(|(uid, _)| uid));
-        self.deleted.extend(pods.iter().filter(|(_, deleted)| *deleted).map(|(uid, _)| uid));
-        let concerned = |id: &HoldId| pods.iter().any(|it| it.0 == world.truth.workloads[id].uid);
-        let concerned = self.ids().into_iter().filter(concerned);
-        let mut fates: Vec<_> = concerned.filter_map(|id| self.fate(world, id)).collect();
-        fates.sort_by_key(|input| matches!(input, Input::Confirm(_)));
-        self.inputs.extend(fates);
-        self.settle(world)
-    }
-
-    fn fate(&self, world: &Surroundings, id: HoldId) -> Option<Input> {
-        match &world.truth.workloads[&id] {
-            pod if pod.is_static => Some(Input::Confirm(id)),
-            pod if self.deleted.contains(&pod.uid) => {
-                Some(Input::Drain { id, cause: Cause::Deleted, grace: None, force: true })
-            }
-            pod => self.seen.contains(&pod.uid).then_some(Input::Confirm(id)),
-        }
-    }
-
-    /// The runtime asks whether it may create a pod's next container. It fails closed.
-    pub fn gate(&mut self, world: &mut Surroundings, id: HoldId) -> Step {
-        let (request, uid) = (world.truth.get(id).request.clone(), world.truth.get(id).uid);
-        // A new sandbox is news that the kubelet is done with the old.
-        let old = world.truth.ids(|it| it.uid == uid).into_iter().filter(|old| *old != id);
-        self.inputs.extend(old.map(|old| Input::drain(old, Cause::Stopped)));
-        let mut claims = request.exact();
-        let old =
-            self.ledger.hold(id).map(|hold| hold.request.assignments.clone()).unwrap_or_default();
-        let known = |assignment: &CpuAssignment| {
-            old.iter().find(|it| it.name == assignment.name).unwrap_or(assignment).clone()
+    fn trace_effect(&mut self, effect: &Effect) {
+        let Agent { ledger, pods, .. } = self.agent();
+        let who = |id: HoldId| {
+            pods.record(id)
+                .map_or(format!("{id:?}"), |record| format!("{} {id:?}", record.sandbox.id))
         };
-        self.inputs
-            .push_back(Input::Assign(id, Request { assignments: Vec::new(), ..request.clone() }));
-        self.inputs.push_back(Input::RequestCpus(
-            id,
-            request.policy,
-            request.assignments.iter().map(known).collect(),
-        ));
-        self.inputs.extend(self.fate(world, id));
-        self.settle(world)?;
-
-        let Some(hold) = self.ledger.hold(id).filter(|hold| !hold.is_vacated()).cloned() else {
-            return Ok(());
-        };
-        let Some(grant) = hold.grant() else { return Ok(()) };
-        let spare =
-            &(&grant.cpus - &CpuAssignment::cpus_of(&hold.request.assignments)) - &claims.cpus;
-        if !spare.is_empty() {
-            self.tell(world, Input::ReleaseCpus(id, spare))?;
+        match effect {
+            Effect::Changed(id, Change::Extended(new)) => {
+                trace!("    {} gets {}", who(*id), brief(new))
+            }
+            Effect::Changed(id, Change::Freed(old)) => {
+                trace!("    {} frees {}", who(*id), brief(old))
+            }
+            Effect::Changed(id, Change::Reserved) => {
+                let grant = || ledger.hold(*id).and_then(Hold::grant).cloned().unwrap_or_default();
+                trace!("    {} gets {}", who(*id), brief(&grant()));
+            }
+            Effect::Changed(id, Change::Draining(cause)) => {
+                trace!("    {} drains: {cause:?}", who(*id))
+            }
+            Effect::Finished(hold, outcome) => trace!("    {} ends: {outcome:?}", who(hold.id)),
+            _ => {}
         }
-        if let Some(next) = request.assignments.first() {
-            let Some(assignment) = hold
-                .request
-                .assignments
-                .iter()
-                .find(|it| it.name == next.name && it.is_allocated())
-            else {
-                return Ok(());
-            };
-            claims.cpus = assignment.cpus.clone();
-        }
-        if claims.without(grant).is_empty() {
-            world.survive()?;
-            world.truth.start(id, claims);
-        }
-        Ok(())
     }
-}
 
-/// No workload that is still wanted is dropped without a reason.
-fn finished(world: &mut Surroundings, hold: &Hold, outcome: &Outcome) {
-    let namesakes = world.truth.ids(|it| {
-        (&it.request.name, it.request.user) == (&hold.request.name, hold.request.user) && !it.over
-    });
-    hold.kept_devices().iter().for_each(|it| world.truth.free(hold.id, it));
-    let workload = world.truth.get(hold.id);
-    let ignored = match outcome {
-        Outcome::Rejected(Rejection::NameTaken(_)) => namesakes.iter().any(|id| *id != hold.id),
-        Outcome::Rejected(_) => true,
-        Outcome::Cancelled(Cause::GaveUp) => hold.request.wait_timeout.is_some(),
-        _ => !workload.is_pending(),
-    };
-    assert!(ignored, "{:?} was dropped: {outcome:?}", hold.id);
-    workload.over |= !workload.is_pod();
+    fn send_requests(&mut self) {
+        let agent = self.agent.as_mut().unwrap();
+        for request in agent.pods.take_requests() {
+            match request {
+                ApiRequest::Relist => {
+                    agent.reflector.reset();
+                    agent.listing = None;
+                }
+                ApiRequest::ReadClaims(names) => agent.claims.extend(names),
+                ApiRequest::Retry(sandbox) => {
+                    let pod = self.pods.iter_mut().find(|pod| pod.sandbox.id == sandbox.id);
+                    pod.unwrap().awaits_retry = false;
+                }
+                ApiRequest::Refused(..) | ApiRequest::Warn(..) => {}
+            }
+        }
+    }
+
+    /// One cgroup's event reaches the agent.
+    pub fn wake(&mut self) {
+        let mut kernel = self.kernel.borrow_mut();
+        let Some(index) = self.rng.choice(0..kernel.wakeups.len()) else { return };
+        let id = kernel.wakeups.swap_remove(index);
+        drop(kernel);
+        if self.agent.as_ref().is_some_and(|agent| agent.pods.record(id).is_some()) {
+            self.with_pods(|pods, ledger| pods.check_cgroups(ledger, id));
+        } else if self.agent.is_some() {
+            self.check_job(id);
+            self.with_pods(|_, _| {});
+        }
+    }
+
+    /// Does only what the ledger and the pod policy say is due.
+    pub fn fire_timers(&mut self) {
+        let now = self.kernel().now;
+        let is_due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
+        if self.agent.as_ref().is_some_and(|agent| is_due(agent.ledger.next_deadline())) {
+            self.apply(Input::Tick);
+        }
+        if self.agent.as_ref().is_some_and(|agent| is_due(agent.pods.next_deadline())) {
+            self.with_pods(PodManager::tick);
+        }
+        if self.agent.as_ref().is_some_and(|agent| agent.ledger.needs_rescan()) {
+            self.apply(Input::Rescan);
+        }
+    }
+
+    pub fn notice_hotplug(&mut self) {
+        if self.is_hotplug_pending && self.agent.is_some() {
+            trace!("The agent notices the hotplug");
+            self.agent().pods.on_hotplug();
+            self.apply(Input::Topology(self.node().topology));
+            self.is_hotplug_pending = self.agent.is_none();
+        }
+    }
+
+    /// Runs the scan that has been asked for, or reports the one that has run.
+    pub fn scan(&mut self) {
+        let Some(agent) = &mut self.agent else { return };
+        if let Some(scan) = agent.scan.take() {
+            return self.apply(Input::Scanned(scan));
+        }
+        let Some(request) = agent.scan_request.take() else { return };
+        let inventory = BTreeMap::from([(gpu(), (0..DEVICES).map(device).collect())]);
+        let states = request.devices(&inventory).into_iter().map(|device| {
+            let state = self.device_state(&device);
+            (device, state)
+        });
+        let states = states.collect();
+        self.agent().scan = Some(Scan { id: request.id, inventory, states, unmet: Vec::new() });
+    }
+
+    fn device_state(&self, device: &Device) -> DeviceState {
+        let (kernel, agent) = (self.kernel(), self.agent.as_ref().unwrap());
+        let mut holds = Vec::new();
+        for container in self.pods.iter().flat_map(|pod| &pod.containers) {
+            if container.declared.claims.devices.contains(device)
+                && kernel.populated(&container.cgroup).is_some()
+            {
+                let mut records = agent.pods.records();
+                let owner = records.find(|(_, record)| {
+                    record.containers.iter().any(|known| known.id == container.id)
+                });
+                holds.push(owner.map(|(id, _)| id));
+            }
+        }
+        let jobs = self
+            .jobs
+            .iter()
+            .filter(|job| job.grant.as_ref().is_some_and(|own| own.devices.contains(device)));
+        holds.extend(jobs.map(|job| Some(job.id)));
+        holds.extend(self.leaks.iter().filter(|leak| leak.device == *device).map(|_| None));
+        let users: Vec<_> =
+            holds.into_iter().map(|hold| DeviceUser { hold, ..DeviceUser::default() }).collect();
+        if users.is_empty() { DeviceState::Clear } else { DeviceState::Used(users) }
+    }
 }

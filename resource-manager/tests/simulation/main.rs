@@ -1,23 +1,38 @@
-//! The real ledger, against a simulated kernel, runtime, kubelet and API server.
+//! The shipped ledger and pod policy, against models of the kernel, the runtime, the kubelet and the API server.
 //!
-//! News is lost, late, doubled and reordered; pids, names and pod UIDs are reused; and the agent crashes between
-//! any two writes or effects. The adapters are a model that keeps to the ledger's contract.
+//! Each seed chooses a mode, some [`world::Feature`]s and up to 160 random steps. [`safety`] is checked after
+//! each step. Then the faults end, and [`liveness`] is checked.
 //!
-//! `SCHEDULES` is how many seeds to try. `SEED` replays one, and prints each input and effect.
+//! `SCHEDULES` is how many seeds to try, and `SEED` replays one. A schedule that fails is cut down to the steps
+//! that it needs, and those are printed.
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+#[macro_use]
+mod trace;
+
 mod agent;
+mod apiserver;
+mod jobs;
+mod kernel;
+mod kubelet;
+mod liveness;
+mod pod;
+mod runtime;
+mod safety;
 mod schedule;
-mod truth;
+mod world;
 
+use std::collections::BTreeMap;
 use std::panic::catch_unwind;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-const USUAL_SCHEDULES: u64 = 5000;
-/// Later seeds that have found a fault. They are of use for as long as the schedules are made as they are.
-const ONCE_FAILED: [u64; 5] = [25_490, 84_507, 881_699, 984_923, 991_724];
-const MOST_FAILURES: usize = 8;
+use crate::schedule::Schedule;
+
+const DEFAULT_SCHEDULES: u64 = 5000;
+
+/// How often each input, refusal and fault came about.
+type Counts = BTreeMap<&'static str, u64>;
 
 fn number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap())
@@ -25,45 +40,98 @@ fn number(name: &str) -> Option<u64> {
 
 #[test]
 fn nothing_is_granted_twice_freed_early_or_lost() {
-    if let Some(seed) = number("SEED") {
-        schedule::run(seed, true);
-        return;
-    }
-    let schedules = number("SCHEDULES").unwrap_or(USUAL_SCHEDULES);
-    let threads = std::thread::available_parallelism().unwrap().get();
-    let failed = Mutex::new(Vec::new());
-    let lane = |first: usize| {
-        let run = |seed| {
-            let counts = catch_unwind(|| schedule::run(seed, false));
-            let note = |_: &_| {
-                println!("replay it with SEED={seed}");
-                failed.lock().unwrap().push(seed);
-            };
-            counts.inspect_err(note).unwrap_or_default()
-        };
-        let seeds = (first as u64..schedules)
-            .step_by(threads)
-            .chain(ONCE_FAILED.into_iter().filter(|_| first == 0));
-        seeds
-            .take_while(|_| failed.lock().unwrap().len() < MOST_FAILURES)
-            .map(run)
-            .fold([0; 3], add)
+    let seeds = match number("SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..number("SCHEDULES").unwrap_or(DEFAULT_SCHEDULES),
     };
-    let [starts, waits, crashes] = std::thread::scope(|scope| {
-        let lanes: Vec<_> = (0..threads).map(|first| scope.spawn(move || lane(first))).collect();
-        lanes.into_iter().map(|lane| lane.join().unwrap()).fold([0; 3], add)
+    let (next, failed) = (AtomicU64::new(seeds.start), AtomicU64::new(u64::MAX));
+    let run = || {
+        let mut all = Vec::new();
+        loop {
+            let seed = next.fetch_add(1, Ordering::Relaxed);
+            if seed >= seeds.end.min(failed.load(Ordering::Relaxed)) {
+                return all;
+            }
+            match catch_unwind(|| Schedule::new(seed).run()) {
+                Ok(counts) => all = Vec::from_iter(sum(all.into_iter().chain(counts))),
+                Err(_) => drop(failed.fetch_min(seed, Ordering::Relaxed)),
+            }
+        }
+    };
+    let counts = std::thread::scope(|scope| {
+        let count = std::thread::available_parallelism().unwrap().get();
+        let threads: Vec<_> = (0..count).map(|_| scope.spawn(run)).collect();
+        sum(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
-    let failed = failed.into_inner().unwrap();
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-    println!(
-        "{schedules} schedules: {starts} starts, {waits} waits for a holdover, {crashes} crashes"
-    );
-    assert!(
-        [starts, waits, crashes].iter().all(|count| *count > schedules),
-        "the schedules are too tame"
-    );
+    let seed = failed.into_inner();
+    assert!(seed == u64::MAX, "{}\nReplay it with SEED={seed}", Schedule::new(seed).explain());
+
+    println!("{} schedules: {counts:#?}", seeds.end - seeds.start);
+    if seeds.end - seeds.start >= DEFAULT_SCHEDULES {
+        let mut all = agent::INPUTS.iter().chain(&runtime::OUTCOMES);
+        assert_eq!(all.find(|name| !counts.contains_key(*name)), None, "no schedule had this");
+    }
 }
 
-fn add(a: [u64; 3], b: [u64; 3]) -> [u64; 3] {
-    std::array::from_fn(|at| a[at] + b[at])
+fn sum(counts: impl Iterator<Item = (&'static str, u64)>) -> Counts {
+    let mut all = Counts::new();
+    for (name, count) in counts {
+        *all.entry(name).or_default() += count;
+    }
+    all
+}
+
+// TEMPORARY
+#[test]
+#[ignore]
+fn classes() {
+    std::panic::set_hook(Box::new(|_| {}));
+    let (from, n) = (number("FROM").unwrap_or(0), number("SCHEDULES").unwrap());
+    let all = std::sync::Mutex::new(BTreeMap::<String, Vec<u64>>::new());
+    std::thread::scope(|scope| {
+        for lane in 0..2 {
+            let all = &all;
+            scope.spawn(move || {
+                for seed in (from + lane..from + n).step_by(2) {
+                    if let Some(text) = Schedule::new(seed).failure() {
+                        let words = text
+                            .split(['[', '{'])
+                            .next()
+                            .unwrap()
+                            .split(' ')
+                            .filter(|w| w.chars().all(|c| c.is_alphabetic()))
+                            .take(9);
+                        all.lock()
+                            .unwrap()
+                            .entry(words.collect::<Vec<_>>().join(" "))
+                            .or_default()
+                            .push(seed);
+                    }
+                }
+            });
+        }
+    });
+    let all = all.into_inner().unwrap();
+    for (class, seeds) in all
+        .iter()
+        .skip(number("SKIP").unwrap_or(0) as usize)
+        .take(number("TAKE").unwrap_or(5) as usize)
+    {
+        let shortest = seeds
+            .iter()
+            .take(4)
+            .map(|seed| format!("SEED {seed}\n{}", Schedule::new(*seed).explain()))
+            .min_by_key(|t| t.len())
+            .unwrap();
+        let lines: Vec<_> = shortest.lines().collect();
+        let cut = if lines.len() > 70 {
+            [&lines[..45], &["..."], &lines[lines.len() - 22..]].concat()
+        } else {
+            lines
+        };
+        println!("==== {class}\n{}", cut.join("\n"));
+    }
+    for (class, seeds) in &all {
+        println!("## {} {class} {:?}", seeds.len(), &seeds[..seeds.len().min(4)]);
+    }
 }

@@ -142,6 +142,7 @@ impl Pod {
                 .collect(),
             containers,
             has_pod_resources,
+            has_exact_limits: exclusive,
             awaited: requested
                 .filter(|name| name.contains('/') && status.start_time.is_none())
                 .cloned()
