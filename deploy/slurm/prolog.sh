@@ -93,7 +93,7 @@ insist() {
 
 # WAIT, or less. slurmd drains the node when it has to kill this script. It also answers no ping while a
 # reconfigure waits for this script, and the controller would then set the node down.
-patience() {
+wait_seconds() {
     local limit
     limit=$(awk '
         /^Prolog(Epilog)?Timeout *= [0-9]/ {print $3 - 25}
@@ -106,7 +106,7 @@ wait_for_turn() {
     local seconds sweeper
     log "waits: ${said#holdover: gave up after *: }"
     config=$(prompt scontrol show config)
-    seconds=$(patience)
+    seconds=$(wait_seconds)
     # Its holder may be a job whose Epilog never ran. If this job is cancelled, that ends the wait too.
     (while kill -0 $$; do release_ended && sleep 10; done) &>/dev/null &
     sweeper=$!

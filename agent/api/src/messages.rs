@@ -4,48 +4,12 @@ use resource_manager::{Memory, Pages};
 
 use crate::v1;
 
-impl From<resource_manager::Cause> for v1::Cause {
-    fn from(cause: resource_manager::Cause) -> Self {
-        use resource_manager::Cause;
-        match cause {
-            Cause::Exited => Self::Exited,
-            Cause::Deleted => Self::Deleted,
-            Cause::Orphaned => Self::Orphaned,
-            Cause::Overran => Self::Overran,
-            Cause::GaveUp => Self::GaveUp,
-            Cause::Failed => Self::Failed,
-            Cause::Stopped => Self::Stopped,
-            Cause::Released => Self::Released,
-        }
-    }
-}
-
 impl v1::Cause {
     /// The cause as a clause, such as "it was deleted".
     pub fn phrase(self) -> &'static str {
-        match self {
-            Self::Unspecified => "it ended",
-            Self::Exited => "its main process exited",
-            Self::Deleted => "it was deleted",
-            Self::Orphaned => "its launcher is gone",
-            Self::Overran => "it ran past its --max-runtime",
-            Self::GaveUp => "it gave up waiting",
-            Self::Failed => "the agent could not start it",
-            Self::Stopped => "its sandbox stopped",
-            Self::Released => "its manager gave it up",
-        }
-    }
-}
-
-impl v1::Obstacle {
-    /// An obstacle with no holder and no remedy.
-    pub fn plain(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), ..Self::default() }
-    }
-
-    /// An obstacle that is another hold.
-    pub fn held_by(holder: resource_manager::HoldId, reason: String) -> Self {
-        Self { holder: Some(holder.to_string()), ..Self::plain(reason) }
+        let known =
+            resource_manager::Cause::ALL.into_iter().find(|cause| *cause as i32 == self as i32);
+        known.map_or("it ended", resource_manager::Cause::phrase)
     }
 }
 

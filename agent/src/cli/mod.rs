@@ -52,7 +52,7 @@ fn dispatch(Cli { socket, output, command }: Cli) -> Result {
     let client = &Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into()));
     match command {
         Command::Agent(args) => crate::daemon::run(args, socket, output),
-        Command::Cleanup(args) => cleanup::run(args, socket, output),
+        Command::Cleanup(args) => block_on(cleanup::run(args, socket, output)),
         Command::Run(args) => match launcher::run(client, &args)? {},
         Command::Delete(args) => block_on(commands::delete(client, args, output)),
         Command::Acquire(args) => block_on(acquire::run(client, args, output)),

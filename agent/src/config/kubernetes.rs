@@ -1,19 +1,17 @@
 //! The config's `[kubernetes]` table.
 
-use std::str::FromStr;
-
 use glob::Pattern;
 use serde::Deserialize;
 
-use super::{AbsolutePath, Parsed};
+use super::{AbsolutePath, Parsed, PodGlob};
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
-    pub nri_socket: Parsed<AbsolutePath>,
-    pub kubelet_dir: Parsed<AbsolutePath>,
-    pub host_paths: Vec<Parsed<AbsolutePath>>,
-    exempt: Vec<Parsed<PodGlob>>,
+    pub nri_socket: AbsolutePath,
+    pub kubelet_dir: AbsolutePath,
+    pub host_paths: Vec<AbsolutePath>,
+    exempt: Vec<PodGlob>,
     ignore_volumes: Vec<Parsed<Pattern>>,
     pub retry_annotation: bool,
     pub taint: bool,
@@ -23,10 +21,10 @@ pub struct Kubernetes {
 impl Default for Kubernetes {
     fn default() -> Self {
         Self {
-            nri_socket: Parsed(AbsolutePath("/var/run/nri/nri.sock".into())),
-            kubelet_dir: Parsed(AbsolutePath("/var/lib/kubelet".into())),
+            nri_socket: AbsolutePath("/var/run/nri/nri.sock".into()),
+            kubelet_dir: AbsolutePath("/var/lib/kubelet".into()),
             host_paths: Vec::new(),
-            exempt: "kube-system/*".parse().into_iter().map(Parsed).collect(),
+            exempt: Pattern::new("kube-system/*").into_iter().map(PodGlob).collect(),
             ignore_volumes: Vec::new(),
             retry_annotation: true,
             taint: false,
@@ -39,26 +37,11 @@ impl Kubernetes {
     /// Whether the volume that `status` calls this is left unguarded, with its subPaths.
     pub fn ignores(&self, volume: &str) -> bool {
         let wholes = || std::path::Path::new(volume).ancestors();
-        self.ignore_volumes.iter().any(|glob| wholes().any(|it| glob.0.matches_path(it)))
+        self.ignore_volumes.iter().any(|glob| wholes().any(|whole| glob.0.matches_path(whole)))
     }
 
     /// Whether the pod `NAMESPACE/NAME` is never made to wait.
     pub fn exempts(&self, pod: &str) -> bool {
-        self.exempt.iter().any(|glob| glob.0.0.matches(pod))
-    }
-}
-
-#[derive(Debug, PartialEq)]
-struct PodGlob(Pattern);
-
-impl FromStr for PodGlob {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let pattern =
-            Pattern::new(&text.to_lowercase()).ok().filter(|_| text.matches('/').count() == 1);
-        pattern.map(Self).ok_or_else(|| {
-            format!("{text:?} is not NAMESPACE/NAME; write one such as kube-system/*")
-        })
+        self.exempt.iter().any(|glob| glob.0.matches(pod))
     }
 }

@@ -5,6 +5,7 @@ mod settings;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::Read;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::ops::Range;
@@ -23,6 +24,7 @@ pub use self::values::*;
 use crate::linux::cgroups::RootName;
 use crate::linux::discovery::Builtin;
 use crate::util::Output;
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::reason;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -31,31 +33,31 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    pub socket: Option<Parsed<AbsolutePath>>,
-    pub state_dir: Option<Parsed<AbsolutePath>>,
-    pub history_dir: Option<Parsed<AbsolutePath>>,
+    pub socket: Option<AbsolutePath>,
+    pub state_dir: Option<AbsolutePath>,
+    pub history_dir: Option<AbsolutePath>,
     pub log_format: Option<Parsed<Output>>,
     pub cgroup_root: Option<Parsed<RootName>>,
     pub cpu_pool: Option<Parsed<CpuSet>>,
     pub reserved_cpus: Option<Parsed<CpuSet>>,
     pub strict_reservation: bool,
     pub isolated_pool: Option<Parsed<CpuSet>>,
-    pub memory_pool: Option<Parsed<Space>>,
+    pub memory_pool: Option<Space>,
     policy: PolicyTable,
     locked_policy: Option<Vec<Parsed<PolicyKey>>>,
     pub partition: Option<Parsed<Partition>>,
-    pub group: Option<Parsed<GroupId>>,
+    pub group: Option<GroupId>,
     pub max_jobs_per_user: Option<NonZeroUsize>,
     pub keep_device_rules: Option<bool>,
-    pub grace: Option<Parsed<Span>>,
-    pub stuck_after: Option<Parsed<Span>>,
+    pub grace: Option<Span>,
+    pub stuck_after: Option<Span>,
     pub ebpf: Option<bool>,
     pub file_probes: Option<bool>,
     pub max_open_files: Option<NonZeroU32>,
     pub metrics_address: Option<Parsed<std::net::SocketAddr>>,
     pub kubernetes: Kubernetes,
     pub require: Require,
-    pub devices: BTreeMap<Parsed<ClassKey>, DeviceClass>,
+    pub devices: BTreeMap<ClassKey, DeviceClass>,
     pub allow: Allow,
 }
 
@@ -63,18 +65,18 @@ pub struct Config {
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Require {
-    pub free_disk: BTreeMap<Parsed<AbsolutePath>, Parsed<Space>>,
+    pub free_disk: BTreeMap<AbsolutePath, Space>,
     pub links: Vec<Parsed<String>>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeviceClass {
-    pub paths: Vec<Parsed<Glob>>,
+    pub paths: Vec<Glob>,
     pub max: Option<NonZeroUsize>,
     pub per_user: Option<NonZeroUsize>,
-    pub resource: Option<Parsed<ResourceName>>,
-    pub foreign: Option<Parsed<Foreign>>,
+    pub resource: Option<ResourceName>,
+    pub foreign: Option<Foreign>,
     pub reset: Option<Reset>,
 }
 
@@ -82,13 +84,13 @@ pub struct DeviceClass {
 #[serde(deny_unknown_fields)]
 pub struct Reset {
     pub command: CommandLine,
-    timeout: Option<Parsed<Timeout>>,
-    pub when: Option<Parsed<When>>,
+    timeout: Option<Timeout>,
+    pub when: Option<When>,
 }
 
 impl Reset {
     pub fn timeout(&self) -> Duration {
-        self.timeout.as_ref().map_or(Duration::from_secs(60), |it| it.0.0)
+        self.timeout.as_ref().map_or(Duration::from_secs(60), |timeout| timeout.0)
     }
 }
 
@@ -96,32 +98,31 @@ impl Reset {
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Allow {
-    pub executables: Vec<Parsed<Glob>>,
-    pub cgroups: Vec<Parsed<Glob>>,
+    pub executables: Vec<Glob>,
+    pub cgroups: Vec<Glob>,
     pub monitors: Option<bool>,
 }
 
 impl Config {
     /// Reads a file. An error starts with its path and line.
-    pub fn load(path: &Path) -> Result<Self, String> {
-        let shown = path.display();
-        let mut bytes = Vec::new();
-        let owner = std::fs::File::open(path)
-            .and_then(|file| {
-                (&file).take(MAX_BYTES + 1).read_to_end(&mut bytes).and_then(|_| file.metadata())
-            })
-            .map_err(|error| format!("cannot read {shown}: {}; check --config", reason(&error)))?;
+    pub fn load(path: &Path) -> Result<Self, Failure> {
+        let (shown, mut bytes) = (path.display(), Vec::new());
+        let read =
+            |file: File| (&file).take(MAX_BYTES + 1).read_to_end(&mut bytes).and(file.metadata());
+        let owner = match File::open(path).and_then(read) {
+            Ok(owner) => owner,
+            Err(error) => refuse!("cannot read {shown}: {}; check --config", reason(&error)),
+        };
         if bytes.len() as u64 > MAX_BYTES {
-            return Err(format!("{shown} is larger than a config may be (1 MiB); check --config"));
+            refuse!("{shown} is larger than a config may be (1 MiB); check --config");
         }
-        let config =
-            Self::parse(&bytes).map_err(|(line, message)| format!("{shown}:{line}: {message}"))?;
-        if config.devices.values().any(|class| class.reset.is_some())
-            && (owner.uid() != 0 || owner.mode() & 0o022 != 0)
-        {
-            return Err(format!(
+        let located = |(line, message)| Failure::refused(format!("{shown}:{line}: {message}"));
+        let config = Self::parse(&bytes).map_err(located)?;
+        let has_commands = config.devices.values().any(|class| class.reset.is_some());
+        if has_commands && (owner.uid() != 0 || owner.mode() & 0o022 != 0) {
+            refuse!(
                 "{shown} has commands that run as root, and others can change it; chown root and chmod go-w it"
-            ));
+            );
         }
         Ok(config)
     }
@@ -146,27 +147,26 @@ impl Config {
         let mut table = DeTable::parse(text).map_err(located)?;
         fold_keys(table.get_mut())
             .map_err(|key| (line(key.start), "duplicate key; remove one".to_owned()))?;
-        let classes = table.get_ref().get("devices").and_then(|it| it.get_ref().as_table());
-        let pathless = classes.into_iter().flatten().find(|(name, class)| {
-            let paths = class.get_ref().get("paths").and_then(|it| it.get_ref().as_array());
-            Builtin::named(name.get_ref()).is_none() && paths.is_none_or(|paths| paths.is_empty())
-        });
-        let pathless = pathless.map(|(name, _)| {
-            (
-                line(name.span().start),
-                format!("the class {} has no paths; give some", name.get_ref()),
-            )
-        });
+        let config = Self::deserialize(toml::Deserializer::from(table.clone())).map_err(located)?;
+        let classes = table.get_ref().get("devices").and_then(|all| all.get_ref().as_table());
         let mut resources = BTreeSet::new();
-        let twice = classes.into_iter().flatten().find_map(|(_, class)| {
-            let name = class.get_ref().get("resource")?;
-            let new = resources.insert(name.get_ref().as_str()?.trim());
-            (!new).then(|| {
-                (line(name.span().start), "two classes have this resource; rename one".to_owned())
-            })
-        });
-        let config = Self::deserialize(toml::Deserializer::from(table)).map_err(located)?;
-        pathless.or(twice).map_or(Ok(config), Err)
+        for (key, class) in classes.into_iter().flatten() {
+            let (name, class) = (key.get_ref(), class.get_ref());
+            let paths = class.get("paths").and_then(|paths| paths.get_ref().as_array());
+            if Builtin::named(name).is_none() && paths.is_none_or(|paths| paths.is_empty()) {
+                return Err((
+                    line(key.span().start),
+                    format!("the class {name} has no paths; give some"),
+                ));
+            }
+            if let Some(resource) = class.get("resource")
+                && !resources.insert(resource.get_ref().as_str().map(str::trim))
+            {
+                let message = "two classes have this resource; rename one";
+                return Err((line(resource.span().start), message.to_owned()));
+            }
+        }
+        Ok(config)
     }
 }
 
@@ -197,7 +197,7 @@ mod tests {
         let saved = "\u{feff}CPU_Pool = \" 2 - 3, 8 \"\r\ngrace = 120\r\n[Require]\r\n\
             free_disk = { \"/Data\" = \"10 gib\" }\r\n[devices.GPU]\r\n  paths = [\"/dev/Gpu*\"]\r\nforeign = \"Warn\"";
         let clean = Config::parse(CLEAN.as_bytes()).unwrap();
-        assert_eq!(clean.grace, Some(Parsed(Span(Duration::from_secs(120)))));
+        assert_eq!(clean.grace, Some(Span(Duration::from_secs(120))));
         assert_eq!(Config::parse(saved.as_bytes()).unwrap(), clean);
     }
 

@@ -1,6 +1,5 @@
 //! What the config decides for workloads, with its defaults filled in. A reload replaces it.
 
-use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use resource_manager::{MAX_HOLDS, NodePolicy, Partitions};
@@ -30,7 +29,7 @@ impl Settings {
         let locked =
             config.locked_policy.as_ref().map(|keys| keys.iter().map(|key| key.0.0).collect());
         Self {
-            grace: config.grace.as_ref().map_or(DEFAULT_GRACE, |grace| grace.0.0),
+            grace: config.grace.as_ref().map_or(DEFAULT_GRACE, |grace| grace.0),
             policy: NodePolicy {
                 default: config.policy.0,
                 locked: locked.unwrap_or(vec![DEFAULT_LOCKED]),
@@ -40,11 +39,9 @@ impl Settings {
                 supported: partition::is_supported(root),
                 isolation_is_safe: partition::isolation_is_safe(),
             },
-            memory_pool: MemoryPool(config.memory_pool.as_ref().map(|space| space.0)),
+            memory_pool: MemoryPool(config.memory_pool),
             limits_memory: memory::can_limit(root.hierarchy()),
-            jobs_per_user: config
-                .max_jobs_per_user
-                .map_or(DEFAULT_JOBS_PER_USER, NonZeroUsize::get),
+            jobs_per_user: config.max_jobs_per_user.map_or(DEFAULT_JOBS_PER_USER, usize::from),
             keep_device_rules: config.keep_device_rules.unwrap_or(true),
         }
     }

@@ -6,130 +6,121 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use glob::Pattern;
 use resource_manager::{BadPolicy, ClassName, DeviceUser, Memory, Pages, Policy};
 use serde::{Deserialize, Deserializer, de};
 
+use crate::linux::accounts::group_id;
 use crate::util::units::parse_duration;
 
-/// A value that is read from a string or a number by its `FromStr`.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Reads a string, less the spaces around it, or a number as it is written.
+fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => Ok(text.trim().to_owned()),
+        toml::Value::Integer(number) => Ok(number.to_string()),
+        toml::Value::Float(number) => Ok(number.to_string()),
+        other => Err(de::Error::invalid_type(
+            de::Unexpected::Other(other.type_str()),
+            &"a string in quotes",
+        )),
+    }
+}
+
+/// A value that is read by its `FromStr`.
+#[derive(Debug, PartialEq)]
 pub struct Parsed<T>(pub T);
 
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor<T>(std::marker::PhantomData<T>);
-        impl<T: FromStr<Err: Display>> de::Visitor<'_> for Visitor<T> {
-            type Value = T;
+        text(deserializer)?.parse().map(Self).map_err(de::Error::custom)
+    }
+}
 
-            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str("a string in quotes")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-                text.trim().parse().map_err(E::custom)
-            }
-
-            fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-                self.visit_str(&number.to_string())
-            }
-
-            fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
-                self.visit_str(&number.to_string())
+/// Has each type read by a function from text, and says what is wrong with a text for which that gives `None`.
+macro_rules! read_by {
+    ($($kind:ty: $parse:expr, $problem:literal;)*) => {$(
+        impl<'de> Deserialize<'de> for $kind {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let (text, parse): (_, fn(&str) -> Option<Self>) = (text(deserializer)?, $parse);
+                parse(&text).ok_or_else(|| de::Error::custom(format!($problem, text)))
             }
         }
-        deserializer.deserialize_any(Visitor(std::marker::PhantomData)).map(Self)
-    }
+    )*};
+}
+
+read_by! {
+    AbsolutePath: |text| text.starts_with('/').then(|| Self(text.into())),
+        "{:?} is not an absolute path; start it with /";
+    Glob: |text| Pattern::new(text).ok().filter(|_| text.starts_with('/')).map(Self),
+        "{:?} is not a glob of an absolute path; start it with /, and close each [";
+    PodGlob: |text| Pattern::new(&text.to_lowercase()).ok().filter(|_| text.matches('/').count() == 1).map(Self),
+        "{:?} is not NAMESPACE/NAME; write one such as kube-system/*";
+    ClassKey: |text| is_class_name(text).then(|| Self(ClassName(text.into()))),
+        "{:?} cannot name a class; use a letter, then a-z 0-9 - _ .";
+    ResourceName: |text| is_resource_name(text).then(|| Self(text.into())),
+        "{:?} cannot name a resource; write one such as example.com/fpga, outside kubernetes.io";
+    GroupId: |text| text.parse().ok().or_else(|| group_id(text)).map(Self),
+        "there is no group {:?}; create it, or give a group id";
+    Span: |text| parse_duration(text).ok().map(Self),
+        "{:?} is not a duration; write one such as 500ms, 30s, 2m or 1h";
+    Timeout: |text| parse_duration(text).ok().filter(|span| !span.is_zero() && span.as_secs() <= 86400).map(Self),
+        "{:?} cannot be a timeout; give a duration of more than 0, and at most 24h";
+    Space: Space::parse, "{:?} is not a size; write one such as 500MB, 10GiB or 5%";
+    Foreign: |text| one_of(text, [("block", Self::Block), ("allow-services", Self::AllowServices), ("warn", Self::Warn)]),
+        "{:?} is not a policy; write \"block\", \"allow-services\" or \"warn\"";
+    When: |text| one_of(text, [("always", Self::Always), ("unclean", Self::Unclean)]),
+        "{:?} is not a time to reset; write \"always\" or \"unclean\"";
+}
+
+fn one_of<T>(text: &str, choices: impl IntoIterator<Item = (&'static str, T)>) -> Option<T> {
+    Some(choices.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text))?.1)
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AbsolutePath(pub PathBuf);
 
-impl FromStr for AbsolutePath {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if !text.starts_with('/') {
-            return Err(format!("{text:?} is not an absolute path; start it with /"));
-        }
-        Ok(Self(text.into()))
-    }
-}
-
 #[derive(Debug, PartialEq)]
-pub struct Glob(pub glob::Pattern);
+pub struct Glob(pub Pattern);
 
-impl FromStr for Glob {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        AbsolutePath::from_str(text)?;
-        let pattern = glob::Pattern::new(text);
-        pattern.map(Self).map_err(|error| format!("{text:?} is not a glob: {}", error.msg))
-    }
-}
+/// Of `NAMESPACE/NAME`.
+#[derive(Debug, PartialEq)]
+pub struct PodGlob(pub Pattern);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClassKey(pub ClassName);
 
-impl FromStr for ClassKey {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if !text.starts_with(|c: char| c.is_ascii_alphabetic()) || !text.chars().all(plain) {
-            return Err(format!("{text:?} cannot name a class; use a letter, then a-z 0-9 - _ ."));
-        }
-        Ok(Self(ClassName(text.to_owned())))
-    }
-}
-
 #[derive(Debug, PartialEq)]
 pub struct Span(pub Duration);
 
-impl FromStr for Span {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        parse_duration(text).map(Self).map_err(|error| error.to_string())
-    }
-}
+#[derive(Debug, PartialEq)]
+pub struct Timeout(pub Duration);
 
 #[derive(Debug, PartialEq)]
 pub struct GroupId(pub u32);
-
-impl FromStr for GroupId {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let gid = text.parse().ok().or_else(|| crate::linux::accounts::group_id(text)).map(Self);
-        gid.ok_or_else(|| format!("there is no group {text:?}; create it, or give a group id"))
-    }
-}
 
 /// An extended resource, such as `example.com/fpga`.
 #[derive(Debug, PartialEq)]
 pub struct ResourceName(pub String);
 
-impl FromStr for ResourceName {
-    type Err = String;
+fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let valid = |part: &str, most, plain: fn(char) -> bool| {
-            let edge = |c: char| c.is_ascii_alphanumeric();
-            part.len() <= most
-                && part.starts_with(edge)
-                && part.ends_with(edge)
-                && part.chars().all(plain)
-        };
-        let fits = text.split_once('/').is_some_and(|(domain, name)| {
-            valid(domain, 244, |c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c))
-                && valid(name, 63, |c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-                && !domain.ends_with("kubernetes.io")
-        });
-        fits.then(|| Self(text.to_owned())).ok_or_else(|| {
-            format!("{text:?} cannot name a resource; write one such as example.com/fpga, outside kubernetes.io")
-        })
-    }
+fn is_class_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphabetic()) && text.chars().all(is_name_char)
+}
+
+fn is_resource_name(text: &str) -> bool {
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    let is_valid = |part: &str, most| {
+        part.len() <= most
+            && part.starts_with(is_edge)
+            && part.ends_with(is_edge)
+            && part.chars().all(is_name_char)
+    };
+    let (domain, name) = text.split_once('/').unwrap_or_default();
+    let is_domain = !domain.contains(|c: char| c == '_' || c.is_ascii_uppercase());
+    is_domain && is_valid(domain, 244) && is_valid(name, 63) && !domain.ends_with("kubernetes.io")
 }
 
 #[derive(Debug, PartialEq)]
@@ -203,15 +194,12 @@ pub enum Space {
     Percent(u8),
 }
 
-impl FromStr for Space {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let space = match text.strip_suffix('%') {
+impl Space {
+    fn parse(text: &str) -> Option<Self> {
+        match text.strip_suffix('%') {
             Some(share) => share.trim().parse().ok().filter(|n| *n <= 100).map(Self::Percent),
             None => text.parse().ok().map(|size: ByteSize| Self::Bytes(size.as_u64())),
-        };
-        space.ok_or_else(|| format!("{text:?} is not a size; write one such as 500MB, 10GiB or 5%"))
+        }
     }
 }
 
@@ -232,39 +220,12 @@ impl Foreign {
     }
 }
 
-impl FromStr for Foreign {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_lowercase().as_str() {
-            "block" => Ok(Self::Block),
-            "allow-services" => Ok(Self::AllowServices),
-            "warn" => Ok(Self::Warn),
-            _ => Err(format!(
-                "{text:?} is not a policy; write \"block\", \"allow-services\" or \"warn\""
-            )),
-        }
-    }
-}
-
 /// After which owners a device is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum When {
     Always,
     /// All but one whose main process exited by itself with status 0.
     Unclean,
-}
-
-impl FromStr for When {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_lowercase().as_str() {
-            "always" => Ok(Self::Always),
-            "unclean" => Ok(Self::Unclean),
-            _ => Err(format!("{text:?} is not a time to reset; write \"always\" or \"unclean\"")),
-        }
-    }
 }
 
 /// A program and its arguments. No shell reads it.
@@ -276,42 +237,29 @@ impl TryFrom<Vec<String>> for CommandLine {
     type Error = &'static str;
 
     fn try_from(words: Vec<String>) -> Result<Self, Self::Error> {
-        let embeds = |word: &String, mark| word.contains(mark) && word != mark;
-        if words.iter().any(|word| embeds(word, "{device}") || embeds(word, "{id}")) {
+        let is_unknown = |name: &str| {
+            !matches!(name, "" | "device" | "id") && name.chars().all(char::is_alphabetic)
+        };
+        for word in &words {
+            if ["{device}", "{id}"].iter().any(|mark| word.contains(mark) && word != mark) {
+                return Err(
+                    "{device} and {id} must be whole arguments; in a script, use $HOLDOVER_DEVICE",
+                );
+            }
+            if word
+                .strip_prefix('{')
+                .and_then(|rest| rest.strip_suffix('}'))
+                .is_some_and(is_unknown)
+            {
+                return Err("the only placeholders are {device} and {id}");
+            }
+        }
+        let program = words.first().map_or("", String::as_str);
+        if program.is_empty() || (!program.starts_with('/') && program.contains(['/', ' ', '{'])) {
             return Err(
-                "{device} and {id} must be whole arguments; in a script, use $HOLDOVER_DEVICE",
+                "start the command with a program's name or full path, and give each argument apart",
             );
         }
-        let unknown = |word: &String| {
-            let name = word.strip_prefix('{').and_then(|word| word.strip_suffix('}'));
-            name.is_some_and(|name| {
-                !name.is_empty()
-                    && name.chars().all(char::is_alphabetic)
-                    && !matches!(name, "device" | "id")
-            })
-        };
-        match words.first() {
-            _ if words.iter().any(unknown) => Err("the only placeholders are {device} and {id}"),
-            Some(path) if path.starts_with('/') => Ok(Self(words)),
-            Some(name) if !name.is_empty() && !name.contains(['/', ' ', '{']) => Ok(Self(words)),
-            _ => Err(
-                "start the command with a program's name or full path, and give each argument apart",
-            ),
-        }
-    }
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Timeout(pub Duration);
-
-impl FromStr for Timeout {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let span = Some(parse_duration(text).map_err(|error| error.to_string())?)
-            .filter(|span| !span.is_zero() && span.as_secs() <= 86400);
-        span.map(Self).ok_or_else(|| {
-            format!("{text:?} cannot be a timeout; give more than 0, and at most 24h")
-        })
+        Ok(Self(words))
     }
 }

@@ -38,7 +38,7 @@ pub struct AgentArgs {
     /// The CPUs that jobs may have exclusively [default: all but the lowest core]
     #[arg(long, value_name = "LIST")]
     pub cpu_pool: Option<CpuSet>,
-    /// Look after this node's pods too
+    /// Guard this node's pods too
     #[arg(long, value_name = "MODE", ignore_case = true, value_parser = mode_parser())]
     pub kubernetes: Option<Mode>,
     /// How to write the log, which goes to stderr [default: text, or what -o says]
@@ -62,11 +62,16 @@ fn mode_parser() -> impl TypedValueParser<Value = Mode> {
     })
 }
 
-pub fn parse_node_name(text: &str) -> Result<String, String> {
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} cannot name a node; give the name that kubectl get nodes shows")]
+pub struct BadNodeName(String);
+
+pub fn parse_node_name(text: &str) -> Result<String, BadNodeName> {
     let name = text.trim().to_lowercase();
-    let valid = (1..=253).contains(&name.len())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    valid.then_some(name).ok_or_else(|| {
-        format!("{text:?} cannot name a node; give the name that kubectl get nodes shows")
-    })
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if is_plain && (1..=253).contains(&name.len()) {
+        Ok(name)
+    } else {
+        Err(BadNodeName(text.into()))
+    }
 }

@@ -1,6 +1,7 @@
 //! What this kernel lets the agent do with BPF, and what is lost where it does not.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use holdover_ebpf::{CgroupProbe, Closes, DeviceFilter, FileProbe, Probes, Settings};
 use resource_manager::MAX_HOLDS;
@@ -17,12 +18,20 @@ pub const WITHOUT_DEVICE_FILTER: &str = "a job can open a device that it does no
 pub const WITHOUT_FILE_PROBES: &str = "open files are found through procfs, which misses a descriptor in a socket queue or in io_uring";
 pub const WITHOUT_PINS: &str = "the file probes forget what is open when the agent restarts";
 
-/// Each part, or why the kernel refused it.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error("turned off in the config")]
+    TurnedOff,
+    #[error(transparent)]
+    Refused(#[from] Arc<holdover_ebpf::Error>),
+}
+
+/// Each part, or why it is not there.
 pub struct Abilities {
-    pub tasks: Result<CgroupProbe, String>,
+    pub tasks: Result<CgroupProbe, Unavailable>,
     /// Not tried where the v1 controller does its job.
-    pub filter: Option<Result<DeviceFilter, String>>,
-    pub files: Result<(FileProbe, Closes), String>,
+    pub filter: Option<Result<DeviceFilter, Unavailable>>,
+    pub files: Result<(FileProbe, Closes), Unavailable>,
 }
 
 impl Abilities {
@@ -43,47 +52,43 @@ impl Abilities {
         };
         let mut probes = match Probes::load(settings) {
             Ok(probes) => probes,
-            Err(error) => return Self::none(hierarchy, &error.to_string()),
+            Err(error) => return Self::none(hierarchy, Arc::new(error).into()),
         };
-        let words = |error: holdover_ebpf::Error| error.to_string();
-        Self {
-            tasks: CgroupProbe::attach(&mut probes).map_err(words),
-            filter: hierarchy
-                .devices_v1
-                .is_none()
-                .then(|| DeviceFilter::load(&mut probes).map_err(words)),
-            files: FileProbe::load(probes).map_err(words),
-        }
+        let refused = |error| Unavailable::Refused(Arc::new(error));
+        let tasks = CgroupProbe::attach(&mut probes).map_err(refused);
+        let filter = hierarchy
+            .devices_v1
+            .is_none()
+            .then(|| DeviceFilter::load(&mut probes).map_err(refused));
+        Self { tasks, filter, files: FileProbe::load(probes).map_err(refused) }
     }
 
-    pub fn none(hierarchy: &Hierarchy, cause: &str) -> Self {
-        let filter = hierarchy.devices_v1.is_none().then(|| Err(cause.to_owned()));
-        Self { tasks: Err(cause.to_owned()), filter, files: Err(cause.to_owned()) }
+    pub fn none(hierarchy: &Hierarchy, cause: Unavailable) -> Self {
+        let filter = hierarchy.devices_v1.is_none().then(|| Err(cause.clone()));
+        Self { tasks: Err(cause.clone()), filter, files: Err(cause) }
     }
 
     pub fn caveats(&self) -> Vec<String> {
-        let lack = |what, cause: Option<&String>, effect| {
-            cause.map(|cause| format!("no {what} ({cause}): {effect}"))
-        };
-        let unpinned = self.files.as_ref().is_ok_and(|(probe, _)| !probe.is_pinned());
-        let caveats = [
-            lack("eBPF", self.tasks.as_ref().err(), WITHOUT_TASK_PROBE),
-            lack(
-                "device filter",
-                self.filter.as_ref().and_then(|it| it.as_ref().err()),
-                WITHOUT_DEVICE_FILTER,
-            ),
-            lack("file probes", self.files.as_ref().err(), WITHOUT_FILE_PROBES),
-            unpinned.then(|| format!("no bpffs on {BPFFS}: {WITHOUT_PINS}")),
-        ];
-        caveats.into_iter().flatten().collect()
+        let mut caveats = Vec::new();
+        if let Err(cause) = &self.tasks {
+            caveats.push(format!("no eBPF ({cause}): {WITHOUT_TASK_PROBE}"));
+        }
+        if let Some(Err(cause)) = &self.filter {
+            caveats.push(format!("no device filter ({cause}): {WITHOUT_DEVICE_FILTER}"));
+        }
+        match &self.files {
+            Err(cause) => caveats.push(format!("no file probes ({cause}): {WITHOUT_FILE_PROBES}")),
+            Ok((probe, _)) if probe.is_pinned() => {}
+            Ok(_) => caveats.push(format!("no bpffs on {BPFFS}: {WITHOUT_PINS}")),
+        }
+        caveats
     }
 }
 
 /// Where the agent of this root pins its probes, if bpffs is mounted.
 pub fn pins(root: &RootName) -> Option<PathBuf> {
     let mounted =
-        rustix::fs::statfs(BPFFS).is_ok_and(|it| it.f_type as u32 == libc::BPF_FS_MAGIC as u32);
+        rustix::fs::statfs(BPFFS).is_ok_and(|fs| fs.f_type as u32 == libc::BPF_FS_MAGIC as u32);
     // bpffs allows no dot in a name.
     let name = format!("holdover:{root}").replace('/', ":").replace('.', ",");
     mounted.then(|| Path::new(BPFFS).join(name))

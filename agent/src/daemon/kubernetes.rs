@@ -10,26 +10,21 @@ use super::args::parse_node_name;
 use crate::config::{self, Config, Settings};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
-use crate::kubernetes::apiserver::{ApiServer, Outbox};
-use crate::kubernetes::kubelet::NodeFiles;
+use crate::kubernetes::apiserver::ApiServer;
+use crate::kubernetes::kubelet::{CpuManagerState, NodeFiles};
 use crate::kubernetes::{Health, NodeHost, Pods, device_plugin, nri};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::task_watch::TaskWatch;
 use crate::linux::{self, host};
 use crate::util::Current;
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, refuse};
 use crate::util::threads::aside;
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a pod that shares.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The connections to the runtime, the API server and the kubelet.
 pub struct Kubernetes {
-    node_name: String,
-    outbox: Outbox,
-    sources: Sources,
-}
-
-pub struct Sources {
     mode: Mode,
     config: Arc<config::Kubernetes>,
     health: Arc<Health>,
@@ -40,44 +35,37 @@ impl Kubernetes {
     /// Changes nothing on the node, so that a mistake leaves nothing behind.
     pub async fn prepare(
         mode: Mode,
-        node_name: Option<String>,
+        node: Option<String>,
         config: &mut Config,
     ) -> Result<Self, Failure> {
         host::use_init_mounts()?;
-        let node_name = match node_name {
+        let node = match node {
             Some(name) => name,
-            None => parse_node_name(&linux::host_name()?).map_err(Failure::refused)?,
+            None => parse_node_name(&linux::host_name()?)?,
         };
-        if mode == Mode::Manage
-            && let Some(policy) = NodeFiles::new(1).cpu_policy(&config.kubernetes)
-            && policy != "none"
-        {
-            return Err(Failure::refused(format!(
-                "the kubelet's cpuManagerPolicy is {policy}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
-            )));
-        }
-        let (api_server, outbox) = ApiServer::new(node_name.clone()).await?;
         let config = Arc::new(std::mem::take(&mut config.kubernetes));
-        Ok(Self {
-            node_name,
-            outbox,
-            sources: Sources { mode, config, health: Arc::default(), api_server },
-        })
+        if mode == Mode::Manage
+            && let Some(CpuManagerState { policy_name, .. }) =
+                NodeFiles::new(1).cpu_manager(&config)
+            && policy_name != "none"
+        {
+            refuse!(
+                "the kubelet's cpuManagerPolicy is {policy_name}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
+            );
+        }
+        Ok(Self { mode, config, health: Arc::default(), api_server: ApiServer::new(node).await? })
     }
 
-    pub fn split(
-        self,
+    pub fn pods(
+        &self,
         hierarchy: Hierarchy,
         watch: TaskWatch,
         settings: Current<Settings>,
-    ) -> (Pods, Sources) {
-        let Self { node_name, outbox, sources } = self;
-        let host = NodeHost { hierarchy, watch, config: sources.config.clone(), settings };
-        (Pods::new(sources.mode, node_name, host, sources.health.clone(), outbox), sources)
+    ) -> Pods {
+        let host = NodeHost { hierarchy, watch, config: self.config.clone(), settings };
+        Pods::new(self.mode, host, self.health.clone(), self.api_server.outbox.clone())
     }
-}
 
-impl Sources {
     /// Returns only on an error.
     pub async fn serve(
         self,

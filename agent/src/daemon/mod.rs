@@ -5,8 +5,8 @@ pub mod bpf;
 mod kubernetes;
 mod log;
 mod pools;
+mod reload;
 mod settings;
-mod upkeep;
 mod workloads;
 
 use std::num::NonZeroU32;
@@ -24,14 +24,15 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{info, warn};
 
 pub use self::args::{AgentArgs, NodeArgs};
-use self::bpf::{Abilities, DEFAULT_OPEN_FILES};
+use self::bpf::{Abilities, DEFAULT_OPEN_FILES, Unavailable};
 use self::kubernetes::Kubernetes;
+use self::pools::Pools;
+use self::reload::Reloader;
 use self::settings::{Fixed, Flags, Loaded};
-use self::upkeep::Upkeep;
 use self::workloads::Kinds;
 use crate::batch::external::{self, ExternalHolds};
 use crate::batch::run::{Jobs, Survivors};
-use crate::config::Config;
+use crate::config::{AbsolutePath, Config};
 use crate::devices::{Resets, Scanner, Tracker, Users};
 use crate::enforce::cpuset;
 use crate::enforce::devices::{DeviceGuard, DeviceRules};
@@ -48,7 +49,7 @@ use crate::server::metrics::Monitor;
 use crate::state::Owner;
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::reason;
 use crate::util::threads::{self, aside};
 use crate::util::{Current, Output};
@@ -56,39 +57,30 @@ use crate::util::{Current, Output};
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
 
 /// What tells one agent from another on a node.
-pub struct Places {
+pub struct Paths {
     pub socket: PathBuf,
     pub state_dir: PathBuf,
     pub history_dir: PathBuf,
     pub root_name: RootName,
 }
 
-impl Places {
+impl Paths {
     pub fn new(args: &NodeArgs, socket: Option<PathBuf>, config: &mut Config) -> Self {
-        let state_dir = args.state_dir.clone().or(config.state_dir.take().map(|it| it.0.0));
+        let take = |path: &mut Option<AbsolutePath>| path.take().map(|path| path.0);
+        let socket = socket.or(take(&mut config.socket)).unwrap_or(DEFAULT_SOCKET.into());
+        let state_dir = args.state_dir.clone().or(take(&mut config.state_dir));
         let state_dir = state_dir.unwrap_or(DEFAULT_STATE_DIR.into());
-        Self {
-            socket: socket
-                .or(config.socket.take().map(|it| it.0.0))
-                .unwrap_or(DEFAULT_SOCKET.into()),
-            history_dir: config.history_dir.take().map_or(state_dir.clone(), |it| it.0.0),
-            state_dir,
-            root_name: args
-                .cgroup_root
-                .clone()
-                .or(config.cgroup_root.take().map(|it| it.0))
-                .unwrap_or_default(),
-        }
+        let history_dir = take(&mut config.history_dir).unwrap_or(state_dir.clone());
+        let root_name = args.cgroup_root.clone().or(config.cgroup_root.take().map(|name| name.0));
+        Self { socket, state_dir, history_dir, root_name: root_name.unwrap_or_default() }
     }
 }
 
 /// `who` is the command, which must be root's.
 pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
-    let config = args.config.as_deref().map(Config::load).transpose().map_err(Failure::refused)?;
+    let config = args.config.as_deref().map(Config::load).transpose()?;
     if !rustix::process::geteuid().is_root() {
-        return Err(Failure::refused(format!(
-            "{who} manages cgroups, so it must be root; run it with sudo"
-        )));
+        refuse!("{who} manages cgroups, so it must be root; run it with sudo");
     }
     Ok(config.unwrap_or_default())
 }
@@ -106,7 +98,7 @@ pub fn stopped() -> Result<impl Future<Output = ()>, Failure> {
 }
 
 fn catch(kind: SignalKind) -> Result<Signal, Failure> {
-    signal(kind).map_err(|error| Failure::refused(format!("cannot catch signals: {error}")))
+    signal(kind).map_err(|error| Failure::cannot("catch signals", error))
 }
 
 pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
@@ -118,7 +110,7 @@ pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(
     let descriptors = make_room_for_descriptors();
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
-        log::start(asked.or(config.log_format.as_ref().map(|it| it.0)).unwrap_or(output));
+        log::start(asked.or(config.log_format.as_ref().map(|format| format.0)).unwrap_or(output));
     threads::block_on(serve(args, socket, config, descriptors))
 }
 
@@ -138,36 +130,28 @@ async fn serve(
         config.only_observe();
     }
     let fixed = Fixed::of(&config);
-    let Places { socket, state_dir, history_dir, root_name } =
-        Places::new(&args.node, socket, &mut config);
+    let Paths { socket, state_dir, history_dir, root_name } =
+        Paths::new(&args.node, socket, &mut config);
     let kubernetes = match args.kubernetes {
         Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
         None => None,
     };
-    let (pools, topology) = flags.pools(&mut config).map_err(Failure::refused)?;
+    let pools = Pools::new(&flags, &mut config)?;
 
     let boot = linux::boot_id()?;
     let (mut journal, mut records) =
-        Journal::open(&state_dir, boot.clone(), root_name.to_string()).map_err(Failure::refused)?;
-    let listener = Listener::bind(&socket, config.group.as_ref().map(|group| group.0.0))
-        .map_err(Failure::refused)?;
-    let metrics_address =
-        args.node.metrics_address.or(config.metrics_address.take().map(|address| address.0));
-    let monitor = metrics_address.map(Monitor::bind).transpose()?;
+        Journal::open(&state_dir, boot.clone(), root_name.to_string())?;
+    let listener = Listener::bind(&socket, config.group.as_ref().map(|group| group.0))?;
+    let configured_address = config.metrics_address.take().map(|address| address.0);
+    let monitor =
+        args.node.metrics_address.or(configured_address).map(Monitor::bind).transpose()?;
     let (root, _root_lock) = claim_root(&root_name)?;
-    pools
-        .fit(&root, &topology)
-        .inspect_err(|_| root.remove_if_unused())
-        .map_err(Failure::refused)?;
+    pools.fit(&root).inspect_err(|_| root.remove_if_unused())?;
     external::merge_xattrs(&root, &mut records)?;
     let survivors = Survivors::start_reading(root.clone(), &records).await;
     let abilities = abilities(&config, &root, &root_name);
-    let Loaded {
-        engine: Configure { node, classes, allow, require },
-        settings,
-        caveats: config_lacks,
-        ..
-    } = Loaded::new(config, &flags, (pools, topology), &root);
+    let Loaded { engine, settings, caveats, .. } = Loaded::new(config, &flags, pools, &root);
+    let (Configure { node, classes, allow, require }, config_lacks) = (engine, caveats);
     let kernel_lacks = abilities.caveats();
     let (settings, classes) = (Current::new(settings), Current::new(classes));
 
@@ -191,42 +175,30 @@ async fn serve(
         DeviceGuard::Absent => Mechanism::None,
     };
     let cpus = if root.cpuset_v1().is_some() { Mechanism::CgroupV1 } else { Mechanism::CgroupV2 };
-    let watch = TaskWatch::new(abilities.tasks.ok())
-        .map_err(|error| Failure::refused(format!("cannot watch cgroups: {error}")))?;
-    let hotplug = Hotplug::listen()
-        .map_err(|error| Failure::refused(format!("cannot listen for hotplug: {error}")))?;
-    let history =
-        History::new(HistoryLog::open(history_dir).map_err(Failure::refused)?, grpc::log_event);
+    let watch = TaskWatch::new(abilities.tasks.ok());
+    let watch = watch.map_err(|error| Failure::cannot("watch cgroups", error))?;
+    let hotplug =
+        Hotplug::listen().map_err(|error| Failure::cannot("listen for hotplug", error))?;
+    let history = History::new(HistoryLog::open(history_dir)?, grpc::log_event);
     let scans = ScanLoop::new(scanner.clone(), closes).await;
     let (handle, inbox) = Handle::new();
 
-    let (pods, sources) = kubernetes
-        .map(|prepared| prepared.split(root.hierarchy().clone(), watch.clone(), settings.clone()))
-        .unzip();
+    let rules = DeviceRules::new(guard);
+    let pods = |of: &Kubernetes| of.pods(root.hierarchy().clone(), watch.clone(), settings.clone());
     let kinds = Kinds {
-        jobs: Jobs::new(
-            root.clone(),
-            handle.clone(),
-            watch.clone(),
-            DeviceRules::new(guard),
-            scans.inventory(),
-        ),
+        jobs: Jobs::new(root.clone(), handle.clone(), watch.clone(), rules, scans.inventory()),
         external: ExternalHolds::new(root.clone(), handle.clone(), watch.clone()),
-        pods,
+        pods: kubernetes.as_ref().map(pods),
     };
     let (workloads, holds) = kinds.recover(records, survivors, &node.pool, &mut journal).await?;
-    let mut engine = Engine::open(
-        node,
-        holds,
-        Parts { workloads, journal, history, scans, watch, hotplug, inbox },
-    );
+    let parts = Parts { workloads, journal, history, scans, watch, hotplug, inbox };
+    let mut engine = Engine::open(node, holds, parts);
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.get::<Pods>().map(|pods| pods.health.caveats()).unwrap_or_default();
     let caveats = [&kernel_lacks[..], &config_lacks].concat();
-    for caveat in
-        caveats.iter().cloned().chain(engine.caveats()).filter(|caveat| !of_pods.contains(caveat))
-    {
+    let of_engine = engine.caveats().filter(|caveat| !of_pods.contains(caveat));
+    for caveat in caveats.iter().cloned().chain(of_engine) {
         warn!("{caveat}");
     }
     let service = Service {
@@ -237,24 +209,14 @@ async fn serve(
         caveats: Current::new(caveats),
         config: args.node.config.and_then(|path| std::path::absolute(path).ok()),
     };
-    let api =
-        aside("accept", listener.server(service.clone(), Limits::new(settings, descriptors)))?;
-    let monitor = monitor
-        .map(|monitor| aside("monitor", monitor.serve(Some(service.clone()))))
-        .transpose()?;
-    let mut upkeep = Upkeep {
-        hangups,
-        listener,
-        service,
-        state_dir,
-        root,
-        flags,
-        fixed,
-        kernel_lacks,
-        config_lacks,
-    };
-    let sources =
-        sources.map(|sources| sources.serve(handle, engine.scans().inventory(), scanner.clone()));
+    let limits = Limits::new(settings, descriptors);
+    let api = aside("accept", listener.server(service.clone(), limits))?;
+    let monitor = monitor.map(|monitor| aside("monitor", monitor.serve(Some(service.clone()))));
+    let (monitor, caveats) = (monitor.transpose()?, [kernel_lacks, config_lacks]);
+    let mut reloader =
+        Reloader { hangups, listener, service, state_dir, root, flags, fixed, caveats };
+    let inventory = engine.scans().inventory();
+    let sources = kubernetes.map(|sources| sources.serve(handle, inventory, scanner.clone()));
     let (version, pool) = (env!("CARGO_PKG_VERSION"), &engine.ledger().node().pool);
     info!("holdover {version} is ready on {}, with the CPU pool {pool:?}", socket.display());
     if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
@@ -263,7 +225,7 @@ async fn serve(
     let outcome = tokio::select! {
         () = engine.run() => Ok(()),
         failed = api => failed,
-        failed = upkeep.run() => failed,
+        failed = reloader.run() => failed,
         Some(failed) = OptionFuture::from(monitor) => failed,
         Some(failed) = OptionFuture::from(sources) => failed,
         () = stopped => Ok(()),
@@ -293,41 +255,37 @@ fn make_room_for_descriptors() -> u64 {
 }
 
 fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), Failure> {
-    let root = Cgroup::root(Hierarchy::discover().map_err(Failure::refused)?, name);
-    let locked = root.create().and_then(|()| root.lock()).and_then(|lock| {
-        let prepare = |lock| {
-            cpuset::widen_root(&root).and_then(|()| root.enable_controllers()).map(|()| lock)
-        };
-        lock.map(prepare).transpose()
-    });
-    match locked {
-        Ok(Some(lock)) => Ok((root, lock)),
-        Ok(None) => Err(Failure::refused(format!(
+    let root = Cgroup::root(Hierarchy::discover()?, name);
+    let unusable = |error| {
+        root.remove_if_unused();
+        let remedy = "the agent needs Linux 6.1 or later, and the host's cgroups, writable";
+        Failure::refused(format!("{error}; {remedy}"))
+    };
+    let Some(lock) = root.create().and_then(|()| root.lock()).map_err(unusable)? else {
+        let path = root.unified();
+        refuse!(
             "another agent is running on the cgroup {}; stop it, or give this one its own --cgroup-root",
-            root.unified().display()
-        ))),
-        Err(error) => {
-            root.remove_if_unused();
-            Err(Failure::refused(format!(
-                "{error}; the agent needs Linux 6.1 or later, and the host's cgroups, writable"
-            )))
-        }
-    }
+            path.display()
+        );
+    };
+    cpuset::widen_root(&root).and_then(|()| root.enable_controllers()).map_err(unusable)?;
+    Ok((root, lock))
 }
 
 /// What the kernel allows and the config wants of BPF.
 fn abilities(config: &Config, root: &Cgroup, name: &RootName) -> Abilities {
-    const OFF: &str = "turned off in the config";
     let (ebpf, files) = (config.ebpf.unwrap_or(true), config.file_probes.unwrap_or(true));
     let mut pins = bpf::pins(name);
-    pins.take_if(|_| !(ebpf && files)).as_deref().into_iter().for_each(holdover_ebpf::unpin);
+    if let Some(unused) = pins.take_if(|_| !(ebpf && files)) {
+        holdover_ebpf::unpin(&unused);
+    }
     if !ebpf {
-        return Abilities::none(root.hierarchy(), OFF);
+        return Abilities::none(root.hierarchy(), Unavailable::TurnedOff);
     }
     let open_files = config.max_open_files.map_or(DEFAULT_OPEN_FILES, NonZeroU32::get);
     let mut abilities = Abilities::load(root.hierarchy(), name, open_files, pins);
     if !files {
-        abilities.files = Err(OFF.to_owned());
+        abilities.files = Err(Unavailable::TurnedOff);
     }
     // Parsing the kernel's BTF took tens of MiB.
     trim();

@@ -1,82 +1,72 @@
 //! Which CPUs may be granted, from the flags, the config and the kernel.
 
+use resource_manager::pods::Mode;
 use resource_manager::{CpuSet, Topology};
 
+use super::settings::Flags;
 use crate::config::Config;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::topology;
+use crate::util::failure::{Failure, refuse};
 
 pub struct Pools {
+    pub topology: Topology,
     pub ordinary: CpuSet,
     pub isolated: CpuSet,
 }
 
 impl Pools {
     /// An offline CPU may be in a pool: the agent must start after a CPU has failed.
-    pub fn new(
-        flag: Option<CpuSet>,
-        config: &mut Config,
-        topology: &Topology,
-    ) -> Result<Self, String> {
-        let (present, quiet) =
-            (topology::present().map_err(|it| it.to_string())?, topology::isolated());
-        let given = flag.or(config.cpu_pool.take().map(|it| it.0));
-        let reserved = config.reserved_cpus.take().map(|it| it.0);
+    pub fn new(flags: &Flags, config: &mut Config) -> Result<Self, Failure> {
+        let (topology, present, isolcpus) =
+            (topology::read()?, topology::present()?, topology::isolated());
+        let given = flags.cpu_pool.clone().or(config.cpu_pool.take().map(|pool| pool.0));
+        let reserved = config.reserved_cpus.take().map(|cpus| cpus.0);
         for (what, cpus) in [("the CPU pool", &given), ("reserved_cpus", &reserved)] {
-            if let Some(strays) = cpus.as_ref().map(|it| it - &present).filter(|it| !it.is_empty())
-            {
-                return Err(format!(
-                    "{what} has CPU {strays}, which does not exist; choose from {present}"
-                ));
+            let absent = &cpus.clone().unwrap_or_default() - &present;
+            if !absent.is_empty() {
+                refuse!("{what} has CPU {absent}, which does not exist; choose from {present}");
             }
         }
-        let set_apart = config.isolated_pool.take().map(|it| it.0);
-        let isolated = match set_apart.clone() {
-            Some(pool) if !pool.is_subset(&quiet) => {
-                return Err(format!(
-                    "isolated_pool has CPU {}, which is not in isolcpus=; choose from {quiet:?}",
-                    &pool - &quiet
-                ));
-            }
-            Some(pool) => pool,
-            None => given.as_ref().map_or(quiet.clone(), |pool| pool & &quiet),
-        };
+        let set_apart = config.isolated_pool.take().map(|pool| pool.0);
+        let isolated = set_apart.clone().unwrap_or(given.as_ref().unwrap_or(&isolcpus) & &isolcpus);
+        if !isolated.is_subset(&isolcpus) {
+            let others = &isolated - &isolcpus;
+            refuse!(
+                "isolated_pool has CPU {others}, which is not in isolcpus=; choose from {isolcpus:?}"
+            );
+        }
         let all = match (&given, &reserved) {
             (Some(pool), _) => pool.clone(),
-            (None, Some(_)) => &present - &quiet,
-            (None, None) => &(&topology.default_pool() | &(&present - topology.online())) - &quiet,
+            (None, Some(_)) => &present - &isolcpus,
+            (None, None) => {
+                &(&topology.default_pool() | &(&present - topology.online())) - &isolcpus
+            }
         };
         let kept = reserved.clone().unwrap_or_default();
-        let pools = Self {
-            ordinary: &(&all - &kept) - &set_apart.unwrap_or_default(),
-            isolated: &isolated - &kept,
-        };
-        if pools.ordinary.is_empty() && (given.is_some() || reserved.is_some()) {
-            return Err(format!("the CPU pool is empty; choose from this node's CPUs, {present}"));
+        let ordinary = &(&all - &kept) - &set_apart.unwrap_or_default();
+        if ordinary.is_empty() && (given.is_some() || reserved.is_some()) {
+            refuse!("the CPU pool is empty; choose from this node's CPUs, {present}");
         }
-        Ok(pools)
+        // Containers cannot wait in a queue for the shared CPUs, as jobs can, so there must always be one.
+        if flags.mode == Some(Mode::Manage) && (topology.online() - &isolcpus).is_subset(&ordinary)
+        {
+            refuse!(
+                "the CPU pool has every CPU, and shared containers need one; set reserved_cpus"
+            );
+        }
+        Ok(Self { topology, ordinary, isolated: &isolated - &kept })
     }
 
-    /// Whether the agent's root cgroup has the pool's CPUs. On cgroup v2 a lack may be a partition's, which ends.
-    pub fn fit(&self, root: &Cgroup, topology: &Topology) -> Result<(), String> {
-        let lacking = &(&self.ordinary & topology.online()) - &root.cpus().unwrap_or_default();
-        if root.hierarchy().cpuset_v1.is_none() || lacking.is_empty() {
-            return Ok(());
+    /// Checks that the agent's root cgroup has the pool's CPUs. On cgroup v2 a lack may be a partition's, which ends.
+    pub fn fit(&self, root: &Cgroup) -> Result<(), Failure> {
+        let lacking = &(&self.ordinary & self.topology.online()) - &root.cpus().unwrap_or_default();
+        if root.hierarchy().cpuset_v1.is_some() && !lacking.is_empty() {
+            let root = root.path().display();
+            refuse!(
+                "the parent of the cgroup {root} lacks CPU {lacking}; narrow --cpu-pool, or choose another --cgroup-root"
+            );
         }
-        Err(format!(
-            "the parent of the cgroup {} lacks CPU {lacking}; narrow --cpu-pool, or choose another --cgroup-root",
-            root.path().display()
-        ))
-    }
-
-    /// Containers cannot wait in a queue for the shared CPUs, as jobs can, so there must always be one.
-    pub fn leave_a_shared_cpu(&self, topology: &Topology) -> Result<(), String> {
-        match (topology.online() - &topology::isolated()).is_subset(&self.ordinary) {
-            true => {
-                Err("the CPU pool has every CPU, and shared containers need one; set reserved_cpus"
-                    .into())
-            }
-            false => Ok(()),
-        }
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use resource_manager::pods::Mode;
-use resource_manager::{CpuSet, Node, Topology};
+use resource_manager::{CpuSet, Node};
 
 use super::pools::Pools;
 use crate::config::{Config, Require, Settings};
@@ -21,18 +21,6 @@ pub struct Flags {
     pub mode: Option<Mode>,
 }
 
-impl Flags {
-    /// Checks the config against the node's CPUs.
-    pub fn pools(&self, config: &mut Config) -> Result<(Pools, Topology), String> {
-        let topology = topology::read().map_err(|error| error.to_string())?;
-        let pools = Pools::new(self.cpu_pool.clone(), config, &topology)?;
-        if self.mode == Some(Mode::Manage) {
-            pools.leave_a_shared_cpu(&topology)?;
-        }
-        Ok((pools, topology))
-    }
-}
-
 /// All that a config decides and that a reload can change.
 pub struct Loaded {
     pub engine: Configure,
@@ -44,18 +32,13 @@ pub struct Loaded {
 
 impl Loaded {
     /// Can block.
-    pub fn new(
-        config: Config,
-        flags: &Flags,
-        (pools, topology): (Pools, Topology),
-        root: &Cgroup,
-    ) -> Self {
+    pub fn new(config: Config, flags: &Flags, pools: Pools, root: &Cgroup) -> Self {
         let settings = Settings::new(&config, root);
         let classes = Classes::new(config.devices);
         let all_memory =
             if flags.mode.is_some() { memory::for_pods(root.hierarchy()) } else { memory::total() };
         let node = Node {
-            topology,
+            topology: pools.topology,
             pool: pools.ordinary,
             isolated: topology::isolated(),
             isolated_pool: pools.isolated,
@@ -65,17 +48,13 @@ impl Loaded {
             memory: settings.memory_pool.of(all_memory),
             classes: classes.limits(),
             has_conditions: config.require != Require::default(),
-            stuck_after: config.stuck_after.map_or(DEFAULT_STUCK_AFTER, |span| span.0.0),
+            stuck_after: config.stuck_after.map_or(DEFAULT_STUCK_AFTER, |span| span.0),
         };
         let (_, fallback) = settings.partitions.resolve(settings.policy.default.partition);
         let caveats = fallback.iter().map(ToString::to_string).chain(classes.caveats()).collect();
-        let engine = Configure {
-            node,
-            classes,
-            allow: AllowList::new(config.allow),
-            require: config.require,
-        };
-        Self { engine, settings, group: config.group.map(|group| group.0.0), caveats }
+        let (allow, require) = (AllowList::new(config.allow), config.require);
+        let engine = Configure { node, classes, allow, require };
+        Self { engine, settings, group: config.group.map(|group| group.0), caveats }
     }
 }
 
@@ -85,10 +64,8 @@ pub struct Fixed([(&'static str, String); 11]);
 
 impl Fixed {
     pub fn of(config: &Config) -> Self {
-        let resources = config
-            .devices
-            .iter()
-            .filter_map(|(name, class)| Some((name, class.resource.as_ref()?)));
+        let classes = config.devices.iter();
+        let resources = classes.filter_map(|(name, class)| Some((name, class.resource.as_ref()?)));
         let values: [(_, &dyn std::fmt::Debug); _] = [
             ("socket", &config.socket),
             ("state_dir", &config.state_dir),

@@ -51,10 +51,10 @@ impl Kinds {
         if let Some(pods) = self.pods {
             workloads.push(Box::new(pods));
         }
-        for id in
-            stored.into_iter().filter(|id| !workloads.iter().any(|workload| workload.has(*id)))
-        {
-            journal.remove(id);
+        for id in stored {
+            if !workloads.iter().any(|workload| workload.has(id)) {
+                journal.remove(id);
+            }
         }
         Ok((workloads, holds))
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use glob::{MatchOptions, Pattern};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-use crate::config::{Allow, Glob, Parsed};
+use crate::config::{Allow, Glob};
 use crate::linux::host;
 use crate::linux::process::Membership;
 
@@ -34,8 +34,7 @@ pub struct AllowList {
 
 impl AllowList {
     pub fn new(allow: Allow) -> Self {
-        let patterns =
-            |globs: Vec<Parsed<Glob>>| globs.into_iter().map(|glob| glob.0.0).collect::<Vec<_>>();
+        let patterns = |globs: Vec<Glob>| globs.into_iter().map(|glob| glob.0).collect::<Vec<_>>();
         // The kernel shows an executable by its real path, and /bin is often a link.
         let real = |pattern: &Pattern| {
             let path = Path::new(pattern.as_str());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use resource_manager::{Class, ClassName, Device};
 
 use super::{Inventory, reset_command};
-use crate::config::{ClassKey, DeviceClass, Foreign, Parsed, Reset};
+use crate::config::{ClassKey, DeviceClass, Foreign, Reset};
 use crate::linux::devices;
 use crate::linux::discovery::Builtin;
 use crate::util::deadline::{Kind, run_with_deadline};
@@ -16,9 +16,9 @@ use crate::util::deadline::{Kind, run_with_deadline};
 pub struct Classes(BTreeMap<ClassName, DeviceClass>);
 
 impl Classes {
-    pub fn new(configured: BTreeMap<Parsed<ClassKey>, DeviceClass>) -> Self {
+    pub fn new(configured: BTreeMap<ClassKey, DeviceClass>) -> Self {
         let builtin = Builtin::ALL.map(|kind| (ClassName(kind.name().into()), Default::default()));
-        let configured = configured.into_iter().map(|(name, class)| (name.0.0, class));
+        let configured = configured.into_iter().map(|(name, class)| (name.0, class));
         Self(builtin.into_iter().chain(configured).collect())
     }
 
@@ -37,7 +37,7 @@ impl Classes {
 
     /// The classes that are offered to the kubelet, each with its resource's name.
     pub fn resources(&self) -> impl Iterator<Item = (&ClassName, &str)> {
-        self.0.iter().filter_map(|(name, class)| Some((name, &*class.resource.as_ref()?.0.0)))
+        self.0.iter().filter_map(|(name, class)| Some((name, &*class.resource.as_ref()?.0)))
     }
 
     /// Whether a class is worth showing when it has no members.
@@ -99,7 +99,7 @@ impl Classes {
     /// The strictest `foreign` policy that any of the device's classes has set.
     pub fn foreign(&self, inventory: &Inventory, device: &Device) -> Foreign {
         let classes = self.overlapping(inventory, device).into_iter();
-        classes.filter_map(|(_, class)| Some(class.foreign.as_ref()?.0)).min().unwrap_or_default()
+        classes.filter_map(|(_, class)| class.foreign).min().unwrap_or_default()
     }
 
     /// The members that are reset when `device` is granted.
@@ -150,5 +150,5 @@ impl Classes {
 }
 
 fn globs(class: &DeviceClass) -> impl Iterator<Item = &str> {
-    class.paths.iter().map(|glob| glob.0.0.as_str())
+    class.paths.iter().map(|glob| glob.0.as_str())
 }

@@ -11,8 +11,8 @@ use crate::util::text::reason;
 
 pub async fn unmet(require: &Require) -> Vec<Condition> {
     let mut unmet = Vec::new();
-    for (path, &Parsed(space)) in &require.free_disk {
-        let (dir, shown) = (path.0.0.clone(), path.0.0.display().to_string());
+    for (path, &space) in &require.free_disk {
+        let (dir, shown) = (path.0.clone(), path.0.display().to_string());
         let hung = Condition::DiskUnknown(shown.clone(), "its filesystem does not answer".into());
         let check = run_with_deadline(Kind::Scan, shown, move || free_disk(&dir, space));
         unmet.extend(check.await.unwrap_or(Some(hung)));

@@ -24,7 +24,7 @@ impl Scanner {
         let test = match purpose {
             Purpose::Allocate if !context.passive && users.is_empty() => Test::Open,
             Purpose::Allocate if !context.passive => Test::OpenIfBlock,
-            _ => Test::Look,
+            _ => Test::NoOpen,
         };
         // No policy lets a device be reset under a user's process that has it open.
         if policy == Foreign::Warn && !self.resets.is_dirty(device) {
@@ -41,7 +41,7 @@ impl Scanner {
             }
             // A file that no process shows may be a loop device's, which says more.
             if users.iter().all(|user| user.unseen)
-                && let claimed @ DeviceState::Claimed(_) = probe(device, Test::Look).await
+                && let claimed @ DeviceState::Claimed(_) = probe(device, Test::NoOpen).await
             {
                 return claimed;
             }

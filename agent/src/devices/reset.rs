@@ -12,7 +12,7 @@ use tracing::{error, info};
 use super::marks::{Mark, Marks, key};
 use super::reset_command::{self, ResetError};
 use super::{Classes, Inventory, Purpose, ScanContext};
-use crate::config::{Parsed, Reset, When};
+use crate::config::{Reset, When};
 use crate::linux::devices;
 use crate::linux::process::exited_with_zero;
 use crate::util::Current;
@@ -152,7 +152,7 @@ impl Resets {
                 }
             }
         }
-        let trusts = |reset: &Reset| matches!(reset.when, Some(Parsed(When::Unclean)));
+        let trusts = |reset: &Reset| reset.when == Some(When::Unclean);
         for &(ref device, main) in &context.exited {
             let mut dirty = self.state().marks.of(device);
             dirty.retain(|mark| !mark.clean && classes.reset(&mark.class).is_some_and(trusts));

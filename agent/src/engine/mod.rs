@@ -30,7 +30,7 @@ pub use self::history::History;
 use self::preflight::Preflight;
 pub use self::progress::{Granted, Progress, Reporter, Updates};
 pub use self::scans::ScanLoop;
-use self::waits::Waits;
+pub use self::waits::Waits;
 pub use self::workload::{Clearance, Details, Hotplugged, Workload};
 use crate::devices::ScanContext;
 use crate::linux::hotplug::Hotplug;

@@ -42,19 +42,14 @@ pub fn request(request: &Request) -> String {
         DeviceRequest::Exact(device) => device.path.clone(),
         DeviceRequest::Class { class, count } => format!("{class}:{count}"),
     });
-    let volumes = request.volumes.iter().map(|it| it.path.clone());
-    list(
-        [cpus]
-            .into_iter()
-            .chain(devices)
-            .chain(volumes)
-            .chain(load(&request.memory, &request.ports)),
-    )
+    let volumes = request.volumes.iter().map(|volume| volume.path.clone());
+    let others = load(&request.memory, &request.ports);
+    list([cpus].into_iter().chain(devices).chain(volumes).chain(others))
 }
 
 pub fn grant(grant: &Grant) -> String {
     let cpus = (!grant.cpus.is_empty()).then(|| cpus(&grant.cpus));
     let devices = grant.devices.iter().map(|device| device.path.clone());
-    let volumes = grant.volumes.iter().map(|it| it.path.clone());
+    let volumes = grant.volumes.iter().map(|volume| volume.path.clone());
     list(cpus.into_iter().chain(devices).chain(volumes).chain(load(&grant.memory, &grant.ports)))
 }

@@ -8,10 +8,9 @@ use crate::util::text::count;
 
 pub fn refusal(ledger: &Ledger, id: HoldId, refusal: &Refusal) -> String {
     let waiter = ledger.hold(id);
-    let cause = |obstacles| {
-        waiter
-            .map(|hold| sentence(ledger, &Viewer::tenant(hold), hold, obstacles))
-            .unwrap_or_default()
+    let cause = |obstacles| match waiter {
+        Some(hold) => sentence(ledger, &Viewer::tenant(hold), hold, obstacles),
+        None => String::new(),
     };
     match refusal {
         Refusal::Obstacles(obstacles) if obstacles == &[Obstacle::Checking] => {
@@ -28,11 +27,8 @@ pub fn refusal(ledger: &Ledger, id: HoldId, refusal: &Refusal) -> String {
         Refusal::BadAnnotation(error) => error.to_string(),
         Refusal::Resize { container, cpus, obstacles } => {
             let what = cpus.map_or("more memory".to_owned(), |cpus| count(cpus, "CPU"));
-            let cause = if obstacles.is_empty() {
-                "it could not be moved".to_owned()
-            } else {
-                cause(obstacles)
-            };
+            let cause = Some(cause(obstacles)).filter(|_| !obstacles.is_empty());
+            let cause = cause.as_deref().unwrap_or("it could not be moved");
             format!("{container} cannot have {what} yet: {cause}")
         }
     }

@@ -25,7 +25,7 @@ impl Told {
         let text = sentence(Viewer::ROOT);
         let readers = [Viewer::of(hold.request.user), Viewer::STRANGER];
         let discreet = text.contains('/').then(|| readers.map(sentence));
-        Self { discreet: discreet.filter(|all| all.iter().any(|it| *it != text)), text }
+        Self { discreet: discreet.filter(|all| all.iter().any(|other| *other != text)), text }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -119,29 +119,25 @@ impl Viewer {
     /// What is, or was, a hold's, as they are shown it.
     pub fn grant(&self, hold: &Hold, grant: Option<&Grant>) -> Grant {
         let mut grant = grant.cloned().unwrap_or_default();
-        grant.devices.iter_mut().for_each(|it| it.path = self.device(Some(hold), &it.path));
-        grant.volumes.iter_mut().for_each(|it| it.path = self.volume(Some(hold), &it.path));
+        grant.devices.iter_mut().for_each(|own| own.path = self.device(Some(hold), &own.path));
+        grant.volumes.iter_mut().for_each(|own| own.path = self.volume(Some(hold), &own.path));
         grant
     }
 
     /// A job's arguments can have paths and secrets. Its program's name is in its processes' too.
     pub fn command(&self, hold: &Hold, command: &[String]) -> Vec<String> {
         let program = command.first().and_then(|path| path.rsplit('/').next());
-        if self.owns(hold) {
-            command.to_vec()
-        } else {
-            program.map(str::to_owned).into_iter().collect()
-        }
+        if self.owns(hold) { command.to_vec() } else { Vec::from_iter(program.map(Into::into)) }
     }
 
     pub fn request(&self, hold: &Hold) -> Request {
         let mut request = hold.request.clone();
         for device in &mut request.devices {
-            if let DeviceRequest::Exact(it) = device {
-                it.path = self.device(Some(hold), &it.path);
+            if let DeviceRequest::Exact(own) = device {
+                own.path = self.device(Some(hold), &own.path);
             }
         }
-        request.volumes.iter_mut().for_each(|it| it.path = self.volume(Some(hold), &it.path));
+        request.volumes.iter_mut().for_each(|own| own.path = self.volume(Some(hold), &own.path));
         request
     }
 }

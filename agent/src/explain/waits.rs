@@ -32,28 +32,21 @@ fn label_of(ledger: &Ledger, viewer: &Viewer, id: HoldId) -> String {
 /// What a hold waits for: to start, or to be rid of its devices.
 pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
     let kept = hold.kept_devices().iter().filter_map(|device| {
-        device_state(
-            ledger,
-            viewer,
-            &viewer.device(Some(hold), &device.path),
-            ledger.device_state(device)?,
-        )
+        let path = viewer.device(Some(hold), &device.path);
+        device_state(ledger, viewer, &path, ledger.device_state(device)?)
     });
     reasons(ledger, viewer, hold, ledger.obstacles(hold.id)).into_iter().chain(kept).collect()
 }
 
 /// Obstacles that the ledger need not have kept, in one line.
 pub fn sentence(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> String {
-    reasons(ledger, viewer, hold, all)
-        .into_iter()
-        .map(|reason| reason.text)
-        .collect::<Vec<_>>()
-        .join("; ")
+    let texts = reasons(ledger, viewer, hold, all).into_iter().map(|reason| reason.text);
+    Vec::from_iter(texts).join("; ")
 }
 
 pub fn reasons(ledger: &Ledger, viewer: &Viewer, hold: &Hold, all: &[Obstacle]) -> Vec<Reason> {
     let viewer = viewer.waiting_as(hold);
-    all.iter().filter_map(|it| obstacle(ledger, &viewer, hold, it, all)).collect()
+    all.iter().filter_map(|one| obstacle(ledger, &viewer, hold, one, all)).collect()
 }
 
 /// One holder gets one sentence, at the first of its obstacles among `all`.
@@ -64,6 +57,7 @@ fn obstacle(
     obstacle: &Obstacle,
     all: &[Obstacle],
 ) -> Option<Reason> {
+    let label = |id| label_of(ledger, viewer, id);
     let text = match obstacle {
         Obstacle::Hold { resource, by, state } => {
             let alike = all.iter().filter_map(|other| match other {
@@ -82,12 +76,10 @@ fn obstacle(
             return device_state(ledger, viewer, &viewer.device(Some(hold), &device.path), found);
         }
         Obstacle::ClassShort { class, present, wanted } => {
-            format!(
-                "the node has {} of class {class}, and the job needs {wanted}",
-                count(*present, "device")
-            )
+            let present = count(*present, "device");
+            format!("the node has {present} of class {class}, and the job needs {wanted}")
         }
-        Obstacle::CpusLost(away) => format!("the pool has lost {}", cpus(away)),
+        Obstacle::CpusLost(lost) => format!("the pool has lost {}", cpus(lost)),
         Obstacle::NoFit { count, policy, fits } => {
             let (what, pool) = (cpu_count(*count, *policy), ledger.node().pool_for(*policy));
             match fits {
@@ -105,15 +97,10 @@ fn obstacle(
             format!("the pool no longer has {}", memory(*pages, *bytes))
         }
         Obstacle::Capped { class, held, queued, cap } => {
-            let queued = if *queued > 0 {
-                format!(", and earlier ones wait for {queued}")
-            } else {
-                String::new()
-            };
-            format!(
-                "one user may have {} of class {class}; this user's jobs have {held}{queued}",
-                count(*cap, "device")
-            )
+            let cap = count(*cap, "device");
+            let text =
+                format!("one user may have {cap} of class {class}; this user's jobs have {held}");
+            if *queued > 0 { format!("{text}, and earlier ones wait for {queued}") } else { text }
         }
         Obstacle::Leftover(pages, bytes) => {
             format!("finished jobs have left {} in files, as in /dev/shm", memory(*pages, *bytes))
@@ -126,35 +113,33 @@ fn obstacle(
         Obstacle::Suspended(Suspension::VolumeHangs) => {
             "the filesystem of a volume does not answer".to_owned()
         }
-        Obstacle::NotMoved(by, held) => format!(
-            "{} could not be moved off {}; see the agent's log",
-            label_of(ledger, viewer, *by),
-            cpus(held)
-        ),
-        Obstacle::VolumesUnknown(by) => format!(
-            "the volumes of {} have yet to be read, because the node's files did not answer in time",
-            label_of(ledger, viewer, *by)
-        ),
+        Obstacle::NotMoved(by, held) => {
+            format!("{} could not be moved off {}; see the agent's log", label(*by), cpus(held))
+        }
+        Obstacle::VolumesUnknown(by) => {
+            format!(
+                "the node's files did not answer in time, so the volumes of {} are unknown",
+                label(*by)
+            )
+        }
         Obstacle::NotEnforced(error) => error.clone(),
         Obstacle::Checking => return None,
     };
     let remedy = match obstacle {
-        Obstacle::Condition(_) => {
-            Some("mend the condition, or take it out of [require] in the config")
-        }
+        Obstacle::Condition(_) => "fix the condition, or take it out of [require] in the config",
         Obstacle::ClassShort { .. } => {
-            Some("check the devices and their driver; holdover status lists the class")
+            "check the devices and their driver; holdover status lists the class"
         }
         Obstacle::Leftover(..) => {
-            Some("remove the files that jobs have left in tmpfs, and their segments in ipcs -m")
+            "remove the files that jobs have left in tmpfs, and their segments in ipcs -m"
         }
-        Obstacle::CpusLost(_) => Some("bring the CPUs back online, or into the pool"),
+        Obstacle::CpusLost(_) => "bring the CPUs back online, or into the pool",
         Obstacle::MemoryShort(..) | Obstacle::NoFit { fits: Fits::Never, .. } => {
-            Some("ask for less, or give the node back what it had")
+            "ask for less, or give the node back what it had"
         }
-        _ => None,
+        _ => return Some(Reason { text, holder: obstacle.holder(), remedy: None }),
     };
-    Some(Reason { text, holder: obstacle.holder(), remedy: remedy.map(str::to_owned) })
+    Some(Reason { text, holder: None, remedy: Some(remedy.to_owned()) })
 }
 
 /// It leaves out how much space is free, or the words would change at every scan.
@@ -192,15 +177,12 @@ fn holder(
         Resource::Port(held) => port(held),
     }));
     let (who, hold) = (label_of(ledger, viewer, by), ledger.hold(by));
+    let is_reserved = |hold: &Hold| !hold.is_pod() && matches!(hold.phase, Phase::Reserved(_));
     match state {
-        HolderState::Live if resources.iter().all(|it| matches!(it, Resource::Memory(..))) => {
+        HolderState::Live if resources.iter().all(|one| matches!(one, Resource::Memory(..))) => {
             format!("{who} has {what}")
         }
-        HolderState::Live
-            if hold.is_some_and(|it| !it.is_pod() && matches!(it.phase, Phase::Reserved(_))) =>
-        {
-            format!("{who} has reserved {what}")
-        }
+        HolderState::Live if hold.is_some_and(is_reserved) => format!("{who} has reserved {what}"),
         HolderState::Live => format!("{who} is running on {what}"),
         HolderState::Unconfirmed => {
             format!("{who} has {what}, and the API server has yet to show whether it is deleted")
@@ -215,12 +197,9 @@ fn holder(
             format!("{who} is on the shared CPUs, and needs {what}, the last of them")
         }
         HolderState::Leaked => {
-            let why =
-                ledger.hold(by).map(|hold| obstacles(ledger, viewer, hold)).unwrap_or_default();
-            format!(
-                "{who} has ended but still holds {what}: {}",
-                list(why.iter().map(|reason| &reason.text))
-            )
+            let reasons = hold.map(|hold| obstacles(ledger, viewer, hold)).unwrap_or_default();
+            let reasons = list(reasons.iter().map(|reason| &reason.text));
+            format!("{who} has ended but still holds {what}: {reasons}")
         }
     }
 }
@@ -314,7 +293,10 @@ pub fn device_state(
 fn remedy(path: &str, device_state: &DeviceState) -> Option<String> {
     Some(match device_state {
         DeviceState::Clear | DeviceState::Resetting => return None,
-        DeviceState::Used(users) => match users.iter().find(|it| !it.unseen && it.hold.is_none()) {
+        DeviceState::Used(users) => match users
+            .iter()
+            .find(|user| !user.unseen && user.hold.is_none())
+        {
             Some(DeviceUser { pid, comm, .. }) => format!(
                 "end pid {pid} ({comm}) or have it close {path}; if it only monitors, put it in [allow] in the config"
             ),
@@ -324,7 +306,7 @@ fn remedy(path: &str, device_state: &DeviceState) -> Option<String> {
             None => return None,
         },
         DeviceState::Dirty(_) => format!(
-            "if the reset of {path} fails, mend what the agent's log says; it is tried again by itself"
+            "if the reset of {path} fails, fix what the agent's log says; it is tried again by itself"
         ),
         DeviceState::Claimed(_) => format!("unmount or detach {path}"),
         DeviceState::Missing => format!("bring {path} back, or ask for another device"),

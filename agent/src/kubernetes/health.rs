@@ -1,4 +1,4 @@
-//! How it stands with the runtime, the API server and the kubelet, for `status` and the log.
+//! The state of the connections to the runtime, the API server and the kubelet, for `status` and the log.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -29,13 +29,8 @@ pub struct Health {
 impl Default for Health {
     fn default() -> Self {
         let problems = [(GATE, "it has yet to connect"), (WATCH, "it has yet to answer")];
-        let problems =
-            problems.into_iter().map(|(what, cause)| (what.to_owned(), cause.to_owned()));
-        Self {
-            gate: Mutex::new(None),
-            allocatable_cpus: AtomicUsize::new(0),
-            problems: Mutex::new(problems.collect()),
-        }
+        let problems = Mutex::new(problems.map(|(what, cause)| (what.into(), cause.into())).into());
+        Self { gate: Mutex::new(None), allocatable_cpus: AtomicUsize::new(0), problems }
     }
 }
 

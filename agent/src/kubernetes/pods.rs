@@ -18,30 +18,17 @@ use crate::util::lock;
 
 pub struct Pods {
     pub manager: PodManager<NodeHost>,
-    pub node_name: String,
     pub health: Arc<Health>,
     host: NodeHost,
-    outbox: Outbox,
+    pub outbox: Arc<Outbox>,
     /// Marks each step of the engine, for a call that waits for a scan.
     steps: watch::Sender<()>,
 }
 
 impl Pods {
-    pub fn new(
-        mode: Mode,
-        node_name: String,
-        host: NodeHost,
-        health: Arc<Health>,
-        outbox: Outbox,
-    ) -> Self {
-        Self {
-            manager: PodManager::new(host.clone(), mode),
-            node_name,
-            health,
-            host,
-            outbox,
-            steps: watch::Sender::new(()),
-        }
+    pub fn new(mode: Mode, host: NodeHost, health: Arc<Health>, outbox: Arc<Outbox>) -> Self {
+        let (manager, steps) = (PodManager::new(host.clone(), mode), watch::Sender::new(()));
+        Self { manager, health, host, outbox, steps }
     }
 }
 
@@ -182,7 +169,7 @@ impl Workload for Pods {
     fn caveats(&self, ledger: &Ledger) -> Vec<String> {
         let mut caveats = self.health.caveats();
         if self.manager.is_node_unknown() {
-            caveats.push(format!("the API server has none of this node's pods on {}, so no deletion is noticed: check --node-name", self.node_name));
+            caveats.push(format!("the API server has none of this node's pods on {}, so no deletion is noticed: check --node-name", self.outbox.node_name));
         }
         if self.manager.has_rival_allocator() {
             caveats.push("containers come with their CPUs chosen, so they are only guarded: set the kubelet's cpuManagerPolicy to none, and let no other NRI plugin set cpusets".to_owned());

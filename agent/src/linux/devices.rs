@@ -187,7 +187,7 @@ pub fn matching<'a>(globs: impl Iterator<Item = &'a str>) -> Vec<Device> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Test {
     /// It could be granted at any moment, and an exclusive open would make its new owner's fail.
-    Look,
+    NoOpen,
     /// A waiter has it open, which a VFIO group would take for busy.
     OpenIfBlock,
     Open,
@@ -204,7 +204,7 @@ pub fn probe(device: &Device, test: Test) -> DeviceState {
         (DeviceKind::Char, Test::Open) => busy_vfio_group(*node),
         _ => None,
     });
-    let mount = if opened.is_some() || test == Test::Look { mounted(device) } else { None };
+    let mount = if opened.is_some() || test == Test::NoOpen { mounted(device) } else { None };
     mount.or(opened).or_else(|| looped(device)).unwrap_or(DeviceState::Clear)
 }
 

@@ -34,7 +34,7 @@ pub struct Process {
     pid: u32,
     fd: OwnedFd,
     /// Its pid was stored, and may have been reused since. It is waited for, and never signalled.
-    pub doubtful: bool,
+    pub is_unverified: bool,
 }
 
 impl Process {
@@ -45,7 +45,7 @@ impl Process {
     }
 
     pub fn from_pidfd(pid: u32, fd: OwnedFd) -> Self {
-        Self { pid, fd, doubtful: false }
+        Self { pid, fd, is_unverified: false }
     }
 
     /// The stored process, unless it is known to have exited.
@@ -77,7 +77,8 @@ impl Process {
     /// `started` must have been read after this was opened.
     fn checked(self, id: ProcessId, started: Option<u64>) -> Option<Self> {
         let another = started.is_some_and(|started| started != id.started);
-        (!another && !self.has_exited()).then_some(Self { doubtful: started.is_none(), ..self })
+        (!another && !self.has_exited())
+            .then_some(Self { is_unverified: started.is_none(), ..self })
     }
 
     pub fn pid(&self) -> u32 {

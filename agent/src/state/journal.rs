@@ -14,13 +14,15 @@ use tracing::{error, info, warn};
 use super::files::{line, make_dir, private_file, read_own};
 use super::record::{FORMAT, Owner, Record};
 use crate::linux::cgroups::RootName;
+use crate::linux::{self, During};
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::reason;
 
 const JOURNAL: &str = "holds.jsonl";
 const LOCK: &str = "lock";
 /// The journal is rewritten when it has this many dead lines, and more dead than live ones.
 const SLACK: usize = 1024;
-/// How many bad journals are kept to be looked at.
+/// How many bad journals are kept for inspection.
 const MAX_SET_ASIDE: usize = 4;
 const SET_ASIDE: &str = "holds.bad-";
 
@@ -42,7 +44,7 @@ pub struct Journal {
     path: PathBuf,
     header: Header,
     /// The journal, or why it could not be written. The next change then rewrites it whole.
-    file: Result<File, String>,
+    file: io::Result<File>,
     live: BTreeMap<HoldId, Vec<u8>>,
     lines: usize,
     lock: Option<File>,
@@ -54,55 +56,34 @@ impl Journal {
         dir: &Path,
         boot: String,
         cgroup_root: String,
-    ) -> Result<(Self, Vec<Record>), String> {
-        let shown = dir.display();
-        let unusable = |error| {
-            format!("cannot keep state in {shown}: {}; choose another --state-dir", reason(&error))
-        };
-        let lock = match make_dir(dir).and_then(|()| private_file().open(dir.join(LOCK))) {
-            // The lock on the cgroup root has to do.
-            Err(error)
-                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
-            {
-                None
-            }
-            opened => Some(opened.map_err(unusable)?),
-        };
-        lock.iter().try_for_each(File::try_lock).map_err(|error| match error {
-            TryLockError::Error(error) => unusable(error),
-            TryLockError::WouldBlock => format!(
-                "another agent is running on the state in {shown}; stop it, or give this one its own --state-dir, --socket and --cgroup-root"
-            ),
-        })?;
-
+    ) -> Result<(Self, Vec<Record>), Failure> {
+        let lock = lock(dir)?;
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
-        let bytes = read_own(&path).inspect_err(|error| {
-            if error.kind() != ErrorKind::NotFound {
-                set_aside(&path, &format!("cannot be read ({})", reason(error)), |from, to| {
-                    fs::rename(from, to)
-                });
-            }
-        });
-        let Replayed { records, whole } =
-            bytes.as_ref().map_or(Replayed::NOTHING, |it| replay(it, &header));
-        if let Some(theirs) = bytes.ok().and_then(|bytes| header_of(&bytes))
-            && theirs.cgroup_root != header.cgroup_root
-            && records.iter().any(|it| matches!(it.owner, Owner::Job(_)))
-            && theirs.cgroup_root.parse().is_ok_and(|root: RootName| root.has_jobs())
+        let bytes = read_own(&path);
+        let (records, is_whole) =
+            bytes.as_ref().map_or((Vec::new(), true), |bytes| replay(bytes, &header));
+        if let Ok(bytes) = &bytes
+            && let Some(Header { cgroup_root: root, .. }) = header_of(bytes)
+            && root != header.cgroup_root
+            && records.iter().any(|record| matches!(record.owner, Owner::Job(_)))
+            && root.parse().is_ok_and(|root: RootName| root.has_jobs())
         {
-            let root = theirs.cgroup_root;
-            return Err(format!(
-                "the jobs in {shown} are under the cgroup root {root}; keep --cgroup-root {root} until they have finished"
-            ));
+            let dir = dir.display();
+            refuse!(
+                "the jobs in {dir} are under the cgroup root {root}; keep --cgroup-root {root} until they have finished"
+            );
         }
-        if !whole {
+        if let Some(error) = bytes.err().filter(|error| error.kind() != ErrorKind::NotFound) {
+            let fault = format!("cannot be read ({})", reason(&error));
+            set_aside(&path, &fault, |from, to| fs::rename(from, to));
+        } else if !is_whole {
             // It stays until its successor is whole, which on a full disk can take long.
             set_aside(&path, "is damaged or of a newer format", |from, to| fs::hard_link(from, to));
         }
-        let put = |it: &Record| (it.hold.id, line(&Line::Put(it.clone().into())));
-        let live = records.iter().map(put).collect();
-        let mut journal = Self { path, header, file: Err(String::new()), live, lines: 0, lock };
-        journal.file = journal.rewrite().map_err(|error| reason(&error));
+        let put = |record: &Record| (record.hold.id, line(&Line::Put(record.clone().into())));
+        let (live, file) = (records.iter().map(put).collect(), Err(ErrorKind::NotFound.into()));
+        let mut journal = Self { path, header, file, live, lines: 0, lock };
+        journal.file = journal.rewrite();
         Ok((journal, records))
     }
 
@@ -120,16 +101,12 @@ impl Journal {
     }
 
     /// Removes its files, and its directory unless that has others.
-    pub fn destroy(self) -> Result<(), String> {
+    pub fn destroy(self) -> linux::Result<()> {
         let dir = self.path.parent().unwrap_or(&self.path);
-        let ours = |name: &str| {
-            matches!(name, JOURNAL | LOCK | "holds.new") || name.starts_with(SET_ASIDE)
-        };
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(ours) {
-                let failed =
-                    |error| format!("cannot remove {}: {}", entry.path().display(), reason(&error));
-                fs::remove_file(entry.path()).map_err(failed)?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if matches!(&*name, JOURNAL | LOCK | "holds.new") || name.starts_with(SET_ASIDE) {
+                fs::remove_file(entry.path()).during("remove", entry.path())?;
             }
         }
         let _ = fs::remove_dir(dir);
@@ -138,7 +115,7 @@ impl Journal {
 
     /// What is lost if the agent stops now, if anything.
     pub fn caveat(&self) -> Option<String> {
-        let (cause, path) = (self.file.as_ref().err()?, self.path.display());
+        let (cause, path) = (reason(self.file.as_ref().err()?), self.path.display());
         Some(format!(
             "cannot write {path} ({cause}): waiting jobs would not survive a restart of the agent"
         ))
@@ -150,13 +127,13 @@ impl Journal {
         if !bloated && self.file.as_mut().is_ok_and(|file| file.write_all(line).is_ok()) {
             return;
         }
-        self.start_anew();
+        self.rewrite_and_log();
     }
 
     /// Writes the journal if the last try failed.
     pub fn retry(&mut self) {
         if self.file.is_err() {
-            self.start_anew();
+            self.rewrite_and_log();
         }
     }
 
@@ -167,18 +144,18 @@ impl Journal {
             return false;
         }
         warn!("{} or its lock was removed, and is made again", self.path.display());
-        self.start_anew();
+        self.rewrite_and_log();
         self.lock = None;
         self.lock = private_file().open(lock).ok().filter(|file| file.try_lock().is_ok());
         self.file.is_ok()
     }
 
-    fn start_anew(&mut self) {
-        let was_well = self.file.is_ok();
-        self.file = self.rewrite().map_err(|error| reason(&error));
+    fn rewrite_and_log(&mut self) {
+        let was_writable = self.file.is_ok();
+        self.file = self.rewrite();
         match self.caveat() {
-            Some(caveat) if was_well => error!("{caveat}"),
-            None if !was_well => info!("{} can be written again", self.path.display()),
+            Some(caveat) if was_writable => error!("{caveat}"),
+            None if !was_writable => info!("{} can be written again", self.path.display()),
             _ => {}
         }
     }
@@ -198,23 +175,30 @@ impl Journal {
     }
 }
 
-struct Replayed {
-    /// Those that a journal ends with, as far as it can be read.
-    records: Vec<Record>,
-    whole: bool,
+/// With a full disk there is no lock, and that on the cgroup root has to do.
+fn lock(dir: &Path) -> Result<Option<File>, Failure> {
+    let (opened, dir) =
+        (make_dir(dir).and_then(|()| private_file().open(dir.join(LOCK))), dir.display());
+    let error = match opened.map(|file| file.try_lock().map(|()| file)) {
+        Ok(Ok(file)) => return Ok(Some(file)),
+        Ok(Err(TryLockError::WouldBlock)) => refuse!(
+            "another agent is running on the state in {dir}; stop it, or give this one its own --state-dir, --socket and --cgroup-root"
+        ),
+        Ok(Err(TryLockError::Error(error))) | Err(error) => error,
+    };
+    match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Ok(None),
+        _ => refuse!("cannot keep state in {dir}: {}; choose another --state-dir", reason(&error)),
+    }
 }
 
-impl Replayed {
-    const NOTHING: Self = Self { records: Vec::new(), whole: true };
-}
-
-fn replay(journal: &[u8], ours: &Header) -> Replayed {
+/// The records that a journal ends with, as far as it can be read, and whether that is to its end.
+fn replay(journal: &[u8], ours: &Header) -> (Vec<Record>, bool) {
     let lines = journal.split_inclusive(|byte| *byte == b'\n').skip(1);
     match header_of(journal) {
         Some(header) if header.boot == ours.boot && header.format == FORMAT => {}
         // No process outlives a boot.
-        Some(header) if header.boot != ours.boot => return Replayed::NOTHING,
-        _ => return Replayed { whole: false, ..Replayed::NOTHING },
+        header => return (Vec::new(), header.is_some_and(|header| header.boot != ours.boot)),
     }
     let (mut records, mut damaged) = (BTreeMap::new(), false);
     for line in lines {
@@ -224,34 +208,32 @@ fn replay(journal: &[u8], ours: &Header) -> Replayed {
             Err(_) => damaged = true,
         }
     }
-    Replayed { records: records.into_values().collect(), whole: !damaged }
+    (records.into_values().collect(), !damaged)
 }
 
 /// What an agent of a journal's own boot would take from it.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn records_in(journal: &[u8]) -> Vec<Record> {
-    header_of(journal).map(|header| replay(journal, &header).records).unwrap_or_default()
+    header_of(journal).map(|header| replay(journal, &header).0).unwrap_or_default()
 }
 
 fn header_of(journal: &[u8]) -> Option<Header> {
     serde_json::from_slice(journal.split(|byte| *byte == b'\n').next()?).ok()
 }
 
-fn set_aside(journal: &Path, fault: &str, how: fn(&Path, &Path) -> io::Result<()>) {
+fn set_aside(journal: &Path, fault: &str, keep: fn(&Path, &Path) -> io::Result<()>) {
     let entries = journal.parent().and_then(|dir| fs::read_dir(dir).ok()).into_iter().flatten();
-    let mut earlier: Vec<_> = entries
-        .flatten()
-        .filter(|it| it.file_name().to_string_lossy().starts_with(SET_ASIDE))
-        .collect();
-    earlier.sort_by_cached_key(|it| it.metadata().and_then(|it| it.modified()).ok());
-    earlier.iter().rev().skip(MAX_SET_ASIDE - 1).for_each(|it| drop(fs::remove_file(it.path())));
-
-    let aside = journal.with_file_name(format!("{SET_ASIDE}{}", crate::linux::now().0));
-    match how(journal, &aside) {
-        Ok(()) => warn!("{} {fault}; it is kept as {}", journal.display(), aside.display()),
-        Err(error) => {
-            warn!("{} {fault}, and cannot be kept: {}", journal.display(), reason(&error))
-        }
+    let mut earlier: Vec<_> = entries.flatten().collect();
+    earlier.retain(|entry| entry.file_name().to_string_lossy().starts_with(SET_ASIDE));
+    earlier.sort_by_cached_key(|entry| entry.metadata().and_then(|file| file.modified()).ok());
+    for entry in earlier.iter().rev().skip(MAX_SET_ASIDE - 1) {
+        let _ = fs::remove_file(entry.path());
+    }
+    let (aside, shown) =
+        (journal.with_file_name(format!("{SET_ASIDE}{}", linux::now().0)), journal.display());
+    match keep(journal, &aside) {
+        Ok(()) => warn!("{shown} {fault}; it is kept as {}", aside.display()),
+        Err(error) => warn!("{shown} {fault}, and cannot be kept: {}", reason(&error)),
     }
 }
 
@@ -294,9 +276,9 @@ mod tests {
     }
 
     #[test]
-    fn a_note_of_format_1_opens_whole() {
-        let note = include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/note-1.json"));
-        assert_eq!(Record::from_xattr(note).unwrap().into_xattr(), note);
+    fn an_xattr_of_format_1_opens_whole() {
+        let xattr = include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/xattr-1.json"));
+        assert_eq!(Record::from_xattr(xattr).unwrap().into_xattr(), xattr);
     }
 
     #[test]

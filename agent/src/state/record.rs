@@ -11,7 +11,7 @@ use crate::linux::process::ProcessId;
 
 pub(super) const FORMAT: u32 = 1;
 
-/// A hold, and what its adapter needs to find its workload again.
+/// A hold, and what its kind of workload needs to find it again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub hold: Hold,
@@ -26,7 +26,7 @@ pub enum Owner {
     Acquired(Custody),
 }
 
-/// A record by itself, as the note on its job's cgroup.
+/// A record by itself, as the xattr of its cgroup.
 #[derive(Serialize, Deserialize)]
 struct Xattr {
     format: u32,
@@ -39,8 +39,8 @@ impl Record {
     }
 
     /// One of a newer format is taken too if it can be read: the choice is to hold only its CPUs.
-    pub fn from_xattr(note: &[u8]) -> Option<Self> {
-        serde_json::from_slice(note).ok().map(|set_xattr: Xattr| set_xattr.record)
+    pub fn from_xattr(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes).ok().map(|xattr: Xattr| xattr.record)
     }
 }
 

@@ -121,7 +121,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_hung_errand_blocks_only_its_own_kind_and_subject_until_it_returns() {
+    async fn a_hung_task_blocks_only_its_own_kind_and_subject_until_it_returns() {
         let (release, hang) = std::sync::mpsc::channel::<()>();
         assert!(run_with_deadline(Kind::Process, "dead", move || hang.recv()).await.is_err());
         assert_eq!(run_with_deadline(Kind::Process, "dead", || 1).await, Err(Overdue));

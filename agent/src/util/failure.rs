@@ -29,6 +29,18 @@ impl<E: std::error::Error + 'static> From<E> for Failure {
     }
 }
 
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Returns early with [`Failure::refused`], and a message as for `format!`.
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::util::failure::Failure::refused(format!($($message)*))) };
+}
+pub(crate) use refuse;
+
 impl Failure {
     pub fn new(exit: Exit, message: impl Display) -> Self {
         Self { exit, message: message.to_string() }

@@ -103,6 +103,11 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 8] = {
+        use Cause::*;
+        [Exited, Deleted, Orphaned, Overran, GaveUp, Failed, Stopped, Released]
+    };
+
     /// The cause, as a clause of a sentence.
     pub fn phrase(self) -> &'static str {
         match self {

@@ -5,16 +5,13 @@ use std::collections::BTreeMap;
 use super::{ContainerSpec, Host, Mode, PodManager, Sandbox};
 use crate::{BadPolicy, Ledger, Policy, Sharing};
 
-/// What the agent's annotations start with.
 pub const ANNOTATION_PREFIX: &str = "holdover/";
 /// The annotation that says how volumes are shared.
 pub const SHARING: &str = "holdover/sharing";
 /// The annotations with the prefix that are no part of a policy.
 const OTHER_KEYS: [&str; 4] = ["retry", "ungated", "config", "sharing"];
 
-/// Why an annotation cannot be followed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum BadAnnotation {
     #[error("the annotation {0} is unknown; the accepted ones are {ANNOTATION_PREFIX}{keys}", keys = Policy::KEYS.join(&format!(", {ANNOTATION_PREFIX}")))]
     Unknown(String),

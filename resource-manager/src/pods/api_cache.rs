@@ -14,24 +14,18 @@ const TOMBSTONES: usize = 1024;
 pub enum ApiEvent {
     /// Every pod of the node, as of no earlier than this moment.
     Listed(Moment, Vec<ApiPod>),
-    /// A pod was added or modified.
     Applied(ApiPod),
-    /// A pod's object is gone.
     Deleted(ApiPod),
-    /// A claim has been read.
     Claim(ClaimName, Claim),
 }
 
-/// A Pod object.
 #[derive(Clone, Debug)]
 pub struct ApiPod {
-    /// Its UID.
     pub uid: String,
     /// It is terminating, with this grace period.
     pub deleting: Option<Duration>,
     /// The runtime's UID for the static pod of which this is the mirror.
     pub mirrors: Option<String>,
-    /// Its spec.
     pub spec: PodSpec,
 }
 
@@ -50,14 +44,11 @@ pub struct PodSpec {
     pub awaited: Vec<String>,
     /// Those that start with [`ANNOTATION_PREFIX`](super::ANNOTATION_PREFIX).
     pub annotations: BTreeMap<String, String>,
-    /// Its PersistentVolumeClaims.
     pub claims: Vec<ClaimName>,
 }
 
-/// A container in a pod's spec.
 #[derive(Clone, Debug)]
 pub struct PodContainer {
-    /// Its name.
     pub name: String,
     /// It is an init container, and no sidecar.
     pub is_init: bool,
@@ -65,9 +56,7 @@ pub struct PodContainer {
     pub cpus: Option<usize>,
 }
 
-/// The key of a PersistentVolumeClaim.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "their names say all")]
 pub struct ClaimName {
     pub namespace: String,
     pub name: String,
@@ -212,21 +201,16 @@ impl<H: Host> PodManager<H> {
         let is_confirmed =
             hold.is_some_and(|hold| hold.request.allocator == Allocator::KubeletConfirmed);
         // The pod was in the API server before it had a hold, so a later list would have it.
-        let should_be_listed = self.api.knows_node
-            && self
-                .api
-                .listed_at
-                .zip(hold)
-                .is_some_and(|(at, hold)| is_confirmed || hold.submitted < at);
+        let is_older = |at| hold.is_some_and(|hold| is_confirmed || hold.submitted < at);
+        let should_be_listed = self.api.knows_node && self.api.listed_at.is_some_and(is_older);
+        let is_deleted = || should_be_listed || self.api.deleted.contains(&sandbox.uid);
         let drain = |grace, force| Input::Drain { id, cause: Cause::Deleted, grace, force };
         let input = match self.api.pods.get(&sandbox.uid) {
             _ if sandbox.is_static => Input::Confirm(id),
             Some(None) if self.api.knows_claims(sandbox) => Input::Confirm(id),
             // The kubelet keeps to the first grace period when a forced deletion follows.
             Some(Some(grace)) => drain(Some(*grace).filter(|grace| !grace.is_zero()), false),
-            None if should_be_listed || self.api.deleted.contains(&sandbox.uid) => {
-                drain(None, true)
-            }
+            None if is_deleted() => drain(None, true),
             _ => return,
         };
         if !(is_confirmed && matches!(input, Input::Confirm(_))) {

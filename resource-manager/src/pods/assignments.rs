@@ -26,12 +26,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Asks for a new container's CPUs, and with a pod's first container for those of all the others too.
-    pub(super) fn request_cpus_for_new(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &ContainerSpec,
-    ) {
+    pub(super) fn request_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
         let Some(policy) = self.policy_or_last(ledger, id, spec) else { return };
         let Some(mut assignments) = self.assignments_with(ledger, id, spec, true) else { return };
         if let Some(own) = assignments.iter_mut().find(|assignment| assignment.name == spec.name) {
@@ -50,12 +45,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Asks for the CPUs of a container that is there already. It keeps those that it is on.
-    pub(super) fn request_cpus_for_running(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &ContainerSpec,
-    ) {
+    pub(super) fn keep_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
         let Some(policy) = self.policy_or_last(ledger, id, spec) else { return };
         let Some(mut assignments) = self.assignments_with(ledger, id, spec, false) else { return };
         if let Some(cpus) = spec.cpus.own()
@@ -97,22 +87,14 @@ impl<H: Host> PodManager<H> {
         let old = ledger.hold(id).map_or(&[][..], |hold| &hold.request.assignments);
         let is_present =
             |name: &str| self.containers(id).iter().any(|container| container.name == name);
-        let has_this = |containers: &[PodContainer]| {
-            containers.iter().any(|container| container.name == spec.name)
-        };
-        let declared = self
-            .api
-            .spec(&spec.sandbox)
-            .map(|pod| &pod.containers)
-            .filter(|containers| has_this(containers));
+        let has_this =
+            |all: &[PodContainer]| all.iter().any(|container| container.name == spec.name);
+        let declared = self.api.spec(&spec.sandbox).filter(|pod| has_this(&pod.containers));
         let undeclared =
-            |name: &String, is_init| PodContainer { name: name.clone(), is_init, cpus: None };
+            |name: &str, is_init| PodContainer { name: name.into(), is_init, cpus: None };
         let mut containers = match declared {
-            Some(containers) => containers.clone(),
-            None => old
-                .iter()
-                .map(|assignment| undeclared(&assignment.name, assignment.is_init))
-                .collect(),
+            Some(pod) => pod.containers.clone(),
+            None => old.iter().map(|known| undeclared(&known.name, known.is_init)).collect(),
         };
         if !has_this(&containers) {
             // An ephemeral container, for one, says nothing about the others.
@@ -125,23 +107,16 @@ impl<H: Host> PodManager<H> {
         let position = containers.iter().position(|container| container.name == spec.name)?;
         let assignment = |(index, PodContainer { name, is_init, cpus }): (usize, PodContainer)| {
             let near = spec.device_nodes.get(&name).cloned().unwrap_or_default();
-            let new = |count| CpuAssignment {
-                name: name.clone(),
-                count,
-                near,
-                ..CpuAssignment::default()
-            };
+            let new =
+                |count| CpuAssignment { name: name.clone(), count, near, ..Default::default() };
+            let is_absent = declared.is_some() && !is_present(&name);
             let assignment = match old.iter().find(|assignment| assignment.name == name).cloned() {
                 known if index == position => {
                     CpuAssignment { count: spec.exclusive_cpus?, ..known.unwrap_or(new(0)) }
                 }
                 _ if is_init && index < position => return None,
                 // A container that is not running has been resized meanwhile.
-                Some(known)
-                    if declared.is_some() && !is_present(&name) && cpus != Some(known.count) =>
-                {
-                    new(cpus?)
-                }
+                Some(known) if is_absent && cpus != Some(known.count) => new(cpus?),
                 Some(known) => known,
                 None if is_first => new(cpus?),
                 None => return None,
@@ -182,19 +157,13 @@ impl<H: Host> PodManager<H> {
 
     /// Drops the assignments of init containers that a late pod spec shows to have ended.
     pub(super) fn drop_finished_init_containers(&mut self, hold: &Hold) {
-        let Some(spec) = self.record(hold.id).and_then(|record| self.api.spec(&record.sandbox))
-        else {
-            return;
-        };
+        let Some(spec) = self.spec_of(hold.id) else { return };
         let is_present = |declared: &PodContainer| {
             self.containers(hold.id).iter().any(|container| container.name == declared.name)
         };
         let before = &spec.containers[..spec.containers.iter().rposition(is_present).unwrap_or(0)];
-        let finished: Vec<_> = before
-            .iter()
-            .filter(|container| container.is_init)
-            .map(|container| container.name.clone())
-            .collect();
+        let finished = before.iter().filter(|container| container.is_init);
+        let finished: Vec<_> = finished.map(|container| container.name.clone()).collect();
         self.amend_assignments(hold, |assignment| {
             if finished.contains(&assignment.name) {
                 assignment.count = 0;

@@ -1,5 +1,7 @@
 //! The steps that `create`, `update` and `synchronize` share: from a container's spec to its pod's hold.
 
+use std::path::Path;
+
 use super::store::Pod;
 use super::{
     BadAnnotation, CgroupState, Container, ContainerSpec, Cpus, Gap, Host, Mode, PodManager,
@@ -29,9 +31,8 @@ impl<H: Host> PodManager<H> {
         }
         // The sandbox's cgroup can show later that it has stopped only if it shows the sandbox now.
         let mut sandbox = sandbox.clone();
-        sandbox
-            .cgroup
-            .take_if(|path| self.host.state(&path.with_file_name("")) == CgroupState::Gone);
+        let is_gone = |path: &Path| self.host.state(&path.with_file_name("")) == CgroupState::Gone;
+        sandbox.cgroup.take_if(|path| is_gone(path));
         sandbox.has_pause &= !self.has_stopped(&sandbox);
         let id = self.host.new_id();
         self.pods.insert(id, Pod::new(PodRecord { sandbox, containers: Vec::new() }));
@@ -117,16 +118,9 @@ impl<H: Host> PodManager<H> {
         }
         let ContainerSpec { id, name, cgroup, cpus, gaps, memory, .. } = spec.clone();
         let unread = gaps.contains(&Gap::Unread);
-        pod.record.containers.push(Container {
-            id,
-            name,
-            cgroup,
-            cpus,
-            pending: true,
-            memory,
-            partitioned: false,
-            unread,
-        });
+        let (pending, partitioned) = (true, false);
+        let container = Container { id, name, cgroup, cpus, pending, memory, partitioned, unread };
+        pod.record.containers.push(container);
         for gap in gaps {
             *self.stats.unguarded.entry(gap).or_default() += 1;
         }

@@ -14,7 +14,7 @@ pub(super) fn create_container(
     can_wait: bool,
 ) -> Response {
     // A pod that has finished must not pass for one that shares a device, or that has memory.
-    engine.step(|pods, ledger| pods.sweep(ledger));
+    engine.step(|pods, ledger| pods.poll_cgroups(ledger));
     let claimed = engine.step(|pods, ledger| pods.claim_for_create(ledger, &mut spec));
     let id = claimed.id;
     if claimed.is_gated {
@@ -83,7 +83,7 @@ impl<H: Host> PodManager<H> {
         {
             bad_annotation = Some(error);
         } else {
-            self.request_cpus_for_new(ledger, id, spec);
+            self.request_cpus(ledger, id, spec);
         }
 
         // Register the container first: a deleted pod's hold is released as soon as it has none.
@@ -165,7 +165,7 @@ impl<H: Host> PodManager<H> {
             |other: &HoldId| ledger.hold(*other).is_some_and(|hold| hold.drain().is_some());
         if let Some(other) = self.shared_pods_on(ledger, &cpus).into_iter().find(is_deleted) {
             self.warn(id, Warning::Overlap(Obstacle::NotMoved(other, cpus)));
-            self.stats.overlap(self.host.now(), id, [other]);
+            self.stats.overlap(self.host.now(), id, vec![other]);
         }
     }
 }

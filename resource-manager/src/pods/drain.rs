@@ -1,4 +1,4 @@
-//! The kernel's word that a container has no task left, and what that frees.
+//! What is freed when the kernel shows that a container has no task left.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::{CgroupState, Host, PodManager, Sandbox};
 use crate::{CpuSet, Hold, HoldId, Input, Ledger, Stage};
 
 /// How often to check a pod of which no event may tell: a draining one, and one that runs nothing.
-const SWEEP_PERIOD: Duration = Duration::from_secs(2);
+const POLL_PERIOD: Duration = Duration::from_secs(2);
 
 impl<H: Host> PodManager<H> {
     /// Drops a pod's containers that are gone. A draining pod's CPUs go with each, and the rest with the last.
@@ -28,7 +28,7 @@ impl<H: Host> PodManager<H> {
         }
         let idle = self.idle_cpus(hold);
         if self.record(id).is_some_and(|record| record.containers.is_empty()) {
-            self.inputs.push_back(Input::VacatedExcept(id, self.memory_in_files(hold)));
+            self.inputs.push_back(Input::VacatedExcept(id, self.memory_in_files(ledger, hold)));
         } else if hold.is_pod() && !idle.is_empty() {
             self.inputs.push_back(Input::ReleaseCpus(id, idle));
         }
@@ -71,7 +71,7 @@ impl<H: Host> PodManager<H> {
         idle
     }
 
-    fn to_sweep<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {
+    fn to_poll<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = HoldId> {
         self.pods.active().filter_map(|(id, pod)| {
             let hold = ledger.hold(id)?;
             (needs_evidence(hold) && (hold.drain().is_some() || pod.watches.is_empty()))
@@ -79,16 +79,15 @@ impl<H: Host> PodManager<H> {
         })
     }
 
-    pub(super) fn schedule_sweep(&mut self, ledger: &Ledger) {
-        let is_needed = self.to_sweep(ledger).next().is_some();
-        self.next_sweep =
-            is_needed.then(|| self.next_sweep.unwrap_or(self.host.now() + SWEEP_PERIOD));
+    pub(super) fn schedule_poll(&mut self, ledger: &Ledger) {
+        let is_needed = self.to_poll(ledger).next().is_some();
+        self.next_poll = is_needed.then(|| self.next_poll.unwrap_or(self.host.now() + POLL_PERIOD));
     }
 
     /// containerd does not report the stop of a sandbox that it had before its own restart.
-    pub(super) fn sweep(&mut self, ledger: &Ledger) {
-        self.next_sweep = None;
-        for id in self.to_sweep(ledger).collect::<Vec<_>>() {
+    pub(super) fn poll_cgroups(&mut self, ledger: &Ledger) {
+        self.next_poll = None;
+        for id in self.to_poll(ledger).collect::<Vec<_>>() {
             if self.record(id).is_some_and(|record| self.has_stopped(&record.sandbox)) {
                 self.stop_pod(ledger, id);
             } else {
@@ -124,11 +123,8 @@ fn other_pods_with<'a>(ledger: &'a Ledger, but: HoldId, cpus: &CpuSet) -> Vec<&'
         return Vec::new();
     }
     let has_any = |hold: &&Hold| hold.grant().is_some_and(|grant| grant.cpus.intersects(cpus));
-    ledger
-        .resource_holders()
-        .filter(|hold| hold.is_pod() && hold.id != but)
-        .filter(has_any)
-        .collect()
+    let others = ledger.resource_holders().filter(|hold| hold.is_pod() && hold.id != but);
+    others.filter(has_any).collect()
 }
 
 /// Whether a hold's cgroups have yet to show its tasks gone, or its memory.

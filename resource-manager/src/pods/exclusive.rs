@@ -116,15 +116,14 @@ impl<H: Host> PodManager<H> {
     /// Makes the kernel show a started container on its assignment's CPUs, alone and unthrottled.
     pub(super) fn apply_exclusive_cpuset(&mut self, ledger: &Ledger, hold: &Hold, container: &str) {
         let id = hold.id;
-        let Some(Container {
-            pending: false, cgroup: Some(cgroup), name, cpus, partitioned, ..
-        }) = self.container(id, container).cloned()
-        else {
+        let Some(known) = self.container(id, container).filter(|known| !known.pending) else {
             return;
         };
-        let Some(assigned) =
-            hold.cpus_for(&name).filter(|cpus| cpus.is_subset(ledger.node().topology.online()))
-        else {
+        let Container { cgroup: Some(cgroup), name, cpus, partitioned, .. } = known.clone() else {
+            return;
+        };
+        let online = ledger.node().topology.online();
+        let Some(assigned) = hold.cpus_for(&name).filter(|cpus| cpus.is_subset(online)) else {
             return;
         };
         let moves = cpus.own() != Some(assigned);
@@ -133,14 +132,12 @@ impl<H: Host> PodManager<H> {
         }
         let (partition, fallback) = ledger.node().partitions.resolve(hold.request.policy.partition);
         let is_there = |host: &H| host.cpus(&cgroup).as_ref() == Ok(assigned);
-        let undone = if is_there(&self.host) {
-            Ok(())
-        } else {
-            self.host.undo_partition(&cgroup, &CpuSet::default())
-        };
-        let written = undone.and_then(|()| {
-            self.host.set_cpuset(&cgroup, &Cpuset::Exclusive(assigned.clone(), partition))
-        });
+        let mut written = Ok(());
+        if !is_there(&self.host) {
+            written = self.host.undo_partition(&cgroup, &CpuSet::default());
+        }
+        let cpuset = Cpuset::Exclusive(assigned.clone(), partition);
+        written = written.and_then(|()| self.host.set_cpuset(&cgroup, &cpuset));
         // A container whose partition could not be made is on its CPUs all the same.
         if !self.succeeded(id, written) && !is_there(&self.host) {
             return;
@@ -215,9 +212,7 @@ impl<H: Host> PodManager<H> {
 
     /// The CPUs that a pod's container has to itself.
     pub(super) fn own_cpus(&self, id: HoldId, container: &str) -> CpuSet {
-        self.container(id, container)
-            .and_then(|known| known.cpus.own())
-            .cloned()
-            .unwrap_or_default()
+        let own = self.container(id, container).and_then(|known| known.cpus.own());
+        own.cloned().unwrap_or_default()
     }
 }

@@ -11,7 +11,6 @@ pub trait Host {
     /// One incarnation of a cgroup, which is watched until this is dropped.
     type Watch;
 
-    /// The time.
     fn now(&self) -> Moment;
     /// An id that no hold has had.
     fn new_id(&self) -> HoldId;
@@ -20,7 +19,7 @@ pub trait Host {
 
     /// Has [`PodManager::check_cgroups`] called for `id` when the cgroup may have become empty.
     fn watch(&self, id: HoldId, cgroup: &Path) -> Result<Self::Watch, CgroupError>;
-    /// Whether a watched cgroup has tasks. Doubt means yes.
+    /// Whether a watched cgroup has tasks. If that cannot be read, it counts as yes.
     fn is_populated(&self, watch: &Self::Watch) -> bool;
     /// The same for a cgroup that is not watched.
     fn state(&self, cgroup: &Path) -> CgroupState;
@@ -31,32 +30,25 @@ pub trait Host {
     fn set_cpuset(&self, cgroup: &Path, cpuset: &Cpuset) -> Result<(), CgroupError>;
     /// Ends a container's partition. If its cgroup has been removed, `cpus` are those that it had.
     fn undo_partition(&self, cgroup: &Path, cpus: &CpuSet) -> Result<(), CgroupError>;
-    /// Takes a cgroup's CFS quota away.
     fn lift_quota(&self, cgroup: &Path) -> Result<(), CgroupError>;
 
     /// The bytes of a cgroup's files in memory, unless they cannot be read.
     fn memory_in_files(&self, cgroup: &Path, pages: Pages) -> Option<u64>;
     /// The memory that holds may have between them.
     fn allocatable_memory(&self) -> Memory;
-    /// The memory of one NUMA node.
     fn numa_memory(&self, node: u32) -> Memory;
 }
 
-/// Whether a cgroup has tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CgroupState {
-    /// It does not exist.
     Gone,
-    /// It has none.
     Empty,
     /// It has some, or cannot be read.
     Populated,
 }
 
-/// Why a cgroup could not be read or written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CgroupError {
-    /// It does not exist.
     Gone,
     /// The kernel's error.
     Failed(String),
@@ -64,7 +56,6 @@ pub enum CgroupError {
 
 /// The owner of the ledger. A call of the runtime's takes several of its steps.
 pub trait Engine {
-    /// Its pods' host.
     type Host: Host;
 
     /// Runs `act`, and then applies every input, and stores and carries out every effect, until none is left.
@@ -82,7 +73,6 @@ pub enum ApiRequest {
     Warn(HoldId, Sandbox, Warning),
     /// Have the kubelet try a pod again now.
     Retry(Sandbox),
-    /// List the node's pods again.
     Relist,
     /// Read these claims, and answer with [`ApiEvent::Claim`](super::ApiEvent::Claim).
     ReadClaims(Vec<ClaimName>),

@@ -7,7 +7,6 @@ use super::{CgroupError, CgroupState, Gap, Host, PodManager, PodRecord, Sandbox}
 use crate::{Cause, Hold, HoldId, Input, Ledger, Phase};
 
 impl<H: Host> PodManager<H> {
-    /// Takes up a stored pod.
     pub fn recover(&mut self, hold: &Hold, record: PodRecord) {
         // The kubelet may be between two of its slow retries, and is told when the pod can start.
         let was_waiting = !hold.outstanding().is_empty()
@@ -67,7 +66,7 @@ impl<H: Host> PodManager<H> {
         match self.watch_container(id, container) {
             CgroupState::Populated => self.end_pending(id, container),
             CgroupState::Empty => {}
-            // As in a virtual machine. The runtime's word has to do.
+            // As in a virtual machine. Only the runtime can say when it is gone.
             CgroupState::Gone => *self.stats.unguarded.entry(Gap::NoCgroup).or_default() += 1,
         }
         self.apply_cpuset(ledger, id, container);
@@ -88,7 +87,7 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// Watches a container's cgroup, if it has one, and says whether it has tasks. Doubt means yes.
+    /// Watches a container's cgroup, if it has one, and says whether it has tasks. If that cannot be read, it counts as yes.
     pub(super) fn watch_container(&mut self, id: HoldId, container: &str) -> CgroupState {
         let cgroup = self.container(id, container).and_then(|known| known.cgroup.clone());
         let (Some(cgroup), Some(pod)) = (cgroup, self.pods.get_mut(id)) else {

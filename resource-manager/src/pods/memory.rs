@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{ContainerSpec, Host, PodManager, PodRecord, Refusal, Sandbox, Warning};
+use super::{ContainerSpec, Host, PodManager, PodRecord, Refusal, Warning};
 use crate::{Grant, Hold, HoldId, Input, Ledger, Memory, Pages};
 
 impl<H: Host> PodManager<H> {
     /// What a pod counts for, with a `new` container: its requests, or without its spec, what the runtime shows.
     pub(super) fn pod_memory(&self, id: HoldId, new: Option<&ContainerSpec>) -> Memory {
         let shown = self.memory_in_containers(id, new);
-        match self.record(id).and_then(|record| self.api.spec(&record.sandbox)) {
+        match self.spec_of(id) {
             // The watch may have yet to show a resize.
             Some(pod) if pod.has_exact_limits => pod.memory.at_least(&shown),
             Some(pod) => pod.memory.clone(),
@@ -93,18 +93,18 @@ impl<H: Host> PodManager<H> {
     }
 
     /// The memory of a pod with no task left. Its volumes in memory stay until the kubelet has removed them.
-    pub(super) fn memory_in_files(&self, hold: &Hold) -> Memory {
+    pub(super) fn memory_in_files(&self, ledger: &Ledger, hold: &Hold) -> Memory {
         let (Some(PodRecord { sandbox, .. }), Some(grant)) = (self.record(hold.id), hold.grant())
         else {
             return Memory::default();
         };
-        // A new sandbox of the same pod has the same files, and counts them itself.
-        let is_successor =
-            |other: &Sandbox| other.id != sandbox.id && other.cgroup == sandbox.cgroup;
-        let has_successor = self.records().any(|(_, record)| is_successor(&record.sandbox));
-        let Some(cgroup) = sandbox.cgroup.as_ref().filter(|_| !has_successor) else {
-            return Memory::default();
+        // A new sandbox of the same pod has the same files, and counts them itself. Of one sandbox's holds, one does.
+        let counts_them = |(id, other): (HoldId, &PodRecord)| {
+            let is_first = id < hold.id && ledger.hold(id).is_some_and(Hold::is_vacated);
+            other.sandbox.cgroup == sandbox.cgroup && (other.sandbox.id != sandbox.id || is_first)
         };
+        let cgroup = sandbox.cgroup.as_ref().filter(|_| !self.records().any(counts_them));
+        let Some(cgroup) = cgroup else { return Memory::default() };
         // If that cannot be read, it still has all.
         let left =
             |(pages, held)| (pages, self.host.memory_in_files(cgroup, pages).unwrap_or(held));

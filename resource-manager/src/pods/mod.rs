@@ -8,7 +8,7 @@
 //! | `nri.rs` | The runtime's calls, and the replies |
 //! | `create.rs`, `update.rs`, `synchronize.rs` | Admits or refuses a container, or an update; adopts those that are there |
 //! | `claim.rs`, `refusal.rs` | The steps that those three share, and what a refused pod is told |
-//! | `lifecycle.rs`, `drain.rs` | Starts and stops, and what the kernel's word that a container is gone frees |
+//! | `lifecycle.rs`, `drain.rs` | Starts and stops, and what is freed when a container is gone |
 //! | `api_cache.rs`, `reflector.rs` | Which pods are deleted, and where the watch goes on from |
 //! | `shared_pool.rs` | Keeps shared containers off held CPUs |
 //! | `assignments.rs`, `exclusive.rs` | In `manage` mode, asks for exclusive CPUs and keeps containers on them |
@@ -83,7 +83,7 @@ pub struct PodManager<H: Host> {
     /// The CPUs that shared containers were last moved off.
     held: Option<CpuSet>,
     /// When to check the pods of which no event will tell.
-    next_sweep: Option<Moment>,
+    next_poll: Option<Moment>,
     /// When to read back the containers' cpusets, while any container has exclusive CPUs.
     next_resync: Option<Moment>,
     stats: Stats,
@@ -92,7 +92,6 @@ pub struct PodManager<H: Host> {
 }
 
 impl<H: Host> PodManager<H> {
-    /// One that knows no pod yet.
     pub fn new(host: H, mode: Mode) -> Self {
         Self {
             host,
@@ -103,14 +102,13 @@ impl<H: Host> PodManager<H> {
             requests: Vec::new(),
             changed: BTreeSet::new(),
             held: None,
-            next_sweep: None,
+            next_poll: None,
             next_resync: None,
             stats: Stats::default(),
             has_rival_allocator: false,
         }
     }
 
-    /// Its mode.
     pub fn mode(&self) -> Mode {
         self.mode
     }
@@ -120,12 +118,10 @@ impl<H: Host> PodManager<H> {
         self.pods.get(&id).map(|pod| &pod.record)
     }
 
-    /// Every pod.
     pub fn records(&self) -> impl ExactSizeIterator<Item = (HoldId, &PodRecord)> {
         self.pods.iter().map(|(id, pod)| (*id, &pod.record))
     }
 
-    /// The counts of overlaps, and of what could not be guarded.
     pub fn stats(&self) -> &Stats {
         &self.stats
     }
@@ -135,12 +131,10 @@ impl<H: Host> PodManager<H> {
         self.has_rival_allocator
     }
 
-    /// The next input for the ledger.
     pub fn take_input(&mut self) -> Option<Input> {
         self.inputs.pop_front()
     }
 
-    /// What is to be asked of the API server.
     pub fn take_requests(&mut self) -> Vec<ApiRequest> {
         std::mem::take(&mut self.requests)
     }
@@ -163,11 +157,8 @@ impl<H: Host> PodManager<H> {
                 }
             }
             Effect::Overlap(id, obstacles) => {
-                self.stats.overlap(
-                    self.host.now(),
-                    id,
-                    obstacles.iter().filter_map(Obstacle::holder),
-                );
+                let holders = obstacles.iter().filter_map(Obstacle::holder);
+                self.stats.overlap(self.host.now(), id, holders.collect());
             }
             Effect::Finished(hold, _) => self.pods.remove(hold.id),
             _ => {}
@@ -181,16 +172,15 @@ impl<H: Host> PodManager<H> {
         if self.mode == Mode::Manage {
             self.reconcile_exclusive(ledger);
         }
-        self.schedule_sweep(ledger);
+        self.schedule_poll(ledger);
         self.stats.end_overlaps(self.host.now(), ledger);
         let is_live = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
         self.pods
             .deactivate(|id, pod| pod.wait.is_none() && !pod.watches.is_empty() && is_live(id));
     }
 
-    /// When [`Self::tick`] is due.
     pub fn next_deadline(&self) -> Option<Moment> {
-        self.next_sweep.into_iter().chain(self.next_resync).min()
+        self.next_poll.into_iter().chain(self.next_resync).min()
     }
 
     /// Does the periodic checks that are due.
@@ -199,14 +189,18 @@ impl<H: Host> PodManager<H> {
         if self.next_resync.take_if(|at| *at <= now).is_some() {
             self.resync_cpusets(ledger);
         }
-        if self.next_sweep.is_some_and(|at| at <= now) {
-            self.sweep(ledger);
+        if self.next_poll.is_some_and(|at| at <= now) {
+            self.poll_cgroups(ledger);
         }
     }
 
     /// Whether this pod can be made to wait.
     fn is_gated(&self, sandbox: &Sandbox) -> bool {
         self.mode != Mode::Observe && !self.host.is_exempt(sandbox)
+    }
+
+    fn spec_of(&self, id: HoldId) -> Option<&PodSpec> {
+        self.api.spec(&self.record(id)?.sandbox)
     }
 
     fn containers(&self, id: HoldId) -> &[Container] {

@@ -8,7 +8,6 @@ use crate::{CpuSet, HoldId, NumaSet};
 
 /// A call of the runtime's. Sandboxes and containers are known by the runtime's ids.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "NRI documents the calls that have its names")]
 pub enum Call {
     /// Every sandbox, stopped or not, and every container that has not stopped.
     Synchronize(BTreeSet<String>, Vec<ContainerSpec>),
@@ -41,10 +40,8 @@ pub enum Call {
     RevertUpdate(ContainerSpec),
 }
 
-/// What to tell the runtime.
 #[derive(Clone, Debug)]
 pub enum Response {
-    /// Go ahead.
     Admit(Reply),
     /// Fail the call. The kubelet tries again.
     Refuse(HoldId, Refusal),
@@ -66,7 +63,6 @@ pub struct Reply {
 /// What the runtime is to record for a container.
 #[derive(Clone, Debug)]
 pub struct Resources {
-    /// Its cpuset.
     pub cpus: CpuSet,
     /// Its NUMA nodes. With none, they stay as they are.
     pub mems: NumaSet,

@@ -13,11 +13,8 @@ use crate::{CpuSet, Device, DeviceNode, Grant, Memory, NumaSet, Port, Volume};
 pub struct Sandbox {
     /// The runtime's id. A static pod that is put back has the same UID and cgroup, but not this.
     pub id: String,
-    /// The pod's UID.
     pub uid: String,
-    /// The pod's namespace.
     pub namespace: String,
-    /// The pod's name.
     pub name: String,
     /// It comes from a file on the node, and the API server has only a mirror of it.
     pub is_static: bool,
@@ -28,7 +25,6 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// `NAMESPACE/NAME`.
     pub fn label(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
@@ -37,7 +33,6 @@ impl Sandbox {
 /// What is stored of a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodRecord {
-    /// Its sandbox.
     pub sandbox: Sandbox,
     /// Those that have tasks, or may yet.
     pub containers: Vec<Container>,
@@ -46,13 +41,10 @@ pub struct PodRecord {
 /// What is stored of a container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Container {
-    /// The runtime's id.
     pub id: String,
-    /// Its name in the pod.
     pub name: String,
     /// From the top of the hierarchy.
     pub cgroup: Option<PathBuf>,
-    /// Its CPUs.
     pub cpus: Cpus,
     /// It was admitted and no task of it has been seen. Only the runtime can say that none will come.
     #[serde(rename = "promised")]
@@ -68,7 +60,6 @@ pub struct Container {
     pub unread: bool,
 }
 
-/// A container's CPUs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cpus {
@@ -103,7 +94,6 @@ impl Cpus {
         Self::Shared { requested: CpuSet::default(), recorded, narrowed: true }
     }
 
-    /// The exclusive ones.
     pub fn own(&self) -> Option<&CpuSet> {
         if let Self::Own(cpus) = self { Some(cpus) } else { None }
     }
@@ -118,17 +108,13 @@ impl Cpus {
 /// What a container's spec claims of the node.
 #[derive(Clone, Debug, Default)]
 pub struct ContainerSpec {
-    /// Its pod.
     pub sandbox: Sandbox,
-    /// The runtime's id.
     pub id: String,
-    /// Its name in the pod.
     pub name: String,
     /// The runtime has started it.
     pub started: bool,
     /// From the top of the hierarchy.
     pub cgroup: Option<PathBuf>,
-    /// Its cpuset.
     pub cpus: Cpus,
     /// The whole CPUs that it asks for, in a Guaranteed pod.
     pub exclusive_cpus: Option<usize>,
@@ -136,7 +122,6 @@ pub struct ContainerSpec {
     pub static_policy: bool,
     /// The NUMA nodes that its memory is bound to, if any.
     pub mems: NumaSet,
-    /// Its devices.
     pub devices: Vec<Device>,
     /// The nodes of those that it names and no device plugin has given it.
     pub unallocated: BTreeSet<DeviceNode>,
@@ -150,7 +135,6 @@ pub struct ContainerSpec {
     pub memory: Memory,
     /// What its pod counts for with it. The pod manager fills this in.
     pub pod_memory: Memory,
-    /// Its host ports.
     pub ports: Vec<Port>,
     /// Its pod's `terminationGracePeriodSeconds`.
     pub grace: Duration,
@@ -187,11 +171,8 @@ impl ContainerSpec {
 pub enum Gap {
     /// It is given every device, and does not say which it uses.
     Privileged,
-    /// It asks for every GPU.
     AllGpus,
-    /// It names a GPU that the node does not have.
     UnknownGpu,
-    /// It has a device of no class.
     UnclassedDevice,
     /// The kernel shows no cgroup for it.
     NoCgroup,

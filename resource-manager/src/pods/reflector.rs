@@ -8,12 +8,10 @@ pub struct Reflector {
     version: Option<String>,
 }
 
-/// Why a watch ended early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WatchFailure {
     /// The API server refused it with this HTTP status, at the request or within the stream.
     Status(u16),
-    /// The connection failed.
     Transport,
 }
 

@@ -15,15 +15,11 @@ pub enum Refusal {
     Terminating,
     /// The node's files did not answer in time, so what it needs is not known.
     Unread,
-    /// An annotation is wrong.
     BadAnnotation(BadAnnotation),
-    /// It cannot grow yet.
+    /// A container cannot have these exclusive CPUs yet, or with none, more memory.
     Resize {
-        /// Its name.
         container: String,
-        /// The exclusive CPUs that it asks for. With none, it asks for memory.
         cpus: Option<usize>,
-        /// What is in the way.
         obstacles: Vec<Obstacle>,
     },
 }
@@ -33,7 +29,6 @@ pub enum Refusal {
 pub enum Warning {
     /// An annotation is wrong, and is ignored.
     BadAnnotation(BadAnnotation),
-    /// A resize was refused.
     Resize(Refusal),
     /// This container got its CPUs after its start, so its memory is not bound to them.
     MemoryNotBound(String),

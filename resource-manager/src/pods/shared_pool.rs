@@ -34,12 +34,8 @@ impl<H: Host> PodManager<H> {
         &self,
         keep: impl Fn(&Container) -> bool,
     ) -> Vec<(HoldId, String)> {
-        let all = self.records().flat_map(|(id, record)| {
-            record.containers.iter().map(move |container| (id, container))
-        });
-        all.filter(|(_, container)| keep(container))
-            .map(|(id, container)| (id, container.id.clone()))
-            .collect()
+        let of_pod = |id| self.container_ids(id, &keep).into_iter().map(move |name| (id, name));
+        self.pods.keys().copied().flat_map(of_pod).collect()
     }
 
     /// The runtime has written a container's cgroup, perhaps with CPUs that have been taken since.
@@ -105,7 +101,7 @@ impl<H: Host> PodManager<H> {
         pods
     }
 
-    /// Doubt means yes.
+    /// If that cannot be read, it counts as yes.
     fn shares(&self, container: &Container, cpus: &CpuSet) -> bool {
         let (Cpus::Shared { .. }, Some(cgroup)) = (&container.cpus, &container.cgroup) else {
             return false;
@@ -155,16 +151,12 @@ impl<H: Host> PodManager<H> {
         let manages = self.mode == Mode::Manage;
         self.pods.sync_each(|id, pod| {
             let is_deleted = ledger.hold(id).is_some_and(|hold| hold.drain().is_some());
-            for container in
-                pod.record.containers.iter_mut().filter(|container| container.id != but)
-            {
+            for container in pod.record.containers.iter_mut().filter(|known| known.id != but) {
                 let is_stale = pod.stale.remove(&container.id);
                 match &mut container.cpus {
                     Cpus::Own(cpus) if is_stale => {
-                        updates.push((
-                            container.id.clone(),
-                            Resources { exclusive: manages, ..Resources::cpus(cpus.clone()) },
-                        ));
+                        let own = Resources { exclusive: manages, ..Resources::cpus(cpus.clone()) };
+                        updates.push((container.id.clone(), own));
                     }
                     Cpus::Own(_) => {}
                     Cpus::Shared { requested, recorded, .. } => {

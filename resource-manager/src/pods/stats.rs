@@ -22,17 +22,11 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// How long all overlaps have lasted.
     pub fn overlap_time(&self, now: Moment) -> Duration {
         self.ended + self.ongoing.values().map(|(_, since)| now.since(*since)).sum::<Duration>()
     }
 
-    pub(super) fn overlap(
-        &mut self,
-        now: Moment,
-        id: HoldId,
-        holders: impl IntoIterator<Item = HoldId>,
-    ) {
+    pub(super) fn overlap(&mut self, now: Moment, id: HoldId, holders: Vec<HoldId>) {
         self.overlaps_seen += u64::from(!self.ongoing.contains_key(&id));
         self.ongoing.entry(id).or_insert((BTreeSet::new(), now)).0.extend(holders);
     }

@@ -50,12 +50,8 @@ impl<W> std::ops::Deref for PodStore<W> {
 
 impl<W> PodStore<W> {
     pub fn new() -> Self {
-        Self {
-            pods: BTreeMap::new(),
-            by_sandbox: BTreeSet::new(),
-            active: BTreeSet::new(),
-            unsynced: BTreeSet::new(),
-        }
+        let (pods, by_sandbox, active, unsynced) = Default::default();
+        Self { pods, by_sandbox, active, unsynced }
     }
 
     pub fn insert(&mut self, id: HoldId, pod: Pod<W>) {
@@ -84,18 +80,14 @@ impl<W> PodStore<W> {
         self.pods.get_mut(&id)
     }
 
-    /// The holds of a sandbox.
     pub fn of_sandbox(&self, id: &str) -> impl Iterator<Item = HoldId> {
         let [first, last] = [u64::MIN, u64::MAX].map(|hold| (id.to_owned(), HoldId(hold)));
         self.by_sandbox.range(first..=last).map(|(_, hold)| *hold)
     }
 
     pub fn matching(&self, matches: impl Fn(&Sandbox) -> bool) -> Vec<HoldId> {
-        self.pods
-            .iter()
-            .filter(|(_, pod)| matches(&pod.record.sandbox))
-            .map(|(id, _)| *id)
-            .collect()
+        let matching = self.pods.iter().filter(|(_, pod)| matches(&pod.record.sandbox));
+        matching.map(|(id, _)| *id).collect()
     }
 
     /// The hold of the pod that has this container.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response};
+use crate::enforcement::or_all;
 use crate::{HoldId, Ledger};
 
 pub(super) fn synchronize(
@@ -69,7 +70,7 @@ impl<H: Host> PodManager<H> {
         }
         self.occupy_spec(ledger, id, spec);
         if is_managed {
-            self.request_cpus_for_running(ledger, id, spec);
+            self.keep_cpus(ledger, id, spec);
         } else {
             self.drop_assignment(ledger, id, &spec.name);
         }
@@ -111,10 +112,10 @@ impl<H: Host> PodManager<H> {
             && let Cpus::Shared { requested, recorded, narrowed } = &known.cpus
         {
             // After a lost reply the runtime has an older cpuset, and the container may have been moved off that.
-            let is_older =
-                !spec.started || self.pods.get(&id).is_some_and(|pod| pod.stale.contains(&spec.id));
-            let is_narrower = *narrowed && spec.cpus.own().is_none() && listed.is_subset(requested);
-            if listed == *recorded || is_older || is_narrower {
+            let is_stale = self.pods.get(&id).is_some_and(|pod| pod.stale.contains(&spec.id));
+            let is_narrower =
+                spec.cpus.own().is_none() && listed.is_subset(&or_all(ledger, requested));
+            if listed == *recorded || !spec.started || (is_narrower && (*narrowed || is_stale)) {
                 spec.cpus = Cpus::Shared {
                     requested: requested.clone(),
                     recorded: listed,

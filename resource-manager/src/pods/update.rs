@@ -101,7 +101,7 @@ impl<H: Host> PodManager<H> {
     /// Returns how many exclusive CPUs the container asked for until now.
     fn claim_for_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
         self.set_managed_cpus(ledger, id, spec);
-        self.request_cpus_for_running(ledger, id, spec);
+        self.keep_cpus(ledger, id, spec);
         self.register(id, spec);
         let mut assignments =
             ledger.hold(id).into_iter().flat_map(|hold| &hold.request.assignments);

@@ -25,12 +25,8 @@ fn persistent_volume(path: &str) -> Option<&str> {
 impl<H: Host> PodManager<H> {
     /// The claim through which a pod has a persistent volume.
     fn claim_of(&self, sandbox: &Sandbox, volume: &str) -> Option<(&ClaimName, &Claim)> {
-        let mut known = self
-            .api
-            .spec(sandbox)?
-            .claims
-            .iter()
-            .filter_map(|name| self.api.claims.get_key_value(name));
+        let claims = self.api.spec(sandbox)?.claims.iter();
+        let mut known = claims.filter_map(|name| self.api.claims.get_key_value(name));
         known.find(|(_, claim)| claim.volume.as_deref() == Some(volume))
     }
 
@@ -61,10 +57,8 @@ impl<H: Host> PodManager<H> {
         let Some(pod) = self.pods.get(&id) else { return Ok(all) };
         let (sandbox, request) = (&pod.record.sandbox, ledger.hold(id).map(|hold| &hold.request));
         for volume in request.into_iter().flat_map(|request| &request.volumes).chain(more) {
-            let own = parse_sharing(
-                self.annotations(sandbox).unwrap_or(original).get(SHARING),
-                BadAnnotation::PodSharing,
-            )?;
+            let annotation = self.annotations(sandbox).unwrap_or(original).get(SHARING);
+            let own = parse_sharing(annotation, BadAnnotation::PodSharing)?;
             let name = persistent_volume(&volume.path)
                 .or(pod.block_volumes.get(&volume.path).map(String::as_str));
             let sharing = match name.and_then(|name| self.claim_of(sandbox, name)) {

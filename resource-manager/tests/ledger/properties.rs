@@ -23,7 +23,7 @@ enum Step {
     ToggleOpen(u32),
     TogglePlugged(u32),
     ToggleDisk,
-    AnswerSurvey,
+    AnswerScan,
     Pass(u64),
     Restart,
 }
@@ -60,7 +60,7 @@ fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
         6 => any_request().prop_map(|request| Step::Submit(request.into())),
         5 => any::<Index>().prop_map(Step::Start),
-        5 => Just(Step::AnswerSurvey),
+        5 => Just(Step::AnswerScan),
         3 => any::<(Index, bool)>().prop_map(|(hold, force)| Step::Delete(hold, force)),
         4 => any::<(Index, bool)>().prop_map(|(hold, leak)| Step::Exit(hold, leak)),
         2 => (0..30u64).prop_map(Step::StrayEvidence),
@@ -118,7 +118,7 @@ impl World {
                 }
             }),
             Step::ToggleDisk => self.change(|world| world.disk_full ^= true),
-            Step::AnswerSurvey => self.answer_scan(),
+            Step::AnswerScan => self.answer_scan(),
             Step::Pass(seconds) => self.pass(Duration::from_secs(seconds)),
             Step::Restart => self.restart(),
         }

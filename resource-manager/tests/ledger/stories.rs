@@ -130,7 +130,7 @@ fn a_leaked_device_does_not_keep_the_cpus_or_the_other_devices() {
 }
 
 #[test]
-fn a_survey_begun_before_the_tasks_were_gone_frees_nothing() {
+fn a_scan_begun_before_the_tasks_were_gone_frees_nothing() {
     let mut world = World::new(node("2-3"));
     let a = world.run(with_devices("a", count(1), &[gpus(1)]));
     world.apply(Input::Rescan);
@@ -182,7 +182,7 @@ fn shared_jobs_move_before_the_exclusive_one_starts_and_keep_a_cpu() {
 }
 
 #[test]
-fn an_impatient_request_is_judged_on_a_survey_newer_than_itself() {
+fn an_impatient_request_is_judged_on_a_scan_newer_than_itself() {
     let mut world = World::new(Node { has_conditions: true, ..node("2-7") });
     let impatient =
         |name| Request { wait_timeout: Some(Duration::ZERO), ..request(name, count(1)) };

@@ -32,8 +32,11 @@ impl World {
         self.check_causes();
         self.check_cpusets();
         trace!("-- Each workload ends in its turn");
-        for cgroup in self.kernel_mut().cgroups.values_mut() {
-            cgroup.is_broken = false;
+        let is_broken = |container: &Container| {
+            self.kernel().populated(&container.cgroup).is_some_and(|cgroup| cgroup.is_broken)
+        };
+        for (pod, index) in self.containers(is_broken) {
+            self.end_tasks(pod, index);
         }
         for _ in 0..MAX_ROUNDS {
             self.end_those_that_run();

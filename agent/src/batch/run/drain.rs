@@ -135,7 +135,7 @@ fn signal_all(cgroup: &Cgroup, main: Option<&Process>, signals: &[Signal]) -> li
     let send = |process: &Process| signals.iter().for_each(|signal| process.signal(*signal));
     // Listed before any signal, so that what a handler starts to clean up is left alone.
     let pids = cgroup.processes();
-    let main = main.filter(|main| !main.has_exited() && !main.doubtful);
+    let main = main.filter(|main| !main.has_exited() && !main.is_unverified);
     main.into_iter().for_each(send);
     for batch in without(pids?, main).chunks(BATCH) {
         let opened: Vec<_> = batch.iter().filter_map(|pid| Process::open(*pid).ok()).collect();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::{PACKAGED_CONFIG, Report};
 use crate::cli::timeline;
 use crate::linux::{self, wall_micros};
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::{printable_json, reason};
 
 /// Not `/proc/cmdline`, nor the mounts that are not the kernel's own: either can have a password.
@@ -33,23 +33,20 @@ const KERNEL_FILES: [&str; 7] = [
 /// A part that cannot be had is replaced by the reason: a bundle matters most when the agent is down.
 pub async fn write(client: &Client, path: &Path, report: &Report) -> Result<(), Failure> {
     let failed = |error: io::Error| {
-        Failure::refused(format!(
-            "cannot write {}: {}; choose another --bundle",
-            path.display(),
-            reason(&error)
-        ))
+        let (path, cause) = (path.display(), reason(&error));
+        Failure::refused(format!("cannot write {path}: {cause}; choose another --bundle"))
     };
     // Root is often in a directory where others can leave a link.
     let file =
         File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
     let status = client.status().await.map(without_commands).map_err(Failure::from);
     let config_path =
-        status.as_ref().map_or(Some(PACKAGED_CONFIG.to_owned()), |it| it.config.clone());
+        status.as_ref().map_or(Some(PACKAGED_CONFIG.to_owned()), |status| status.config.clone());
     let parts = [
         ("doctor.json", json(report)),
-        ("status.json", status.and_then(|it| json(&it))),
+        ("status.json", status.and_then(|status| json(&status))),
         ("events.jsonl", events(client).await),
-        ("timeline.html", timeline::data(client, None).await.map(|it| timeline::page(&it))),
+        ("timeline.html", timeline::data(client, None).await.map(|data| timeline::page(&data))),
         ("config.json", config(config_path)),
         ("kernel.txt", Ok(kernel_facts())),
         ("journal.txt", journal()),
@@ -71,7 +68,7 @@ pub async fn write(client: &Client, path: &Path, report: &Report) -> Result<(), 
 }
 
 fn json(value: &impl Serialize) -> Result<String, Failure> {
-    Ok(printable_json(&serde_json::to_string(value).map_err(Failure::refused)?) + "\n")
+    Ok(printable_json(&serde_json::to_string(value)?) + "\n")
 }
 
 fn without_commands(mut status: StatusResponse) -> StatusResponse {
@@ -100,10 +97,11 @@ fn config(path: Option<String>) -> Result<String, Failure> {
         }
     }
     let path = path.ok_or_else(|| Failure::refused("the agent has no config"))?;
-    let text = linux::read(&path).map_err(Failure::refused)?;
+    let text = linux::read(&path)?;
     // The parser's own message would quote the line.
     let parsed = toml::from_str(text.trim_start_matches('\u{feff}'));
-    let mut config = parsed.map_err(|it| Failure::refused(format!("{path}: {}", it.message())))?;
+    let mut config =
+        parsed.map_err(|error| Failure::refused(format!("{path}: {}", error.message())))?;
     redact(&mut config);
     json(&config)
 }
@@ -113,31 +111,19 @@ fn kernel_facts() -> String {
     let is_kernels =
         |line: &&str| matches!(line.split(' ').nth(2), Some("cgroup" | "cgroup2" | "bpf"));
     let mounts = mounts.lines().filter(is_kernels).collect::<Vec<_>>().join("\n");
-    let files =
-        KERNEL_FILES.map(|path| (path, linux::read(path).unwrap_or_else(|it| it.to_string())));
-    let all = files
-        .into_iter()
-        .chain([("mounts", mounts), ("holdover", env!("CARGO_PKG_VERSION").to_owned())]);
-    all.map(|(name, text)| format!("# {name}\n{text}\n\n")).collect()
+    let files = KERNEL_FILES
+        .map(|path| (path, linux::read(path).unwrap_or_else(|error| error.to_string())));
+    let others = [("mounts", mounts), ("holdover", env!("CARGO_PKG_VERSION").to_owned())];
+    files.into_iter().chain(others).map(|(name, text)| format!("# {name}\n{text}\n\n")).collect()
 }
 
 /// Only what the agent wrote: systemd's own messages about a unit can have its command line.
 fn journal() -> Result<String, Failure> {
-    let mut journalctl = Command::new("journalctl");
-    journalctl.args([
-        "--no-pager",
-        "--quiet",
-        "--output=short-iso",
-        "--lines=5000",
-        "_SYSTEMD_UNIT=holdover.service",
-    ]);
-    let output = journalctl.stdin(Stdio::null()).output();
-    let output =
-        output.map_err(|it| Failure::refused(format!("cannot run journalctl: {}", reason(&it))))?;
-    match output.stdout.is_empty() {
-        true => Err(Failure::refused(
-            "the journal has nothing of holdover.service; add the agent's log yourself",
-        )),
-        false => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+    let args = "--no-pager --quiet --output=short-iso --lines=5000 _SYSTEMD_UNIT=holdover.service";
+    let output = Command::new("journalctl").args(args.split(' ')).output();
+    let output = output.map_err(|error| Failure::cannot("run journalctl", reason(&error)))?;
+    if output.stdout.is_empty() {
+        refuse!("the journal has nothing of holdover.service; add the agent's log yourself");
     }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -1,4 +1,4 @@
-//! `holdover doctor`: what this kernel allows, what is guaranteed as a result, and how to mend the rest.
+//! `holdover doctor`: what this kernel allows, what is guaranteed as a result, and how to fix the rest.
 //!
 //! It tries what the agent would, leaves nothing behind, and needs no agent.
 
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use holdover_api::Client;
-use holdover_api::v1::{Opener, Stage, StatusRequest, StatusResponse};
+use holdover_api::v1::{Hold, Opener, Stage, StatusRequest, StatusResponse};
 use resource_manager::PartitionFallback;
 use serde::Serialize;
 
@@ -21,11 +21,12 @@ use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::{self, partition, topology};
 use crate::util::Output;
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::{count, label, list};
 
 const WITHOUT_PARTITIONS: &str = "the host's own tasks can run on jobs' CPUs";
-
+const WITH_PARTITIONS: &str =
+    "with partition = \"isolated\", the host's own tasks leave a job's CPUs too";
 const PACKAGED_CONFIG: &str = "/etc/holdover/config.toml";
 const UPGRADE: &str = "upgrade to Linux 6.1 or later";
 
@@ -67,24 +68,16 @@ fn fail(name: &'static str, detail: impl Display, remedy: impl Display) -> Check
 
 pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Result<(), Failure> {
     if !rustix::process::geteuid().is_root() {
-        return Err(Failure::refused(
-            "doctor tries what the agent would, so it must be root; run it with sudo",
-        ));
+        refuse!("doctor tries what the agent would, so it must be root; run it with sudo");
     }
-    let release = linux::read("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let linux = format!("Linux {}", linux::read("/proc/sys/kernel/osrelease").unwrap_or_default());
     let version = linux::version();
+    let untested =
+        format!("{linux} is older than any that is tested, and may have no device filter");
     let mut checks = vec![match version {
-        _ if version < (5, 14) => {
-            fail("kernel", format!("Linux {release} has no cgroup.kill"), UPGRADE)
-        }
-        _ if version < (6, 1) => weak(
-            "kernel",
-            format!(
-                "Linux {release} is older than any that is tested, and may have no device filter"
-            ),
-            UPGRADE,
-        ),
-        _ => ok("kernel", format!("Linux {release}")),
+        _ if version < (5, 14) => fail("kernel", format!("{linux} has no cgroup.kill"), UPGRADE),
+        _ if version < (6, 1) => weak("kernel", untested, UPGRADE),
+        _ => ok("kernel", linux),
     }];
     let hierarchy = Hierarchy::discover();
     match &hierarchy {
@@ -104,9 +97,8 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
             checks.extend(status.openers.iter().map(opener));
         }
         Err(error) => {
-            let failure = Failure::from(error);
-            let (cause, remedy) =
-                failure.message.split_once("; ").unwrap_or((&failure.message, "check its log"));
+            let error = error.to_string();
+            let (cause, remedy) = error.split_once("; ").unwrap_or((&error, "check its log"));
             checks.push(weak("agent", cause, remedy));
             if let Ok(hierarchy) = hierarchy {
                 checks.extend(openers_without_agent(hierarchy).await.iter().map(opener));
@@ -121,36 +113,27 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
     }
     print(output, &report, lines)?;
     if failed {
-        Err(Failure::refused("the agent cannot run on this node; mend what failed above"))
-    } else {
-        Ok(())
+        refuse!("the agent cannot run on this node; fix what failed above");
     }
+    Ok(())
 }
 
 fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
-    let hybrid = hierarchy.cpuset_v1.is_some();
+    let (is_v1, isolated) = (hierarchy.cpuset_v1.is_some(), topology::isolated());
     let mut confined =
-        format!("a job cannot leave its CPUs (cgroup {})", if hybrid { "v1" } else { "v2" });
-    if !topology::isolated().is_empty() {
-        confined += &format!(
-            "; isolcpus={} stays out of the default pool and the shared CPUs",
-            topology::isolated()
-        );
+        format!("a job cannot leave its CPUs (cgroup v{})", if is_v1 { 1 } else { 2 });
+    if !isolated.is_empty() {
+        confined +=
+            &format!("; isolcpus={isolated} stays out of the default pool and the shared CPUs");
     }
-    let partitions = match (hybrid, version >= (6, 7)) {
-        (false, true) if !partition::isolation_is_safe() => {
-            weak("partitions", PartitionFallback::UnsafeIsolation, "upgrade to Linux 7.3 or later")
-        }
-        (false, true) => ok(
-            "partitions",
-            "with partition = \"isolated\", the host's own tasks leave a job's CPUs too",
-        ),
-        (true, _) => weak(
-            "partitions",
-            WITHOUT_PARTITIONS,
-            "boot Linux 6.7 or later with cgroup_no_v1=cpuset",
-        ),
-        (false, false) => weak("partitions", WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later"),
+    let partitions = if is_v1 {
+        weak("partitions", WITHOUT_PARTITIONS, "boot Linux 6.7 or later with cgroup_no_v1=cpuset")
+    } else if version < (6, 7) {
+        weak("partitions", WITHOUT_PARTITIONS, "upgrade to Linux 6.7 or later")
+    } else if !partition::isolation_is_safe() {
+        weak("partitions", PartitionFallback::UnsafeIsolation, "upgrade to Linux 7.3 or later")
+    } else {
+        ok("partitions", WITH_PARTITIONS)
     };
     [ok("cpus", confined), partitions]
 }
@@ -170,7 +153,7 @@ fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
             weak("devices", format!("{} ({cause})", bpf::WITHOUT_DEVICE_FILTER), allow_bpf)
         }
     };
-    let files = match files.and_then(|(mut probe, _)| probe.attach().map_err(|it| it.to_string())) {
+    let files = match files.and_then(|(mut probe, _)| Ok(probe.attach().map_err(Arc::new)?)) {
         Ok(()) => ok("files", "probes follow each open file of a device to its last release"),
         Err(cause) => weak(
             "files",
@@ -187,44 +170,32 @@ fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
 }
 
 fn agent(status: &StatusResponse, above: &[Check]) -> Vec<Check> {
-    let mut checks = vec![ok(
-        "agent",
-        format!("version {}, with {}", status.version, count(status.holds.len(), "job")),
-    )];
+    let jobs = count(status.holds.len(), "job");
+    let mut checks = vec![ok("agent", format!("version {}, with {jobs}", status.version))];
     // A caveat ends with its effect, and a check starts with it.
-    let is_news = |caveat: &&String| {
-        !above.iter().any(|it| caveat.ends_with(it.detail.split(" (").next().unwrap_or(&it.detail)))
-    };
-    let caveats = status.caveats.iter().filter(is_news);
+    let effects = || above.iter().filter_map(|check| check.detail.split(" (").next());
+    let caveats =
+        status.caveats.iter().filter(|caveat| !effects().any(|effect| caveat.ends_with(effect)));
     checks.extend(caveats.map(|caveat| Check { verdict: Verdict::Weak, ..ok("agent", caveat) }));
-    let stuck =
-        status.holds.iter().filter(|hold| matches!(hold.stage(), Stage::Stuck | Stage::Leaked));
-    let stuck = list(stuck.map(|hold| label(&hold.name, &hold.id)));
-    checks.extend(
-        (!stuck.is_empty()).then(|| weak("jobs", format!("stuck: {stuck}"), "see holdover why ID")),
-    );
+    let is_stuck = |hold: &&Hold| matches!(hold.stage(), Stage::Stuck | Stage::Leaked);
+    let stuck = list(status.holds.iter().filter(is_stuck).map(|hold| label(&hold.name, &hold.id)));
+    if !stuck.is_empty() {
+        checks.push(weak("jobs", format!("stuck: {stuck}"), "see holdover why ID"));
+    }
     checks
 }
 
 fn opener(opener: &Opener) -> Check {
-    if opener.blocks {
-        return weak(
-            "open",
-            opener,
-            "end it or, if it only monitors, put it in [allow] in the config",
-        );
-    }
-    ok("open", opener)
+    let remedy = "end it or, if it only monitors, put it in [allow] in the config";
+    if opener.blocks { weak("open", opener, remedy) } else { ok("open", opener) }
 }
 
 /// What an agent with the packaged config would find.
 async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
     let config = Config::load(PACKAGED_CONFIG.as_ref()).unwrap_or_default();
-    let root = Cgroup::root(hierarchy, &config.cgroup_root.map(|it| it.0).unwrap_or_default());
-    let (users, classes) = (
-        Users::new(AllowList::new(config.allow), root, None),
-        Arc::new(Classes::new(config.devices)),
-    );
+    let root = Cgroup::root(hierarchy, &config.cgroup_root.map(|name| name.0).unwrap_or_default());
+    let users = Users::new(AllowList::new(config.allow), root, None);
+    let classes = Arc::new(Classes::new(config.devices));
     let inventory = classes.inventory().await.unwrap_or_default();
     crate::server::grpc::openers(&users, &classes, &inventory, ScanContext::default()).await
 }
@@ -238,13 +209,12 @@ fn lines(report: &Report) -> Vec<String> {
             Verdict::Fail => "FAIL",
         };
         lines.push(format!("{verdict:4}  {name:10}  {detail}"));
-        lines.extend(remedy.iter().map(|remedy| format!("{:18}to mend: {remedy}", "")));
+        lines.extend(remedy.iter().map(|remedy| format!("{:18}to fix: {remedy}", "")));
     }
-    lines.extend(report.bundle.iter().map(|path| {
-        format!(
-            "The bundle is {}. It has names, user ids and paths; read it before you send it.",
-            path.display()
-        )
-    }));
+    if let Some(path) = report.bundle.as_ref().map(|path| path.display()) {
+        lines.push(format!(
+            "The bundle is {path}. It has names, user ids and paths; read it before you send it."
+        ));
+    }
     lines
 }

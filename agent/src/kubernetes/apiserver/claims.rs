@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, Client};
 use resource_manager::pods::{ApiEvent, Claim, ClaimName, SHARING};
@@ -49,12 +49,8 @@ pub async fn serve(client: &Client, queue: &Queue, engine: &Handle, health: &Hea
     loop {
         queue.added.notified().await;
         let names = std::mem::take(&mut *lock(&queue.names));
-        let outcomes: Vec<_> = futures_util::stream::iter(names)
-            .map(deliver)
-            .buffer_unordered(PARALLEL)
-            .collect()
-            .await;
-        let unread: Vec<_> = outcomes.into_iter().flatten().collect();
+        let outcomes = stream::iter(names).map(deliver).buffer_unordered(PARALLEL);
+        let unread: Vec<_> = outcomes.filter_map(std::future::ready).collect().await;
         if unread.is_empty() {
             pauses = backoff();
         } else {

@@ -17,6 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::client::{Error, request};
 use crate::explain;
 use crate::kubernetes::Health;
+use crate::util::text::printable;
 
 /// Any change to a pod makes the kubelet sync it again.
 const RETRY: &str = "holdover/retry";
@@ -70,38 +71,31 @@ pub async fn serve(
             Notice::Warning(pod, reason, message) => (pod, "Warning", reason, message),
             Notice::Cleared(pod) => {
                 if annotate {
-                    health.record(
-                        "cannot tell the kubelet to retry a pod at once",
-                        &nudge(client, &pod).await,
-                    );
+                    let outcome = request_retry(client, &pod).await;
+                    health.record("cannot tell the kubelet to retry a pod at once", &outcome);
                 }
                 (pod, "Normal", "HoldoverCleared", "What it waited for is free".to_owned())
             }
         };
         let api = Api::namespaced(client.clone(), &pod.namespace);
         let event = event(node, pod, kind, reason, &message);
-        health.record(
-            "cannot write Events",
-            &request(api.create(&PostParams::default(), &event)).await,
-        );
+        let outcome = request(api.create(&PostParams::default(), &event)).await;
+        health.record("cannot write Events", &outcome);
     };
     ReceiverStream::new(notices).for_each_concurrent(PARALLEL, deliver).await;
 }
 
-async fn nudge(client: &Client, pod: &Sandbox) -> Result<(), Error> {
+async fn request_retry(client: &Client, pod: &Sandbox) -> Result<(), Error> {
     let mut patch = json!({"metadata": {"annotations": {RETRY: Timestamp::now().to_string()}}});
     // So that it reaches no later pod of this name. A static pod's mirror has a UID of its own.
     if !pod.is_static {
         patch["metadata"]["uid"] = pod.uid.as_str().into();
     }
     let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
-    match request(api.patch_metadata(&pod.name, &PatchParams::default(), &Patch::Merge(patch)))
-        .await
-    {
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    match request(api.patch_metadata(&pod.name, &params, &patch)).await {
         // It has been deleted or replaced meanwhile.
-        Err(Error::Refused(code, message)) if code == 404 || message.contains("metadata.uid") => {
-            Ok(())
-        }
+        Err(Error::Refused(code, text)) if code == 404 || text.contains("metadata.uid") => Ok(()),
         patched => patched.map(drop),
     }
 }
@@ -123,9 +117,7 @@ fn event(node: &str, pod: Sandbox, kind: &str, reason: &str, message: &str) -> E
         },
         type_: some(kind),
         reason: some(reason),
-        message: Some(
-            crate::util::text::printable(message).chars().take(MAX_MESSAGE_CHARS).collect(),
-        ),
+        message: Some(printable(message).chars().take(MAX_MESSAGE_CHARS).collect()),
         source: Some(EventSource { component: some("holdover"), host: some(node) }),
         first_timestamp: now.clone(),
         last_timestamp: now,

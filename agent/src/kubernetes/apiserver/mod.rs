@@ -25,16 +25,17 @@ use crate::engine::Handle;
 use crate::explain;
 use crate::util::text::printable;
 
-/// The most Events that wait to be sent. Without its nudge, the kubelet still retries by itself.
+/// The most Events that wait to be sent. Without the annotation, the kubelet still retries by itself.
 const BACKLOG: usize = 1024;
 /// The most stuck pods that the node's condition names.
 const MAX_STUCK_NAMED: usize = 8;
 
 /// The engine's end. Nothing here blocks.
 pub struct Outbox {
+    pub node_name: String,
     notices: mpsc::Sender<Notice>,
-    relist: Arc<Notify>,
-    claims: Arc<claims::Queue>,
+    relist: Notify,
+    claims: claims::Queue,
     stuck: latest::Sender<String>,
 }
 
@@ -55,38 +56,25 @@ impl Outbox {
         let describe = |hold: &Hold| {
             Some(format!("{} still holds {}", hold.request.name, explain::grant(hold.grant()?)))
         };
-        let text = printable(
-            pods.filter_map(describe).take(MAX_STUCK_NAMED).collect::<Vec<_>>().join("; "),
-        );
+        let named: Vec<_> = pods.filter_map(describe).take(MAX_STUCK_NAMED).collect();
+        let text = printable(named.join("; "));
         self.stuck.send_if_modified(|old| std::mem::replace(old, text) != *old);
     }
 }
 
 pub struct ApiServer {
+    pub outbox: Arc<Outbox>,
     client: Client,
-    node_name: String,
     notices: mpsc::Receiver<Notice>,
-    relist: Arc<Notify>,
-    claims: Arc<claims::Queue>,
-    stuck: latest::Receiver<String>,
 }
 
 impl ApiServer {
     /// Reads how to reach the API server, and does not reach it yet.
-    pub async fn new(node_name: String) -> Result<(Self, Outbox), Error> {
-        let (sender, notices) = mpsc::channel(BACKLOG);
-        let outbox = Outbox {
-            notices: sender,
-            relist: Arc::default(),
-            claims: Arc::default(),
-            stuck: latest::Sender::default(),
-        };
-        let (relist, claims, stuck) =
-            (outbox.relist.clone(), outbox.claims.clone(), outbox.stuck.subscribe());
-        Ok((
-            Self { client: client::connect().await?, node_name, notices, relist, claims, stuck },
-            outbox,
-        ))
+    pub async fn new(node_name: String) -> Result<Self, Error> {
+        let ((sender, notices), (relist, claims, stuck)) =
+            (mpsc::channel(BACKLOG), Default::default());
+        let outbox = Arc::new(Outbox { node_name, notices: sender, relist, claims, stuck });
+        Ok(Self { outbox, client: client::connect().await?, notices })
     }
 
     /// Never returns. `tried` is dropped when the first list has come, or has failed.
@@ -98,19 +86,20 @@ impl ApiServer {
         health: &Health,
         tried: oneshot::Sender<()>,
     ) {
-        let Self { client, node_name, notices, relist, claims, stuck } = self;
+        let Self { outbox, client, notices } = self;
+        let Outbox { node_name, relist, claims, stuck, .. } = &*outbox;
         let writes = async {
             if mode != Mode::Observe {
                 tokio::join!(
-                    events::serve(&client, &node_name, config.retry_annotation, notices, health),
-                    node::serve(&client, &node_name, config.taint, stuck, health),
+                    events::serve(&client, node_name, config.retry_annotation, notices, health),
+                    node::serve(&client, node_name, config.taint, stuck.subscribe(), health),
                 );
             }
         };
         let apply = async |event| engine.send(event).await.unwrap_or_default();
         tokio::join!(
-            watch::serve(&client, &node_name, apply, health, &relist, tried),
-            claims::serve(&client, &claims, engine, health),
+            watch::serve(&client, node_name, apply, health, relist, tried),
+            claims::serve(&client, claims, engine, health),
             writes
         );
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
@@ -59,10 +59,7 @@ pub async fn clear_all() -> Result<usize, Error> {
     let api = Api::<Node>::all(connect().await?);
     let is_marked = |node: &Node| {
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-        let mut conditions =
-            node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        taints.any(|taint| taint.key == TAINT)
-            || conditions.any(|condition| condition.type_ == CONDITION)
+        taints.any(|taint| taint.key == TAINT) || condition(node).is_some()
     };
     let (mut params, mut names) = (ListParams::default().limit(PAGE), Vec::new());
     loop {
@@ -79,8 +76,8 @@ pub async fn clear_all() -> Result<usize, Error> {
 }
 
 async fn unmark(api: &Api<Node>, name: &str) -> Result<(), Error> {
-    let node = patch_conditions(api, name, json!({"type": CONDITION, "$patch": "delete"})).await?;
-    set_taint(api, name, node, false).await
+    let patch = json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    set_taint(api, name, patch_status(api, name, patch).await?, false).await
 }
 
 /// Returns its allocatable CPUs.
@@ -90,19 +87,14 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
         _ => ("True", "PodStuck", stuck),
     };
     // An empty patch reads the node, which spares the agent the right to read every node.
-    let mut node =
-        request(api.patch_status(name, &PatchParams::default(), &Patch::Strategic(json!({}))))
-            .await?;
-    let theirs =
-        node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|info| &info.boot_id);
-    if theirs.is_some_and(|theirs| {
-        !theirs.is_empty() && crate::linux::boot_id().is_ok_and(|ours| ours != *theirs)
-    }) {
+    let mut node = patch_status(api, name, json!({})).await?;
+    if let Some(info) = node.status.as_ref().and_then(|status| status.node_info.as_ref())
+        && !info.boot_id.is_empty()
+        && crate::linux::boot_id().is_ok_and(|ours| ours != info.boot_id)
+    {
         return Err(Error::OtherMachine(name.to_owned()));
     }
-    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let old =
-        conditions.into_iter().find(|it| it.type_ == CONDITION).filter(|it| it.status == status);
+    let old = condition(&node).filter(|old| old.status == status);
     if old.is_none_or(|old| old.message.as_deref() != Some(message)) {
         let now = Time(Timestamp::now());
         let since = old.and_then(|old| old.last_transition_time.clone()).unwrap_or(now.clone());
@@ -110,18 +102,21 @@ async fn publish(api: &Api<Node>, name: &str, taint: bool, stuck: &str) -> Resul
             "type": CONDITION, "status": status, "reason": reason, "message": message,
             "lastHeartbeatTime": now, "lastTransitionTime": since,
         });
-        node = patch_conditions(api, name, condition).await?;
+        node = patch_status(api, name, json!({"status": {"conditions": [condition]}})).await?;
     }
-    let cpus =
-        node.status.as_ref().and_then(|it| thousandths(&it.allocatable.as_ref()?.get("cpu")?.0));
+    let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+    let millis = allocatable.and_then(|all| thousandths(&all.get("cpu")?.0)).unwrap_or(0);
     // Also when it is not wanted any more: it may be left from when it was.
     set_taint(api, name, node, taint && !stuck.is_empty()).await?;
-    Ok(cpus.and_then(|it| usize::try_from(it / 1000).ok()).unwrap_or(0))
+    Ok(usize::try_from(millis / 1000).unwrap_or(0))
 }
 
-async fn patch_conditions(api: &Api<Node>, name: &str, condition: Value) -> Result<Node, Error> {
-    let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
-    request(api.patch_status(name, &PatchParams::default(), &patch)).await
+fn condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == CONDITION)
+}
+
+async fn patch_status(api: &Api<Node>, name: &str, patch: Value) -> Result<Node, Error> {
+    request(api.patch_status(name, &PatchParams::default(), &Patch::Strategic(patch))).await
 }
 
 async fn set_taint(api: &Api<Node>, name: &str, node: Node, wanted: bool) -> Result<(), Error> {
@@ -130,11 +125,9 @@ async fn set_taint(api: &Api<Node>, name: &str, node: Node, wanted: bool) -> Res
         return Ok(());
     }
     taints.retain(|taint| taint.key != TAINT);
-    taints.extend(wanted.then(|| Taint {
-        key: TAINT.into(),
-        effect: "NoSchedule".into(),
-        ..Taint::default()
-    }));
+    if wanted {
+        taints.push(Taint { key: TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() });
+    }
     // The list is replaced whole, so the patch must fail if another has changed it since.
     let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
     request(api.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)

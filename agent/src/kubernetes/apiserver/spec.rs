@@ -88,7 +88,7 @@ impl Pod {
     pub fn to_api_pod(&self) -> ApiPod {
         let ObjectMeta { uid, deletion_timestamp, deletion_grace_period_seconds, .. } =
             &self.metadata;
-        let grace = deletion_grace_period_seconds.and_then(|it| u64::try_from(it).ok());
+        let grace = deletion_grace_period_seconds.and_then(|secs| u64::try_from(secs).ok());
         ApiPod {
             uid: uid.clone().unwrap_or_default(),
             mirrors: self.metadata.annotations.as_ref().and_then(|all| all.get(MIRROR).cloned()),
@@ -103,55 +103,42 @@ impl Pod {
         // The kubelet gives no exclusive CPUs to a pod that has resources of its own.
         let has_pod_resources = !spec.resources.requests.is_empty();
         let exclusive = status.qos_class == "Guaranteed" && !has_pod_resources;
-        let (mut containers, mut lasting, mut peak) =
-            (Vec::new(), Memory::default(), Memory::default());
+        let (mut lasting, mut peak) = (Memory::default(), Memory::default());
+        let (mut containers, mut awaited) = (Vec::new(), Vec::new());
+        let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses);
         for (at, container) in spec.init_containers.iter().chain(&spec.containers).enumerate() {
-            // A resize that the kubelet has put off is in the spec, and counts for nothing.
-            let mut statuses =
-                status.init_container_statuses.iter().chain(&status.container_statuses);
-            let allocated = statuses
-                .find(|it| it.name == container.name)
-                .and_then(|it| it.allocated_resources.as_ref());
             let mut requests = container.resources.requests.clone();
-            requests.extend(allocated.cloned().unwrap_or_default());
+            if status.start_time.is_none() {
+                awaited.extend(requests.keys().filter(|name| name.contains('/')).cloned());
+            }
+            // A resize that the kubelet has put off is in the spec, and counts for nothing.
+            let own = statuses().find(|status| status.name == container.name);
+            requests
+                .extend(own.and_then(|own| own.allocated_resources.clone()).unwrap_or_default());
 
             let is_init = at < spec.init_containers.len() && container.restart_policy != "Always";
             let now = lasting.plus(&memory(&requests));
             peak = peak.at_least(&now);
             lasting = if is_init { lasting } else { now };
-            let millis = requests.get("cpu").and_then(|it| thousandths(it));
-            let whole = millis.filter(|it| exclusive && *it > 0 && it % 1000 == 0);
-            let cpus = whole.and_then(|it| usize::try_from(it / 1000).ok());
+            let millis = requests.get("cpu").and_then(|text| thousandths(text)).unwrap_or(0);
+            let is_whole = exclusive && millis > 0 && millis % 1000 == 0;
+            let cpus = usize::try_from(millis / 1000).ok().filter(|_| is_whole);
             containers.push(PodContainer { name: container.name.clone(), is_init, cpus });
         }
-        let requested = spec
-            .init_containers
-            .iter()
-            .chain(&spec.containers)
-            .flat_map(|it| it.resources.requests.keys());
-        let annotations = metadata.annotations.iter().flatten();
-        let claims =
-            spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
-        let namespace = metadata.namespace.clone().unwrap_or_default();
+        let mut annotations = metadata.annotations.clone().unwrap_or_default();
+        annotations.retain(|key, _| key.starts_with(ANNOTATION_PREFIX));
+        let claim = |volume: &PodVolume| {
+            let name = volume.persistent_volume_claim.as_ref()?.claim_name.clone();
+            Some(ClaimName { namespace: metadata.namespace.clone().unwrap_or_default(), name })
+        };
         PodSpec {
-            claims: claims
-                .map(|claim| ClaimName {
-                    namespace: namespace.clone(),
-                    name: claim.claim_name.clone(),
-                })
-                .collect(),
+            claims: spec.volumes.iter().filter_map(claim).collect(),
             containers,
             has_pod_resources,
             has_exact_limits: exclusive,
-            awaited: requested
-                .filter(|name| name.contains('/') && status.start_time.is_none())
-                .cloned()
-                .collect(),
+            awaited,
             memory: peak.at_least(&memory(&spec.resources.requests)).plus(&memory(&spec.overhead)),
-            annotations: annotations
-                .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
-                .map(|(key, value)| (key.clone(), value.clone()))
-                .collect(),
+            annotations,
         }
     }
 }
@@ -165,12 +152,12 @@ fn memory(requests: &Requests) -> Memory {
     requests.iter().filter_map(amount).collect()
 }
 
-/// A quantity such as `500m`, `1.5Gi` or `12e6`, in thousandths and rounded up.
+/// A quantity such as `500m`, `1.5Gi` or `12e6`, in thousandths and rounded up. `k8s-openapi` keeps it as text.
 pub fn thousandths(text: &str) -> Option<u128> {
     let (number, suffix) =
         text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let step = |names: &[&str]| i32::try_from(names.iter().position(|it| *it == suffix)?).ok();
+    let step = |names: &[&str]| i32::try_from(names.iter().position(|name| *name == suffix)?).ok();
     let (twos, tens) = match (
         step(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]),
         step(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]),

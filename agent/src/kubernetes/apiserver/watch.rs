@@ -47,15 +47,8 @@ pub async fn serve(
     tried: oneshot::Sender<()>,
 ) {
     let (api, selector) = (Api::all(client.clone()), format!("spec.nodeName={node}"));
-    let mut watch = Watch {
-        api,
-        selector,
-        apply,
-        health,
-        reflector: Reflector::default(),
-        tried: Some(tried),
-        is_failing: false,
-    };
+    let (reflector, tried) = (Reflector::default(), Some(tried));
+    let mut watch = Watch { api, selector, apply, health, reflector, tried, is_failing: false };
     let mut pauses = backoff();
     loop {
         let began = Instant::now();
@@ -130,10 +123,9 @@ impl<F: AsyncFn(ApiEvent)> Watch<'_, F> {
     }
 
     fn fail(&mut self, error: &Error) {
-        let failure = if let Error::Refused(code, _) = error {
-            WatchFailure::Status(*code)
-        } else {
-            WatchFailure::Transport
+        let failure = match error {
+            Error::Refused(code, _) => WatchFailure::Status(*code),
+            _ => WatchFailure::Transport,
         };
         self.reflector.on_failure(failure);
         self.tried = None;

@@ -1,22 +1,19 @@
 //! The kubelet device plugin: offers a class as a resource, and steers each pod to members that are really free.
 //!
 //! It only advises. Whatever the kubelet then assigns is guarded at the gate, as any plugin's device is.
-//!
-//! | File | Job |
-//! | --- | --- |
-//! | `service.rs` | The kubelet's calls |
-//! | `offer.rs` | What a container is given for a device |
 
 mod offer;
 mod service;
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::poll_fn;
 use hyper_util::rt::TokioIo;
 use resource_manager::ClassName;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
@@ -50,9 +47,9 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error("cannot reach the kubelet in {DEVICE_PLUGINS}: {}", reason(.0))]
-    Connect(std::io::Error),
+    Connect(io::Error),
     #[error("cannot listen in {DEVICE_PLUGINS}: {}", reason(.0))]
-    Listen(std::io::Error),
+    Listen(io::Error),
     #[error("the kubelet turned it down: {0}")]
     Refused(String),
     #[error("the kubelet does not answer")]
@@ -72,13 +69,15 @@ pub async fn serve(
 ) {
     let classes = scanner.classes.get();
     let keep_registered = async |(class, resource): (&ClassName, &str)| {
-        let plugin = Plugin::new(
-            class.clone(),
-            resource.to_owned(),
-            scanner.clone(),
-            engine.clone(),
-            inventory.clone(),
-        );
+        let plugin = Plugin {
+            class: class.clone(),
+            resource: resource.to_owned(),
+            scanner: scanner.clone(),
+            engine: engine.clone(),
+            inventory: inventory.clone(),
+            known: Arc::default(),
+            listeners: watch::Sender::new(0),
+        };
         let problem = format!("{resource} is not offered");
         loop {
             let on_registered = || {
@@ -113,18 +112,12 @@ async fn session(
 
     let (listeners, mut count) = watch::channel(0);
     plugin.listeners = listeners;
-    let incoming = futures_util::stream::poll_fn(|context| {
-        listener.poll_accept(context).map(|it| Some(it.map(|it| it.0)))
-    });
+    let incoming = poll_fn(|cx| listener.poll_accept(cx).map_ok(|(stream, _)| stream).map(Some));
     let served = Server::builder().serve_with_incoming(DevicePluginServer::new(plugin), incoming);
     let register = async {
         let connect = tower::service_fn(move |_| {
-            std::future::ready(
-                kubelet
-                    .take()
-                    .map(TokioIo::new)
-                    .ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected)),
-            )
+            let stream = kubelet.take().ok_or(io::Error::from(io::ErrorKind::NotConnected));
+            std::future::ready(stream.map(TokioIo::new))
         });
         let channel =
             Endpoint::from_static("http://localhost").connect_with_connector(connect).await;
@@ -134,12 +127,9 @@ async fn session(
             resource_name: resource.into(),
             options: Some(OPTIONS),
         };
-        let mut client =
-            RegistrationClient::new(channel.map_err(|error| Error::Refused(error.to_string()))?);
-        client
-            .register(request)
-            .await
-            .map_err(|status| Error::Refused(status.message().to_owned()))?;
+        let channel = channel.map_err(|error| Error::Refused(error.to_string()))?;
+        let registered = RegistrationClient::new(channel).register(request).await;
+        registered.map_err(|status| Error::Refused(status.message().to_owned()))?;
         count.wait_for(|count| *count > 0).await.map(drop).map_err(|_| Error::Socket)
     };
     tokio::pin!(served);
@@ -156,7 +146,7 @@ async fn session(
 }
 
 /// Symbolic links lead where they do for the kubelet.
-fn open_dir() -> std::io::Result<File> {
+fn open_dir() -> io::Result<File> {
     let (root, flags) =
         (File::open(host::path("/"))?, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
     Ok(openat2(root, DEVICE_PLUGINS, flags, Mode::empty(), ResolveFlags::IN_ROOT)?.into())

@@ -27,9 +27,8 @@ pub fn more_nodes(device: &Device) -> Vec<PathBuf> {
         devices::kernel_path(*node).filter(|path| devices::leads_to(path, *node))
     });
     let own: Vec<_> = own.chain([device.path.clone().into()]).collect();
-    let needed = CONTROLS
-        .iter()
-        .filter(|(start, _)| own.iter().any(|path| path.to_string_lossy().starts_with(start)));
+    let has = |start| own.iter().any(|path| path.to_string_lossy().starts_with(start));
+    let needed = CONTROLS.iter().filter(|(start, _)| has(*start));
     let controls =
         needed.flat_map(|(_, controls)| *controls).map(Path::new).filter(|path| path.exists());
     own.iter().cloned().chain(controls.map(Path::to_owned)).collect()
@@ -40,11 +39,8 @@ pub fn allocation(
     devices: &[Device],
     more_nodes: fn(&Device) -> Vec<PathBuf>,
 ) -> api::Allocation {
-    let more = devices
-        .iter()
-        .flat_map(more_nodes)
-        .filter_map(|path| path.into_os_string().into_string().ok());
-    let paths: BTreeSet<_> = devices.iter().map(|it| it.path.clone()).chain(more).collect();
+    let more = devices.iter().flat_map(more_nodes).filter_map(|path| Some(path.to_str()?.into()));
+    let paths: BTreeSet<_> = devices.iter().map(|device| device.path.clone()).chain(more).collect();
     // NVIDIA's runtime adds what is in its driver container's root, going by the variable.
     let paths = paths.into_iter().filter(|path| !path.starts_with("/proc/"));
     let node = |path: String| api::DeviceSpec {
@@ -55,10 +51,10 @@ pub fn allocation(
     let joined = |word: fn(&Device) -> &str| devices.iter().map(word).collect::<Vec<_>>().join(",");
     let suffix = class.0.to_uppercase().replace(['-', '.'], "_");
     let mut envs = BTreeMap::from([
-        (format!("HOLDOVER_DEVICES_{suffix}"), joined(|it| &it.path)),
+        (format!("HOLDOVER_DEVICES_{suffix}"), joined(|device| &device.path)),
         (format!("HOLDOVER_IDS_{suffix}"), joined(id)),
     ]);
-    if devices.iter().all(|it| ["GPU-", "MIG-"].iter().any(|start| id(it).starts_with(start))) {
+    if devices.iter().map(id).all(|id| id.starts_with("GPU-") || id.starts_with("MIG-")) {
         envs.insert("NVIDIA_VISIBLE_DEVICES".into(), joined(id));
     }
     api::Allocation { envs, devices: paths.map(node).collect() }

@@ -22,17 +22,19 @@ use crate::util::lock;
 
 pub const OPTIONS: api::Options = api::Options { get_preferred_allocation_available: true };
 /// After this, advice rests on the ledger alone.
-const LOOK: Duration = Duration::from_secs(1);
+const SCAN_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Clone)]
 pub struct Plugin {
     pub class: ClassName,
-    resource: String,
-    scanner: Arc<Scanner>,
-    engine: Handle,
-    inventory: watch::Receiver<Inventory>,
+    pub resource: String,
+    pub scanner: Arc<Scanner>,
+    pub engine: Handle,
+    pub inventory: watch::Receiver<Inventory>,
     /// Every member that was ever offered, by its id. The kubelet may yet ask for one that has gone.
-    known: Arc<Mutex<BTreeMap<String, Device>>>,
+    pub known: Arc<Mutex<BTreeMap<String, Device>>>,
     /// How many lists the kubelet is watching.
     pub listeners: watch::Sender<usize>,
 }
@@ -46,29 +48,11 @@ impl Drop for Listener {
 }
 
 impl Plugin {
-    pub fn new(
-        class: ClassName,
-        resource: String,
-        scanner: Arc<Scanner>,
-        engine: Handle,
-        inventory: watch::Receiver<Inventory>,
-    ) -> Self {
-        Self {
-            class,
-            resource,
-            scanner,
-            engine,
-            inventory,
-            known: Arc::default(),
-            listeners: watch::Sender::new(0),
-        }
-    }
-
     /// A held member stays healthy: were it not, the kubelet would fail its next pod for good.
     fn list(&self, inventory: &Inventory) -> api::Devices {
         let members = inventory.get(&self.class).map_or(&[][..], Vec::as_slice);
         let mut known = lock(&self.known);
-        known.extend(members.iter().map(|it| (offer::id(it).to_owned(), it.clone())));
+        known.extend(members.iter().map(|member| (offer::id(member).to_owned(), member.clone())));
         let device = |(id, device): (&String, &Device)| api::Device {
             id: id.clone(),
             health: if members.contains(device) { "Healthy" } else { "Unhealthy" }.into(),
@@ -90,12 +74,13 @@ impl Plugin {
         offered.sort();
         let context = self.engine.send(GetScanContext).await?;
         let unheld =
-            offered.iter().filter(|it| !context.held.iter().any(|held| held.conflicts_with(it)));
+            offered.iter().filter(|one| !context.held.iter().any(|held| held.conflicts_with(one)));
         let (unheld, inventory) = (unheld.cloned().collect(), self.inventory.borrow().clone());
-        // On a task of its own, so that a look that overruns still ends in good order.
+        // On a task of its own, so that a scan that overruns still ends in good order.
         let scanner = self.scanner.clone();
-        let look = tokio::spawn(async move { scanner.inspect(unheld, &inventory, context).await });
-        let states = timeout(LOOK, look).await.ok().and_then(Result::ok).unwrap_or_default();
+        let scan = tokio::spawn(async move { scanner.inspect(unheld, &inventory, context).await });
+        let states =
+            timeout(SCAN_TIMEOUT, scan).await.ok().and_then(Result::ok).unwrap_or_default();
         let (count, resource) = (usize::try_from(choice.size).unwrap_or(0), self.resource.clone());
         self.engine.send(Prefer { resource, count, offered, fixed, states }).await
     }
@@ -131,31 +116,21 @@ impl Command for Prefer {
         let cpus_beside =
             engine.get::<Pods>().and_then(|pods| pods.manager.cpus_beside(ledger, &self.resource));
         let query = DeviceQuery { count: self.count, cpus_beside };
-        let chosen = ledger.prefer(
-            &Vec::from_iter(&self.offered),
-            self.fixed.iter().collect(),
-            query,
-            &self.states,
-        );
+        let (offered, fixed) = (Vec::from_iter(&self.offered), Vec::from_iter(&self.fixed));
+        let chosen = ledger.prefer(&offered, fixed, query, &self.states);
         api::Ids { ids: chosen.into_iter().map(|device| offer::id(device).to_owned()).collect() }
     }
 }
 
 #[tonic::async_trait]
 impl DevicePlugin for Plugin {
-    async fn get_device_plugin_options(
-        &self,
-        _: Request<api::Empty>,
-    ) -> tonic::Result<Response<api::Options>> {
+    async fn get_device_plugin_options(&self, _: Request<api::Empty>) -> Reply<api::Options> {
         Ok(Response::new(OPTIONS))
     }
 
     type ListAndWatchStream = BoxStream<api::Devices>;
 
-    async fn list_and_watch(
-        &self,
-        _: Request<api::Empty>,
-    ) -> tonic::Result<Response<Self::ListAndWatchStream>> {
+    async fn list_and_watch(&self, _: Request<api::Empty>) -> Reply<Self::ListAndWatchStream> {
         self.listeners.send_modify(|count| *count += 1);
         let (this, listener) = (self.clone(), Listener(self.listeners.clone()));
         let lists = WatchStream::new(self.inventory.clone()).map(move |inventory| {
@@ -168,19 +143,16 @@ impl DevicePlugin for Plugin {
     /// An error would fail the pod. No advice leaves the choice to the kubelet.
     async fn get_preferred_allocation(
         &self,
-        request: Request<api::Choices>,
-    ) -> tonic::Result<Response<api::PerContainer>> {
+        all: Request<api::Choices>,
+    ) -> Reply<api::PerContainer> {
         let mut containers = Vec::new();
-        for choice in request.into_inner().containers {
+        for choice in all.into_inner().containers {
             containers.push(self.prefer(choice).await.unwrap_or_default());
         }
         Ok(Response::new(api::PerContainer { containers }))
     }
 
-    async fn allocate(
-        &self,
-        request: Request<api::PerContainer>,
-    ) -> tonic::Result<Response<api::Allocations>> {
+    async fn allocate(&self, request: Request<api::PerContainer>) -> Reply<api::Allocations> {
         let mut containers = Vec::new();
         for api::Ids { ids } in request.into_inner().containers {
             let (devices, class) = (self.devices(&ids), self.class.clone());

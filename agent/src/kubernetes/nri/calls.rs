@@ -52,18 +52,16 @@ impl Calls {
         let mut quick = self.decode(all, &self.inventory.borrow());
         if let Some(first) = quick.iter().find(|reading| !reading.is_complete()) {
             let (this, all, mut readings) = (self.clone(), all.to_vec(), quick.clone());
-            let completed =
-                run_with_deadline(Kind::Gate, first.spec.sandbox.id.clone(), move || {
-                    // A driver can make its nodes with no event at all.
-                    if readings.iter().any(Reading::has_strays) {
-                        readings = this.decode(&all, &this.classes.get().list());
-                    }
-                    let mut node = NodeFiles::new(this.runtime);
-                    for reading in &mut readings {
-                        reading.complete(&mut node, &this.config);
-                    }
-                    readings
-                });
+            let complete = move || {
+                // A driver can make its nodes with no event at all.
+                if readings.iter().any(Reading::has_unknown_devices) {
+                    readings = this.decode(&all, &this.classes.get().list());
+                }
+                let node = NodeFiles::new(this.runtime);
+                readings.iter_mut().for_each(|reading| reading.complete(&node, &this.config));
+                readings
+            };
+            let completed = run_with_deadline(Kind::Gate, first.spec.sandbox.id.clone(), complete);
             match timeout_at(deadline, completed).await {
                 Ok(Ok(completed)) => quick = completed,
                 _ => quick.iter_mut().for_each(Reading::give_up),
@@ -73,9 +71,8 @@ impl Calls {
     }
 
     fn decode(&self, all: &[Subject], inventory: &Inventory) -> Vec<Reading> {
-        all.iter()
-            .map(|(pod, container)| Reading::of(pod, container, &self.config, self.mode, inventory))
-            .collect()
+        let of = |(pod, spec): &Subject| Reading::of(pod, spec, &self.config, self.mode, inventory);
+        all.iter().map(of).collect()
     }
 
     async fn read(&self, subject: &Subject, deadline: Instant) -> ContainerSpec {
@@ -108,16 +105,12 @@ impl Calls {
 
     /// What to answer if the engine has not in time. Silence would let the container through.
     pub fn fallback(&self, event: Event, subject: &api::Subject) -> Answer {
-        let exempt =
-            subject.pod.as_ref().is_some_and(|it| self.config.exempts(&sandbox(it).label()));
-        match event {
-            Event::CreateContainer | Event::UpdateContainer
-                if self.mode != Mode::Observe && !exempt =>
-            {
-                Err(refusal("the agent is too busy to decide now; the kubelet tries again".into()))
-            }
-            _ => Ok(Vec::new()),
+        let is_exempt = subject.pod.iter().any(|pod| self.config.exempts(&sandbox(pod).label()));
+        let is_gated = self.mode != Mode::Observe && !is_exempt;
+        if is_gated && matches!(event, Event::CreateContainer | Event::UpdateContainer) {
+            return Err(refusal("the agent is too busy to decide now; the kubelet tries again"));
         }
+        Ok(Vec::new())
     }
 
     /// If `answer` is closed, the runtime has had the [`Self::fallback`], and what that refused has not happened.
@@ -132,27 +125,20 @@ impl Calls {
         if answer.is_closed() && is_refused_if_late {
             return;
         }
-        let update = subject.resources.unwrap_or_default();
-        let subject =
-            (Arc::new(subject.pod.unwrap_or_default()), subject.container.unwrap_or_default());
-        let id = subject.1.id.clone();
-        let Decided { response, reason, .. } =
-            match self.decide(event, &subject, update, Instant::now() + time).await {
-                Some(decided) => decided,
-                None => return drop(answer.send(Ok(Vec::new()))),
-            };
-        let reply = match response {
-            Response::Admit(reply) => reply,
-            _ => return drop(answer.send(Err(refusal(reason)))),
+        let api::Subject { pod, container, resources } = subject;
+        let subject = (Arc::new(pod.unwrap_or_default()), container.unwrap_or_default());
+        let (id, update) = (subject.1.id.clone(), resources.unwrap_or_default());
+        let reply = match self.decide(event, &subject, update, Instant::now() + time).await {
+            Some(Decided { response: Response::Admit(reply), .. }) => reply,
+            Some(Decided { reason, .. }) => return drop(answer.send(Err(refusal(reason)))),
+            None => return drop(answer.send(Ok(Vec::new()))),
         };
         if answer.send(Ok(encode(event, &id, &reply))).is_ok() {
             return;
         }
-        let adjusted = reply.adjustment.map(|_| id.clone());
-        self.send(Call::ReplyLost(
-            reply.updates.into_iter().map(|(id, _)| id).chain(adjusted).collect(),
-        ))
-        .await;
+        let updated = reply.updates.into_iter().map(|(id, _)| id);
+        let lost = updated.chain(reply.adjustment.map(|_| id.clone())).collect();
+        self.send(Call::ReplyLost(lost)).await;
         if is_refused_if_late && event == Event::CreateContainer {
             self.send(Call::RemoveContainer(id)).await;
         } else if is_refused_if_late {
@@ -193,15 +179,12 @@ impl Calls {
     async fn create(&self, subject: &Subject, deadline: Instant) -> Decided {
         let spec = self.read(subject, deadline).await;
         loop {
-            let mut decided = self
-                .send(Call::CreateContainer {
-                    spec: spec.clone(),
-                    can_wait: Instant::now() < deadline,
-                })
-                .await;
+            let (spec, can_wait) = (spec.clone(), Instant::now() < deadline);
+            let is_unread = spec.gaps.contains(&Gap::Unread);
+            let mut decided = self.send(Call::CreateContainer { spec, can_wait }).await;
             match decided.response {
                 Response::Pending => drop(timeout_at(deadline, decided.next_step.changed()).await),
-                Response::Admit(_) if spec.gaps.contains(&Gap::Unread) => {
+                Response::Admit(_) if is_unread => {
                     self.reread(vec![subject.clone()]);
                     return decided;
                 }
@@ -212,9 +195,8 @@ impl Calls {
 
     /// It is never refused: that would fail the pod for good.
     async fn start(&self, subject: &Subject, deadline: Instant) -> Decided {
-        let decided = self
-            .send(Call::StartContainer { id: subject.1.id.clone(), cgroup: cgroup_of(&subject.1) })
-            .await;
+        let (id, cgroup) = (subject.1.id.clone(), cgroup_of(&subject.1));
+        let decided = self.send(Call::StartContainer { id, cgroup }).await;
         if !matches!(decided.response, Response::Unknown) {
             return decided;
         }
@@ -233,16 +215,11 @@ fn updated(container: &api::Container, update: api::Resources) -> api::Container
     let mut container = api::Container { mounts: Vec::new(), env: Vec::new(), ..container.clone() };
     let linux = container.linux.get_or_insert_default();
     linux.devices.clear();
-    let (cpu, new) = (
-        linux.resources.get_or_insert_default().cpu.get_or_insert_default(),
-        update.cpu.unwrap_or_default(),
-    );
+    let cpu = linux.resources.get_or_insert_default().cpu.get_or_insert_default();
+    let new = update.cpu.unwrap_or_default();
     // A kubelet that has forgotten a pod updates it as if it asked for no CPU, which is no resize.
-    let is_limited = new.quota.is_some_and(|quota| quota.value > 0);
-    cpu.shares = new
-        .shares
-        .filter(|shares| shares.value > MIN_SHARES || (is_limited && shares.value > 0))
-        .or(cpu.shares);
+    let least = if new.quota.is_some_and(|quota| quota.value > 0) { 0 } else { MIN_SHARES };
+    cpu.shares = new.shares.filter(|shares| shares.value > least).or(cpu.shares);
     cpu.cpus = new.cpus;
     container
 }
@@ -270,11 +247,9 @@ fn encode(event: Event, id: &String, Reply { adjustment, updates }: &Reply) -> V
     }
 }
 
-pub fn refusal(why: String) -> api::Status {
-    api::Status {
-        code: UNKNOWN,
-        message: format!("holdover: {}", clip(&printable(why), MAX_REFUSAL_CHARS)),
-    }
+pub fn refusal(why: impl std::fmt::Display) -> api::Status {
+    let message = format!("holdover: {}", clip(&printable(why), MAX_REFUSAL_CHARS));
+    api::Status { code: UNKNOWN, message }
 }
 
 fn resources(Resources { cpus, mems, exclusive }: &Resources) -> api::Resources {

@@ -1,4 +1,4 @@
-//! The way of a runtime's bytes up to the engine's door, for the fuzzers.
+//! Decodes a runtime's bytes into a container's spec, for the fuzzers.
 
 use futures_util::FutureExt;
 use prost::Message;

@@ -4,6 +4,7 @@ use resource_manager::Device;
 use resource_manager::pods::Gap;
 
 use super::api;
+use super::reading::node;
 use crate::devices::{Classes, Inventory};
 
 const VARIABLE: &[u8] = b"NVIDIA_VISIBLE_DEVICES=";
@@ -13,23 +14,15 @@ const MOUNTS: &[u8] = b"/var/run/nvidia-container-devices";
 /// Each GPU that a container names, or why it cannot be guarded.
 pub fn named(container: &api::Container, inventory: &Inventory) -> Vec<Result<Device, Gap>> {
     let variable = container.env.iter().rev().find_map(|entry| entry.strip_prefix(VARIABLE));
-    let listed = variable
-        .filter(|it| *it != MOUNTS)
-        .into_iter()
-        .flat_map(|it| it.split(|byte| *byte == b','));
-    let mounted = container
-        .mounts
-        .iter()
-        .filter_map(|it| it.destination.strip_prefix(MOUNTS)?.strip_prefix(b"/"))
+    let listed = variable.filter(|names| *names != MOUNTS).unwrap_or_default();
+    let mounted = container.mounts.iter().filter_map(|mount| {
+        let name = mount.destination.strip_prefix(MOUNTS)?.strip_prefix(b"/")?;
         // An IMEX channel is shared on purpose. With CDI a mount is `cdi/VENDOR/CLASS/NAME`.
-        .filter(|name| {
-            !name.starts_with(b"imex/") && !name.starts_with(b"cdi/nvidia.com/imex-channel/")
-        })
-        .map(|name| {
-            name.strip_prefix(b"cdi/")
-                .and_then(|rest| rest.splitn(3, |byte| *byte == b'/').nth(2))
-                .unwrap_or(name)
-        });
+        let is_imex =
+            name.starts_with(b"imex/") || name.starts_with(b"cdi/nvidia.com/imex-channel/");
+        let cdi = name.strip_prefix(b"cdi/").and_then(|rest| rest.splitn(3, |c| *c == b'/').nth(2));
+        (!is_imex).then_some(cdi.unwrap_or(name))
+    });
     let has_slice = has_slice(container, inventory);
     let has_gpus =
         inventory.iter().any(|(class, all)| matches!(&*class.0, "gpu" | "mig") && !all.is_empty());
@@ -47,20 +40,15 @@ pub fn named(container: &api::Container, inventory: &Inventory) -> Vec<Result<De
             _ => Some(Classes::named(inventory, &name).cloned().ok_or(Gap::UnknownGpu)),
         }
     };
-    listed.chain(mounted).filter_map(gpu).collect()
+    listed.split(|byte| *byte == b',').chain(mounted).filter_map(gpu).collect()
 }
 
 /// Whether a container is given the node of a MIG slice.
 pub fn has_slice(container: &api::Container, inventory: &Inventory) -> bool {
-    let mut nodes =
-        container.linux.iter().flat_map(|linux| &linux.devices).filter_map(super::reading::node);
-    let slices = || {
-        inventory
-            .values()
-            .flatten()
-            .filter(|member| member.names.iter().any(|name| name.starts_with("MIG-")))
-    };
-    nodes.any(|node| slices().any(|slice| slice.nodes.contains(&node)))
+    let is_slice = |member: &&Device| member.names.iter().any(|name| name.starts_with("MIG-"));
+    let slices = || inventory.values().flatten().filter(is_slice);
+    let devices = container.linux.iter().flat_map(|linux| &linux.devices);
+    devices.filter_map(node).any(|node| slices().any(|slice| slice.nodes.contains(&node)))
 }
 
 /// Whether a node of no class is one that NVIDIA's users share: a channel, or the GPU and the instance around a slice.
@@ -72,11 +60,9 @@ pub fn is_shared(path: &[u8], has_slice: bool) -> bool {
 /// Whether a device plugin's id stands for this GPU. Each replica of a time-sliced one has a suffix.
 pub fn has_id(gpu: &Device, id: &str) -> bool {
     let id = id.split("::").next().unwrap_or(id);
-    gpu.path == id
-        || gpu
-            .names
-            .iter()
-            .any(|name| name.eq_ignore_ascii_case(id) || name.strip_prefix("gpu") == Some(id))
+    let is_it =
+        |name: &String| name.eq_ignore_ascii_case(id) || name.strip_prefix("gpu") == Some(id);
+    gpu.path == id || gpu.names.iter().any(is_it)
 }
 
 #[cfg(test)]

@@ -23,42 +23,38 @@ pub fn memory(
     oom_score: Option<api::Signed>,
 ) -> Memory {
     // The kernel's `2MB` is 2 MiB.
-    let size = |name: &str| name.replace('B', "iB").parse::<ByteSize>().ok();
-    let huge = resources
-        .hugepage_limits
-        .iter()
-        .filter_map(|it| Some((Pages::Huge(size(&it.page_size)?.as_u64()), it.limit)));
-    let points =
-        oom_score.and_then(|it| u64::try_from(it.value).ok()).filter(|it| (2..999).contains(it));
-    let request = if guaranteed {
-        limit(resources)
-    } else {
-        points.map(|it| *INSTALLED / 1000 * (1000 - it))
-    };
+    let size = |name: &str| Some(name.replace('B', "iB").parse::<ByteSize>().ok()?.as_u64());
+    let limits = resources.hugepage_limits.iter();
+    let huge = limits.filter_map(|pages| Some((Pages::Huge(size(&pages.page_size)?), pages.limit)));
+    let score = oom_score.and_then(|score| u64::try_from(score.value).ok());
+    let implied = score
+        .filter(|score| (2..999).contains(score))
+        .map(|score| *INSTALLED / 1000 * (1000 - score));
+    let request = if guaranteed { limit(resources) } else { implied };
     huge.chain(request.map(|bytes| (Pages::Normal, bytes))).collect()
 }
 
-/// From the kubelet's own note of them, which has a `hostPort` for each port of a `hostNetwork` pod.
-pub fn ports(note: &str) -> Vec<Port> {
+/// From the kubelet's annotation, which has a `hostPort` for each port of a `hostNetwork` pod.
+pub fn ports(annotation: &str) -> Vec<Port> {
     #[derive(Default, Deserialize)]
     #[serde(default, rename_all = "camelCase")]
-    struct Noted {
+    struct Declared {
         host_port: u16,
         protocol: String,
         #[serde(rename = "hostIP")]
         host_ip: String,
     }
-    let port = |noted: Noted| Port {
-        protocol: match &*noted.protocol {
+    let port = |declared: Declared| Port {
+        protocol: match &*declared.protocol {
             "UDP" => Protocol::Udp,
             "SCTP" => Protocol::Sctp,
             _ => Protocol::Tcp,
         },
-        address: noted.host_ip.parse().ok().filter(|it: &IpAddr| !it.is_unspecified()),
-        number: noted.host_port,
+        address: declared.host_ip.parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified()),
+        number: declared.host_port,
     };
-    let all: Vec<Noted> = serde_json::from_str(note).unwrap_or_default();
-    all.into_iter().filter(|it| it.host_port > 0).map(port).collect()
+    let all: Vec<Declared> = serde_json::from_str(annotation).unwrap_or_default();
+    all.into_iter().filter(|port| port.host_port > 0).map(port).collect()
 }
 
 #[cfg(test)]
@@ -67,10 +63,10 @@ mod tests {
 
     #[test]
     fn only_host_ports_are_claimed() {
-        let note = r#"[{"containerPort":80,"protocol":"TCP"},{"hostPort":53,"containerPort":53,"protocol":"UDP","hostIP":"::1"},
+        let annotation = r#"[{"containerPort":80,"protocol":"TCP"},{"hostPort":53,"containerPort":53,"protocol":"UDP","hostIP":"::1"},
             {"hostPort":8080,"containerPort":80,"protocol":"TCP","hostIP":"0.0.0.0"}]"#;
         assert_eq!(
-            ports(note).iter().map(Port::to_string).collect::<Vec<_>>(),
+            ports(annotation).iter().map(Port::to_string).collect::<Vec<_>>(),
             ["[::1]:53/UDP", "8080/TCP"]
         );
     }

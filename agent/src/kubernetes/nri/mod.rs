@@ -50,7 +50,7 @@ pub async fn serve<T>(calls: Calls) -> T {
     let backlog = Backlog::start();
     let (mut pauses, mut long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
     loop {
-        let path = &calls.config.nri_socket.0.0;
+        let path = &calls.config.nri_socket.0;
         let (cause, pause) = match UnixStream::connect(path).await {
             Ok(socket) => {
                 let mut session = Session::new(socket, calls.clone(), backlog.clone());

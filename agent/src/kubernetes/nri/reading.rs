@@ -33,13 +33,13 @@ pub fn sandbox(pod: &api::Pod) -> Sandbox {
 }
 
 fn annotation<'a>(all: &'a [api::Annotation], key: &str) -> Option<&'a str> {
-    str::from_utf8(&all.iter().find(|it| it.key == key)?.value).ok()
+    str::from_utf8(&all.iter().find(|entry| entry.key == key)?.value).ok()
 }
 
 /// Those of a pod's annotations that are addressed to the agent.
 fn annotations(pod: &api::Pod) -> BTreeMap<String, String> {
-    let ours = pod.annotations.iter().filter(|it| it.key.starts_with(ANNOTATION_PREFIX));
-    ours.map(|it| (it.key.clone(), String::from_utf8_lossy(&it.value).into_owned())).collect()
+    let ours = pod.annotations.iter().filter(|entry| entry.key.starts_with(ANNOTATION_PREFIX));
+    ours.map(|entry| (entry.key.clone(), String::from_utf8_lossy(&entry.value).into())).collect()
 }
 
 pub fn cgroup_of(container: &api::Container) -> Option<PathBuf> {
@@ -70,14 +70,14 @@ pub struct Reading {
     pub spec: ContainerSpec,
     sources: Vec<PathBuf>,
     /// Device nodes of no class.
-    strays: Vec<DeviceNode>,
+    unclassed: Vec<DeviceNode>,
     /// GPUs that it only names, which any pod can do.
     named: Vec<Device>,
     privileged: bool,
     /// The agent is to choose CPUs for its pod, and so must know where the pod's devices are.
-    chooses: bool,
+    is_managed: bool,
     /// It has a cpuset, in `manage` mode.
-    contested: bool,
+    has_rival: bool,
 }
 
 impl Reading {
@@ -96,7 +96,7 @@ impl Reading {
         let privileged =
             resources.devices.iter().any(|rule| rule.allow && matches!(&*rule.r#type, "" | "a"));
 
-        let (mut claims, mut gaps, mut strays) = (Grant::default(), BTreeSet::new(), Vec::new());
+        let (mut claims, mut gaps, mut unclassed) = (Grant::default(), BTreeSet::new(), Vec::new());
         let mut claim = |device| claims.add(&Grant { devices: vec![device], ..Grant::default() });
         let has_slice = gpus::has_slice(container, inventory);
         let given: Vec<_> =
@@ -106,7 +106,7 @@ impl Reading {
                 Some(_) if privileged => drop(gaps.insert(Gap::Privileged)),
                 Some(member) => claim(member.clone()),
                 None if privileged || gpus::is_shared(path, has_slice) => {}
-                None => strays.push(node),
+                None => unclassed.push(node),
             }
         }
         let mut named = Vec::new();
@@ -119,63 +119,50 @@ impl Reading {
         }
 
         let volumes = volumes(&sandbox, config);
-        let writable = container
-            .mounts
-            .iter()
-            .filter(|it| !it.options.iter().any(|it| it == b"ro" || it == b"rro"));
+        let is_writable =
+            |mount: &&api::Mount| !mount.options.iter().any(|flag| flag == b"ro" || flag == b"rro");
+        let writable = container.mounts.iter().filter(is_writable);
         let sources = writable.map(|mount| PathBuf::from(OsStr::from_bytes(&mount.source)));
         let sources = sources.filter(|source| volumes.may_guard(source)).collect();
         let grace = annotation(&container.annotations, "io.kubernetes.pod.terminationGracePeriod");
-        let (cpu, guaranteed) =
-            (resources.cpu.clone().unwrap_or_default(), is_guaranteed(cgroup.as_deref()));
-        let shares = cpu
-            .shares
-            .map(|it| it.value)
-            .filter(|it| guaranteed && *it > 0 && it % SHARES_PER_CPU == 0);
-        let mems: CpuSet = cpu.mems.parse().unwrap_or_default();
+        let ports = annotation(&container.annotations, "io.kubernetes.container.ports");
+        let cpu = resources.cpu.clone().unwrap_or_default();
+        let guaranteed = is_guaranteed(cgroup.as_deref());
+        let shares = cpu.shares.map_or(0, |shares| shares.value);
+        let is_whole = guaranteed && shares > 0 && shares % SHARES_PER_CPU == 0;
         let spec = ContainerSpec {
             id: container.id.clone(),
             name: container.name.clone(),
             cpus: cpus(&cpu, cgroup.as_deref()),
-            exclusive_cpus: shares.and_then(|it| usize::try_from(it / SHARES_PER_CPU).ok()),
-            mems: mems.iter().map(u32::from).collect(),
+            exclusive_cpus: usize::try_from(shares / SHARES_PER_CPU).ok().filter(|_| is_whole),
+            mems: cpu.mems.parse::<CpuSet>().unwrap_or_default().iter().map(u32::from).collect(),
             memory: load::memory(&resources, guaranteed, linux.oom_score_adj),
-            ports: annotation(&container.annotations, "io.kubernetes.container.ports")
-                .map(load::ports)
-                .unwrap_or_default(),
+            ports: ports.map(load::ports).unwrap_or_default(),
             cgroup,
             devices: claims.devices,
             gaps,
-            grace: grace.and_then(|it| it.parse().ok()).map_or(DEFAULT_GRACE, Duration::from_secs),
+            grace: grace
+                .and_then(|text| text.parse().ok())
+                .map_or(DEFAULT_GRACE, Duration::from_secs),
             annotations: annotations(pod),
             sandbox,
             started: container.state() != api::State::Created,
             ..ContainerSpec::default()
         };
-        Self {
-            spec,
-            sources,
-            strays,
-            named,
-            privileged,
-            chooses: guaranteed && mode == Mode::Manage,
-            contested: mode == Mode::Manage && !cpu.cpus.is_empty(),
-        }
+        let is_managed = guaranteed && mode == Mode::Manage;
+        let has_rival = mode == Mode::Manage && !cpu.cpus.is_empty();
+        Self { spec, sources, unclassed, named, privileged, is_managed, has_rival }
     }
 
     /// Whether it has a device that the inventory lacks.
-    pub fn has_strays(&self) -> bool {
-        !self.strays.is_empty() || self.spec.gaps.contains(&Gap::UnknownGpu)
+    pub fn has_unknown_devices(&self) -> bool {
+        !self.unclassed.is_empty() || self.spec.gaps.contains(&Gap::UnknownGpu)
     }
 
     pub fn is_complete(&self) -> bool {
-        self.sources.is_empty()
-            && self.named.is_empty()
-            && !self.has_strays()
-            && !self.privileged
-            && !self.chooses
-            && !self.contested
-            && self.spec.cpus.own().is_none()
+        let has_files = !self.sources.is_empty() || !self.named.is_empty() || self.privileged;
+        let has_cpus = self.is_managed || self.has_rival || self.spec.cpus.own().is_some();
+        !(has_files || has_cpus || self.has_unknown_devices())
     }
 
     /// Leaves out all that [`Self::complete`] would have added.
@@ -184,75 +171,72 @@ impl Reading {
     }
 
     /// Can block.
-    pub fn complete(&mut self, node: &mut NodeFiles, config: &Kubernetes) {
-        self.sources.retain(|source| !node.is_inline(source));
-        let (spec, mut found) = (&mut self.spec, Vec::new());
-        let sandbox = spec.sandbox.clone();
-        let volumes = volumes(&sandbox, config);
-        match self.sources.first().map(|_| node.mounts()) {
-            Some(Some(table)) => {
-                let identify = |source: &PathBuf| {
-                    Some((volumes.identify(source, table)?, volumes.whole_of(source, table)))
-                };
-                for (volume, whole) in Vec::from_iter(self.sources.iter().filter_map(identify)) {
-                    if whole.is_none_or(|whole| !node.is_inline(&whole)) {
-                        found.push(volume);
-                    }
-                }
-            }
-            Some(None) => drop(spec.gaps.insert(Gap::Unread)),
-            None => {}
+    pub fn complete(&mut self, node: &NodeFiles, config: &Kubernetes) {
+        let (mut claims, mut volumes) = (Grant::default(), self.mounted_volumes(node, config));
+        volumes.extend(self.block_volumes(node, config));
+        for volume in volumes.into_iter().filter(|volume| !config.ignores(&volume.path)) {
+            claims.add(&Grant { volumes: vec![volume], ..Grant::default() });
         }
-        let pod_dir = config.kubelet_dir.0.0.join("pods").join(&sandbox.uid);
-        let has_blocks =
-            self.privileged || self.strays.iter().any(|stray| stray.kind == DeviceKind::Block);
-        let claimed = if has_blocks { node.block_claims(&pod_dir) } else { BTreeMap::new() };
-        spec.block_volumes =
-            claimed.iter().map(|(node, volume)| (devices::name(*node), volume.clone())).collect();
-        for stray in self
-            .strays
-            .iter()
-            .chain(claimed.keys().filter(|_| self.privileged))
-            .filter(|it| !devices::is_control(**it))
-        {
-            match stray.kind {
-                // The kubelet keeps a block claim open itself, so it can only be guarded as a volume is.
-                DeviceKind::Block => {
-                    let whole = Extent { filesystem: (stray.major, stray.minor), root: "/".into() };
-                    found.push(Volume::new(devices::name(*stray), vec![whole]))
-                }
-                DeviceKind::Char => drop(spec.gaps.insert(Gap::UnclassedDevice)),
-            }
-        }
-        found.retain(|volume| !config.ignores(&volume.path));
-        let mut claims = Grant::default();
-        found
-            .into_iter()
-            .for_each(|it| claims.add(&Grant { volumes: vec![it], ..Grant::default() }));
+        let spec = &mut self.spec;
         spec.volumes = claims.volumes;
-        if let Some(ids) = self.named.first().and_then(|_| node.allocated(&sandbox.uid)) {
-            let taken = self.named.iter().filter(|gpu| !ids.iter().any(|id| gpus::has_id(gpu, id)));
-            spec.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
-        }
-        spec.static_policy =
-            self.contested && node.cpu_policy(config).is_some_and(|it| it != "none");
-        if self.chooses {
-            spec.device_nodes = node.neighbours(&sandbox.uid);
-        }
-        // A shared container can have as many CPUs as it asked for by chance.
-        if let Some(own) =
-            spec.cpus.own().filter(|own| node.shared_pool(config).as_ref() == Some(own))
+        if (self.is_managed || !self.named.is_empty())
+            && let Some(entries) = node.devices(&spec.sandbox.uid)
         {
-            spec.cpus = Cpus::shared(own.clone());
+            let ids = || entries.iter().flat_map(|entry| entry.ids.values()).flatten();
+            let taken = self.named.iter().filter(|gpu| !ids().any(|id| gpus::has_id(gpu, id)));
+            spec.unallocated = taken.flat_map(|gpu| &gpu.nodes).copied().collect();
+            for entry in &entries {
+                let nodes = entry.ids.keys().filter_map(|node| u32::try_from(*node).ok());
+                spec.device_nodes.entry(entry.container.clone()).or_default().extend(nodes);
+            }
         }
+        spec.static_policy = self.has_rival
+            && node.cpu_manager(config).is_some_and(|state| state.policy_name != "none");
+        // A shared container can have as many CPUs as it asked for by chance.
+        if spec.cpus.own().is_some() && spec.cpus.own() == node.shared_pool(config).as_ref() {
+            spec.cpus = Cpus::shared(spec.cpus.recorded().clone());
+        }
+    }
+
+    fn mounted_volumes(&mut self, node: &NodeFiles, config: &Kubernetes) -> Vec<Volume> {
+        self.sources.retain(|source| !node.is_inline(source));
+        if self.sources.is_empty() {
+            return Vec::new();
+        }
+        let Some(table) = node.mounts() else {
+            self.spec.gaps.insert(Gap::Unread);
+            return Vec::new();
+        };
+        let volumes = volumes(&self.spec.sandbox, config);
+        let is_inline =
+            |source| volumes.whole_of(source, table).is_some_and(|whole| node.is_inline(&whole));
+        let sources = self.sources.iter().filter(|source| !is_inline(source));
+        sources.filter_map(|source| volumes.identify(source, table)).collect()
+    }
+
+    /// The kubelet keeps a block claim open itself, so that can only be guarded as a volume is.
+    fn block_volumes(&mut self, node: &NodeFiles, config: &Kubernetes) -> Vec<Volume> {
+        let mut nodes = self.unclassed.clone();
+        if self.privileged || nodes.iter().any(|node| node.kind == DeviceKind::Block) {
+            let pod_dir = config.kubelet_dir.0.join("pods").join(&self.spec.sandbox.uid);
+            for (device, volume) in node.block_claims(&pod_dir) {
+                self.spec.block_volumes.insert(devices::name(device), volume);
+                nodes.extend(self.privileged.then_some(device));
+            }
+        }
+        nodes.retain(|node| !devices::is_control(*node));
+        if nodes.extract_if(.., |node| node.kind == DeviceKind::Char).count() > 0 {
+            self.spec.gaps.insert(Gap::UnclassedDevice);
+        }
+        let whole =
+            |node: DeviceNode| Extent { filesystem: (node.major, node.minor), root: "/".into() };
+        nodes.into_iter().map(|node| Volume::new(devices::name(node), vec![whole(node)])).collect()
     }
 }
 
 fn volumes<'a>(sandbox: &'a Sandbox, config: &'a Kubernetes) -> Volumes<'a> {
-    Volumes {
-        pod_uid: &sandbox.uid,
-        host_paths: config.host_paths.iter().map(|it| &*it.0.0).collect(),
-    }
+    let host_paths = config.host_paths.iter().map(|path| &*path.0).collect();
+    Volumes { pod_uid: &sandbox.uid, host_paths }
 }
 
 pub(super) fn node(device: &api::Device) -> Option<DeviceNode> {
@@ -261,11 +245,8 @@ pub(super) fn node(device: &api::Device) -> Option<DeviceNode> {
         "c" | "u" => DeviceKind::Char,
         _ => return None,
     };
-    Some(DeviceNode {
-        kind,
-        major: device.major.try_into().ok()?,
-        minor: device.minor.try_into().ok()?,
-    })
+    let (major, minor) = (device.major.try_into().ok()?, device.minor.try_into().ok()?);
+    Some(DeviceNode { kind, major, minor })
 }
 
 fn is_guaranteed(cgroup: Option<&Path>) -> bool {
@@ -277,14 +258,9 @@ fn is_guaranteed(cgroup: Option<&Path>) -> bool {
 /// Guaranteed pod that asks for whole CPUs, and gives it just that many.
 fn cpus(cpu: &api::Cpu, cgroup: Option<&Path>) -> Cpus {
     let given: CpuSet = cpu.cpus.parse().unwrap_or_default();
-    let whole = cpu
-        .shares
-        .is_some_and(|it| it.value == MAX_SHARES.min(given.len() as u64 * SHARES_PER_CPU));
-    if is_guaranteed(cgroup) && whole && !given.is_empty() {
-        Cpus::Own(given)
-    } else {
-        Cpus::shared(given)
-    }
+    let shares = MAX_SHARES.min(given.len() as u64 * SHARES_PER_CPU);
+    let is_whole = cpu.shares.is_some_and(|own| own.value == shares) && !given.is_empty();
+    if is_guaranteed(cgroup) && is_whole { Cpus::Own(given) } else { Cpus::shared(given) }
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
-//! The container runtime at the other end, and whether it refuses containers while the agent is away.
+//! The container runtime at the other end, and whether it refuses containers while the agent is down.
 
 use std::path::PathBuf;
 
-use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+use tracing::warn;
 
 use super::api;
 use crate::linux;
@@ -23,11 +24,8 @@ impl Runtime {
 
     /// Whether it has validation. An older one turns down a plugin that asks for that.
     pub fn can_fail_closed(&self) -> bool {
-        let mut numbers = self
-            .version
-            .trim_start_matches('v')
-            .split(|c: char| !c.is_ascii_digit())
-            .map(str::parse::<u32>);
+        let version = self.version.trim_start_matches('v');
+        let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
         let least = if self.is_crio { (1, 34) } else { (2, 2) };
         matches!((numbers.next(), numbers.next()), (Some(Ok(major)), Some(Ok(minor))) if (major, minor) >= least)
     }
@@ -41,53 +39,45 @@ impl Runtime {
         let line = linux::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
         let given =
             line.split(['\0', '=']).skip_while(|word| !matches!(*word, "-c" | "--config")).nth(1);
-        let read = |pattern: &str| {
-            let files =
-                glob::glob(&format!("/proc/{pid}/root{pattern}")).into_iter().flatten().flatten();
-            files.filter_map(|file: PathBuf| linux::read(file).ok()).collect::<Vec<_>>()
+        let parse = |file: PathBuf| {
+            let table = toml::from_str::<Table>(&linux::read(&file).ok()?);
+            table
+                .inspect_err(|error| warn!("cannot read {}: {}", file.display(), error.message()))
+                .ok()
         };
-        let mut texts = [read(given.unwrap_or(usual[0])), read(usual[1])].concat();
-        let imports: Vec<_> =
-            texts.iter().flat_map(|text| strings(text, &["imports"])).flatten().collect();
-        texts.extend(imports.iter().flat_map(|pattern| read(pattern)));
-        self.is_required_by(&texts)
+        let read = |pattern: &str| {
+            let files = glob::glob(&format!("/proc/{pid}/root{pattern}")).into_iter().flatten();
+            files.flatten().filter_map(parse).collect::<Vec<_>>()
+        };
+        let mut files = [read(given.unwrap_or(usual[0])), read(usual[1])].concat();
+        let imports = files.iter().filter_map(|file| file.get("imports")?.as_array()).flatten();
+        files.extend(Vec::from_iter(imports.filter_map(Value::as_str).flat_map(read)));
+        self.is_required_by(&files)
     }
 
     /// A later file overrides an earlier one.
-    fn is_required_by(&self, texts: &[String]) -> bool {
-        let (table, keys) = match self.is_crio {
-            true => (
-                ["crio", "nri"],
-                ["nri_enable_default_validator", "nri_validator_required_plugins"],
-            ),
-            false => (["plugins", "io.containerd.nri.v1.nri"], ["enable", "required_plugins"]),
+    fn is_required_by(&self, files: &[Table]) -> bool {
+        let [top, nri, enable, required] = match self.is_crio {
+            true => {
+                ["crio", "nri", "nri_enable_default_validator", "nri_validator_required_plugins"]
+            }
+            false => ["plugins", "io.containerd.nri.v1.nri", "enable", "required_plugins"],
         };
-        let [enabled, required] = keys.map(|key| {
-            let path = [table[0], table[1], "default_validator", key];
-            texts.iter().rev().find_map(|text| strings(text, &path)).unwrap_or_default()
-        });
-        enabled == ["true"] && required.iter().any(|name| name == PLUGIN_NAME)
+        let value = |key| {
+            files
+                .iter()
+                .rev()
+                .find_map(|file| file.get(top)?.get(nri)?.get("default_validator")?.get(key))
+        };
+        let plugins = value(required).and_then(Value::as_array);
+        value(enable) == Some(&true.into())
+            && plugins.is_some_and(|all| all.contains(&PLUGIN_NAME.into()))
     }
 }
 
 impl std::fmt::Display for Runtime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {}", if self.is_crio { "CRI-O" } else { "containerd" }, self.version)
-    }
-}
-
-/// The list of strings, or the boolean, at a path in a TOML text.
-fn strings(text: &str, path: &[&str]) -> Option<Vec<String>> {
-    let top = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    match path.iter().try_fold(&top, |value, key| Some(value.as_table()?.get(*key)?.get_ref()))? {
-        DeValue::Boolean(value) => Some(vec![value.to_string()]),
-        list => Some(
-            list.as_array()?
-                .iter()
-                .filter_map(|it| it.get_ref().as_str())
-                .map(str::to_owned)
-                .collect(),
-        ),
     }
 }
 
@@ -119,7 +109,7 @@ mod tests {
         for is_crio in [false, true] {
             let requires = |later: String| {
                 Runtime { is_crio, version: String::new() }
-                    .is_required_by(&[both.to_owned(), later])
+                    .is_required_by(&[both, &later].map(|text| toml::from_str(text).unwrap()))
             };
             assert!(requires(String::new()));
             assert!(!requires(both.replace("true", "false")));

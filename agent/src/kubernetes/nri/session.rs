@@ -68,7 +68,7 @@ impl From<io::Error> for Disconnected {
 /// How a call's time is spent.
 #[derive(Clone, Copy)]
 struct Time {
-    /// For reading the node, and waiting for a survey.
+    /// For reading the node, and waiting for a scan.
     for_work: Duration,
     /// When it is answered, whatever has become of that.
     last_moment: Instant,
@@ -94,7 +94,7 @@ pub struct Session {
 impl Session {
     pub fn new(socket: UnixStream, mut calls: Calls, backlog: Backlog) -> Self {
         calls.runtime =
-            socket.peer_cred().ok().and_then(|it| it.pid()).map_or(1, i32::cast_unsigned);
+            socket.peer_cred().ok().and_then(|peer| peer.pid()).map_or(1, i32::cast_unsigned);
         let (wire, parts) = (Wire::new(socket), api::Synchronize::default());
         Self { wire, calls, backlog, runtime: None, parts, synchronised: false }
     }
@@ -134,7 +134,7 @@ impl Session {
     }
 
     async fn answer(&mut self, call: &api::Call) -> Answer {
-        let allowed = u64::try_from(call.timeout_nano).ok().filter(|it| *it > 0);
+        let allowed = u64::try_from(call.timeout_nano).ok().filter(|nanos| *nanos > 0);
         let time =
             Time::of(allowed.map_or(USUAL_DEADLINE, Duration::from_nanos).min(USUAL_DEADLINE));
         match &*call.method {
@@ -146,27 +146,23 @@ impl Session {
             "Shutdown" | "ValidateContainerAdjustment" => Ok(Vec::new()),
             "StateChange" => {
                 let change: api::StateChange = decode(call)?;
-                let (event, subject) = (
-                    change.event(),
-                    api::Subject { pod: change.pod, container: change.container, resources: None },
-                );
-                self.event(event, subject, time).await
+                let (event, api::StateChange { pod, container, .. }) = (change.event(), change);
+                self.event(event, api::Subject { pod, container, resources: None }, time).await
             }
-            method => match EVENTS.iter().find(|(_, name)| *name == method) {
-                Some((event, _)) => self.event(*event, decode(call)?, time).await,
-                None => {
-                    Err(api::Status { code: UNIMPLEMENTED, message: format!("no method {method}") })
-                }
-            },
+            method => {
+                let unknown =
+                    api::Status { code: UNIMPLEMENTED, message: format!("no method {method}") };
+                let (event, _) = EVENTS.iter().find(|(_, name)| *name == method).ok_or(unknown)?;
+                self.event(*event, decode(call)?, time).await
+            }
         }
     }
 
     async fn event(&self, event: Event, subject: api::Subject, time: Time) -> Answer {
         let (calls, fallback) = (self.calls.clone(), self.calls.fallback(event, &subject));
         let (reply, answer) = oneshot::channel();
-        self.backlog
-            .push(async move { calls.act(event, subject, time.for_work, reply).await })
-            .await;
+        let act = async move { calls.act(event, subject, time.for_work, reply).await };
+        self.backlog.push(act).await;
         match timeout_at(time.last_moment, answer).await {
             Ok(Ok(answer)) => answer,
             _ => {
@@ -191,10 +187,8 @@ impl Session {
             self.calls.config.fail_closed.then_some(cause)
         };
         self.runtime = Some((runtime, open_because));
-        let events = EVENTS
-            .map(|(event, _)| event)
-            .into_iter()
-            .chain(validates.then_some(Event::ValidateContainerAdjustment));
+        let validation = validates.then_some(Event::ValidateContainerAdjustment);
+        let events = EVENTS.map(|(event, _)| event).into_iter().chain(validation);
         api::Configured { events: events.map(|event| 1 << (event as i32 - 1)).sum() }
     }
 
@@ -203,9 +197,8 @@ impl Session {
         self.parts.containers.extend(part.containers);
         if self.parts.pods.len().max(self.parts.containers.len()) > MAX_SYNCHRONISED {
             self.parts = api::Synchronize::default();
-            return Err(refusal(format!(
-                "the node has more than {MAX_SYNCHRONISED} pods or containers"
-            )));
+            let problem = format!("the node has more than {MAX_SYNCHRONISED} pods or containers");
+            return Err(refusal(problem));
         }
         if !part.more {
             self.adopt(time).await;
@@ -223,10 +216,8 @@ impl Session {
             let specs = calls.read_all(&subjects, Instant::now() + time.for_work).await;
             let _ = is_read.send(());
             let found = count(specs.len(), "container");
-            let unread = subjects
-                .into_iter()
-                .zip(&specs)
-                .filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
+            let all = subjects.into_iter().zip(&specs);
+            let unread = all.filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
             let unread = unread.map(|(subject, _)| subject).collect();
             calls.send(Call::Synchronize(sandboxes, specs)).await;
             calls.reread(unread);
@@ -243,14 +234,12 @@ impl Session {
 }
 
 /// The ids of the sandboxes in the runtime's list, and the containers that have not stopped.
-fn subjects(list: api::Synchronize) -> (BTreeSet<String>, Vec<Subject>) {
+fn subjects(mut list: api::Synchronize) -> (BTreeSet<String>, Vec<Subject>) {
     let pods: HashMap<_, _> =
         list.pods.into_iter().map(|pod| (pod.id.clone(), Arc::new(pod))).collect();
-    let present =
-        list.containers.into_iter().filter(|container| container.state() != api::State::Stopped);
-    let subjects = present
-        .filter_map(|container| Some((pods.get(&container.pod_sandbox_id)?.clone(), container)))
-        .collect();
+    let with_pod = |of: api::Container| Some((pods.get(&of.pod_sandbox_id)?.clone(), of));
+    list.containers.retain(|container| container.state() != api::State::Stopped);
+    let subjects = list.containers.into_iter().filter_map(with_pod).collect();
     (pods.into_keys().collect(), subjects)
 }
 

@@ -39,14 +39,12 @@ impl Volumes<'_> {
 
     fn classify(&self, source: &Path) -> Option<Source> {
         let parts: Vec<_> = source.iter().map(|part| part.to_str().unwrap_or_default()).collect();
-        let own = parts
-            .windows(2)
-            .position(|pair| pair == ["pods", self.pod_uid])
-            .map(|at| &parts[at + 2..]);
-        match own {
+        let own = parts.windows(2).position(|pair| pair == ["pods", self.pod_uid]);
+        match own.map(|at| &parts[at + 2..]) {
             Some(["volumes", plugin, name, ..]) => {
-                let ephemeral =
-                    plugin.strip_prefix("kubernetes.io~").is_some_and(|it| EPHEMERAL.contains(&it));
+                let ephemeral = plugin
+                    .strip_prefix("kubernetes.io~")
+                    .is_some_and(|name| EPHEMERAL.contains(&name));
                 (!ephemeral).then(|| Source::Persistent((*name).to_owned()))
             }
             Some(["volume-subpaths", name, ..]) => Some(Source::SubPath((*name).to_owned())),
@@ -77,11 +75,8 @@ impl Volumes<'_> {
             Source::SubPath(name) => self.name_part(&name, extents.first()?, table)?,
         };
         let private = self.may_be_inline(&path, table);
-        Some(Volume {
-            namespace: private.then(|| digest(self.pod_uid)),
-            private,
-            ..Volume::new(path, extents)
-        })
+        let namespace = private.then(|| digest(self.pod_uid));
+        Some(Volume { namespace, private, ..Volume::new(path, extents) })
     }
 
     /// Whether the name in a volume's path may be the pod's own for it, and not a persistent volume's.
@@ -114,10 +109,8 @@ impl Volumes<'_> {
 /// The name of a provisioned volume, `pvc-UUID`, if `text` starts with one.
 fn provisioned(text: &str) -> Option<String> {
     let name = text.get(..40)?;
-    name.strip_prefix("pvc-")?
-        .bytes()
-        .all(|it| it.is_ascii_hexdigit() || it == b'-')
-        .then(|| name.to_owned())
+    let is_uuid = name.strip_prefix("pvc-")?.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    is_uuid.then(|| name.to_owned())
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! NRI's framing. One socket carries two ttrpc connections, each cut into frames at any byte.
+//! NRI's framing. The `ttrpc` crate takes only sockets of its own, and has no multiplexer.
+//!
+//! One socket carries two ttrpc connections, each cut into frames at any byte.
 //!
 //! ```text
 //! frame:   u32 connection, u32 length, bytes
@@ -67,25 +69,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
 
     /// The plugin makes one call on a connection, so it has the first stream.
     pub async fn call(&mut self, call: &api::Call) -> io::Result<()> {
-        self.socket
-            .write_all(&frames(RUNTIME, 1, REQUEST, &call.encode_to_vec(), MAX_FRAME_SENT))
-            .await
+        let bytes = frames(RUNTIME, 1, REQUEST, &call.encode_to_vec(), MAX_FRAME_SENT);
+        self.socket.write_all(&bytes).await
     }
 
     pub async fn reply(&mut self, stream: u32, reply: &api::Reply) -> io::Result<()> {
-        self.socket
-            .write_all(&frames(PLUGIN, stream, RESPONSE, &reply.encode_to_vec(), MAX_FRAME_SENT))
-            .await
+        let bytes = frames(PLUGIN, stream, RESPONSE, &reply.encode_to_vec(), MAX_FRAME_SENT);
+        self.socket.write_all(&bytes).await
     }
 }
 
 fn frames(connection: u32, stream: u32, kind: u8, body: &[u8], most: usize) -> Vec<u8> {
     let len = |bytes: &[u8]| (bytes.len() as u32).to_be_bytes();
     let message = [&len(body)[..], &stream.to_be_bytes(), &[kind, 0], body].concat();
-    message
-        .chunks(most)
-        .flat_map(|part| [&connection.to_be_bytes()[..], &len(part), part].concat())
-        .collect()
+    let frame = |part: &[u8]| [&connection.to_be_bytes()[..], &len(part), part].concat();
+    message.chunks(most).flat_map(frame).collect()
 }
 
 /// The first message and its stream, once all of it has come.

@@ -4,7 +4,7 @@ use holdover_api::v1;
 use tonic::Status;
 
 use super::Service;
-use super::error::invalid;
+use super::error::reject;
 use super::peer::Peer;
 use crate::engine::Abandon;
 use crate::explain;
@@ -16,34 +16,27 @@ const MAX_REASON_CHARS: usize = 1024;
 const MAX_OPERATOR_CHARS: usize = 64;
 
 impl Service {
-    pub(super) async fn overrule(
+    pub(super) async fn abandon_hold(
         &self,
         peer: Peer,
         v1::AbandonRequest { id, reason, operator }: v1::AbandonRequest,
     ) -> Result<v1::AbandonResponse, Status> {
         let reason = reason.trim().to_owned();
         if !(1..=MAX_REASON_CHARS).contains(&reason.chars().count()) {
-            return Err(invalid(format!(
-                "give a reason of 1 to {MAX_REASON_CHARS} characters, for the record"
-            )));
+            reject!("give a reason of 1 to {MAX_REASON_CHARS} characters, for the record");
         }
-        let id = id.trim().parse().map_err(|_| {
-            invalid(format!(
+        let Ok(id) = id.trim().parse() else {
+            reject!(
                 "{id} is not a hold's id, and a name could be another's by now; see holdover status"
-            ))
-        })?;
+            );
+        };
         let pid = peer.process()?.pid();
         let login = run_with_deadline(Kind::Caller(peer.user), pid, move || login_user(pid)).await;
         let by = who(&operator, login.ok().flatten(), pid);
         let hold = self.send(Abandon { id, by: by.clone(), reason: reason.clone() }).await??;
         let freed = hold.grant().map(explain::grant).unwrap_or_default();
-        Ok(v1::AbandonResponse {
-            id: id.to_string(),
-            name: hold.request.name.to_string(),
-            freed,
-            by,
-            reason,
-        })
+        let (id, name) = (id.to_string(), hold.request.name.to_string());
+        Ok(v1::AbandonResponse { id, name, freed, by, reason })
     }
 }
 

@@ -6,7 +6,7 @@ use holdover_api::v1;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::error::invalid;
+use super::error::{invalid, reject};
 use super::peer::Peer;
 use super::{Service, submit};
 use crate::batch::external::Acquire;
@@ -23,9 +23,7 @@ impl Service {
         let sent =
             request.filter(|sent| sent.name.is_some()).ok_or_else(|| invalid("name the hold"))?;
         if sent.max_runtime_ms.is_some() || sent.memory_bytes.is_some() {
-            return Err(invalid(
-                "an acquired hold's limits on time and memory are its manager's to set",
-            ));
+            reject!("an acquired hold's limits on time and memory are its manager's to set");
         }
         let id = linux::new_id();
         let (caller, membership) = peer.identify().await?;
@@ -43,10 +41,10 @@ pub fn bound(cgroup: &str, inode: u64) -> Result<Bound, Status> {
     let path = Path::new(cgroup.trim_start_matches('/'));
     let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
     if !is_plain || path.as_os_str().is_empty() {
-        return Err(invalid(format!("{cgroup} is no cgroup below the root; give its full path")));
+        reject!("{cgroup} is no cgroup below the root; give its full path");
     }
     if let Some(job) = cgroup.split('/').find_map(cgroups::hold_named) {
-        return Err(invalid(format!("that process is in job {job}, which has a hold of its own")));
+        reject!("that process is in job {job}, which has a hold of its own");
     }
     Ok(Bound { path: path.to_owned(), inode })
 }

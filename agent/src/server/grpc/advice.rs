@@ -9,7 +9,8 @@ const MAX_STEPS: usize = 3;
 
 /// What needs somebody comes first. Only if nothing does, what will happen by itself.
 pub fn next(answer: &WhyResponse) -> Vec<String> {
-    let obstacles = answer.obstacles.iter().chain(answer.holds.iter().flat_map(|it| &it.obstacles));
+    let obstacles =
+        answer.obstacles.iter().chain(answer.holds.iter().flat_map(|hold| &hold.obstacles));
     let remedies = obstacles.filter_map(|obstacle| obstacle.remedy.clone());
     let mut steps = Vec::new();
     for step in answer.holds.iter().flat_map(stuck).chain(remedies) {
@@ -23,11 +24,11 @@ pub fn next(answer: &WhyResponse) -> Vec<String> {
             (hold.stage() == Stage::Unspecified, hold.phase() == Phase::Waiting)
         });
         steps.extend(telling.map(course));
-        let waiter = answer
-            .holds
-            .first()
-            .filter(|it| it.phase() == Phase::Waiting && answer.holds.len() > 1);
-        steps.extend(waiter.map(|it| format!("{} then starts by itself, in its turn", it.name)));
+        if let [first, _, ..] = &answer.holds[..]
+            && first.phase() == Phase::Waiting
+        {
+            steps.push(format!("{} then starts by itself, in its turn", first.name));
+        }
     }
     steps.truncate(MAX_STEPS);
     steps
@@ -55,74 +56,53 @@ fn stuck(hold: &Hold) -> Vec<String> {
     }
     let (Hold { id, name, .. }, Stage::Stuck) = (hold, hold.stage()) else { return Vec::new() };
     let asleep = hold.blockers.iter().find(|process| process.state == "D");
-    let mend = match (asleep, hold.blockers.first()) {
-        (Some(it), _) => format!(
-            "mend the mount, disk or driver that pid {} waits for (see /proc/{}/stack and dmesg); {name} is then released by itself",
-            it.pid, it.tid
+    let fix = match (asleep, hold.blockers.first()) {
+        (Some(Process { pid, tid, .. }), _) => format!(
+            "fix the mount, disk or driver that pid {pid} waits for (see /proc/{tid}/stack and dmesg); {name} is then released by itself"
         ),
-        (None, Some(it)) => format!(
-            "end pid {}, which has outlived its job; {name} is then released by itself",
-            it.pid
-        ),
+        (None, Some(Process { pid, .. })) => {
+            format!("end pid {pid}, which has outlived its job; {name} is then released by itself")
+        }
         (None, None) => {
             format!("see dmesg for what keeps {name}; it is released by itself when that ends")
         }
     };
-    vec![
-        mend,
-        format!(
-            "if that can never be, reboot, or take the risk: holdover abandon {id} --reason TEXT"
-        ),
-    ]
+    let risk = format!("reboot, or take the risk: holdover abandon {id} --reason TEXT");
+    vec![fix, format!("if that can never be, {risk}")]
 }
 
 /// How a hold goes on if it is left alone.
 fn course(hold: &Hold) -> String {
-    let (who, id) = (label(&hold.name, &hold.id), &hold.id);
-    let kill_in = brief_ms(hold.kill_in_ms.unwrap_or(0));
+    let Hold { id, name, acquired, .. } = hold;
+    let (who, kill_in) = (label(name, id), brief_ms(hold.kill_in_ms.unwrap_or(0)));
+    let wanted = |how: &str| format!("{who} is wanted; wait, or {how}");
+    let nothing = |what: &str| format!("nothing: {who} {what}");
     match hold.stage() {
-        Stage::Unspecified if hold.phase() == Phase::Waiting => {
-            format!("nothing: {who} starts by itself")
+        Stage::Unspecified if hold.phase() == Phase::Waiting => nothing("starts by itself"),
+        Stage::Unspecified if hold.pod.is_some() => wanted("delete it with kubectl"),
+        Stage::Unspecified if *acquired => {
+            wanted(&format!("stop it with its manager. If that has lost it: holdover release {id}"))
         }
-        Stage::Unspecified if hold.pod.is_some() => {
-            format!("{who} is wanted; wait, or delete it with kubectl")
-        }
-        Stage::Unspecified if hold.acquired => {
-            format!(
-                "{who} is wanted; wait, or stop it with its manager. If that has lost it: holdover release {id}"
-            )
-        }
-        Stage::Unspecified => {
-            format!("{who} is wanted; wait, or end it with: holdover delete {id}")
-        }
-        Stage::Abandoned => {
-            format!("nothing: {who} holds nothing, and is listed until its processes are gone")
-        }
-        Stage::Terminating | Stage::Killed if hold.acquired => {
-            format!(
-                "nothing, unless its manager leaves processes behind: {who} is released when its cgroup is empty"
-            )
-        }
+        Stage::Unspecified => wanted(&format!("end it with: holdover delete {id}")),
+        Stage::Abandoned => nothing("holds nothing, and is listed until its processes are gone"),
+        Stage::Terminating | Stage::Killed if *acquired => format!(
+            "nothing, unless its manager leaves processes behind: {who} is released when its cgroup is empty"
+        ),
         Stage::Terminating if hold.pod.is_some() => {
             format!("nothing: the kubelet kills {who} within {kill_in}")
         }
         Stage::Terminating => {
-            format!(
-                "{} is killed in {kill_in}; sooner with: holdover delete {id} --grace 1s",
-                hold.name
-            )
+            format!("{name} is killed in {kill_in}; sooner with: holdover delete {id} --grace 1s")
         }
         Stage::Killed | Stage::Stuck => {
-            format!("nothing: {who} is released as soon as the kernel has ended its processes")
+            nothing("is released as soon as the kernel has ended its processes")
         }
         _ if hold.phase() == Phase::Resetting => {
             format!("nothing: each device of {who} is released when its reset has succeeded")
         }
-        Stage::Vacated | Stage::Leaked if hold.devices.is_empty() => {
-            format!("nothing: {who} is released when the kubelet has removed its files in memory")
+        _ if hold.devices.is_empty() => {
+            nothing("is released when the kubelet has removed its files in memory")
         }
-        Stage::Vacated | Stage::Leaked => {
-            format!("each device of {who} is released as soon as nothing uses it")
-        }
+        _ => format!("each device of {who} is released as soon as nothing uses it"),
     }
 }

@@ -6,7 +6,7 @@ use holdover_api::v1;
 use resource_manager::{Device, DeviceKind, DeviceUser, Extent, Grant, HoldId, UserId, Volume};
 
 use crate::devices::{ScanContext, Scanner};
-use crate::linux::bystanders::{self, Has};
+use crate::linux::bystanders::{self, Bystander, Has};
 use crate::linux::process::comm;
 use crate::util::deadline::{Kind, run_with_deadline};
 
@@ -27,16 +27,11 @@ pub async fn of(
         let is_other =
             |user: &DeviceUser| user.service.is_some() || (hold.is_some() && user.hold != hold);
         let others = users.into_iter().filter(|user| !user.unseen && is_other(user));
-        found.extend(others.map(|it| v1::Bystander {
-            pid: it.pid,
-            comm: it.comm,
-            has: match &it.service {
-                Some(service) => format!("{} open, for the host's {service}", device.path),
-                None => format!("{} open", device.path),
-            },
-            holder: it.hold.map(|id| id.to_string()),
-            holder_name: None,
-        }));
+        for DeviceUser { pid, comm, hold, service, .. } in others {
+            let service = service.map(|unit| format!(", for the host's {unit}"));
+            let has = format!("{} open{}", device.path, service.unwrap_or_default());
+            found.push(bystander(pid, comm, has, hold));
+        }
     }
     if volumes.is_empty() {
         return found;
@@ -48,32 +43,31 @@ pub async fn of(
                 && !context.launchers.contains_key(&pid)
                 && (hold.is_none() || users.hold_of(pid, &context) != hold)
         };
-        let named = |it: bystanders::Bystander| v1::Bystander {
-            pid: it.pid,
-            comm: comm(it.pid),
-            has: match (it.has, user.is_root()) {
+        let describe = |Bystander { pid, volume, has }| {
+            let has = match (has, user.is_root()) {
                 (Has::Open(path), true) => format!("{} open", path.display()),
-                (Has::Open(_), false) => format!("a file of {} open", it.volume),
-                (Has::Mounted(point), true) => {
-                    format!("{} mounted at {} in another namespace", it.volume, point.display())
+                (Has::Open(_), false) => format!("a file of {volume} open"),
+                (Has::Mounted(at), true) => {
+                    format!("{volume} mounted at {} in another namespace", at.display())
                 }
-                (Has::Mounted(_), false) => format!("{} mounted in another namespace", it.volume),
-            },
-            holder: users.hold_of(it.pid, &context).map(|id| id.to_string()),
-            holder_name: None,
+                (Has::Mounted(_), false) => format!("{volume} mounted in another namespace"),
+            };
+            bystander(pid, comm(pid), has, users.hold_of(pid, &context))
         };
-        bystanders::find(&volumes, is_outside).into_iter().map(named).collect::<Vec<_>>()
+        bystanders::find(&volumes, is_outside).into_iter().map(describe).collect::<Vec<_>>()
     };
-    found.extend(
-        run_with_deadline(Kind::Path(user), "bystanders", search).await.unwrap_or_default(),
-    );
-    found
+    let searched = run_with_deadline(Kind::Path(user), "bystanders", search).await;
+    [found, searched.unwrap_or_default()].concat()
+}
+
+fn bystander(pid: u32, comm: String, has: String, holder: Option<HoldId>) -> v1::Bystander {
+    v1::Bystander { pid, comm, has, holder: holder.map(|id| id.to_string()), holder_name: None }
 }
 
 /// The filesystems on a disk.
 fn as_volume(device: &Device) -> Option<Volume> {
     let blocks = device.nodes.iter().filter(|node| node.kind == DeviceKind::Block);
-    let extents: Vec<_> =
-        blocks.map(|it| Extent { filesystem: (it.major, it.minor), root: "/".into() }).collect();
-    (!extents.is_empty()).then(|| Volume::new(&device.path, extents))
+    let whole =
+        blocks.map(|node| Extent { filesystem: (node.major, node.minor), root: "/".into() });
+    Some(Volume::new(&device.path, whole.collect())).filter(|volume| !volume.extents.is_empty())
 }

@@ -28,16 +28,13 @@ pub fn step(progress: Progress) -> Result<v1::EnterResponse, Status> {
         Progress::Waiting(reasons) => Step::Waiting(v1::Waiting { obstacles: obstacles(reasons) }),
         Progress::Running(granted) => {
             let Granted { id, name, cpus, grant, cgroup } = *granted;
+            let ids = grant.devices.iter().filter_map(|device| device.names.first());
             Step::Start(v1::Start {
                 id: id.to_string(),
                 name: name.to_string(),
                 cpus: cpus.to_string(),
                 exclusive: !grant.cpus.is_empty(),
-                device_ids: grant
-                    .devices
-                    .iter()
-                    .filter_map(|device| device.names.first().cloned())
-                    .collect(),
+                device_ids: ids.cloned().collect(),
                 devices: grant.devices.into_iter().map(|device| device.path).collect(),
                 cgroup,
             })

@@ -19,6 +19,12 @@ pub fn invalid(message: impl Display) -> Status {
     refuse(Code::InvalidArgument, message)
 }
 
+/// Returns early with [`invalid`], and a message as for `format!`.
+macro_rules! reject {
+    ($($message:tt)*) => { return Err($crate::server::grpc::error::invalid(format!($($message)*))) };
+}
+pub(super) use reject;
+
 pub fn not_found(message: impl Display) -> Status {
     refuse(Code::NotFound, message)
 }
@@ -43,11 +49,8 @@ impl From<JobError> for Status {
 
 impl From<AcquireError> for Status {
     fn from(error: AcquireError) -> Self {
-        if matches!(error, AcquireError::NotAcquired(_)) {
-            not_found(error)
-        } else {
-            invalid(error)
-        }
+        let is_missing = matches!(error, AcquireError::NotAcquired(_));
+        if is_missing { not_found(error) } else { invalid(error) }
     }
 }
 

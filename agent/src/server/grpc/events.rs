@@ -21,6 +21,8 @@ use crate::linux::{self, wall_micros};
 use crate::state::history::{Copy, Entry, Line};
 use crate::util::deadline::{Kind, run_with_deadline};
 
+type Lines<'a> = &'a mut dyn Iterator<Item = Line>;
+
 impl Service {
     pub(super) async fn replay(
         &self,
@@ -37,15 +39,11 @@ impl Service {
             };
             let (recent, copy, feed) = this.query(read).await?;
             let event = |line| if let Line::Event(entry) = line { Some(entry) } else { None };
-            match copy {
-                Some(copy) => Ok((
-                    digest(&reader, copy, move |lines| lines.filter_map(event).collect()).await?,
-                    feed,
-                )),
-                None => Ok((recent, feed)),
-            }
+            let Some(copy) = copy else { return Ok((recent, feed)) };
+            let events = move |lines: Lines| lines.filter_map(event).collect();
+            Ok((read_history(&reader, copy, events).await?, feed))
         };
-        let turn = if all { peer.allowance.turn_to_look().await } else { None };
+        let turn = if all { peer.allowance.turn_to_query().await } else { None };
         let (earlier, feed) = in_turn(turn, read).await?;
         let feed = BroadcastStream::new(feed).take(if follow { usize::MAX } else { 0 });
         let show = move |entry: Result<Arc<Entry>, _>| match entry {
@@ -55,7 +53,7 @@ impl Service {
             }
             Err(BroadcastStreamRecvError::Lagged(count)) => Ok(v1::Event {
                 detail: format!("{count} events"),
-                time: crate::linux::timestamp(wall_micros()),
+                time: linux::timestamp(wall_micros()),
                 monotonic_ns: linux::now().0,
                 kind: v1::Kind::Skipped.into(),
                 ..v1::Event::default()
@@ -83,7 +81,7 @@ impl Service {
             Line::Event(entry) if why::is_end_of(&entry, &word) => Some(entry),
             _ => None,
         };
-        digest(peer, copy, |lines| lines.filter_map(end).last()).await
+        read_history(peer, copy, |lines| lines.filter_map(end).last()).await
     }
 
     pub(super) async fn spans(
@@ -94,7 +92,7 @@ impl Service {
         let copy = self.query(|engine| engine.history().disk().copy()).await?;
         let (user, now_us) = (peer.user, wall_micros());
         let from_us = since_ms.map(|ms| now_us.saturating_sub(ms.saturating_mul(1000)));
-        let spans = digest(&peer, copy, move |lines| {
+        let spans = read_history(&peer, copy, move |lines| {
             lines.collect::<Spans>().shown_to(user, from_us, now_us)
         });
         Ok(v1::TimelineResponse {
@@ -106,23 +104,19 @@ impl Service {
 }
 
 /// Reads a copy of the history, on a thread of its own.
-async fn digest<T: Send + 'static>(
+async fn read_history<T: Send + 'static>(
     peer: &Peer,
     copy: Copy,
-    read: impl FnOnce(&mut dyn Iterator<Item = Line>) -> T + Send + 'static,
+    read: impl FnOnce(Lines) -> T + Send + 'static,
 ) -> Result<T, Status> {
-    let silent = || {
-        refuse(
-            Code::FailedPrecondition,
-            "the history cannot be read in time; check the disk of history_dir",
-        )
-    };
+    let problem = "the history cannot be read in time; check the disk of history_dir";
+    let silent = || refuse(Code::FailedPrecondition, problem);
     let text = copy.text().await.ok_or_else(silent)?;
     let read = move || {
-        let digest = read(&mut Line::all_in(&text));
+        let result = read(&mut Line::all_in(&text));
         drop(text);
         trim();
-        digest
+        result
     };
     run_with_deadline(Kind::Path(peer.user), "history", read).await.map_err(|_| silent())
 }

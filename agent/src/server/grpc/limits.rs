@@ -25,7 +25,7 @@ pub const DESCRIPTORS: u64 = DESCRIPTORS_PER_CONNECTION * MAX_CONNECTIONS as u64
 /// Each can have a window of unsent events.
 const MAX_FOLLOWERS: usize = 64;
 /// Each of these can take a thread. More wait for their turn.
-const LOOKS_AT_ONCE: usize = 4;
+const QUERIES_AT_ONCE: usize = 4;
 const REQUESTS_AT_ONCE: usize = 16;
 
 /// A share of something that is limited, until it is dropped.
@@ -67,7 +67,7 @@ pub struct Allowance {
     connections: Limit,
     calls: Limit,
     followers: Limit,
-    looks: Arc<Semaphore>,
+    queries: Arc<Semaphore>,
     requests: Arc<Semaphore>,
 }
 
@@ -80,8 +80,8 @@ impl Allowance {
         self.followers.take()
     }
 
-    pub async fn turn_to_look(&self) -> Option<Share> {
-        self.looks.clone().acquire_owned().await.ok()
+    pub async fn turn_to_query(&self) -> Option<Share> {
+        self.queries.clone().acquire_owned().await.ok()
     }
 
     pub async fn turn_to_act(&self) -> Option<Share> {
@@ -100,6 +100,7 @@ pub async fn in_turn<T: Send + 'static>(
 
 pub struct Limits {
     settings: Current<Settings>,
+    most: usize,
     all: Limit,
     /// Half of all, so that root can always get in.
     but_root: Limit,
@@ -111,6 +112,7 @@ impl Limits {
         let most = (descriptors.min(DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION) as usize;
         Self {
             settings,
+            most,
             all: Limit::new(most, "the agent has", "connections"),
             but_root: Limit::new(most / 2, "users have between them", "connections to the agent"),
             users: HashMap::new(),
@@ -120,11 +122,8 @@ impl Limits {
     /// What a new connection takes, or why it may not be served.
     pub fn connect(&mut self, user: UserId) -> (Arc<Allowance>, Result<Vec<Share>, Status>) {
         let allowance = self.allowance(user);
-        let limits = [
-            Some(&allowance.connections),
-            (!user.is_root()).then_some(&self.but_root),
-            Some(&self.all),
-        ];
+        let but_root = (!user.is_root()).then_some(&self.but_root);
+        let limits = [Some(&allowance.connections), but_root, Some(&self.all)];
         let shares = limits.into_iter().flatten().map(Limit::take).collect();
         (allowance, shares)
     }
@@ -133,21 +132,19 @@ impl Limits {
         if let Some(known) = self.users.get(&user.0).and_then(Weak::upgrade) {
             return known;
         }
-        let jobs = if user.is_root() {
-            MAX_HOLDS
-        } else {
-            self.settings.get().jobs_per_user.min(MAX_HOLDS)
-        };
-        let most = CONNECTIONS_PER_JOB * jobs + SPARE_CONNECTIONS;
+        let jobs = if user.is_root() { MAX_HOLDS } else { self.settings.get().jobs_per_user };
+        let most = CONNECTIONS_PER_JOB * jobs.min(MAX_HOLDS) + SPARE_CONNECTIONS;
+        // With few descriptors, one user must still leave some to the others.
+        let most = if user.is_root() { most } else { most.min(self.most / 4) };
         let allowance = Arc::new(Allowance {
             inbox: OnceLock::new(),
             connections: Limit::new(most, "you have", "connections to the agent"),
             calls: Limit::new(most, "you have", "unfinished calls to the agent"),
             followers: Limit::new(MAX_FOLLOWERS, "you have", "readers of events"),
-            looks: Semaphore::new(LOOKS_AT_ONCE).into(),
+            queries: Semaphore::new(QUERIES_AT_ONCE).into(),
             requests: Semaphore::new(REQUESTS_AT_ONCE).into(),
         });
-        self.users.retain(|_, it| it.strong_count() > 0);
+        self.users.retain(|_, user| user.strong_count() > 0);
         self.users.insert(user.0, Arc::downgrade(&allowance));
         allowance
     }

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use super::limits::Limits;
 use super::{Service, server};
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, refuse};
 use crate::util::text::reason;
 
 /// Removes its socket when dropped.
@@ -28,16 +28,16 @@ pub struct Listener {
 
 impl Listener {
     /// Listens for root, and for `group` if there is one.
-    pub fn bind(path: &Path, group: Option<u32>) -> Result<Self, String> {
+    pub fn bind(path: &Path, group: Option<u32>) -> Result<Self, Failure> {
         let shown = path.display();
         match fs::symlink_metadata(path) {
             Ok(file) if !file.file_type().is_socket() => {
-                return Err(format!("{shown} exists and is not a socket; choose another --socket"));
+                refuse!("{shown} exists and is not a socket; choose another --socket")
             }
             Ok(_) if UnixStream::connect(path).is_ok() => {
-                return Err(format!(
+                refuse!(
                     "another agent is listening on {shown}; stop it, or choose another --socket"
-                ));
+                )
             }
             Ok(_) => fs::remove_file(path).map_err(|error| failed(path, &error))?,
             Err(_) => {}
@@ -49,7 +49,7 @@ impl Listener {
     }
 
     /// Lets this group in, and no other.
-    pub fn admit(&mut self, group: Option<u32>) -> Result<(), String> {
+    pub fn admit(&mut self, group: Option<u32>) -> Result<(), Failure> {
         self.group = group;
         std::os::unix::fs::chown(&self.path, Some(0), Some(group.unwrap_or(0)))
             .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(0o660)))
@@ -57,7 +57,7 @@ impl Listener {
     }
 
     /// Listens anew if the socket has been removed. Returns whether it had.
-    pub fn restore(&mut self) -> Result<bool, String> {
+    pub fn restore(&mut self) -> Result<bool, Failure> {
         if fs::symlink_metadata(&self.path).is_ok() {
             return Ok(false);
         }
@@ -102,6 +102,7 @@ fn listen_on(path: &Path) -> io::Result<UnixListener> {
     Ok(fd.into())
 }
 
-fn failed(path: &Path, error: &io::Error) -> String {
-    format!("cannot listen on {}: {}; choose another --socket", path.display(), reason(error))
+fn failed(path: &Path, error: &io::Error) -> Failure {
+    let cause = format!("{}; choose another --socket", reason(error));
+    Failure::cannot(format!("listen on {}", path.display()), cause)
 }

@@ -41,33 +41,16 @@ pub fn accept(stream: UnixStream, limits: &mut Limits) -> io::Result<Accepted> {
     };
     let (allowance, shares) = limits.connect(user);
     let refusal = shares.as_ref().err().cloned();
-    Ok(Accepted {
-        stream,
-        process,
-        credentials,
-        allowance,
-        shares: shares.unwrap_or_default(),
-        refusal,
-    })
+    let shares = shares.unwrap_or_default();
+    Ok(Accepted { stream, process, credentials, allowance, shares, refusal })
 }
 
 impl Peer {
     /// Also gives the connection, and its shares.
-    pub fn new(
-        Accepted { stream, process, credentials, allowance, shares, refusal }: Accepted,
-    ) -> (Self, UnixStream, Vec<Share>) {
-        (
-            Self {
-                user: credentials.user,
-                credentials: credentials.into(),
-                allowance,
-                refusal,
-                process,
-                _call: None,
-            },
-            stream,
-            shares,
-        )
+    pub fn new(accepted: Accepted) -> (Self, UnixStream, Vec<Share>) {
+        let Accepted { stream, process, credentials, allowance, shares, refusal } = accepted;
+        let (user, credentials) = (credentials.user, credentials.into());
+        (Self { user, credentials, allowance, refusal, process, _call: None }, stream, shares)
     }
 
     /// Lets a call in, before any of its message is read.
@@ -84,9 +67,9 @@ impl Peer {
 
     /// `what` is the command, which is root's alone.
     pub fn root<T>(request: &Request<T>, what: &str) -> Result<Self, Status> {
-        Some(Self::of(request)?).filter(|peer| peer.user.is_root()).ok_or_else(|| {
-            Status::permission_denied(format!("only root may {what}; run it with sudo"))
-        })
+        let denied =
+            || Status::permission_denied(format!("only root may {what}; run it with sudo"));
+        Some(Self::of(request)?).filter(|peer| peer.user.is_root()).ok_or_else(denied)
     }
 
     pub fn process(&self) -> Result<Arc<Process>, Status> {

@@ -43,8 +43,7 @@ pub async fn serve(
     loop {
         let socket = sockets.borrow_and_update().clone();
         let readiness = Readiness::new(&socket, Interest::READABLE);
-        let readiness = readiness
-            .map_err(|error| Failure::refused(format!("cannot listen: {}", reason(&error))))?;
+        let readiness = readiness.map_err(|error| Failure::cannot("listen", reason(&error)))?;
         loop {
             match socket.accept() {
                 Ok((stream, _)) => drop(pass_on(stream, &mut limits, &refused, &service)),
@@ -83,8 +82,7 @@ fn inbox<'a>(allowance: &'a Allowance, service: &Service) -> Result<&'a Inbox, F
     }
     let (inbox, accepted) = mpsc::unbounded_channel();
     let connections = UnboundedReceiverStream::new(accepted)
-        .map(Peer::new)
-        .filter_map(|(peer, stream, shares)| Connection::new(stream, peer, shares).ok())
+        .filter_map(|accepted| Connection::new(Peer::new(accepted)).ok())
         .map(Ok::<_, io::Error>);
     let service = HoldoverServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let server = Server::builder()

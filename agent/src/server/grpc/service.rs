@@ -45,11 +45,8 @@ impl Holdover for Service {
             submit::refuse_nesting(&membership, id)?;
             let (mut sent, classes) = (request.into_inner(), this.scanner.classes.get());
             let command = clip_words(std::mem::take(&mut sent.command));
-            Ok((
-                launcher,
-                submit::request(id, &peer, sent, &this.settings.get(), &classes).await?,
-                command,
-            ))
+            let request = submit::request(id, &peer, sent, &this.settings.get(), &classes).await?;
+            Ok((launcher, request, command))
         };
         let (launcher, request, command) = in_turn(turn, read).await?;
         let policy = Some(request.policy.to_string());
@@ -91,30 +88,20 @@ impl Holdover for Service {
         let peer = Peer::of(&request)?;
         let _turn = peer.allowance.turn_to_act().await;
         let v1::DeleteRequest { job, grace_ms, force } = request.into_inner();
-        let (id, name) = self
-            .send(Delete {
-                job,
-                user: peer.user,
-                grace: grace_ms.map(Duration::from_millis),
-                force,
-            })
-            .await??;
+        let (user, grace) = (peer.user, grace_ms.map(Duration::from_millis));
+        let (id, name) = self.send(Delete { job, user, grace, force }).await??;
         Ok(Response::new(v1::DeleteResponse { id: id.to_string(), name: name.to_string() }))
     }
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
         let peer = Peer::of(&request)?;
-        in_turn(
-            peer.allowance.turn_to_look().await,
-            self.clone().describe(peer, request.into_inner()),
-        )
-        .await
-        .map(Response::new)
+        let turn = peer.allowance.turn_to_query().await;
+        in_turn(turn, self.clone().describe(peer, request.into_inner())).await.map(Response::new)
     }
 
     async fn why(&self, request: Request<v1::WhyRequest>) -> Reply<v1::WhyResponse> {
         let peer = Peer::of(&request)?;
-        let turn = peer.allowance.turn_to_look().await;
+        let turn = peer.allowance.turn_to_query().await;
         in_turn(turn, self.clone().explain(peer, request.into_inner())).await.map(Response::new)
     }
 
@@ -126,7 +113,7 @@ impl Holdover for Service {
 
     async fn timeline(&self, request: Request<v1::TimelineRequest>) -> Reply<v1::TimelineResponse> {
         let peer = Peer::of(&request)?;
-        let turn = peer.allowance.turn_to_look().await;
+        let turn = peer.allowance.turn_to_query().await;
         in_turn(turn, self.clone().spans(peer, request.into_inner())).await.map(Response::new)
     }
 
@@ -157,16 +144,13 @@ impl Holdover for Service {
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
         Peer::root(&request, "release")?;
         let word = request.into_inner().hold;
-        Ok(Response::new(match self.send(Release(word.clone())).await?? {
-            Some((id, name)) => {
-                v1::ReleaseResponse { id: Some(id.to_string()), name: name.to_string() }
-            }
-            None => v1::ReleaseResponse { id: None, name: word },
-        }))
+        let (id, name) = self.send(Release(word.clone())).await??.unzip();
+        let (id, name) = (id.map(|id| id.to_string()), name.map_or(word, |name| name.to_string()));
+        Ok(Response::new(v1::ReleaseResponse { id, name }))
     }
 
     async fn abandon(&self, request: Request<v1::AbandonRequest>) -> Reply<v1::AbandonResponse> {
         let peer = Peer::root(&request, "abandon a hold")?;
-        self.overrule(peer, request.into_inner()).await.map(Response::new)
+        self.abandon_hold(peer, request.into_inner()).await.map(Response::new)
     }
 }

@@ -1,48 +1,50 @@
 //! The answers to `status` and `why`, from the engine and from the kernel.
 
-use holdover_api::v1;
 use holdover_api::v1::why_request::Subject;
+use holdover_api::v1::{self, WhyResponse};
 use resource_manager::pods::Mode;
-use resource_manager::{DeviceState, Grant};
+use resource_manager::{Device, DeviceState};
 use tonic::Status;
 
-use super::error::invalid;
+use super::error::reject;
 use super::peer::Peer;
-use super::{Service, advice, bystanders, submit, view, why};
+use super::{Service, advice, bystanders, convert, openers, submit, view, why};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Engine;
 use crate::explain;
 use crate::explain::Viewer;
 use crate::linux::paths::Target;
 
-/// The most holds for which one `why` looks for bystanders.
+/// The most holds for which one `why` searches for bystanders.
 const MAX_SEARCHED: usize = 4;
 
 impl Service {
-    /// All of the status but the classes and the holds' blockers, which take a look at devices and processes.
+    /// All of the status but the classes and the holds' blockers, which take a scan of devices and processes.
     pub async fn snapshot(
         &self,
         viewer: Viewer,
-    ) -> Result<(v1::StatusResponse, Vec<view::Sketch>), Status> {
+    ) -> Result<(v1::StatusResponse, Vec<view::HoldView>), Status> {
         let Scanner { users, resets, .. } = &*self.scanner;
         let (caveats, is_from_probes) = users.caveats().await;
         let files = if is_from_probes { v1::Source::Ebpf } else { v1::Source::Procfs };
-        let config =
-            self.config.as_ref().filter(|_| viewer.is_root()).map(|it| it.display().to_string());
+        let config = self
+            .config
+            .as_ref()
+            .filter(|_| viewer.is_root())
+            .map(|path| path.display().to_string());
         let snapshot = move |engine: &Engine| {
             let holds = engine.ledger().holds().into_iter();
-            let mut sketches: Vec<_> =
-                holds.map(|hold| view::sketch(engine, &viewer, hold)).collect();
-            view::number(engine, &mut sketches);
-            (v1::StatusResponse { config, ..view::node(engine, files) }, sketches)
+            let mut views: Vec<_> =
+                holds.map(|hold| view::hold_view(engine, &viewer, hold)).collect();
+            view::number(engine, &mut views);
+            (v1::StatusResponse { config, ..view::node(engine, files) }, views)
         };
-        let (mut status, sketches) = self.query(snapshot).await?;
+        let (mut status, views) = self.query(snapshot).await?;
         status.policy = self.settings.get().policy.default.to_string();
         status.enforcement = Some(self.enforcement);
-        status
-            .caveats
-            .splice(..0, self.caveats.get().iter().cloned().chain(caveats).chain(resets.caveats()));
-        Ok((status, sketches))
+        let caveats = [self.caveats.get().to_vec(), caveats].concat();
+        status.caveats.splice(..0, caveats.into_iter().chain(resets.caveats()));
+        Ok((status, views))
     }
 
     async fn why_path(
@@ -60,9 +62,7 @@ impl Service {
             Some(Target::Volume(volume)) => {
                 self.query(move |engine| why::volume(engine, &viewer, volume)).await
             }
-            _ => Err(invalid(format!(
-                "{path} is nothing that a job can hold; give a device or a directory"
-            ))),
+            _ => reject!("{path} is nothing that a job can hold; give a device or a directory"),
         }
     }
 
@@ -72,23 +72,19 @@ impl Service {
         request: v1::StatusRequest,
     ) -> Result<v1::StatusResponse, Status> {
         let classes = self.scanner.classes.get();
-        let inventory = match classes.inventory().await {
+        let mut inventory = match classes.inventory().await {
             Some(fresh) => fresh,
             None => self.query(|engine| engine.scans().inventory().borrow().clone()).await?,
         };
-        let (mut status, sketches) = self.snapshot(Viewer::of(peer.user)).await?;
-        if request.openers
-            || status.kubernetes.as_ref().is_some_and(|it| it.mode == Mode::Observe.name())
-        {
+        let (mut status, views) = self.snapshot(Viewer::of(peer.user)).await?;
+        let mode = status.kubernetes.as_ref().map(|pods| &*pods.mode);
+        if request.openers || mode == Some(Mode::Observe.name()) {
             let context = self.query(|engine| engine.scan_context()).await?;
-            status.openers =
-                super::openers::openers(&self.scanner.users, &classes, &inventory, context).await;
+            status.openers = openers(&self.scanner.users, &classes, &inventory, context).await;
         }
-        let shown = inventory
-            .into_iter()
-            .filter(|(name, all)| !all.is_empty() || classes.is_configured(name));
-        status.classes = shown.map(|class| view::class(class, &sketches)).collect();
-        status.holds = view::complete(sketches, false).await;
+        inventory.retain(|name, all| !all.is_empty() || classes.is_configured(name));
+        status.classes = inventory.into_iter().map(|class| view::class(class, &views)).collect();
+        status.holds = view::complete(views, false).await;
         Ok(status)
     }
 
@@ -96,95 +92,64 @@ impl Service {
         self,
         peer: Peer,
         v1::WhyRequest { subject, quick }: v1::WhyRequest,
-    ) -> Result<v1::WhyResponse, Status> {
+    ) -> Result<WhyResponse, Status> {
         let user = peer.user;
         let inventory = self.scanner.classes.get().inventory().await.unwrap_or_default();
+        let known = inventory.clone();
         let answer = match subject {
             Some(Subject::Word(word)) => {
-                let (inventory, asked) = (inventory.clone(), word.clone());
-                match self
-                    .query(move |engine| why::word(engine, &inventory, user, &asked))
-                    .await??
-                {
+                let asked = word.clone();
+                match self.query(move |engine| why::word(engine, &known, user, &asked)).await?? {
                     Some(answer) => answer,
-                    None => why::finished(
-                        self.end_of(&peer, word.clone()).await?.as_deref(),
-                        user,
-                        &word,
-                    )?,
+                    None => why::finished(self.end_of(&peer, word.clone()).await?, user, &word)?,
                 }
             }
             Some(Subject::Resource(word)) => {
-                let (inventory, unknown) = (inventory.clone(), why::unknown(&word));
-                self.query(move |engine| why::resource(engine, &inventory, user, &word))
-                    .await??
-                    .ok_or(unknown)?
+                let unknown = why::unknown(&word);
+                let answer = self.query(move |engine| why::resource(engine, &known, user, &word));
+                answer.await??.ok_or(unknown)?
             }
             Some(Subject::Path(path)) => self.why_path(&peer, &inventory, path).await?,
-            None => return Err(invalid("name a job or a resource")),
+            None => reject!("name a job or a resource"),
         };
+        let why::Answer { summary, mut holds, subjects, unheld, enough, finished } = answer;
         let context = self.query(|engine| engine.scan_context()).await?;
 
-        // The subject's own, and those of the drains that it waits for.
-        let holds = answer
-            .holds
-            .iter()
-            .enumerate()
-            .filter(|(index, it)| *index == 0 || it.hold.stage() != v1::Stage::Unspecified);
-        let grants =
-            holds.take(MAX_SEARCHED).map(|(_, it)| (it.hold.id.parse().ok(), it.grant.clone()));
-        let unheld = Grant {
-            devices: answer.unheld.clone(),
-            volumes: Vec::from_iter(answer.unheld_volume),
-            ..Grant::default()
-        };
         let mut bystanders = Vec::new();
-        for (hold, grant) in grants.chain([(None, unheld)]).filter(|_| !quick).collect::<Vec<_>>() {
-            bystanders.extend(bystanders::of(&self.scanner, &context, user, hold, grant).await);
+        if !quick {
+            // The subject's own, and those of the drains that it waits for.
+            let drains =
+                holds.iter().skip(1).filter(|view| view.hold.stage() != v1::Stage::Unspecified);
+            let searched = holds.first().into_iter().chain(drains).take(MAX_SEARCHED);
+            let grants = searched.map(|view| (view.hold.id.parse().ok(), view.grant.clone()));
+            for (hold, grant) in Vec::from_iter(grants.chain([(None, unheld.clone())])) {
+                bystanders.extend(bystanders::of(&self.scanner, &context, user, hold, grant).await);
+            }
         }
 
-        let found =
-            self.scanner.inspect(answer.unheld.into_iter().collect(), &inventory, context).await;
-        let unused = |it: &DeviceState| matches!(it, DeviceState::Clear | DeviceState::Dirty(_));
-        let free = match answer.enough {
-            Some(enough) => {
-                found.values().filter(|device_state| unused(device_state)).count() >= enough
-            }
-            None => answer.holds.is_empty() && found.values().all(unused),
-        };
-        let mut sketches = answer.holds;
+        let states =
+            self.scanner.inspect(unheld.devices.into_iter().collect(), &inventory, context).await;
+        let is_unused =
+            |state: &&DeviceState| matches!(state, DeviceState::Clear | DeviceState::Dirty(_));
+        let unused = states.values().filter(is_unused).count();
+        let free =
+            enough.map_or(holds.is_empty() && unused == states.len(), |enough| unused >= enough);
         let explain = move |engine: &Engine| {
-            view::number(engine, &mut sketches);
-            let ledger = engine.ledger();
+            view::number(engine, &mut holds);
+            let (ledger, viewer) = (engine.ledger(), Viewer::of(user));
             for bystander in &mut bystanders {
                 let hold = bystander.holder.as_ref().and_then(|id| ledger.hold(id.parse().ok()?));
                 bystander.holder_name = hold.map(|hold| hold.request.name.to_string());
             }
-            (
-                found
-                    .iter()
-                    .filter_map(|(device, it)| {
-                        explain::device_state(ledger, &Viewer::of(user), &device.path, it)
-                            .map(Into::into)
-                    })
-                    .collect(),
-                bystanders,
-                sketches,
-            )
+            let reason = |(device, state): (&Device, _)| {
+                explain::device_state(ledger, &viewer, &device.path, state)
+            };
+            (convert::obstacles(states.iter().filter_map(reason)), bystanders, holds)
         };
-        let (obstacles, bystanders, sketches) = self.query(explain).await?;
-        let (summary, subjects, holds) =
-            (answer.summary, answer.subjects, view::complete(sketches, true).await);
-        let whole = v1::WhyResponse {
-            summary,
-            holds,
-            obstacles,
-            bystanders,
-            subjects,
-            free,
-            finished: answer.finished,
-            next: Vec::new(),
-        };
-        Ok(v1::WhyResponse { next: advice::next(&whole), ..whole })
+        let (obstacles, bystanders, holds) = self.query(explain).await?;
+        let (holds, next) = (view::complete(holds, true).await, Vec::new());
+        let whole =
+            WhyResponse { summary, holds, obstacles, bystanders, subjects, free, finished, next };
+        Ok(WhyResponse { next: advice::next(&whole), ..whole })
     }
 }

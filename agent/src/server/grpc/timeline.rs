@@ -92,7 +92,7 @@ impl Spans {
         let mut earlier =
             follows.filter(|_| matches!(sample.state, State::Reserved | State::Running));
         while let Some(wait) =
-            earlier.map(|at| &mut self.spans[at]).filter(|it| it.sample.state == State::Waiting)
+            earlier.map(|at| &mut self.spans[at]).filter(|span| span.sample.state == State::Waiting)
         {
             Arc::make_mut(&mut wait.sample).lanes = sample.lanes.clone();
             earlier = wait.follows;
@@ -111,12 +111,14 @@ impl Spans {
         self.spans.retain(|span| span.end_us.is_none_or(reaches));
         self.marks.retain(|mark| reaches(mark.time_us));
         let mut spans: Vec<_> =
-            self.spans.iter().flat_map(|it| it.shown_to(user, now_us)).collect();
+            self.spans.iter().flat_map(|span| span.shown_to(user, now_us)).collect();
         spans.sort_by_key(|span| span.end_us);
         spans.drain(..spans.len().saturating_sub(MAX_SPANS));
         spans.sort_by_key(|span| span.start_us);
-        let starts =
-            spans.iter().map(|it| it.start_us).chain(self.marks.iter().map(|it| it.time_us));
+        let starts = spans
+            .iter()
+            .map(|span| span.start_us)
+            .chain(self.marks.iter().map(|mark| mark.time_us));
         let from_us = from_us.or(starts.min()).unwrap_or(now_us);
         v1::TimelineResponse { from_us, now_us, spans, marks: self.marks, ..Default::default() }
     }

@@ -1,22 +1,22 @@
 //! The ledger and the kernel, as the API shows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use holdover_api::v1;
 use resource_manager::pods::{Gap, Sandbox};
-use resource_manager::{ClassName, Device, DeviceState, Grant, Hold, Memory, Phase, Stage};
+use resource_manager::{ClassName, CpuSet, Device, DeviceState, Grant, Hold, Memory, Phase, Stage};
 use tokio::task::JoinSet;
 
 use super::convert;
 use crate::engine::{Engine, Progress};
-use crate::explain;
-use crate::explain::Viewer;
+use crate::explain::{self, Viewer};
 use crate::kubernetes::{Gate, Pods};
 use crate::linux::cgroups::Cgroup;
 use crate::linux::process::ProcessInfo;
 use crate::linux::{self, now};
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::lock;
+use crate::util::text::label;
 use crate::util::units::millis;
 
 const MAX_BLOCKERS: usize = 32;
@@ -24,11 +24,17 @@ const MAX_BLOCKERS: usize = 32;
 const PARALLEL: usize = 16;
 
 /// A hold as the engine knows it. Its blockers are still to be read, which can block.
-pub struct Sketch {
+pub struct HoldView {
     pub hold: v1::Hold,
     pub grant: Grant,
     cgroups: Vec<Cgroup>,
     pids: Vec<u32>,
+}
+
+impl HoldView {
+    pub fn label(&self) -> String {
+        label(&self.hold.name, &self.hold.id)
+    }
 }
 
 /// All of the node's status that the engine knows, but the holds.
@@ -36,7 +42,8 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
     let ledger = engine.ledger();
     let (node, shared) = (ledger.node(), ledger.shared_cpus());
     let free = &node.online_pool() - &ledger.held_cpus();
-    let held = ledger.holds().into_iter().filter_map(Hold::grant).flat_map(|it| it.memory.iter());
+    let held = ledger.granted().filter_map(Hold::grant).flat_map(|grant| grant.memory.iter());
+    let core = |(numa, cpus): (_, CpuSet)| v1::Core { numa, cpus: cpus.to_string() };
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         evidence: Some(v1::Evidence {
@@ -51,11 +58,7 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
             free: free.to_string(),
             shared: shared.to_string(),
             isolated_pool: node.isolated_pool.to_string(),
-            cores: node
-                .topology
-                .cores()
-                .map(|(numa, cpus)| v1::Core { numa, cpus: cpus.to_string() })
-                .collect(),
+            cores: node.topology.cores().map(core).collect(),
         }),
         node: linux::host_name().unwrap_or_default(),
         memory_pool: Some((&node.memory).into()),
@@ -69,9 +72,10 @@ fn kubernetes(pods: &Pods) -> v1::Kubernetes {
     let (gate, stats) = (lock(&pods.health.gate).clone(), pods.manager.stats());
     let gate_connected = gate.is_some();
     let Gate { runtime, fails_closed } = gate.unwrap_or_default();
+    let count = |gap| stats.unguarded.get(&gap).copied().unwrap_or(0);
     v1::Kubernetes {
         mode: pods.manager.mode().name().to_owned(),
-        node: pods.node_name.clone(),
+        node: pods.outbox.node_name.clone(),
         gate_connected,
         runtime,
         fails_closed,
@@ -79,30 +83,31 @@ fn kubernetes(pods: &Pods) -> v1::Kubernetes {
         overlaps_stopped: stats.overlaps_stopped,
         overlaps_seen: stats.overlaps_seen,
         overlap_ms: millis(stats.overlap_time(now())),
-        unguarded: Gap::ALL
-            .map(|(gap, name)| (name.to_owned(), stats.unguarded.get(&gap).copied().unwrap_or(0)))
-            .into(),
+        unguarded: Gap::ALL.map(|(gap, name)| (name.to_owned(), count(gap))).into(),
     }
 }
 
-pub fn class((name, members): (ClassName, Vec<Device>), holds: &[Sketch]) -> v1::Class {
-    let ids = members.iter().map(|it| it.names.first().unwrap_or(&it.path).clone()).collect();
+pub fn class((name, members): (ClassName, Vec<Device>), holds: &[HoldView]) -> v1::Class {
+    let id = |member: &Device| member.names.first().unwrap_or(&member.path).clone();
     let holder = |member: &Device| {
-        let has = |it: &&Sketch| it.grant.devices.iter().any(|held| held.conflicts_with(member));
-        holds.iter().find(has).map(|it| it.hold.id.clone()).unwrap_or_default()
+        let has = |grant: &Grant| grant.devices.iter().any(|held| held.conflicts_with(member));
+        holds
+            .iter()
+            .find(|view| has(&view.grant))
+            .map_or(String::new(), |view| view.hold.id.clone())
     };
-    let holders = members.iter().map(holder).collect();
-    v1::Class {
-        name: name.0,
-        devices: members.into_iter().map(|it| it.path).collect(),
-        ids,
-        holders,
-    }
+    let (ids, holders) = members.iter().map(|member| (id(member), holder(member))).unzip();
+    let devices = members.into_iter().map(|member| member.path).collect();
+    v1::Class { name: name.0, devices, ids, holders }
 }
 
-pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
+pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
     let (ledger, details, now) = (engine.ledger(), engine.describe(hold.id), now());
     let grant = viewer.grant(hold, hold.grant());
+    let assignments = hold.request.assignments.iter();
+    let bound = details.cgroups.first().filter(|_| details.is_external);
+    let pod =
+        |Sandbox { id, uid, namespace, name, .. }| v1::Pod { namespace, name, uid, sandbox: id };
     let mut shown = v1::Hold {
         id: hold.id.to_string(),
         name: hold.request.name.to_string(),
@@ -113,12 +118,7 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         memory: Some((&grant.memory).into()),
         ports: grant.ports.iter().map(ToString::to_string).collect(),
         policy: hold.request.policy.to_string(),
-        containers: hold
-            .request
-            .assignments
-            .iter()
-            .map(|it| (it.name.clone(), it.cpus.to_string()))
-            .collect(),
+        containers: assignments.map(|own| (own.name.clone(), own.cpus.to_string())).collect(),
         obstacles: convert::obstacles(explain::obstacles(ledger, viewer, hold)),
         request: explain::request(&viewer.request(hold)),
         forgotten: hold.forgotten,
@@ -127,44 +127,30 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
         pid: details.pid,
         command: viewer.command(hold, &details.command),
         acquired: details.is_external,
-        cgroup: details
-            .cgroups
-            .iter()
-            .find(|_| details.is_external)
-            .map(|cgroup| format!("/{}", cgroup.path().display())),
-        pod: details.sandbox.map(|Sandbox { id, uid, namespace, name, .. }| v1::Pod {
-            namespace,
-            name,
-            uid,
-            sandbox: id,
-        }),
+        cgroup: bound.map(|cgroup| format!("/{}", cgroup.path().display())),
+        pod: details.sandbox.map(pod),
         ..v1::Hold::default()
     };
-    // Only the adapter knows what keeps a pod from what it has been granted.
+    // Only its kind of workload knows what keeps a pod from what it has been granted.
     let refusal = details.refusal.as_deref().filter(|_| hold.is_live_pod());
     if let Some(reason) = refusal.filter(|_| shown.obstacles.is_empty()) {
         let reason = if viewer.is_root() { reason } else { "the gate has refused it" };
         shown.obstacles.push(v1::Obstacle { reason: reason.to_owned(), ..v1::Obstacle::default() });
     }
-    let dirty = |device| {
+    let is_dirty = |device| {
         matches!(ledger.device_state(device), Some(DeviceState::Resetting | DeviceState::Dirty(_)))
     };
+    let is_resetting = !hold.kept_devices().is_empty() && hold.kept_devices().iter().all(is_dirty);
+    // One of a pod's containers waits, whatever the others do.
+    let waits = refusal.is_some() || !hold.outstanding().is_empty() || hold.needs_cpus();
     shown.set_phase(match hold.phase {
-        Phase::Waiting => v1::Phase::Waiting,
-        // One of a pod's containers waits, whatever the others do.
-        _ if refusal.is_some() || !hold.outstanding().is_empty() || hold.needs_cpus() => {
-            v1::Phase::Waiting
-        }
-        Phase::Reserved(_) => v1::Phase::Reserved,
-        Phase::Running(_) => v1::Phase::Running,
-        Phase::Draining(..)
-            if !hold.kept_devices().is_empty() && hold.kept_devices().iter().all(dirty) =>
-        {
-            v1::Phase::Resetting
-        }
+        Phase::Reserved(_) if !waits => v1::Phase::Reserved,
+        Phase::Running(_) if !waits => v1::Phase::Running,
+        Phase::Draining(..) if is_resetting => v1::Phase::Resetting,
         Phase::Draining(..) => v1::Phase::Draining,
+        _ => v1::Phase::Waiting,
     });
-    // Only the adapter knows what keeps a reserved job from starting.
+    // Only its kind of workload knows what keeps a reserved job from starting.
     if let (Phase::Reserved(_), Some(progress)) = (&hold.phase, &details.progress)
         && let Progress::Waiting(obstacles) = &*progress.borrow()
     {
@@ -172,7 +158,7 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
     }
     let Some(drain) = hold.drain() else {
         let cgroups = if details.is_external { details.cgroups } else { Vec::new() };
-        return Sketch { hold: shown, grant, cgroups, pids: Vec::new() };
+        return HoldView { hold: shown, grant, cgroups, pids: Vec::new() };
     };
 
     shown.cause = drain.cause as i32;
@@ -190,30 +176,29 @@ pub fn sketch(engine: &Engine, viewer: &Viewer, hold: &Hold) -> Sketch {
     let mut pids = Vec::from_iter(shown.pid);
     for device in hold.kept_devices() {
         if let Some(DeviceState::Used(users)) = ledger.device_state(device) {
-            pids.extend(
-                explain::in_the_way(ledger, users).filter(|user| !user.unseen).map(|user| user.pid),
-            );
+            let users = explain::in_the_way(ledger, users);
+            pids.extend(users.filter(|user| !user.unseen).map(|user| user.pid));
         }
     }
     let cgroups = if hold.is_vacated() { Vec::new() } else { details.cgroups };
-    Sketch { hold: shown, grant, cgroups, pids }
+    HoldView { hold: shown, grant, cgroups, pids }
 }
 
 /// Gives each of these holds that waits its place among all that do.
-pub fn number(engine: &Engine, sketches: &mut [Sketch]) {
+pub fn number(engine: &Engine, views: &mut [HoldView]) {
     let ledger = engine.ledger();
     let waits = |hold: &&Hold| hold.grant().is_none() || !ledger.obstacles(hold.id).is_empty();
     let places: BTreeMap<_, _> =
-        ledger.holds().into_iter().filter(waits).map(|it| it.id).zip(1..).collect();
-    for Sketch { hold, .. } in sketches {
+        ledger.holds().into_iter().filter(waits).map(|hold| hold.id).zip(1..).collect();
+    for HoldView { hold, .. } in views {
         hold.position = hold.id.parse().ok().and_then(|id| places.get(&id).copied());
     }
 }
 
 /// Adds each draining hold's blockers and, with `live`, the processes of others that a kill would not end.
-pub async fn complete(sketches: Vec<Sketch>, live: bool) -> Vec<v1::Hold> {
+pub async fn complete(views: Vec<HoldView>, live: bool) -> Vec<v1::Hold> {
     let (mut holds, mut reading, mut read) = (Vec::new(), JoinSet::new(), Vec::new());
-    for (index, Sketch { hold, cgroups, pids, .. }) in sketches.into_iter().enumerate() {
+    for (index, HoldView { hold, cgroups, pids, .. }) in views.into_iter().enumerate() {
         let drains = hold.stage() != v1::Stage::Unspecified;
         holds.push(hold);
         if (drains || live) && (!cgroups.is_empty() || !pids.is_empty()) {
@@ -226,7 +211,7 @@ pub async fn complete(sketches: Vec<Sketch>, live: bool) -> Vec<v1::Hold> {
     for (index, blockers) in read.into_iter().chain(reading.join_all().await) {
         let drains = holds[index].stage() != v1::Stage::Unspecified;
         holds[index].blockers =
-            blockers.into_iter().filter(|it| drains || it.state == "D").collect();
+            blockers.into_iter().filter(|task| drains || task.state == "D").collect();
     }
     holds
 }
@@ -234,31 +219,24 @@ pub async fn complete(sketches: Vec<Sketch>, live: bool) -> Vec<v1::Hold> {
 async fn blockers(cgroups: Vec<Cgroup>, known: Vec<u32>) -> Vec<v1::Process> {
     let list = move || cgroups.iter().flat_map(Cgroup::processes).flatten().collect();
     let listed = run_with_deadline(Kind::ProcessInfo, "cgroups", list);
-    let mut pids: std::collections::BTreeSet<_> = listed.await.unwrap_or_default();
+    let mut pids: BTreeSet<_> = listed.await.unwrap_or_default();
     pids.extend(known);
-    let infos = pids.into_iter().take(MAX_BLOCKERS).map(|pid| async move {
-        match run_with_deadline(Kind::ProcessInfo, pid, move || ProcessInfo::of(pid)).await {
-            Ok(Ok(ProcessInfo { comm, age, tid, state, wchan, tracer, freezer })) => {
-                Some(v1::Process {
-                    pid,
-                    comm,
-                    state: state.to_string(),
-                    tid,
-                    wchan,
-                    age_ms: millis(age),
-                    tracer,
-                    freezer: freezer.map(|dir| dir.display().to_string()),
-                })
-            }
-            // It has just exited.
-            Ok(Err(_)) => None,
-            Err(_) => {
-                Some(v1::Process { pid, tid: pid, state: "?".to_owned(), ..v1::Process::default() })
-            }
-        }
-    });
-    let mut blockers: Vec<_> =
-        JoinSet::from_iter(infos).join_all().await.into_iter().flatten().collect();
-    blockers.sort_by_key(|process| process.pid);
-    blockers
+    let infos = pids.into_iter().take(MAX_BLOCKERS).map(process);
+    futures_util::future::join_all(infos).await.into_iter().flatten().collect()
+}
+
+/// `None` if it has just exited.
+async fn process(pid: u32) -> Option<v1::Process> {
+    let Ok(info) = run_with_deadline(Kind::ProcessInfo, pid, move || ProcessInfo::of(pid)).await
+    else {
+        return Some(v1::Process {
+            pid,
+            tid: pid,
+            state: "?".to_owned(),
+            ..v1::Process::default()
+        });
+    };
+    let ProcessInfo { comm, age, tid, state, wchan, tracer, freezer } = info.ok()?;
+    let (state, freezer) = (state.to_string(), freezer.map(|dir| dir.display().to_string()));
+    Some(v1::Process { pid, comm, state, tid, wchan, age_ms: millis(age), tracer, freezer })
 }

@@ -1,34 +1,32 @@
 //! Finds the holds that a name, an id or a resource refers to.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use holdover_api::Named;
 use holdover_api::v1::Kind;
-use holdover_api::{Named, v1};
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
-use super::error::{invalid, not_found};
-use super::view::{Sketch, sketch};
+use super::error::{not_found, reject};
+use super::view::{HoldView, hold_view};
 use crate::batch::run::find_job;
 use crate::devices::{Classes, Inventory};
 use crate::engine::Engine;
 use crate::explain::Viewer;
 use crate::state::history::{Entry, EventKind};
-use crate::util::text;
-use crate::util::text::{count, list};
+use crate::util::text::{self, count, list};
 
 /// An answer, less what only the kernel knows.
 #[derive(Default)]
 pub struct Answer {
     pub summary: String,
-    pub holds: Vec<Sketch>,
+    pub holds: Vec<HoldView>,
     /// The ids of those that the subject names.
     pub subjects: Vec<String>,
-    /// The subject's devices that no hold has. Something else may.
-    pub unheld: Vec<Device>,
-    /// The subject, if it is a directory that no hold has.
-    pub unheld_volume: Option<Volume>,
-    /// The subject is any this many of `unheld`.
+    /// What of the subject no hold has. Something else may.
+    pub unheld: Grant,
+    /// The subject is any this many of those devices.
     pub enough: Option<usize>,
     pub finished: bool,
 }
@@ -52,14 +50,8 @@ impl Resource {
             let (name, count) = lower.split_once(':')?;
             Some(Self::Class(class(name)?, Some(count.parse().ok()?)))
         };
-        let cpus = || {
-            lower
-                .strip_prefix("cpu:")
-                .unwrap_or(word)
-                .parse()
-                .ok()
-                .filter(|cpus: &CpuSet| !cpus.is_empty())
-        };
+        let list = lower.strip_prefix("cpu:").unwrap_or(word);
+        let cpus = || list.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty());
         let mut volumes = ledger.granted().filter_map(Hold::grant).flat_map(|grant| &grant.volumes);
         let is_claim = !word.starts_with('/') && volumes.any(|volume| volume.path == word);
         class(&lower)
@@ -85,10 +77,6 @@ impl Resource {
     }
 }
 
-fn is_called(hold: &Hold, word: &str) -> bool {
-    hold.request.name.as_str() == word
-}
-
 /// `None` if the word is no unfinished job's and no resource's.
 pub fn word(
     engine: &Engine,
@@ -99,22 +87,20 @@ pub fn word(
     let ledger = engine.ledger();
     let named = match find_job(ledger, user, word) {
         Some(hold) => vec![hold],
-        None => ledger.holds().into_iter().filter(|hold| is_called(hold, word)).collect(),
+        None => {
+            ledger.holds().into_iter().filter(|hold| hold.request.name.as_str() == word).collect()
+        }
     };
     let other = Resource::named(ledger, inventory, word);
     // With a colon it can only be meant as a resource.
     if named.is_empty() || (other.is_some() && word.contains(':')) {
         return resource(engine, inventory, user, word);
     }
-    match other.and_then(|other| other.unambiguous(ledger, inventory)) {
-        Some(spelling) => {
-            let ids = list(named.iter().map(|hold| hold.id));
-            Err(invalid(format!(
-                "{word} is both a job and a resource; give the job's id, {ids}, or {spelling}"
-            )))
-        }
-        None => Ok(Some(jobs(engine, &Viewer::of(user), named))),
+    if let Some(other) = other.and_then(|other| other.unambiguous(ledger, inventory)) {
+        let ids = list(named.iter().map(|hold| hold.id));
+        reject!("{word} is both a job and a resource; give the job's id, {ids}, or {other}");
     }
+    Ok(Some(jobs(engine, &Viewer::of(user), named)))
 }
 
 /// `None` if the word names no resource.
@@ -131,14 +117,10 @@ pub fn resource(
             let (all, answer) =
                 (count(members.len(), "device"), devices(engine, viewer, "", members.clone()));
             if enough.is_some_and(|enough| !(1..=members.len()).contains(&enough)) {
-                return Err(invalid(format!(
-                    "class {class} has {all}; give a count from 1 up to that"
-                )));
+                reject!("class {class} has {all}; give a count from 1 up to that");
             }
-            let summary = format!(
-                "class {class} has {all}; jobs hold {}",
-                members.len() - answer.unheld.len()
-            );
+            let held = members.len() - answer.unheld.devices.len();
+            let summary = format!("class {class} has {all}; jobs hold {held}");
             Ok(Answer { summary, enough, ..answer })
         }
         Resource::Device(device) => Ok(devices(engine, viewer, &device.path.clone(), vec![device])),
@@ -158,8 +140,8 @@ pub fn is_end_of(entry: &Entry, word: &str) -> bool {
 }
 
 /// What became of a job, given its last event. An id that has none is of a job that has left the history.
-pub fn finished(end: Option<&Entry>, user: UserId, word: &str) -> Result<Answer, Status> {
-    let summary = match end.map(|entry| super::convert::event(entry, user)) {
+pub fn finished(end: Option<Arc<Entry>>, user: UserId, word: &str) -> Result<Answer, Status> {
+    let summary = match end.map(|entry| super::convert::event(&entry, user)) {
         Some(event) => {
             let why = match (event.kind(), &event.reason) {
                 (Kind::Rejected, _) => &event.detail,
@@ -183,18 +165,16 @@ pub fn unknown(word: &str) -> Status {
 
 /// The subjects, then everyone who is in the way of one already listed.
 fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
-    let mut holds: Vec<_> = subjects.iter().map(|hold| sketch(engine, viewer, hold)).collect();
-    let state = |it: &Sketch| {
-        format!("{} is {}", text::label(&it.hold.name, &it.hold.id), it.hold.phase().word())
-    };
+    let mut holds: Vec<_> = subjects.iter().map(|hold| hold_view(engine, viewer, hold)).collect();
+    let state = |view: &HoldView| format!("{} is {}", view.label(), view.hold.phase().word());
     let summary = list(holds.iter().map(state));
     let (mut next, mut known) = (0, BTreeSet::from_iter(subjects.iter().map(|hold| hold.id)));
     while let Some(listed) = holds.get(next) {
         let holders =
-            listed.hold.obstacles.iter().filter_map(|it| it.holder.as_ref()?.parse().ok());
+            listed.hold.obstacles.iter().filter_map(|why| why.holder.as_ref()?.parse().ok());
         for id in holders.collect::<Vec<HoldId>>() {
             let new = engine.ledger().hold(id).filter(|_| known.insert(id));
-            holds.extend(new.map(|hold| sketch(engine, viewer, hold)));
+            holds.extend(new.map(|hold| hold_view(engine, viewer, hold)));
         }
         next += 1;
     }
@@ -205,10 +185,9 @@ fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
 fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Status> {
     let node = engine.ledger().node();
     if !cpus.is_subset(node.topology.online()) {
-        let (away, online) = (cpus - node.topology.online(), node.topology.online());
-        return Err(not_found(format!(
-            "CPU {away} is offline or does not exist; this node has {online}"
-        )));
+        let (absent, online) = (cpus - node.topology.online(), node.topology.online());
+        let problem = format!("CPU {absent} is offline or does not exist; this node has {online}");
+        return Err(not_found(problem));
     }
     let mut answer =
         holders(engine, viewer, &text::cpus(cpus), |grant| grant.cpus.intersects(cpus));
@@ -220,31 +199,28 @@ fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Statu
 }
 
 pub fn devices(engine: &Engine, viewer: &Viewer, what: &str, mut devices: Vec<Device>) -> Answer {
-    let has = |grant: &Grant, device| grant.devices.iter().any(|it| it.conflicts_with(device));
-    let answer =
-        holders(engine, viewer, what, |grant| devices.iter().any(|device| has(grant, device)));
-    let grants: Vec<_> = engine.ledger().holds().into_iter().filter_map(Hold::grant).collect();
-    devices.retain(|device| {
-        !grants.iter().any(|grant| grant.devices.iter().any(|it| it.conflicts_with(device)))
-    });
-    Answer { unheld: devices, ..answer }
+    let has =
+        |grant: &Grant, device: &_| grant.devices.iter().any(|held| held.conflicts_with(device));
+    let has_any = |grant: &Grant| devices.iter().any(|device| has(grant, device));
+    let answer = holders(engine, viewer, what, has_any);
+    devices.retain(|device| !answer.holds.iter().any(|view| has(&view.grant, device)));
+    Answer { unheld: Grant { devices, ..Grant::default() }, ..answer }
 }
 
 pub fn volume(engine: &Engine, viewer: &Viewer, volume: Volume) -> Answer {
-    let answer = holders(engine, viewer, &volume.path, |grant| {
-        grant.volumes.iter().any(|it| it.conflicts_with(&volume))
-    });
-    Answer { unheld_volume: answer.holds.is_empty().then_some(volume), ..answer }
+    let has = |grant: &Grant| grant.volumes.iter().any(|held| held.conflicts_with(&volume));
+    let mut answer = holders(engine, viewer, &volume.path, has);
+    answer.unheld.volumes.extend(answer.holds.is_empty().then_some(volume));
+    answer
 }
 
 fn holders(engine: &Engine, viewer: &Viewer, what: &str, has: impl Fn(&Grant) -> bool) -> Answer {
     let holds = engine.ledger().holds().into_iter().filter(|hold| hold.grant().is_some_and(&has));
-    let holds: Vec<_> = holds.map(|hold| sketch(engine, viewer, hold)).collect();
-    let label = |Sketch { hold: v1::Hold { name, id, .. }, .. }: &Sketch| text::label(name, id);
+    let holds: Vec<_> = holds.map(|hold| hold_view(engine, viewer, hold)).collect();
     let summary = match holds.len() {
         0 => format!("no job holds {what}"),
-        1 => format!("{} holds {what}", list(holds.iter().map(label))),
-        _ => format!("{} hold {what}", list(holds.iter().map(label))),
+        1 => format!("{} holds {what}", holds[0].label()),
+        _ => format!("{} hold {what}", list(holds.iter().map(HoldView::label))),
     };
     Answer { summary, holds, ..Answer::default() }
 }

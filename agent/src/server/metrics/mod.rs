@@ -31,23 +31,16 @@ pub struct Monitor(std::net::TcpListener);
 
 impl Monitor {
     pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
-        std::net::TcpListener::bind(address)
-            .map(Self)
-            .map_err(|error| {
-                format!(
-                    "cannot listen on {address}: {}; choose another --metrics-address",
-                    reason(&error)
-                )
-            })
-            .map_err(Failure::refused)
+        std::net::TcpListener::bind(address).map(Self).map_err(|error| {
+            let cause = format!("{}; choose another --metrics-address", reason(&error));
+            Failure::cannot(format!("listen on {address}"), cause)
+        })
     }
 
     /// Returns only on an error. With no agent behind it, it only says that all is well.
     pub async fn serve(self, agent: Option<Service>) -> Result<(), Failure> {
         let socket = self.0.set_nonblocking(true).and_then(|()| TcpListener::from_std(self.0));
-        let socket = socket
-            .map_err(|error| format!("cannot listen: {}", reason(&error)))
-            .map_err(Failure::refused)?;
+        let socket = socket.map_err(|error| Failure::cannot("listen", reason(&error)))?;
         let (agent, mut open) = (agent.map(Arc::new), VecDeque::<JoinHandle<()>>::new());
         loop {
             match socket.accept().await {
@@ -57,10 +50,7 @@ impl Monitor {
                     if open.len() == MAX_CONNECTIONS {
                         open.pop_front().iter().for_each(JoinHandle::abort);
                     }
-                    let agent = agent.clone();
-                    open.push_back(tokio::spawn(async move {
-                        converse(socket, agent.as_deref()).await
-                    }));
+                    open.push_back(tokio::spawn(respond(socket, agent.clone())));
                 }
                 Err(error) => {
                     warn!("cannot accept a connection: {}", reason(&error));
@@ -71,7 +61,8 @@ impl Monitor {
     }
 }
 
-async fn converse(socket: TcpStream, agent: Option<&Service>) {
+async fn respond(socket: TcpStream, agent: Option<Arc<Service>>) {
+    let agent = agent.as_deref();
     let service = service_fn(|request: Request<_>| async move {
         let (status, kind, text) = page(request.uri().path(), agent).await;
         let mut response = Response::new(text);
@@ -80,10 +71,8 @@ async fn converse(socket: TcpStream, agent: Option<&Service>) {
         Ok::<_, Infallible>(response)
     });
     let mut http = http1::Builder::new();
-    let connection = http
-        .keep_alive(false)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(TokioIo::new(socket), service);
+    http.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
+    let connection = http.serve_connection(TokioIo::new(socket), service);
     let _ = tokio::time::timeout(TIMEOUT, connection).await;
 }
 

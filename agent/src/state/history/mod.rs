@@ -24,6 +24,7 @@ pub use self::event::{Entry, EventKind, Source};
 pub use self::sample::{Lanes, Sample, State};
 use super::files::{line, make_dir, private_file, read_own};
 use crate::linux::wall_micros;
+use crate::util::failure::Failure;
 use crate::util::text::reason;
 
 /// The format is in the names, so that a release with another leaves these alone. The older comes first.
@@ -56,7 +57,7 @@ impl Line {
 /// The last sample of each unfinished hold.
 type Latest = BTreeMap<HoldId, Arc<Sample>>;
 
-enum Order {
+enum Message {
     Write(Line),
     /// Lines were dropped, and this is where each hold stands now.
     CatchUp(Latest),
@@ -65,7 +66,7 @@ enum Order {
 }
 
 pub struct HistoryLog {
-    orders: SyncSender<Order>,
+    messages: SyncSender<Message>,
     latest: Latest,
     /// The writer was too far behind to take a line.
     dropped: bool,
@@ -81,14 +82,14 @@ impl Copy {
 }
 
 impl HistoryLog {
-    pub fn open(dir: PathBuf) -> Result<Self, String> {
-        let (orders, taken) = sync_channel(BACKLOG);
+    pub fn open(dir: PathBuf) -> Result<Self, Failure> {
+        let (messages, taken) = sync_channel(BACKLOG);
         let writer = Writer { dir, file: None, room: 0, latest: Latest::new(), has_gap: false };
         let thread = std::thread::Builder::new().name("history".into()).spawn(|| writer.run(taken));
-        thread.map_err(|error| format!("cannot start a thread: {}", reason(&error)))?;
-        let mut archive = Self { orders, latest: Latest::new(), dropped: false };
-        archive.write(Line::Started(wall_micros()));
-        Ok(archive)
+        thread.map_err(|error| Failure::cannot("start a thread", reason(&error)))?;
+        let mut log = Self { messages, latest: Latest::new(), dropped: false };
+        log.write(Line::Started(wall_micros()));
+        Ok(log)
     }
 
     pub fn event(&mut self, entry: Arc<Entry>) {
@@ -97,7 +98,7 @@ impl HistoryLog {
 
     /// Keeps it if it says something new.
     pub fn sample(&mut self, mut sample: Sample) {
-        if let Some(before) = self.latest.get(&sample.id).filter(|it| it.is_like(&sample)) {
+        if let Some(before) = self.latest.get(&sample.id).filter(|last| last.is_like(&sample)) {
             if sample.detail.is_empty() || sample.detail == before.detail {
                 return;
             }
@@ -116,22 +117,22 @@ impl HistoryLog {
     }
 
     fn write(&mut self, line: Line) {
-        let send = |order| self.orders.try_send(order).is_ok();
-        self.dropped = !((!self.dropped || send(Order::CatchUp(self.latest.clone())))
-            && send(Order::Write(line)));
+        let send = |message| self.messages.try_send(message).is_ok();
+        self.dropped = !((!self.dropped || send(Message::CatchUp(self.latest.clone())))
+            && send(Message::Write(line)));
     }
 
     pub fn copy(&self) -> Copy {
         let (reply, text) = oneshot::channel();
-        let _ = self.orders.try_send(Order::Read(reply));
+        let _ = self.messages.try_send(Message::Read(reply));
         Copy(text)
     }
 
     /// Waits a moment for what is yet to be written.
     pub fn close(&self) {
         let (done, stopped) = sync_channel(1);
-        let _ = self.orders.try_send(Order::Write(Line::Stopped(wall_micros())));
-        let _ = self.orders.try_send(Order::Stop(done));
+        let _ = self.messages.try_send(Message::Write(Line::Stopped(wall_micros())));
+        let _ = self.messages.try_send(Message::Stop(done));
         let _ = stopped.recv_timeout(Duration::from_secs(1));
     }
 
@@ -153,16 +154,16 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self, orders: Receiver<Order>) {
-        for order in orders {
-            match order {
-                Order::Write(line) => self.keep(line),
-                Order::CatchUp(latest) => {
+    fn run(mut self, messages: Receiver<Message>) {
+        for message in messages {
+            match message {
+                Message::Write(line) => self.keep(line),
+                Message::CatchUp(latest) => {
                     self.latest = latest;
                     self.lose("its disk is too slow");
                 }
-                Order::Read(reply) => drop(reply.send(self.read())),
-                Order::Stop(done) => return drop(done),
+                Message::Read(reply) => drop(reply.send(self.read())),
+                Message::Stop(done) => return drop(done),
             }
         }
     }
@@ -187,11 +188,8 @@ impl Writer {
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        if self
-            .file
-            .as_ref()
-            .is_some_and(|file| file.metadata().is_ok_and(|about| about.nlink() == 0))
-        {
+        let is_removed = |file: &File| file.metadata().is_ok_and(|file| file.nlink() == 0);
+        if self.file.as_ref().is_some_and(is_removed) {
             self.lose("its file was removed");
         }
         if self.file.is_some() && self.room == 0 {
@@ -211,20 +209,20 @@ impl Writer {
         make_dir(&self.dir)?;
         let mut file = private_file().open(self.dir.join(FILES[1]))?;
         self.room = FILE_BYTES.saturating_sub(file.metadata()?.len());
-        file.write_all(&self.standing()).map(|()| file)
+        file.write_all(&self.latest_samples()).map(|()| file)
     }
 
     /// It begins with a newline, which ends a line that was cut short.
-    fn standing(&self) -> Vec<u8> {
+    fn latest_samples(&self) -> Vec<u8> {
         let gap = self.has_gap.then(|| Line::Gap(wall_micros()));
         let lines = gap.into_iter().chain(self.latest.values().cloned().map(Line::Sample));
-        [b'\n'].into_iter().chain(lines.flat_map(|it| line(&it))).collect()
+        [b'\n'].into_iter().chain(lines.flat_map(|next| line(&next))).collect()
     }
 
     /// Ends with where each hold stands, even if none of that could be written.
     fn read(&self) -> Vec<u8> {
         let [old, new] = FILES.map(|name| read_own(&self.dir.join(name)).unwrap_or_default());
-        [old, new, self.standing()].concat()
+        [old, new, self.latest_samples()].concat()
     }
 }
 
@@ -237,14 +235,14 @@ mod tests {
 
     #[test]
     fn a_history_of_format_1_opens_whole() {
-        let again: Vec<_> = Line::all_in(FORMAT_1).flat_map(|it| line(&it)).collect();
+        let again: Vec<_> = Line::all_in(FORMAT_1).flat_map(|next| line(&next)).collect();
         assert_eq!(String::from_utf8_lossy(&again), String::from_utf8_lossy(FORMAT_1));
     }
 
     #[tokio::test]
     async fn the_history_is_bounded_and_keeps_the_start_of_what_goes_on() {
         let dir = tempfile::tempdir().unwrap();
-        let mut archive = HistoryLog::open(dir.path().to_owned()).unwrap();
+        let mut log = HistoryLog::open(dir.path().to_owned()).unwrap();
         let mut lines = Line::all_in(FORMAT_1);
         let Some(Line::Event(event)) = lines.find(|it| matches!(it, Line::Event(_))) else {
             panic!()
@@ -252,12 +250,12 @@ mod tests {
         let Some(Line::Sample(sample)) = lines.find(|it| matches!(it, Line::Sample(_))) else {
             panic!()
         };
-        archive.write(Line::Sample(sample.clone()));
+        log.write(Line::Sample(sample.clone()));
         for _ in 0..4 * FILE_BYTES / line(&event).len() as u64 {
-            archive.orders.send(Order::Write(Line::Event(event.clone()))).unwrap();
+            log.messages.send(Message::Write(Line::Event(event.clone()))).unwrap();
         }
         let (done, stopped) = sync_channel(1);
-        archive.orders.send(Order::Stop(done)).unwrap();
+        log.messages.send(Message::Stop(done)).unwrap();
         let _ = stopped.recv();
 
         let text = FILES.map(|name| fs::read(dir.path().join(name)).unwrap()).concat();

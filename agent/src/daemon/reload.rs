@@ -7,6 +7,7 @@ use resource_manager::pods::Mode;
 use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
+use super::pools::Pools;
 use super::settings::{Fixed, Flags, Loaded};
 use crate::config::Config;
 use crate::engine::RestoreJournal;
@@ -20,7 +21,7 @@ use crate::util::text::list;
 /// How soon to try again while a directory cannot be made.
 const RETRY: Duration = Duration::from_secs(5);
 
-pub struct Upkeep {
+pub struct Reloader {
     pub hangups: Signal,
     pub listener: Listener,
     pub service: Service,
@@ -29,22 +30,20 @@ pub struct Upkeep {
     pub flags: Flags,
     /// As they were at the start.
     pub fixed: Fixed,
-    /// The caveats that no config changes.
-    pub kernel_lacks: Vec<String>,
-    pub config_lacks: Vec<String>,
+    /// Those about the kernel, and those about the config.
+    pub caveats: [Vec<String>; 2],
 }
 
-impl Upkeep {
+impl Reloader {
     /// Returns only on an error.
     pub async fn run(&mut self) -> Result<(), Failure> {
-        let removals = Removals::new()
-            .map_err(|error| Failure::refused(format!("cannot watch files: {error}")))?;
+        let removals = Removals::new().map_err(|error| Failure::cannot("watch files", error))?;
         loop {
             let is_watching =
                 removals.watch(self.listener.directory()) & removals.watch(&self.state_dir);
             let socket = self.listener.restore().inspect_err(|error| error!("{error}"));
             let journal = self.service.engine.send(RestoreJournal).await;
-            if socket == Ok(true) || journal == Some(true) {
+            if matches!(socket, Ok(true)) || journal == Some(true) {
                 continue;
             }
             tokio::select! {
@@ -72,31 +71,29 @@ impl Upkeep {
                 Some("the last reload failed, so the old config stays; the agent's log has the reason".to_owned())
             }
         };
-        self.service.caveats.set(
-            self.kernel_lacks.iter().chain(&self.config_lacks).cloned().chain(caveat).collect(),
-        );
+        let lasting = self.caveats.concat().into_iter();
+        self.service.caveats.set(lasting.chain(caveat).collect());
     }
 
-    async fn read(&self, path: PathBuf) -> Result<(Loaded, Fixed), String> {
+    async fn read(&self, path: PathBuf) -> Result<(Loaded, Fixed), Failure> {
         let (flags, root) = (self.flags.clone(), self.root.clone());
         let read = move || {
             let mut config = Config::load(&path)?;
             if flags.mode == Some(Mode::Observe) {
                 config.only_observe();
             }
-            let (fixed, cpus) = (Fixed::of(&config), flags.pools(&mut config)?);
-            cpus.0.fit(&root, &cpus.1)?;
-            Ok((Loaded::new(config, &flags, cpus, &root), fixed))
+            let (fixed, pools) = (Fixed::of(&config), Pools::new(&flags, &mut config)?);
+            pools.fit(&root)?;
+            Ok((Loaded::new(config, &flags, pools, &root), fixed))
         };
-        run_with_deadline(Kind::ProcScan, "config", read)
-            .await
-            .map_err(|_| "reading it hangs".to_owned())?
+        let outcome = run_with_deadline(Kind::ProcScan, "config", read).await;
+        outcome.map_err(|_| Failure::refused("reading it hangs"))?
     }
 
     async fn apply(&mut self, Loaded { engine, settings, group, caveats }: Loaded) {
         self.listener.admit(group).unwrap_or_else(|error| error!("{error}"));
         self.service.settings.set(settings);
-        self.config_lacks = caveats;
+        self.caveats[1] = caveats;
         self.service.engine.send(engine).await;
     }
 }
