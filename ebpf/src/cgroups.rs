@@ -10,11 +10,9 @@ use crate::{CgroupId, Error, Probes, during};
 /// Something that happened to a watched cgroup. It is a wake-up, not a proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CgroupEvent {
-    /// Its subtree gained its first task.
     Populated(CgroupId),
     /// Its subtree lost its last task.
     Emptied(CgroupId),
-    /// It was removed.
     Removed(CgroupId),
     /// The ring was full this many times since the last read. Any watched cgroup may have changed.
     Lost(u64),
@@ -48,13 +46,11 @@ impl CgroupProbe {
         self.watched.insert(cgroup.0, 0, 0).map_err(during("watching a cgroup"))
     }
 
-    /// Stops reporting on a cgroup.
     pub fn unwatch(&mut self, cgroup: CgroupId) {
         // It fails only for one that was not watched.
         let _ = self.watched.remove(&cgroup.0);
     }
 
-    /// Takes every event that is waiting.
     pub fn read(&mut self) -> Vec<CgroupEvent> {
         let mut events = Vec::new();
         while let Some(item) = self.ring.next() {

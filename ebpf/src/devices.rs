@@ -23,23 +23,17 @@ const BPF_F_ALLOW_MULTI: u32 = 2;
 /// No cgroup has this id.
 const NOBODY: u64 = u64::MAX;
 
-/// A device node's type, major and minor number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceNumber {
-    /// A block device.
     Block(u32, u32),
-    /// A character device.
     Char(u32, u32),
 }
 
 impl DeviceNumber {
     pub(crate) fn from_key(key: u64) -> Self {
         let (major, minor) = (key as u32 >> 20, key as u32 & 0xf_ffff);
-        if key >> 32 == u64::from(BLOCK) {
-            Self::Block(major, minor)
-        } else {
-            Self::Char(major, minor)
-        }
+        let kind = if key >> 32 == u64::from(BLOCK) { Self::Block } else { Self::Char };
+        kind(major, minor)
     }
 
     pub(crate) fn key(self) -> u64 {
@@ -108,7 +102,6 @@ impl DeviceFilter {
         Ok(())
     }
 
-    /// Takes every filter off `cgroup`.
     pub fn detach_all(cgroup: BorrowedFd<'_>) -> Result<(), Error> {
         CgroupDevice::query(cgroup).map(drop).map_err(during("listing device filters"))
     }

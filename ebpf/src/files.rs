@@ -46,11 +46,9 @@ impl Doubt {
 /// An open file of a followed node, and who opened it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpenFile {
-    /// The node.
     pub node: DeviceNumber,
     /// The opener's pid, which may have passed to another process since.
     pub pid: u32,
-    /// The opener's command name.
     pub comm: String,
     /// The opener's cgroup at the depth of a job's.
     pub job: CgroupId,
@@ -106,7 +104,6 @@ impl FileProbe {
         self.pins.is_some()
     }
 
-    /// Attaches the probes, if they are not.
     pub fn attach(&mut self) -> Result<(), Error> {
         for (name, ..) in HOOKS.into_iter().skip(self.attached.len()) {
             let program: &mut FEntry = program(&mut self.ebpf, name)?;
@@ -132,25 +129,21 @@ impl FileProbe {
         }
         // Runs missed so far are nothing to do with this node.
         self.count_misses()?;
-        let noted = self.notes.insert(node.key(), Doubt::Unchecked as u64, 0);
-        noted
-            .and_then(|()| self.followed.insert(node.key(), 0, 0))
-            .map_err(during("following a device"))
+        let flagged = self.notes.insert(node.key(), Doubt::Unchecked as u64, 0);
+        let followed = flagged.and_then(|()| self.followed.insert(node.key(), 0, 0));
+        followed.map_err(during("following a device"))
     }
 
-    /// Stops following a node.
     pub fn forget(&mut self, node: DeviceNumber) {
         // Each fails only for a node that was not followed.
         let _ = (self.followed.remove(&node.key()), self.notes.remove(&node.key()));
     }
 
-    /// The nodes that are followed.
     pub fn nodes(&self) -> Result<Vec<DeviceNumber>, Error> {
         let nodes = self.followed.keys().map(|key| key.map(DeviceNumber::from_key));
         nodes.collect::<Result<_, _>>().map_err(during("listing devices"))
     }
 
-    /// Every file that is open now.
     pub fn files(&self) -> Result<Vec<OpenFile>, Error> {
         let mut files = Vec::new();
         for entry in self.files.iter() {
@@ -181,14 +174,9 @@ impl FileProbe {
     }
 
     /// Raises or lifts a doubt about a followed node.
-    pub fn set_doubt(
-        &mut self,
-        node: DeviceNumber,
-        doubt: Doubt,
-        raised: bool,
-    ) -> Result<(), Error> {
+    pub fn set_doubt(&mut self, node: DeviceNumber, doubt: Doubt, on: bool) -> Result<(), Error> {
         let bits = self.notes.get(&node.key(), 0).map_err(during("reading about a device"))?;
-        let bits = if raised { bits | doubt as u64 } else { bits & !(doubt as u64) };
+        let bits = if on { bits | doubt as u64 } else { bits & !(doubt as u64) };
         self.notes.insert(node.key(), bits, 0).map_err(during("noting a doubt"))
     }
 

@@ -3,8 +3,6 @@
 //! The programs' source is in `probes/`, beside the object that is compiled from it and embedded
 //! here. One object serves every kernel: field offsets are read from the kernel's BTF at load time.
 
-#![warn(missing_docs)]
-
 #[path = "../probes/src/abi.rs"]
 mod abi;
 mod btf;
@@ -27,17 +25,10 @@ pub struct CgroupId(pub u64);
 /// What went wrong, by the step that failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The kernel's type information is missing or unreadable.
     #[error("reading the kernel's BTF: {0}")]
     Btf(String),
-    /// The kernel refused a step.
     #[error("{step}: {cause}")]
-    Refused {
-        /// What was tried.
-        step: &'static str,
-        /// The innermost cause.
-        cause: String,
-    },
+    Refused { step: &'static str, cause: String },
 }
 
 /// Names the step, and keeps only the innermost cause: aya's outer messages embed whole verifier logs.

@@ -26,7 +26,6 @@ const OFFSETS: [(&str, &str, &str); 5] = [
 /// The sizes of the probes' maps, and where they belong.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Cgroups watched at once.
     pub cgroups: u32,
     /// Device nodes guarded, and followed, at once.
     pub device_nodes: u32,
@@ -50,7 +49,6 @@ pub struct Probes {
 }
 
 impl Probes {
-    /// Creates the maps.
     pub fn load(settings: Settings) -> Result<Self, Error> {
         let unreadable =
             |cause: &dyn std::fmt::Display| Error::Btf(format!("{KERNEL_BTF}: {cause}"));

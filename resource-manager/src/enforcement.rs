@@ -70,18 +70,13 @@ pub(crate) fn or_all(ledger: &Ledger, cpus: &CpuSet) -> CpuSet {
 }
 
 /// The NUMA nodes to bind a hold's memory to when it runs on `cpus`. With none, it may use all.
-/// `memory_of` gives a NUMA node's memory.
-pub fn mems(
-    ledger: &Ledger,
-    hold: &Hold,
-    cpus: &CpuSet,
-    memory_of: impl Fn(u32) -> Memory,
-) -> NumaSet {
+/// `size` gives a NUMA node's memory.
+pub fn mems(ledger: &Ledger, hold: &Hold, cpus: &CpuSet, size: impl Fn(u32) -> Memory) -> NumaSet {
     let (topology, policy) = (&ledger.node().topology, hold.request.policy);
     if !policy.has_local_memory() {
         return NumaSet::new();
     }
-    let nodes = topology.nodes_of(cpus).into_iter().map(|node| (node, memory_of(node)));
+    let nodes = topology.nodes_of(cpus).into_iter().map(|node| (node, size(node)));
     let (nodes, totals): (NumaSet, Vec<_>) = nodes.filter(|(_, total)| !total.is_empty()).unzip();
     // Bound to nodes that are too small, it would be killed within the memory that it was granted.
     let grants = ledger.granted().filter_map(Hold::grant);

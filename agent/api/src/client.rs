@@ -116,7 +116,6 @@ impl Client {
         }
     }
 
-    /// The error for a stream that ended early.
     pub fn disconnected(&self) -> Error {
         Error::Disconnected(self.socket.clone())
     }

@@ -17,7 +17,6 @@ pub enum Error {
     Disconnected(PathBuf),
     #[error("the agent on {0} does not answer; check that it is not stopped")]
     TimedOut(PathBuf),
-    /// The agent knows no such hold or resource.
     #[error("{0}")]
     NotFound(String),
     /// The caller has reached one of the agent's limits.

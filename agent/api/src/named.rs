@@ -1,6 +1,5 @@
 //! The names of enum values in JSON and in text.
 
-/// An enum of the API.
 pub trait Named: TryFrom<i32> + Copy {
     /// The value's name in lower case, without its prefix: `CAUSE_GAVE_UP` is `gave_up`.
     fn word(self) -> String;

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-/// Text that [`parse_duration`] cannot read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a duration; write one such as 500ms, 30s, 2m or 1h")]
 pub struct BadDuration(String);

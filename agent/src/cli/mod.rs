@@ -26,12 +26,9 @@ use holdover_api::{Client, DEFAULT_SOCKET};
 use self::args::*;
 use self::stdout::print;
 use crate::util::Output;
-use crate::util::failure::{Exit, Failure};
+use crate::util::failure::{Exit, Failure, Result};
 use crate::util::threads::block_on;
 
-type Result<T = (), E = Failure> = std::result::Result<T, E>;
-
-/// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
     crate::linux::accounts::disable_nss_modules();
     let outcome = match Cli::try_parse() {

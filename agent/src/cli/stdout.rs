@@ -11,14 +11,10 @@ use super::{Failure, Output, Result};
 use crate::util::text::{printable, printable_json, reason};
 
 /// Prints one line of JSON, or lines of text.
-pub fn print<T: Serialize>(
-    output: Output,
-    value: &T,
-    lines: impl FnOnce(&T) -> Vec<String>,
-) -> Result {
-    write_out(match output {
+pub fn print<T: Serialize>(to: Output, value: &T, text: impl FnOnce(&T) -> Vec<String>) -> Result {
+    write_out(match to {
         Output::Json => json(value)? + "\n",
-        Output::Text => lines(value).iter().map(|line| printable(line) + "\n").collect(),
+        Output::Text => text(value).iter().map(|line| printable(line) + "\n").collect(),
     })
 }
 

@@ -84,18 +84,15 @@ async fn subscribe(client: &Client) -> Option<Streaming<Event>> {
 }
 
 /// Waits up to `limit` for an event, and discards all that are queued. Returns the stream unless it has ended.
-async fn await_events(
-    mut events: Streaming<Event>,
-    mut limit: Duration,
-) -> Option<Streaming<Event>> {
+async fn await_events(mut feed: Streaming<Event>, mut limit: Duration) -> Option<Streaming<Event>> {
     let began = Instant::now();
-    while let Ok(message) = timeout(limit, events.message()).await
+    while let Ok(message) = timeout(limit, feed.message()).await
         && began.elapsed() < POLL_INTERVAL
     {
         message.ok().flatten()?;
         limit = Duration::ZERO;
     }
-    Some(events)
+    Some(feed)
 }
 
 impl Goal {

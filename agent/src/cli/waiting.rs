@@ -43,7 +43,6 @@ impl WaitTimer {
         self.left() == Some(Duration::ZERO)
     }
 
-    /// The time so far, for a message.
     pub fn waited(self) -> String {
         brief(self.began.elapsed())
     }

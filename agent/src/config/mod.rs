@@ -273,9 +273,9 @@ mod tests {
     #[test]
     fn the_packaged_config_is_valid_with_all_its_examples() {
         let text = include_str!("../../../deploy/systemd/config.toml").replace("\"holdover\"", "0");
-        let uncommented = text
-            .lines()
-            .map(|it| it.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(it));
+        let uncommented = text.lines().map(|line| {
+            line.strip_prefix('#').filter(|line| !line.starts_with(' ')).unwrap_or(line)
+        });
         let config = Config::parse(uncommented.collect::<Vec<_>>().join("\n").as_bytes()).unwrap();
         assert!(config.devices.len() == 1 && config.log_format.is_some());
     }

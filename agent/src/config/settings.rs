@@ -17,7 +17,6 @@ pub struct Settings {
     pub policy: NodePolicy,
     pub partitions: Partitions,
     pub memory_pool: MemoryPool,
-    /// The kernel has a memory controller.
     pub limits_memory: bool,
     pub jobs_per_user: usize,
     pub keep_device_rules: bool,

@@ -26,7 +26,6 @@ fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> 
     }
 }
 
-/// A value that is read by its `FromStr`.
 #[derive(Debug, PartialEq)]
 pub struct Parsed<T>(pub T);
 
@@ -187,7 +186,6 @@ impl MemoryPool {
     }
 }
 
-/// An amount of space.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Space {
     Bytes(u64),

@@ -36,16 +36,11 @@ pub struct Abilities {
 
 impl Abilities {
     /// The file probes are pinned in `pins`, or taken over from there.
-    pub fn load(
-        hierarchy: &Hierarchy,
-        root: &RootName,
-        open_files: u32,
-        pins: Option<PathBuf>,
-    ) -> Self {
+    pub fn load(hierarchy: &Hierarchy, root: &RootName, files: u32, pins: Option<PathBuf>) -> Self {
         let settings = Settings {
             cgroups: MAX_HOLDS as u32,
             device_nodes: 8192,
-            open_files,
+            open_files: files,
             ring_bytes: 256 << 10,
             job_level: root.depth() + 1,
             pins,
@@ -56,10 +51,8 @@ impl Abilities {
         };
         let refused = |error| Unavailable::Refused(Arc::new(error));
         let tasks = CgroupProbe::attach(&mut probes).map_err(refused);
-        let filter = hierarchy
-            .devices_v1
-            .is_none()
-            .then(|| DeviceFilter::load(&mut probes).map_err(refused));
+        let load_filter = || DeviceFilter::load(&mut probes).map_err(refused);
+        let filter = hierarchy.devices_v1.is_none().then(load_filter);
         Self { tasks, filter, files: FileProbe::load(probes).map_err(refused) }
     }
 

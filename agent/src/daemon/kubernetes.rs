@@ -13,11 +13,11 @@ use crate::engine::Handle;
 use crate::kubernetes::apiserver::ApiServer;
 use crate::kubernetes::kubelet::{CpuManagerState, NodeFiles};
 use crate::kubernetes::{Health, NodeHost, Pods, device_plugin, nri};
-use crate::linux::hierarchy::Hierarchy;
+use crate::linux::cgroups::Cgroup;
 use crate::linux::task_watch::TaskWatch;
 use crate::linux::{self, host};
 use crate::util::Current;
-use crate::util::failure::{Failure, refuse};
+use crate::util::failure::{Result, refuse};
 use crate::util::threads::aside;
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a pod that shares.
@@ -33,11 +33,7 @@ pub struct Kubernetes {
 
 impl Kubernetes {
     /// Changes nothing on the node, so that a mistake leaves nothing behind.
-    pub async fn prepare(
-        mode: Mode,
-        node: Option<String>,
-        config: &mut Config,
-    ) -> Result<Self, Failure> {
+    pub async fn prepare(mode: Mode, node: Option<String>, config: &mut Config) -> Result<Self> {
         host::use_init_mounts()?;
         let node = match node {
             Some(name) => name,
@@ -56,13 +52,9 @@ impl Kubernetes {
         Ok(Self { mode, config, health: Arc::default(), api_server: ApiServer::new(node).await? })
     }
 
-    pub fn pods(
-        &self,
-        hierarchy: Hierarchy,
-        watch: TaskWatch,
-        settings: Current<Settings>,
-    ) -> Pods {
-        let host = NodeHost { hierarchy, watch, config: self.config.clone(), settings };
+    pub fn pods(&self, root: &Cgroup, watch: TaskWatch, settings: Current<Settings>) -> Pods {
+        let (hierarchy, config) = (root.hierarchy().clone(), self.config.clone());
+        let host = NodeHost { hierarchy, watch, config, settings };
         Pods::new(self.mode, host, self.health.clone(), self.api_server.outbox.clone())
     }
 
@@ -72,7 +64,7 @@ impl Kubernetes {
         engine: Handle,
         inventory: watch::Receiver<Inventory>,
         scanner: Arc<Scanner>,
-    ) -> Result<(), Failure> {
+    ) -> Result {
         let Self { mode, config, health, api_server } = self;
         let (tried, first_list) = oneshot::channel();
         let calls = nri::Calls {

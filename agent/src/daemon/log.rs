@@ -42,12 +42,7 @@ where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
 {
-    fn format_event(
-        &self,
-        _: &FmtContext<'_, S, N>,
-        mut line: Writer<'_>,
-        event: &Event<'_>,
-    ) -> fmt::Result {
+    fn format_event(&self, _: &FmtContext<S, N>, mut line: Writer, event: &Event) -> fmt::Result {
         let mut fields = Fields(Map::new());
         fields.0.insert("time".into(), timestamp(wall_micros()).into());
         fields.0.insert("level".into(), event.metadata().level().as_str().to_lowercase().into());

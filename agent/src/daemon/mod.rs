@@ -49,7 +49,7 @@ use crate::server::metrics::Monitor;
 use crate::state::Owner;
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
-use crate::util::failure::{Failure, refuse};
+use crate::util::failure::{Failure, Result, refuse};
 use crate::util::text::reason;
 use crate::util::threads::{self, aside};
 use crate::util::{Current, Output};
@@ -77,7 +77,7 @@ impl Paths {
 }
 
 /// `who` is the command, which must be root's.
-pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
+pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config> {
     let config = args.config.as_deref().map(Config::load).transpose()?;
     if !rustix::process::geteuid().is_root() {
         refuse!("{who} manages cgroups, so it must be root; run it with sudo");
@@ -86,7 +86,7 @@ pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config, Failure> {
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future ends with the first.
-pub fn stopped() -> Result<impl Future<Output = ()>, Failure> {
+pub fn stopped() -> Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) =
         (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     Ok(async move {
@@ -97,7 +97,7 @@ pub fn stopped() -> Result<impl Future<Output = ()>, Failure> {
     })
 }
 
-fn catch(kind: SignalKind) -> Result<Signal, Failure> {
+fn catch(kind: SignalKind) -> Result<Signal> {
     signal(kind).map_err(|error| Failure::cannot("catch signals", error))
 }
 
@@ -105,21 +105,16 @@ pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
     PathBuf::from(format!("{}.resets", root.unified().display()))
 }
 
-pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result<(), Failure> {
+pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result {
     let config = load_config(&args.node, "the agent")?;
-    let descriptors = make_room_for_descriptors();
+    let max_files = make_room_for_descriptors();
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
         log::start(asked.or(config.log_format.as_ref().map(|format| format.0)).unwrap_or(output));
-    threads::block_on(serve(args, socket, config, descriptors))
+    threads::block_on(serve(args, socket, config, max_files))
 }
 
-async fn serve(
-    args: AgentArgs,
-    socket: Option<PathBuf>,
-    mut config: Config,
-    descriptors: u64,
-) -> Result<(), Failure> {
+async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, files: u64) -> Result {
     let stopped = stopped()?;
     let hangups = catch(SignalKind::hangup())?;
     threads::keep_a_worker();
@@ -184,7 +179,7 @@ async fn serve(
     let (handle, inbox) = Handle::new();
 
     let rules = DeviceRules::new(guard);
-    let pods = |of: &Kubernetes| of.pods(root.hierarchy().clone(), watch.clone(), settings.clone());
+    let pods = |of: &Kubernetes| of.pods(&root, watch.clone(), settings.clone());
     let kinds = Kinds {
         jobs: Jobs::new(root.clone(), handle.clone(), watch.clone(), rules, scans.inventory()),
         external: ExternalHolds::new(root.clone(), handle.clone(), watch.clone()),
@@ -209,7 +204,7 @@ async fn serve(
         caveats: Current::new(caveats),
         config: args.node.config.and_then(|path| std::path::absolute(path).ok()),
     };
-    let limits = Limits::new(settings, descriptors);
+    let limits = Limits::new(settings, files);
     let api = aside("accept", listener.server(service.clone(), limits))?;
     let monitor = monitor.map(|monitor| aside("monitor", monitor.serve(Some(service.clone()))));
     let (monitor, caveats) = (monitor.transpose()?, [kernel_lacks, config_lacks]);
@@ -254,7 +249,7 @@ fn make_room_for_descriptors() -> u64 {
     limit
 }
 
-fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File), Failure> {
+fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File)> {
     let root = Cgroup::root(Hierarchy::discover()?, name);
     let unusable = |error| {
         root.remove_if_unused();

@@ -15,7 +15,7 @@ use crate::linux::cgroups::Cgroup;
 use crate::linux::removals::Removals;
 use crate::server::grpc::{Listener, Service};
 use crate::util::deadline::{Kind, run_with_deadline};
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, Result};
 use crate::util::text::list;
 
 /// How soon to try again while a directory cannot be made.
@@ -36,7 +36,7 @@ pub struct Reloader {
 
 impl Reloader {
     /// Returns only on an error.
-    pub async fn run(&mut self) -> Result<(), Failure> {
+    pub async fn run(&mut self) -> Result {
         let removals = Removals::new().map_err(|error| Failure::cannot("watch files", error))?;
         loop {
             let is_watching =
@@ -75,7 +75,7 @@ impl Reloader {
         self.service.caveats.set(lasting.chain(caveat).collect());
     }
 
-    async fn read(&self, path: PathBuf) -> Result<(Loaded, Fixed), Failure> {
+    async fn read(&self, path: PathBuf) -> Result<(Loaded, Fixed)> {
         let (flags, root) = (self.flags.clone(), self.root.clone());
         let read = move || {
             let mut config = Config::load(&path)?;

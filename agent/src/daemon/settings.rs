@@ -14,7 +14,6 @@ use crate::linux::{memory, topology};
 
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
 
-/// The flags that bear on the settings.
 #[derive(Clone)]
 pub struct Flags {
     pub cpu_pool: Option<CpuSet>,

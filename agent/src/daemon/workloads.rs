@@ -9,7 +9,7 @@ use crate::engine::Workload;
 use crate::kubernetes::Pods;
 use crate::state::journal::Journal;
 use crate::state::{Owner, Record};
-use crate::util::failure::Failure;
+use crate::util::failure::Result;
 
 pub struct Kinds {
     pub jobs: Jobs,
@@ -26,7 +26,7 @@ impl Kinds {
         survivors: Survivors,
         pool: &CpuSet,
         journal: &mut Journal,
-    ) -> Result<(Vec<Box<dyn Workload>>, Vec<Hold>), Failure> {
+    ) -> Result<(Vec<Box<dyn Workload>>, Vec<Hold>)> {
         let stored: Vec<_> = records.iter().map(|record| record.hold.id).collect();
         let (mut holds, mut jobs) = (Vec::new(), Vec::new());
         for Record { mut hold, owner } in records {

@@ -69,7 +69,6 @@ impl AllowList {
     }
 }
 
-/// A file's device and inode.
 pub(super) fn identity(path: impl AsRef<Path>) -> Option<((u32, u32), u64)> {
     let stat = statx(CWD, path.as_ref(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
     Some(((stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino))

@@ -22,7 +22,6 @@ impl Classes {
         Self(builtin.into_iter().chain(configured).collect())
     }
 
-    /// Each class's limits, for the ledger.
     pub fn limits(&self) -> BTreeMap<ClassName, Class> {
         let limit = |class: &DeviceClass| {
             let literal = globs(class).all(|glob| !glob.contains(['*', '?', '[']));
@@ -45,7 +44,6 @@ impl Classes {
         self.0.get(name).is_some_and(|class| *class != DeviceClass::default())
     }
 
-    /// The directories in which members appear.
     pub fn directories(&self) -> BTreeSet<PathBuf> {
         let parents = self.0.values().flat_map(globs).filter_map(|glob| Path::new(glob).parent());
         parents.chain(Builtin::ALL.map(Builtin::directory)).map(Path::to_owned).collect()
@@ -115,13 +113,8 @@ impl Classes {
     /// A caveat for each reset program that does not exist.
     pub fn caveats(&self) -> Vec<String> {
         let missing = |(name, class): (&ClassName, &DeviceClass)| {
-            let program = class
-                .reset
-                .as_ref()?
-                .command
-                .0
-                .first()
-                .filter(|program| !reset_command::exists(program))?;
+            let program = class.reset.as_ref()?.command.0.first();
+            let program = program.filter(|program| !reset_command::exists(program))?;
             Some(format!(
                 "the reset program of class {name}, {program}, was not found at start: its devices cannot be granted without it"
             ))

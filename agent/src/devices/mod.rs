@@ -49,7 +49,6 @@ pub struct ScanContext {
     lenient: bool,
     /// Holds that have run nothing yet.
     pub waiting: BTreeSet<HoldId>,
-    /// Every granted device.
     pub held: Vec<Device>,
     /// The granted devices whose jobs may still have tasks.
     pub live: Vec<Device>,

@@ -59,14 +59,9 @@ pub fn remove_resets(state_dir: &Path, cgroup: &Path) {
 
 impl Resets {
     /// Reads this boot's marks, and ends any command that an earlier agent left running.
-    pub fn open(
-        classes: Current<Classes>,
-        state_dir: &Path,
-        boot: &str,
-        cgroup: PathBuf,
-    ) -> Arc<Self> {
+    pub fn open(classes: Current<Classes>, state: &Path, boot: &str, cgroup: PathBuf) -> Arc<Self> {
         reset_command::end_all(&cgroup);
-        let state = State { marks: Marks::open(state_dir, boot), tries: BTreeMap::new() };
+        let state = State { marks: Marks::open(state, boot), tries: BTreeMap::new() };
         Arc::new(Self { classes, cgroup, state: state.into(), finished: Notify::new() })
     }
 

@@ -65,7 +65,6 @@ impl Tracker {
         probe.set_doubt(number(node), Doubt::Unchecked, false)
     }
 
-    /// Records that a scan found a node open.
     pub fn found_open(&self, node: &DeviceNode) {
         self.state().bare.remove(node);
     }

@@ -66,7 +66,6 @@ impl Users {
         Arc::new(Self { allow: Current::new(allow), root, tracker, hung, hidden })
     }
 
-    /// The job or pod that a process belongs to.
     pub fn hold_of(&self, pid: u32, context: &ScanContext) -> Option<HoldId> {
         let membership = Membership::of(pid).ok()?;
         self.root.hold_of(&membership).or_else(|| context.pod_of(&membership))
@@ -185,7 +184,7 @@ impl Users {
             if !nodes.is_subset(&trusted) {
                 // A user that is found says more than a gap does, unless it may turn out to be excused.
                 if !found.iter().any(blocks) {
-                    self.check_complete(&openers, device, query)?;
+                    self.ensure_whole(&openers, device, query)?;
                 }
             } else if found.iter().any(|user| user.unseen && blocks(user)) {
                 // A service that has the device, and opened none of its files, is where a leak has gone.
@@ -200,12 +199,7 @@ impl Users {
     }
 
     /// Fails if the scan left out a process that could have the device open.
-    fn check_complete(
-        &self,
-        scan: &Openers,
-        device: &Device,
-        query: &Query,
-    ) -> Result<(), Unknown> {
+    fn ensure_whole(&self, scan: &Openers, device: &Device, query: &Query) -> Result<(), Unknown> {
         let Query { members, context, .. } = query;
         // A job cannot open a member that is not its own, unless it has stayed in its caller's v1 device cgroup.
         let is_member = members.iter().any(|member| member.conflicts_with(device));
@@ -270,17 +264,12 @@ impl Users {
     }
 
     /// Whose a file is, going by who opened it. `None` if that excuses it.
-    fn opener(
-        &self,
-        file: OpenFile,
-        openers: &Openers,
-        context: &ScanContext,
-    ) -> Option<DeviceUser> {
+    fn opener(&self, file: OpenFile, scan: &Openers, context: &ScanContext) -> Option<DeviceUser> {
         let OpenFile { node, pid, comm: name, job: cgroup, at } = file;
         let node = from_number(node);
         let unseen = DeviceUser { pid, comm: name.clone(), unseen: true, ..DeviceUser::default() };
-        if !openers.unread.contains(&pid) && started_by(pid, at) {
-            if pid == std::process::id() || openers.stderr.contains(&(pid, node)) {
+        if !scan.unread.contains(&pid) && started_by(pid, at) {
+            if pid == std::process::id() || scan.stderr.contains(&(pid, node)) {
                 return None;
             }
             return Some(DeviceUser { comm: name, unseen: true, ..self.user(pid, context)? });
@@ -291,7 +280,7 @@ impl Users {
             return if context.exempt.contains(&id) { None } else { Some(leak) };
         }
         // A daemon can open a device and then fork into the background, or have a helper open it.
-        for &heir in openers.by_node.get(&node).into_iter().flatten() {
+        for &heir in scan.by_node.get(&node).into_iter().flatten() {
             match self.user(heir, context) {
                 None if comm(heir) == name => return None,
                 // Slurm's jobs share the cgroup that the probes record with their step daemons.

@@ -9,7 +9,6 @@ use resource_manager::enforcement::Cpuset;
 use crate::linux::cgroups::{Cgroup, cause};
 use crate::linux::{During, Result, partition, read, topology, unless_gone, write};
 
-/// Puts a job's tasks on a cpuset.
 pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     apply_with_leaf(cgroup, None, cpuset)
 }

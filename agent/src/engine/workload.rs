@@ -23,7 +23,6 @@ pub trait Workload: Any {
     /// Adds what a scan needs to tell whose an open file is.
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext);
 
-    /// The next input for the ledger.
     fn take_input(&mut self) -> Option<Input>;
     /// The holds that must be saved again, though the ledger has not changed them.
     fn take_changed(&mut self) -> BTreeSet<HoldId>;
@@ -31,7 +30,6 @@ pub trait Workload: Any {
     fn on_effect(&mut self, ledger: &Ledger, effect: Effect);
     /// A cgroup of one of its holds may have become empty.
     fn check_cgroups(&mut self, ledger: &Ledger, id: HoldId);
-    /// When [`Self::tick`] is due.
     fn next_deadline(&self) -> Option<Moment>;
     fn tick(&mut self, ledger: &Ledger);
 
@@ -69,7 +67,6 @@ pub enum Hotplugged {
     Devices,
 }
 
-/// Whether a granted hold may start.
 pub enum Clearance {
     Passed,
     /// Not yet. It is checked again.
@@ -81,7 +78,6 @@ pub enum Clearance {
 /// What only its kind knows of a hold.
 #[derive(Default)]
 pub struct Details {
-    /// Where its tasks are.
     pub cgroups: Vec<Cgroup>,
     /// What its waiters are told.
     pub progress: Option<Updates>,

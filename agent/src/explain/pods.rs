@@ -53,9 +53,8 @@ pub fn warning(ledger: &Ledger, id: HoldId, warning: &Warning) -> String {
 /// What the owner of a pod that waits for a volume can do about it.
 fn advice(ledger: &Ledger, waiter: &Hold, obstacle: &Obstacle) -> Option<String> {
     let Obstacle::Hold { resource: Resource::Volume(_), by, state } = obstacle else { return None };
-    let holder = ledger
-        .hold(*by)
-        .filter(|holder| holder.is_pod() && holder.request.name != waiter.request.name)?;
+    let is_other = |holder: &&Hold| holder.is_pod() && holder.request.name != waiter.request.name;
+    let holder = ledger.hold(*by).filter(is_other)?;
     let has_one_writer =
         |hold: &Hold| hold.request.sharing.values().any(|sharing| *sharing == Sharing::Exclusive);
     match state {

@@ -9,7 +9,6 @@ use resource_manager::{
 use super::{Viewer, cpu_count, was_given_up};
 use crate::util::text::{count, cpus, list, memory, port};
 
-/// The most processes named in one sentence.
 const MAX_NAMED: usize = 4;
 
 /// An obstacle, in words.
@@ -217,15 +216,12 @@ pub fn owner(user: &DeviceUser) -> Option<String> {
 }
 
 /// A device's users, less the waiters that have only inherited it from their callers.
-pub fn in_the_way<'a>(
-    ledger: &Ledger,
-    users: &'a [DeviceUser],
-) -> impl Iterator<Item = &'a DeviceUser> {
+pub fn in_the_way<'a>(ledger: &Ledger, users: &'a [DeviceUser]) -> Vec<&'a DeviceUser> {
     let waits = |user: &DeviceUser| {
         user.hold.and_then(|id| ledger.hold(id)).is_some_and(|hold| hold.grant().is_none())
     };
     let all_wait = users.iter().all(waits);
-    users.iter().filter(move |user| all_wait || !waits(user))
+    users.iter().filter(|user| all_wait || !waits(user)).collect()
 }
 
 /// Why a device is not free, if it is not.
@@ -239,7 +235,7 @@ pub fn device_state(
     let text = match device_state {
         DeviceState::Clear => return None,
         DeviceState::Used(users) => {
-            let mut users: Vec<_> = in_the_way(ledger, users).collect();
+            let mut users = in_the_way(ledger, users);
             holder = users.iter().find_map(|user| user.hold);
             // Where procfs shows a process, that is most likely where the file is.
             let unseen = users.iter().all(|user| user.unseen);

@@ -93,7 +93,6 @@ impl NodeFiles {
         self.cpu_manager(config)?.default_cpu_set.parse().ok()
     }
 
-    /// What device plugins have given a pod.
     pub fn devices(&self, uid: &str) -> Option<Vec<PodDeviceEntry>> {
         let path = Path::new(DEVICE_PLUGINS).join("kubelet_internal_checkpoint");
         let entries = self.json::<DeviceCheckpoint>(&path)?.data.pod_device_entries;

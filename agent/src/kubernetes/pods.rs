@@ -184,6 +184,6 @@ impl Workload for Pods {
 
     /// For a pod, the gate has checked the other pods itself.
     fn in_the_way(&mut self, ledger: &Ledger, id: HoldId, grant: &Grant) -> Option<Obstacle> {
-        if self.has(id) { None } else { self.manager.pod_in_the_way(ledger, id, grant) }
+        if self.has(id) { None } else { self.manager.in_the_way(ledger, id, grant) }
     }
 }

@@ -69,7 +69,6 @@ impl std::fmt::Display for RootName {
 }
 
 impl RootName {
-    /// How many cgroups down from the top it is.
     pub fn depth(&self) -> u32 {
         self.0.iter().count() as u32
     }

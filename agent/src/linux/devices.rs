@@ -35,7 +35,6 @@ const CONTROL_NODES: [&str; 16] = [
 /// The major number of `null`, `zero`, `urandom` and their like.
 const MEMORY_MAJOR: u32 = 1;
 
-/// The node that a file is, if it is one.
 pub fn node(stat: &Statx) -> Option<DeviceNode> {
     let kind = match FileType::from_raw_mode(stat.stx_mode.into()) {
         FileType::BlockDevice => DeviceKind::Block,

@@ -52,12 +52,10 @@ impl Hierarchy {
         Ok(hierarchy)
     }
 
-    /// The same without cgroup v1.
     pub fn unified_only(&self) -> Self {
         Self { unified: self.unified.clone(), ..Self::default() }
     }
 
-    /// Whether cgroup v2 has a controller.
     pub fn offers(&self, controller: &str) -> bool {
         let listed = super::read(self.unified.join("cgroup.controllers")).unwrap_or_default();
         listed.split(' ').any(|name| name == controller)

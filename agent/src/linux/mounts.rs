@@ -18,7 +18,6 @@ pub struct Mount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
-    /// The filesystem's options.
     pub options: String,
 }
 

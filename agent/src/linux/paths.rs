@@ -18,7 +18,6 @@ use super::{devices, digest, host, mounts};
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::reason;
 
-/// The most mounts beneath one volume.
 const MAX_EXTENTS: usize = 128;
 /// How many directories up a volume is still known to lie within one that has been renamed.
 const MAX_ANCESTORS: usize = 12;
@@ -50,7 +49,6 @@ pub struct Caller {
     pub credentials: Arc<Credentials>,
 }
 
-/// Why a path cannot be resolved.
 #[derive(Debug, thiserror::Error)]
 pub enum PathError {
     #[error("cannot see your filesystem: {0}")]

@@ -181,7 +181,6 @@ impl Membership {
         read(format!("/proc/{pid}/cgroup")).map(Self)
     }
 
-    /// Its path in cgroup v2.
     pub fn unified(&self) -> Option<&str> {
         self.0.lines().find_map(|line| line.strip_prefix("0::"))
     }
@@ -218,7 +217,6 @@ impl Membership {
             || (path.ends_with("system") && parent.to_string_lossy().ends_with("slurmstepd.scope"))
     }
 
-    /// Its path in every hierarchy.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.0.lines().filter_map(|line| line.splitn(3, ':').nth(2))
     }

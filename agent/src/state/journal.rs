@@ -15,7 +15,7 @@ use super::files::{line, make_dir, private_file, read_own};
 use super::record::{FORMAT, Owner, Record};
 use crate::linux::cgroups::RootName;
 use crate::linux::{self, During};
-use crate::util::failure::{Failure, refuse};
+use crate::util::failure::{Result, refuse};
 use crate::util::text::reason;
 
 const JOURNAL: &str = "holds.jsonl";
@@ -52,11 +52,7 @@ pub struct Journal {
 
 impl Journal {
     /// Locks `dir`, and reads what was stored in it during this boot.
-    pub fn open(
-        dir: &Path,
-        boot: String,
-        cgroup_root: String,
-    ) -> Result<(Self, Vec<Record>), Failure> {
+    pub fn open(dir: &Path, boot: String, cgroup_root: String) -> Result<(Self, Vec<Record>)> {
         let lock = lock(dir)?;
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
         let bytes = read_own(&path);
@@ -176,7 +172,7 @@ impl Journal {
 }
 
 /// With a full disk there is no lock, and that on the cgroup root has to do.
-fn lock(dir: &Path) -> Result<Option<File>, Failure> {
+fn lock(dir: &Path) -> Result<Option<File>> {
     let (opened, dir) =
         (make_dir(dir).and_then(|()| private_file().open(dir.join(LOCK))), dir.display());
     let error = match opened.map(|file| file.try_lock().map(|()| file)) {
@@ -256,14 +252,17 @@ mod tests {
     }
 
     fn names(records: &[Record]) -> Vec<&str> {
-        let mut names: Vec<_> = records.iter().map(|it| it.hold.request.name.as_str()).collect();
+        let mut names: Vec<_> =
+            records.iter().map(|found| found.hold.request.name.as_str()).collect();
         names.sort_unstable();
         names
     }
 
     fn kept_aside(dir: &Path) -> Option<Vec<u8>> {
         let mut files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-        files.find(|path| path.to_str().unwrap().contains(".bad-")).map(|it| fs::read(it).unwrap())
+        files
+            .find(|path| path.to_str().unwrap().contains(".bad-"))
+            .map(|found| fs::read(found).unwrap())
     }
 
     #[test]
@@ -307,7 +306,7 @@ mod tests {
         // Nothing is dropped on the way in.
         let lines = |bytes: &[u8]| {
             bytes
-                .split(|it| *it == b'\n')
+                .split(|found| *found == b'\n')
                 .map(<[u8]>::to_vec)
                 .collect::<std::collections::BTreeSet<_>>()
         };

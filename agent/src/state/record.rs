@@ -44,7 +44,6 @@ impl Record {
     }
 }
 
-/// What is stored of a job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     /// Absent for a job that only the kernel remembers. It ends when its cgroup is empty.

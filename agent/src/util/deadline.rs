@@ -23,7 +23,6 @@ type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Resolves a user's paths.
     Path(UserId),
     /// Reads about a user's process that has called.
     Caller(UserId),
@@ -33,9 +32,7 @@ pub enum Kind {
     ProcessInfo,
     /// Part of a scan of devices and conditions.
     Scan,
-    /// Reads the node for the gate.
     Gate,
-    /// Scans every process.
     ProcScan,
 }
 

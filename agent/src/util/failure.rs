@@ -19,6 +19,8 @@ pub struct Failure {
     pub message: String,
 }
 
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
 /// Any error is a refusal, except that the client cannot reach the agent.
 impl<E: std::error::Error + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
@@ -50,7 +52,6 @@ impl Failure {
         Self::new(Exit::Refused, message)
     }
 
-    /// "cannot OPERATION: CAUSE".
     pub fn cannot(operation: impl Display, cause: impl Display) -> Self {
         Self::refused(format!("cannot {operation}: {cause}"))
     }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, Result};
 use crate::util::text::reason;
 
 const MAX_WORKERS: usize = 8;
 
 /// Runs `work` on this thread alone, and does not wait for what it left blocked in other threads.
-pub fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(MAX_WORKERS)
@@ -30,8 +30,8 @@ pub fn keep_a_worker() {
 /// Runs `work` on a new thread. The future that is returned tells how it ended, and need not be awaited.
 pub fn aside(
     name: &'static str,
-    work: impl Future<Output = Result<(), Failure>> + Send + 'static,
-) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
+    work: impl Future<Output = Result> + Send + 'static,
+) -> Result<impl Future<Output = Result>> {
     let (ended, outcome) = oneshot::channel();
     let thread = std::thread::Builder::new().name(name.into());
     let spawned = thread.spawn(move || drop(ended.send(block_on(work))));

@@ -4,7 +4,6 @@ use crate::model::Holds;
 use crate::{Allocator, Device, Hold, HolderState, Sharing, Stage, Volume};
 
 impl Hold {
-    /// How it shares one of its volumes.
     pub fn sharing(&self, volume: &Volume) -> Sharing {
         self.request.sharing.get(&volume.path).copied().unwrap_or_default()
     }

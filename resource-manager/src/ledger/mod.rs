@@ -66,7 +66,6 @@ impl Ledger {
         (ledger, effects)
     }
 
-    /// Takes one step.
     pub fn apply(&mut self, now: Moment, input: Input) -> Vec<Effect> {
         self.step(now, input, Depth::Whole)
     }
@@ -130,7 +129,6 @@ impl Ledger {
         &self.node
     }
 
-    /// An unfinished hold.
     pub fn hold(&self, id: HoldId) -> Option<&Hold> {
         self.holds.get(&id)
     }
@@ -214,7 +212,6 @@ impl Ledger {
             || self.reasons.any_needs_rescan()
     }
 
-    /// When [`Input::Tick`] is next due.
     pub fn next_deadline(&self) -> Option<Moment> {
         let decided =
             self.holds.deadlines().find(|(_, id)| self.obstacles(*id) != [Obstacle::Checking]);

@@ -23,7 +23,6 @@ pub(crate) enum Depth {
     Head,
 }
 
-/// Why each waiter waits.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reasons {
     all: BTreeMap<HoldId, Vec<Obstacle>>,

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CpuSet, Device, Memory, Port, Volume};
 
-/// The resources that a hold has.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// Exclusive CPUs; none for a shared workload.

@@ -52,7 +52,6 @@ pub struct Hold {
     pub request: Request,
     /// It was force-deleted: the name is free for another hold, and no longer reaches this one.
     pub forgotten: bool,
-    /// When it arrived.
     pub submitted: Moment,
     /// When it entered its phase.
     pub since: Moment,
@@ -85,20 +84,13 @@ pub struct Drain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
-    /// Its main process exited.
     Exited = 1,
     Deleted,
-    /// Whoever launched it is gone.
     Orphaned,
-    /// It ran longer than it said it would.
     Overran,
-    /// It waited as long as it said it would.
     GaveUp,
-    /// The agent could not start it.
     Failed,
-    /// Whoever runs it has stopped it for good.
     Stopped,
-    /// Whoever acquired it has given it up.
     Released,
 }
 
@@ -160,7 +152,6 @@ pub enum HolderState {
     Sharing,
 }
 
-/// How a hold ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It had resources, and the kernel shows nothing left on them.
@@ -174,7 +165,6 @@ pub enum Outcome {
 }
 
 impl Hold {
-    /// A hold that arrives now, and waits.
     pub fn new(id: HoldId, seq: u64, request: Request, now: Moment) -> Self {
         let phase = Phase::Waiting;
         Self { id, seq, request, forgotten: false, submitted: now, since: now, phase }

@@ -57,7 +57,6 @@ pub enum Input {
     Scanned(Scan),
     /// Something that the last scan saw may have changed.
     Rescan,
-    /// The online CPUs changed.
     Topology(Topology),
     /// The memory that holds may have changed.
     Capacity(Memory),
@@ -80,7 +79,6 @@ impl Input {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     Changed(HoldId, Change),
-    /// A hold has left the ledger.
     Finished(Box<Hold>, Outcome),
     /// A waiter's obstacles changed.
     Explain(HoldId),
@@ -109,7 +107,6 @@ impl Effect {
     }
 }
 
-/// How an unfinished hold changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// It was admitted.

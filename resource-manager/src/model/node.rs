@@ -17,7 +17,6 @@ pub struct Node {
     pub isolated_pool: CpuSet,
     /// Shared workloads keep off the CPUs outside the pool, for as long as it has a free one.
     pub strict_reservation: bool,
-    /// How exclusive CPUs are chosen.
     pub policy: NodePolicy,
     /// Whether exclusive CPUs are taken from the host's own tasks too.
     pub partitions: Partitions,

@@ -7,9 +7,7 @@ use crate::{ClassName, CpuSet, Device, Pages, Policy, Port};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Resource {
     Cpus(CpuSet),
-    /// A device's path.
     Device(String),
-    /// A volume's path.
     Volume(String),
     /// Bytes of one kind of memory.
     Memory(Pages, u64),
@@ -31,15 +29,27 @@ pub enum Fits {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     /// The hold `by` has, or is ahead for, a resource that is wanted.
-    Hold { resource: Resource, by: HoldId, state: HolderState },
+    Hold {
+        resource: Resource,
+        by: HoldId,
+        state: HolderState,
+    },
     /// No hold has the device, but the kernel does not show it free.
     Device(Device, DeviceState),
     /// A class has fewer members that the request could use than it wants.
-    ClassShort { class: ClassName, present: usize, wanted: usize },
+    ClassShort {
+        class: ClassName,
+        present: usize,
+        wanted: usize,
+    },
     /// These CPUs have gone offline, or left the pool, since the request was admitted.
     CpusLost(CpuSet),
     /// No `count` of the free CPUs keep to the policy.
-    NoFit { count: usize, policy: Policy, fits: Fits },
+    NoFit {
+        count: usize,
+        policy: Policy,
+        fits: Fits,
+    },
     /// The node no longer has this much memory in all.
     MemoryShort(Pages, u64),
     /// This much memory is in files that finished holds have left behind.
@@ -47,8 +57,12 @@ pub enum Obstacle {
     /// It could not start if it were granted, for this reason.
     Suspended(Suspension),
     /// The user's jobs would have more of a class than the cap, with the members that they hold and have queued for.
-    Capped { class: ClassName, held: usize, queued: usize, cap: usize },
-    /// A condition of the node is not met.
+    Capped {
+        class: ClassName,
+        held: usize,
+        queued: usize,
+        cap: usize,
+    },
     Condition(Condition),
     /// The kernel still lets this hold's shared tasks run on these CPUs.
     NotMoved(HoldId, CpuSet),

@@ -4,9 +4,7 @@ use crate::{ClassName, CpuSet, Name, Pages, Policy};
 
 /// The most unfinished holds on a node.
 pub const MAX_HOLDS: usize = 4096;
-/// The most devices in one request.
 pub const MAX_DEVICES: usize = 64;
-/// The most volumes in one request.
 pub const MAX_VOLUMES: usize = 32;
 
 /// Why a request was refused for good. Each message has the cause and the remedy.

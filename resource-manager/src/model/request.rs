@@ -69,7 +69,6 @@ impl fmt::Display for Name {
     }
 }
 
-/// The CPUs a workload wants.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CpuRequest {

@@ -18,7 +18,6 @@ pub struct ScanId(u64);
 pub struct ScanRequest {
     /// To be returned with the answer.
     pub id: ScanId,
-    /// Whether to check the node's conditions.
     pub conditions: bool,
     devices: BTreeSet<Device>,
     classes: BTreeSet<ClassName>,
@@ -35,7 +34,6 @@ impl ScanRequest {
     }
 }
 
-/// The answer to a [`ScanRequest`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scan {
     pub id: ScanId,
@@ -43,7 +41,6 @@ pub struct Scan {
     pub inventory: Inventory,
     /// What the kernel shows for each of [`ScanRequest::devices`].
     pub states: BTreeMap<Device, DeviceState>,
-    /// Each condition that is not met.
     pub unmet: Vec<Condition>,
 }
 
@@ -56,9 +53,7 @@ pub enum Condition {
     DiskPercent(String, u8),
     /// The free space of this filesystem cannot be read, with the error.
     DiskUnknown(String, String),
-    /// This network link has no carrier.
     LinkDown(String),
-    /// There is no such link.
     LinkMissing(String),
     /// The state of this link cannot be read, with the error.
     LinkUnknown(String, String),
@@ -67,7 +62,6 @@ pub enum Condition {
 /// What the kernel shows for a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeviceState {
-    /// Nothing uses it.
     Clear,
     /// These processes have it open or mapped.
     Used(Vec<DeviceUser>),
@@ -77,20 +71,16 @@ pub enum DeviceState {
     Resetting,
     /// Nothing uses it, but its reset has not succeeded.
     Dirty(NotReset),
-    /// It is not on the node.
     Missing,
     /// The scan failed, for this reason. The device counts as in use.
     Unknown(String),
 }
 
-/// How the kernel itself uses a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum KernelUse {
-    /// It is mounted at this path.
     Mounted(String),
     /// It backs the loop device of this name.
     Loop(String),
-    /// Its VFIO group is busy.
     Vfio,
     /// An exclusive open fails, as for swap, RAID, device mapper or a mount in another namespace.
     Busy,
@@ -103,13 +93,11 @@ pub enum NotReset {
     Failed(String),
     /// Its reset command has outlived its kill.
     Stuck,
-    /// A running pod has it open.
     OpenInPod,
     /// A job has another part of it, such as a partition.
     PartHeld,
     /// A container could take it at any moment, because the runtime does not ask.
     GateDown,
-    /// No workload has asked for it.
     NotRequested,
 }
 
@@ -118,7 +106,6 @@ pub struct DeviceUser {
     /// Its pid, for people to read.
     pub pid: u32,
     pub comm: String,
-    /// The hold it belongs to, if any.
     pub hold: Option<HoldId>,
     /// Whose process it is, for people to read, if it belongs to no hold.
     pub owner: Option<String>,

@@ -74,12 +74,7 @@ pub(super) fn even_shares(groups: &[&Group<'_>], mut need: usize, unit: usize) -
 }
 
 /// Takes `need` CPUs from as few groups of each level in turn as it can.
-pub(super) fn fill(
-    slots: &[&Slot<'_>],
-    need: usize,
-    levels: &[Level],
-    cores: Cores,
-) -> Option<CpuSet> {
+pub(super) fn fill(slots: &[&Slot], need: usize, levels: &[Level], cores: Cores) -> Option<CpuSet> {
     let Some((level, inner)) = levels.split_first() else {
         let cpus = match cores {
             Cores::Pack => packed(slots, need),

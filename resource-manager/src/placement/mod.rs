@@ -19,7 +19,6 @@ pub use self::policy::{
 };
 use crate::{CpuSet, NumaSet, Topology};
 
-/// A request for exclusive CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuQuery {
     pub count: usize,

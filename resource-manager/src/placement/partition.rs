@@ -49,7 +49,6 @@ pub enum PartitionFallback {
 pub struct Partitions {
     /// For a workload that does not choose.
     pub default: Partition,
-    /// The kernel has partitions.
     pub supported: bool,
     /// An isolated one cannot deadlock the kernel.
     pub isolation_is_safe: bool,

@@ -109,13 +109,11 @@ policy! {
     }
     /// What else to use as few of as possible.
     align: Align {
-        /// Nothing.
         None = "none",
         /// Sockets, which `restricted` then counts in place of NUMA nodes.
         Socket = "socket",
         /// Last-level caches.
         Cache = "cache",
-        /// Both.
         Both = "socket+cache",
     }
     /// Which NUMA nodes its memory may come from.
@@ -124,12 +122,10 @@ policy! {
         Auto = "auto",
         /// Those of its CPUs.
         Local = "local",
-        /// All.
         Any = "any",
     }
     /// Where its CPUs come from.
     pool: Pool {
-        /// The node's pool.
         Ordinary = "ordinary",
         /// The CPUs that the kernel was told to isolate.
         Isolated = "isolated",
@@ -138,16 +134,13 @@ policy! {
     partition: Partitioning {
         /// As the node is set up.
         Node = "node",
-        /// No.
         None = "none",
-        /// Yes.
         Root = "root",
         /// Yes, and from the kernel's own work.
         Isolated = "isolated",
     }
     /// What `numa` and `nodes` apply to, in a pod.
     scope: Scope {
-        /// Each container.
         Container = "container",
         /// All containers together.
         Pod = "pod",

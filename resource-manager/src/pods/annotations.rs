@@ -25,6 +25,8 @@ pub enum BadAnnotation {
     ClaimSharing(String, String),
 }
 
+type Result<T> = std::result::Result<T, BadAnnotation>;
+
 impl<H: Host> PodManager<H> {
     /// A pod's annotations as they are now. The runtime has only the first ones, and a mistake must be fixable.
     pub(super) fn annotations(&self, sandbox: &Sandbox) -> Option<&BTreeMap<String, String>> {
@@ -32,11 +34,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// The policy for a container's exclusive CPUs.
-    pub(super) fn policy(
-        &self,
-        ledger: &Ledger,
-        spec: &ContainerSpec,
-    ) -> Result<Policy, BadAnnotation> {
+    pub(super) fn policy(&self, ledger: &Ledger, spec: &ContainerSpec) -> Result<Policy> {
         parse_policy(ledger, self.annotations(&spec.sandbox).unwrap_or(&spec.annotations))
     }
 
@@ -58,10 +56,7 @@ impl<H: Host> PodManager<H> {
 }
 
 /// The node's policy under a pod's annotations.
-fn parse_policy(
-    ledger: &Ledger,
-    annotations: &BTreeMap<String, String>,
-) -> Result<Policy, BadAnnotation> {
+fn parse_policy(ledger: &Ledger, annotations: &BTreeMap<String, String>) -> Result<Policy> {
     let mut policy = ledger.node().policy.default;
     for (name, value) in annotations {
         if let Some(key) = name.strip_prefix(ANNOTATION_PREFIX)
@@ -80,7 +75,7 @@ fn parse_policy(
 pub(super) fn parse_sharing(
     value: Option<&String>,
     error: impl FnOnce(String) -> BadAnnotation,
-) -> Result<Option<Sharing>, BadAnnotation> {
+) -> Result<Option<Sharing>> {
     match value.map(|value| value.trim().to_lowercase()).as_deref() {
         None => Ok(None),
         Some("shared") => Ok(Some(Sharing::Shared)),

@@ -27,7 +27,7 @@ impl<H: Host> PodManager<H> {
 
     /// Asks for a new container's CPUs, and with a pod's first container for those of all the others too.
     pub(super) fn request_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
-        let Some(policy) = self.policy_or_last(ledger, id, spec) else { return };
+        let Some(policy) = self.policy_for(ledger, id, spec) else { return };
         let Some(mut assignments) = self.assignments_with(ledger, id, spec, true) else { return };
         if let Some(own) = assignments.iter_mut().find(|assignment| assignment.name == spec.name) {
             // Devices that do not come from a device plugin show only when their own container is created.
@@ -46,7 +46,7 @@ impl<H: Host> PodManager<H> {
 
     /// Asks for the CPUs of a container that is there already. It keeps those that it is on.
     pub(super) fn keep_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
-        let Some(policy) = self.policy_or_last(ledger, id, spec) else { return };
+        let Some(policy) = self.policy_for(ledger, id, spec) else { return };
         let Some(mut assignments) = self.assignments_with(ledger, id, spec, false) else { return };
         if let Some(cpus) = spec.cpus.own()
             && let Some(own) =
@@ -59,12 +59,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// With a wrong annotation, a pod that cannot be refused keeps the policy that it has.
-    fn policy_or_last(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &ContainerSpec,
-    ) -> Option<Policy> {
+    fn policy_for(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) -> Option<Policy> {
         match self.policy(ledger, spec) {
             Ok(policy) => return Some(policy),
             Err(error) => self.warn(id, Warning::BadAnnotation(error)),
@@ -129,11 +124,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Changes a pod's assignments. One that is left with a count of 0 goes. Returns whether any changes.
-    pub(super) fn amend_assignments(
-        &mut self,
-        hold: &Hold,
-        change: impl Fn(&mut CpuAssignment),
-    ) -> bool {
+    pub(super) fn amend_cpus(&mut self, hold: &Hold, change: impl Fn(&mut CpuAssignment)) -> bool {
         let mut assignments = hold.request.assignments.clone();
         assignments.iter_mut().for_each(change);
         assignments.retain(|assignment| assignment.count > 0);
@@ -148,7 +139,7 @@ impl<H: Host> PodManager<H> {
     pub(super) fn drop_assignment(&mut self, ledger: &Ledger, id: HoldId, container: &str) {
         let Some(hold) = ledger.hold(id) else { return };
         let manages = self.mode == Mode::Manage;
-        self.amend_assignments(hold, |assignment| {
+        self.amend_cpus(hold, |assignment| {
             if !manages || assignment.name == container {
                 assignment.count = 0;
             }
@@ -164,7 +155,7 @@ impl<H: Host> PodManager<H> {
         let before = &spec.containers[..spec.containers.iter().rposition(is_present).unwrap_or(0)];
         let finished = before.iter().filter(|container| container.is_init);
         let finished: Vec<_> = finished.map(|container| container.name.clone()).collect();
-        self.amend_assignments(hold, |assignment| {
+        self.amend_cpus(hold, |assignment| {
             if finished.contains(&assignment.name) {
                 assignment.count = 0;
             }

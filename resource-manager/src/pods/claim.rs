@@ -127,26 +127,16 @@ impl<H: Host> PodManager<H> {
     }
 
     /// The exclusive CPUs of a container whose pod is draining.
-    pub(super) fn draining_cpus(
-        &self,
-        ledger: &Ledger,
-        id: HoldId,
-        container: &str,
-    ) -> Option<&CpuSet> {
+    pub(super) fn kept_cpus(&self, ledger: &Ledger, id: HoldId, of: &str) -> Option<&CpuSet> {
         ledger.hold(id)?.drain()?;
-        self.container(id, container)?.cpus.own()
+        self.container(id, of)?.cpus.own()
     }
 
     /// Another pod that is still on the CPUs that the hold `id` has been granted.
-    pub(super) fn unmoved_pod(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        cpus: &CpuSet,
-    ) -> Option<Obstacle> {
+    pub(super) fn pod_on(&mut self, ledger: &Ledger, id: HoldId, on: &CpuSet) -> Option<Obstacle> {
         self.reconcile_shared_pool(ledger);
-        let other = self.shared_pods_on(ledger, cpus).into_iter().find(|other| *other != id)?;
-        Some(Obstacle::NotMoved(other, cpus.clone()))
+        let other = self.shared_pods_on(ledger, on).into_iter().find(|other| *other != id)?;
+        Some(Obstacle::NotMoved(other, on.clone()))
     }
 
     /// A pod, other than `id`, whose volumes have yet to be read.
@@ -160,25 +150,20 @@ impl<H: Host> PodManager<H> {
     }
 
     /// A pod that is, or may be, on what a job has been granted.
-    pub fn pod_in_the_way(
-        &mut self,
-        ledger: &Ledger,
-        job: HoldId,
-        grant: &Grant,
-    ) -> Option<Obstacle> {
+    pub fn in_the_way(&mut self, ledger: &Ledger, id: HoldId, grant: &Grant) -> Option<Obstacle> {
         if self.mode == Mode::Observe {
             return None;
         }
-        let unmoved = self.unmoved_pod(ledger, job, &grant.cpus);
+        let unmoved = self.pod_on(ledger, id, &grant.cpus);
         if grant.volumes.is_empty() {
             return unmoved;
         }
         // A pod's volumes can have been read since the grant. A job that kept that could be what the pod waits for.
-        let (hold, volumes) = (ledger.hold(job)?, grant.volumes.clone());
+        let (hold, volumes) = (ledger.hold(id)?, grant.volumes.clone());
         let holder = ledger.conflicts(hold, &Grant { volumes, ..Grant::default() }).pop();
         if holder.is_some() {
-            self.inputs.push_back(Input::Requeue(job, hold.request.volumes.clone()));
+            self.inputs.push_back(Input::Requeue(id, hold.request.volumes.clone()));
         }
-        holder.or(unmoved).or(self.unread_pod(ledger, job))
+        holder.or(unmoved).or(self.unread_pod(ledger, id))
     }
 }

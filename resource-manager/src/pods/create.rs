@@ -8,14 +8,10 @@ use super::{
 };
 use crate::{Hold, HoldId, Ledger, Obstacle, enforcement};
 
-pub(super) fn create_container(
-    engine: &mut impl Engine,
-    mut spec: ContainerSpec,
-    can_wait: bool,
-) -> Response {
+pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool) -> Response {
     // A pod that has finished must not pass for one that shares a device, or that has memory.
     engine.step(|pods, ledger| pods.poll_cgroups(ledger));
-    let claimed = engine.step(|pods, ledger| pods.claim_for_create(ledger, &mut spec));
+    let claimed = engine.step(|pods, ledger| pods.claim_create(ledger, &mut spec));
     let id = claimed.id;
     if claimed.is_gated {
         let cpus =
@@ -36,7 +32,7 @@ pub(super) fn create_container(
 
 impl<H: Host> PodManager<H> {
     /// Tells the ledger what the container needs.
-    fn claim_for_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Claimed {
+    fn claim_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Claimed {
         // The agent may have been down when this sandbox took another's place.
         if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
             self.run_sandbox(ledger, &spec.sandbox);
@@ -121,7 +117,7 @@ impl<H: Host> PodManager<H> {
         if !is_granted {
             return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
         }
-        match self.unmoved_pod(ledger, id, &claims.cpus).or(job) {
+        match self.pod_on(ledger, id, &claims.cpus).or(job) {
             Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
             None => Ok(()),
         }

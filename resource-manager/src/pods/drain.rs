@@ -54,14 +54,11 @@ impl<H: Host> PodManager<H> {
 
     /// The CPUs that a pod holds for no container that is, or may be, there.
     pub(super) fn idle_cpus(&self, hold: &Hold) -> CpuSet {
-        let exclusive = || {
-            self.containers(hold.id)
-                .iter()
-                .filter_map(|container| Some((container, container.cpus.own()?)))
-        };
-        let mut idle = exclusive().fold(hold.cpus(), |idle, (_, own)| &idle - own);
+        let exclusive =
+            || self.containers(hold.id).iter().filter(|known| known.cpus.own().is_some());
+        let mut idle = exclusive().fold(hold.cpus(), |idle, known| &idle - known.cpus.recorded());
         // The runtime applies an update only after the reply, and not at all if that is late.
-        for cgroup in exclusive().filter_map(|(container, _)| container.cgroup.as_ref()) {
+        for cgroup in exclusive().filter_map(|known| known.cgroup.as_ref()) {
             if !idle.is_empty()
                 && let Ok(current) = self.host.cpus(cgroup)
             {

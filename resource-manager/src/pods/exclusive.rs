@@ -51,7 +51,7 @@ impl<H: Host> PodManager<H> {
         for container in &before {
             self.leave_offline_cpus(ledger, hold.id, &container.id);
         }
-        self.amend_assignments(hold, |assignment| {
+        self.amend_cpus(hold, |assignment| {
             let named = before.iter().filter(|container| container.name == assignment.name);
             let returned = named
                 .filter_map(|container| container.cpus.own())
@@ -77,22 +77,17 @@ impl<H: Host> PodManager<H> {
 
     /// Corrects whatever else has changed the containers' cgroups.
     pub(super) fn resync_cpusets(&mut self, ledger: &Ledger) {
-        for (id, container) in self.all_containers(|container| !container.pending) {
+        for (id, container) in self.all_ids(|container| !container.pending) {
             self.apply_cpuset(ledger, id, &container);
         }
     }
 
     /// Sets how many exclusive CPUs a container that is there asks for, and those that it is on.
     /// One that no longer asks for any is moved off them.
-    pub(super) fn set_managed_cpus(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &mut ContainerSpec,
-    ) {
+    pub(super) fn keep_or_share(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         // Once the kubelet has forgotten a pod, it updates the containers as if they asked for nothing.
         spec.exclusive_cpus =
-            self.draining_cpus(ledger, id, &spec.id).map(CpuSet::len).or(self.exclusive_cpus(spec));
+            self.kept_cpus(ledger, id, &spec.id).map(CpuSet::len).or(self.exclusive_cpus(spec));
         let own = self.own_cpus(id, &spec.id);
         let is_shared = own.is_empty()
             || (spec.exclusive_cpus.is_none() && self.move_to_shared(ledger, id, &spec.id));

@@ -26,16 +26,12 @@ impl<H: Host> PodManager<H> {
     pub(super) fn run_sandbox(&mut self, ledger: &Ledger, new: &Sandbox) {
         let is_same_static =
             |old: &Sandbox| old.is_static && new.is_static && old.label() == new.label();
-        self.stop_sandboxes(ledger, |old| {
+        self.stop_pods(ledger, |old| {
             old.id != new.id && (old.uid == new.uid || is_same_static(old))
         });
     }
 
-    pub(super) fn stop_sandboxes(
-        &mut self,
-        ledger: &Ledger,
-        has_stopped: impl Fn(&Sandbox) -> bool,
-    ) {
+    pub(super) fn stop_pods(&mut self, ledger: &Ledger, has_stopped: impl Fn(&Sandbox) -> bool) {
         for id in self.pods.matching(has_stopped) {
             self.stop_pod(ledger, id);
         }

@@ -49,7 +49,6 @@ pub use self::stats::Stats;
 use self::store::PodStore;
 use crate::{Change, CpuSet, Effect, HoldId, Input, Ledger, Moment, Obstacle};
 
-/// What the agent does about pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// It changes nothing, and counts the overlaps that `Guard` would stop.
@@ -113,7 +112,6 @@ impl<H: Host> PodManager<H> {
         self.mode
     }
 
-    /// What is stored of a pod.
     pub fn record(&self, id: HoldId) -> Option<&PodRecord> {
         self.pods.get(&id).map(|pod| &pod.record)
     }
@@ -183,7 +181,6 @@ impl<H: Host> PodManager<H> {
         self.next_poll.into_iter().chain(self.next_resync).min()
     }
 
-    /// Does the periodic checks that are due.
     pub fn tick(&mut self, ledger: &Ledger) {
         let now = self.host.now();
         if self.next_resync.take_if(|at| *at <= now).is_some() {

@@ -82,10 +82,10 @@ impl Call {
         let mut reply = Reply::default();
         match self {
             Self::CreateContainer { spec, can_wait } => {
-                return create::create_container(engine, spec, can_wait);
+                return create::create(engine, spec, can_wait);
             }
             Self::UpdateContainer { spec, memory_limit } => {
-                return update::update_container(engine, spec, memory_limit);
+                return update::update(engine, spec, memory_limit);
             }
             Self::Synchronize(sandboxes, containers) => {
                 synchronize::synchronize(engine, &sandboxes, containers)
@@ -101,7 +101,7 @@ impl Call {
                 engine.step(|pods, ledger| pods.run_sandbox(ledger, &sandbox))
             }
             Self::StopPodSandbox(id) => {
-                engine.step(|pods, ledger| pods.stop_sandboxes(ledger, |sandbox| sandbox.id == id))
+                engine.step(|pods, ledger| pods.stop_pods(ledger, |sandbox| sandbox.id == id))
             }
             Self::StartContainer { id, cgroup } => {
                 let Some(owner) = engine.step(|pods, _| pods.pods.owner(&id)) else {

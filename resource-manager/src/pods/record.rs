@@ -30,7 +30,6 @@ impl Sandbox {
     }
 }
 
-/// What is stored of a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodRecord {
     pub sandbox: Sandbox,
@@ -38,7 +37,6 @@ pub struct PodRecord {
     pub containers: Vec<Container>,
 }
 
-/// What is stored of a container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Container {
     pub id: String,
@@ -111,7 +109,6 @@ pub struct ContainerSpec {
     pub sandbox: Sandbox,
     pub id: String,
     pub name: String,
-    /// The runtime has started it.
     pub started: bool,
     /// From the top of the hierarchy.
     pub cgroup: Option<PathBuf>,
@@ -140,7 +137,6 @@ pub struct ContainerSpec {
     pub grace: Duration,
     /// Its pod's, as they were when the sandbox was made.
     pub annotations: BTreeMap<String, String>,
-    /// Why something of it is not guarded.
     pub gaps: BTreeSet<Gap>,
 }
 

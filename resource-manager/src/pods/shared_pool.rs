@@ -19,21 +19,17 @@ impl<H: Host> PodManager<H> {
         if self.held.as_ref() != Some(&held) {
             self.held = Some(held);
             self.pods.mark_all_unsynced();
-            for (id, container) in self.all_containers(|_| true) {
+            for (id, container) in self.all_ids(|_| true) {
                 self.apply_shared_cpuset(ledger, id, &container);
             }
         }
     }
 
-    /// Call when CPUs have come or gone.
     pub fn on_hotplug(&mut self) {
         self.held = None;
     }
 
-    pub(super) fn all_containers(
-        &self,
-        keep: impl Fn(&Container) -> bool,
-    ) -> Vec<(HoldId, String)> {
+    pub(super) fn all_ids(&self, keep: impl Fn(&Container) -> bool) -> Vec<(HoldId, String)> {
         let of_pod = |id| self.container_ids(id, &keep).into_iter().map(move |name| (id, name));
         self.pods.keys().copied().flat_map(of_pod).collect()
     }
@@ -91,7 +87,7 @@ impl<H: Host> PodManager<H> {
             return Vec::new();
         }
         let mut pods = Vec::new();
-        for (id, container) in self.all_containers(|container| self.shares(container, cpus)) {
+        for (id, container) in self.all_ids(|container| self.shares(container, cpus)) {
             self.apply_shared_cpuset(ledger, id, &container);
             if self.container(id, &container).is_some_and(|container| self.shares(container, cpus))
             {

@@ -17,7 +17,6 @@ pub struct Stats {
     pub unguarded: BTreeMap<Gap, u64>,
     /// By the newcomer: those that it overlaps, and since when.
     ongoing: BTreeMap<HoldId, (BTreeSet<HoldId>, Moment)>,
-    /// The sum of the overlaps that have ended.
     ended: Duration,
 }
 
@@ -33,9 +32,8 @@ impl Stats {
 
     pub(super) fn end_overlaps(&mut self, now: Moment, ledger: &Ledger) {
         let has_tasks = |id: &HoldId| ledger.hold(*id).is_some_and(|hold| !hold.is_vacated());
-        let ended = self
-            .ongoing
-            .extract_if(.., |id, (holders, _)| !has_tasks(id) || !holders.iter().any(has_tasks));
+        let is_on = |id: &_, others: &BTreeSet<_>| has_tasks(id) && others.iter().any(has_tasks);
+        let ended = self.ongoing.extract_if(.., |id, (holders, _)| !is_on(id, holders));
         self.ended += ended.map(|(_, (_, since))| now.since(since)).sum::<Duration>();
     }
 }

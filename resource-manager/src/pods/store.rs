@@ -114,7 +114,6 @@ impl<W> PodStore<W> {
         }
     }
 
-    /// Call when the shared CPUs have changed.
     pub fn mark_all_unsynced(&mut self) {
         self.unsynced = self.pods.keys().copied().collect();
     }

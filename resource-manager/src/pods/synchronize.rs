@@ -6,7 +6,7 @@ use super::{ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Res
 use crate::enforcement::or_all;
 use crate::{HoldId, Ledger};
 
-pub(super) fn synchronize(
+pub fn synchronize(
     engine: &mut impl Engine,
     sandboxes: &BTreeSet<String>,
     mut containers: Vec<ContainerSpec>,
@@ -32,8 +32,8 @@ pub(super) fn synchronize(
 }
 
 /// Takes on one container, about which the gate may never have been asked.
-pub(super) fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
-    let id = engine.step(|pods, ledger| pods.claim_for_adopt(ledger, &mut spec));
+pub fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
+    let id = engine.step(|pods, ledger| pods.claim_adopted(ledger, &mut spec));
     engine.step(|pods, ledger| {
         if !spec.gaps.contains(&Gap::Unread) {
             pods.mark_read(id, &spec.id);
@@ -45,7 +45,7 @@ pub(super) fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
 }
 
 /// Claims the volumes that could not be read when a container was taken on. Its CPUs may have changed since.
-pub(super) fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
+pub fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
     if let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) {
         if spec.gaps.contains(&Gap::Unread) {
             return Response::Pending;
@@ -59,7 +59,7 @@ pub(super) fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Respo
 }
 
 impl<H: Host> PodManager<H> {
-    fn claim_for_adopt(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
+    fn claim_adopted(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed =
             self.mode == Mode::Manage && (spec.cpus.recorded().is_empty() || !spec.static_policy);
@@ -83,7 +83,7 @@ impl<H: Host> PodManager<H> {
     /// A container stays on the exclusive CPUs that it has, if they can be its own.
     fn adopt_managed_cpus(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         let listed = spec.cpus.recorded().clone();
-        self.set_managed_cpus(ledger, id, spec);
+        self.keep_or_share(ledger, id, spec);
         if spec.cpus.own().is_none()
             && let Some(pinned) = self.pinned_cpus(ledger, spec)
         {
@@ -106,7 +106,7 @@ impl<H: Host> PodManager<H> {
     fn adopt_kubelet_cpus(&self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         spec.exclusive_cpus = None;
         let listed = spec.cpus.recorded().clone();
-        if self.draining_cpus(ledger, id, &spec.id) == Some(&listed) {
+        if self.kept_cpus(ledger, id, &spec.id) == Some(&listed) {
             spec.cpus = Cpus::Own(listed);
         } else if let Some(known) = self.container(id, &spec.id)
             && let Cpus::Shared { requested, recorded, narrowed } = &known.cpus
@@ -143,12 +143,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Lets go of what the runtime no longer lists.
-    fn stop_unlisted(
-        &mut self,
-        ledger: &Ledger,
-        sandboxes: &BTreeSet<String>,
-        listed: &[ContainerSpec],
-    ) {
+    fn stop_unlisted(&mut self, ledger: &Ledger, ids: &BTreeSet<String>, listed: &[ContainerSpec]) {
         let containers: BTreeSet<_> = listed.iter().map(|spec| &spec.id).collect();
         let current: HashMap<_, _> =
             listed.iter().map(|spec| (&spec.sandbox.uid, &spec.sandbox.id)).collect();
@@ -163,7 +158,7 @@ impl<H: Host> PodManager<H> {
             for container in &unlisted {
                 self.end_pending(id, container);
             }
-            if sandboxes.contains(&sandbox.id) && !is_replaced {
+            if ids.contains(&sandbox.id) && !is_replaced {
                 self.check_cgroups(ledger, id);
             } else {
                 self.stop_pod(ledger, id);

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{CpuSet, Hold, HoldId, Ledger, Obstacle};
 
-pub(super) fn update_container(
+pub fn update(
     engine: &mut impl Engine,
     mut spec: ContainerSpec,
     memory_limit: Option<(u64, u64)>,
@@ -25,27 +25,22 @@ pub(super) fn update_container(
     // An update claims only what changes.
     spec.keep_only_cpus();
     if engine.step(|pods, _| pods.mode) == Mode::Manage && spec.cpus.recorded().is_empty() {
-        let before = engine.step(|pods, ledger| pods.claim_for_resize(ledger, id, &mut spec));
+        let before = engine.step(|pods, ledger| pods.claim_resize(ledger, id, &mut spec));
         return engine.step(|pods, ledger| pods.finish_resize(ledger, id, &spec, before));
     }
     if spec.cpus.recorded().is_empty() {
         return Response::Admit(Reply::default());
     }
-    let claimed = engine.step(|pods, ledger| pods.claim_for_update(ledger, id, &mut spec));
+    let claimed = engine.step(|pods, ledger| pods.claim_update(ledger, id, &mut spec));
     let job = engine.job_in_the_way(id, spec.claims().cpus);
     engine.step(|pods, ledger| pods.finish_update(ledger, &claimed, &spec, job))
 }
 
 /// The kubelet has chosen the container's CPUs.
 impl<H: Host> PodManager<H> {
-    fn claim_for_update(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &mut ContainerSpec,
-    ) -> Claimed {
+    fn claim_update(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> Claimed {
         // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
-        if let Some(own) = self.draining_cpus(ledger, id, &spec.id)
+        if let Some(own) = self.kept_cpus(ledger, id, &spec.id)
             && (own == spec.cpus.recorded() || self.is_gated(&spec.sandbox))
         {
             spec.cpus = Cpus::Own(own.clone());
@@ -76,7 +71,7 @@ impl<H: Host> PodManager<H> {
         job: Option<Obstacle>,
     ) -> Response {
         let id = claimed.id;
-        let in_the_way = self.unmoved_pod(ledger, id, &spec.claims().cpus).or(job);
+        let in_the_way = self.pod_on(ledger, id, &spec.claims().cpus).or(job);
         if claimed.is_gated {
             let obstacles = match ledger.hold(id) {
                 Some(hold) if hold.has(&spec.claims()) => in_the_way.map(|obstacle| vec![obstacle]),
@@ -88,7 +83,7 @@ impl<H: Host> PodManager<H> {
             }
             self.register(id, spec);
         }
-        let adjustment = match self.draining_cpus(ledger, id, &spec.id) {
+        let adjustment = match self.kept_cpus(ledger, id, &spec.id) {
             Some(own) if self.is_gated(&spec.sandbox) => Some(Resources::cpus(own.clone())),
             _ => self.narrowed_resources(ledger, id, &spec.id),
         };
@@ -99,15 +94,12 @@ impl<H: Host> PodManager<H> {
 /// The agent chooses the container's CPUs, and their number may change.
 impl<H: Host> PodManager<H> {
     /// Returns how many exclusive CPUs the container asked for until now.
-    fn claim_for_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
-        self.set_managed_cpus(ledger, id, spec);
+    fn claim_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
+        self.keep_or_share(ledger, id, spec);
         self.keep_cpus(ledger, id, spec);
         self.register(id, spec);
-        let mut assignments =
-            ledger.hold(id).into_iter().flat_map(|hold| &hold.request.assignments);
-        assignments
-            .find(|assignment| assignment.name == spec.name)
-            .map_or(0, |assignment| assignment.count)
+        let mut all = ledger.hold(id).into_iter().flat_map(|hold| &hold.request.assignments);
+        all.find(|known| known.name == spec.name).map_or(0, |known| known.count)
     }
 
     fn finish_resize(
@@ -150,7 +142,7 @@ impl<H: Host> PodManager<H> {
         let obstacles = ledger.obstacles(hold.id).to_vec();
         let refusal =
             Refusal::Resize { container: spec.name.clone(), cpus: spec.exclusive_cpus, obstacles };
-        self.amend_assignments(hold, |assignment| {
+        self.amend_cpus(hold, |assignment| {
             if assignment.name == spec.name {
                 assignment.count = before;
                 assignment.cpus.clone_from(own);

@@ -64,9 +64,8 @@ impl<H: Host> PodManager<H> {
             let sharing = match name.and_then(|name| self.claim_of(sandbox, name)) {
                 Some((ClaimName { name, .. }, claim)) => {
                     let error = |value| BadAnnotation::ClaimSharing(name.clone(), value);
-                    parse_sharing(claim.annotation.as_ref(), error)?
-                        .or(own)
-                        .or(Some(by_access_modes(claim)))
+                    let chosen = parse_sharing(claim.annotation.as_ref(), error)?.or(own);
+                    chosen.or(Some(by_access_modes(claim)))
                 }
                 None if self.api.knows_claims(sandbox) => own,
                 // As after a restart, or once the pod is force-deleted.

@@ -58,7 +58,6 @@ impl CpuSet {
         self.words.iter().enumerate().all(|(index, word)| word & !other.word(index) == 0)
     }
 
-    /// The CPUs, lowest first.
     pub fn iter(&self) -> impl Iterator<Item = Cpu> + '_ {
         self.words.iter().zip(0..).flat_map(|(&word, index): (_, Cpu)| {
             (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| index * 64 + bit)

@@ -59,7 +59,6 @@ impl Memory {
         self.0.is_empty()
     }
 
-    /// The bytes of one kind.
     pub fn of(&self, pages: Pages) -> u64 {
         self.0.get(&pages).copied().unwrap_or(0)
     }
@@ -78,12 +77,10 @@ impl Memory {
         self.iter().map(|(pages, bytes)| (pages, bytes.saturating_sub(other.of(pages)))).collect()
     }
 
-    /// The greater amount of each kind.
     pub fn at_least(&self, other: &Self) -> Self {
         self.plus(&other.minus(self))
     }
 
-    /// The lesser amount of each kind.
     pub fn at_most(&self, other: &Self) -> Self {
         self.minus(&self.minus(other))
     }

@@ -13,7 +13,6 @@ pub enum Protocol {
     Sctp,
 }
 
-/// A host port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
     pub protocol: Protocol,

@@ -26,7 +26,6 @@ pub struct Topology {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Core {
-    /// The lowest of `cpus`.
     first: Cpu,
     pub cpus: Vec<Cpu>,
     pub cache: u32,
@@ -99,7 +98,6 @@ impl Topology {
         self.cores_of(cpus).map(|core| core.node).collect()
     }
 
-    /// The online CPUs of a NUMA node.
     pub fn cpus_in(&self, node: u32) -> CpuSet {
         let cores = self.cores.iter().filter(|core| core.node == node);
         cores.flat_map(|core| &core.cpus).copied().collect()

@@ -113,7 +113,7 @@ impl World {
             Phase::Waiting if agent.ledger.suspended().any(|other| other == id) => {
                 Input::Requeue(id, hold.request.volumes.clone())
             }
-            Phase::Reserved(grant) => match agent.pods.pod_in_the_way(&agent.ledger, id, grant) {
+            Phase::Reserved(grant) => match agent.pods.in_the_way(&agent.ledger, id, grant) {
                 None => Input::Started(id),
                 Some(_) => Input::Tick,
             },

@@ -226,9 +226,12 @@ fn a_waiter_that_comes_back_to_a_limit_keeps_its_place() {
 fn users_cannot_take_the_descriptors_that_root_and_the_engine_need() {
     let wrapper = "ulimit -n 512; exec setpriv --bounding-set -sys_resource".into();
     let node = Node::with(Plan { config: format!("group = {GROUP}"), wrapper, pool: None });
-    let _pest = node.user(61001).pest("idle 600");
-    node.holdover("run --cpus 1 -- true").ok();
+    let _first = node.user(61001).pest("idle 600");
     let user = node.user(61002);
+    // One user has at most half of what users may have between them.
+    until_true("there is room for it", || user.holdover("status").status.success());
+    let _second = node.user(61003).pest("idle 600");
+    node.holdover("run --cpus 1 -- true").ok();
     until("there is room to tell it", || {
         Some(user.holdover("status")).filter(|output| output.status.code() != Some(123))
     })

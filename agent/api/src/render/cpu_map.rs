@@ -29,18 +29,13 @@ pub fn letters(holds: &[Hold]) -> Letters<'_> {
     letters
 }
 
-/// `margin` formats a title for the left margin.
-pub fn lines(
-    screen: &Screen,
-    cpus: &Cpus,
-    holds: &[Hold],
-    margin: impl Fn(&str) -> Line,
-) -> Vec<Line> {
+/// `title` formats a text for the left margin.
+pub fn draw(screen: &Screen, cpus: &Cpus, all: &[Hold], title: impl Fn(&str) -> Line) -> Vec<Line> {
     let parse = |list: &str| list.parse::<CpuSet>().unwrap_or_default();
     let pool = &parse(&cpus.pool) | &parse(&cpus.isolated_pool);
-    let letters = letters(holds);
+    let letters = letters(all);
     let mut symbols: BTreeMap<_, _> = pool.iter().map(|cpu| (cpu, Line::plain('.'))).collect();
-    for hold in holds {
+    for hold in all {
         symbols.extend(parse(&hold.cpus).iter().map(|cpu| (cpu, letters[&*hold.id].clone())));
     }
     let digits = parse(&cpus.online).iter().last().unwrap_or(0).to_string().len();
@@ -56,14 +51,14 @@ pub fn lines(
 
     let mut lines = Vec::new();
     for (node, cells) in nodes {
-        lines.extend(screen.wrap_words(margin(&format!("NUMA {node}")), cells));
+        lines.extend(screen.wrap_words(title(&format!("NUMA {node}")), cells));
     }
     if !lines.is_empty() {
-        lines.extend(screen.wrap_words(margin(""), LEGEND.map(|text| Line::of(DIM, text))));
+        lines.extend(screen.wrap_words(title(""), LEGEND.map(|text| Line::of(DIM, text))));
     }
     let offline = &pool - &parse(&cpus.online);
     if !offline.is_empty() {
-        lines.extend(screen.wrap(margin("Offline"), BAD, &offline.to_string()));
+        lines.extend(screen.wrap(title("Offline"), BAD, &offline.to_string()));
     }
     lines
 }

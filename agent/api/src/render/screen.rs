@@ -25,7 +25,6 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub struct Line(Vec<(Style, String)>);
 
 impl Line {
-    /// Text in one style.
     pub fn of(style: Style, text: impl Display) -> Self {
         Self(vec![(style, printable(text))])
     }
@@ -93,7 +92,6 @@ impl Screen {
         Self { width: width.max(MIN_WIDTH), colour }
     }
 
-    /// The text to print for `lines`.
     pub fn text(&self, lines: &[Line]) -> String {
         let paint = |(style, text): &(Style, String)| {
             let style = if self.colour && !text.is_empty() { *style } else { PLAIN };
@@ -111,16 +109,12 @@ impl Screen {
         }
     }
 
-    /// Later lines are indented to the end of `prefix`, unless that would leave too little room.
-    pub(super) fn wrap_words(
-        &self,
-        prefix: Line,
-        words: impl IntoIterator<Item = Line>,
-    ) -> Vec<Line> {
-        let indent = if prefix.width() <= self.width / 3 { prefix.width() } else { GAP };
+    /// Later lines are indented to the end of `start`, unless that would leave too little room.
+    pub(super) fn wrap_words(&self, start: Line, all: impl IntoIterator<Item = Line>) -> Vec<Line> {
+        let indent = if start.width() <= self.width / 3 { start.width() } else { GAP };
         let mut lines = Vec::new();
-        let mut line = prefix;
-        for (index, word) in words.into_iter().enumerate() {
+        let mut line = start;
+        for (index, word) in all.into_iter().enumerate() {
             let gap = usize::from(index > 0);
             if line.width() + gap + word.width() > self.width && line.width() > indent {
                 lines.push(line);

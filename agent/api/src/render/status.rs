@@ -57,7 +57,7 @@ fn summary(screen: &Screen, status: &StatusResponse) -> Vec<Line> {
         let style = if *title == "Caveat" { DRAINING } else { PLAIN };
         lines.extend(screen.wrap(margin(title), style, text));
     }
-    lines.extend(cpu_map::lines(screen, &cpus, &status.holds, margin));
+    lines.extend(cpu_map::draw(screen, &cpus, &status.holds, margin));
     lines
 }
 

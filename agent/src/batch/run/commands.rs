@@ -202,12 +202,9 @@ impl Jobs {
 
 fn not_found(ledger: &Ledger, job: String) -> JobError {
     let named = ledger.holds().into_iter().filter(|hold| hold.request.name.as_str() == job);
-    let others = list(named.map(|hold| {
-        if hold.forgotten {
-            format!("{} (force-deleted)", hold.id)
-        } else {
-            format!("{} (uid {})", hold.id, hold.request.user.0)
-        }
+    let others = list(named.map(|Hold { id, forgotten, request, .. }| match forgotten {
+        true => format!("{id} (force-deleted)"),
+        false => format!("{id} (uid {})", request.user.0),
     }));
     if others.is_empty() { JobError::NoSuchJob(job) } else { JobError::OnlyNamesakes(job, others) }
 }

@@ -218,9 +218,8 @@ impl Jobs {
             self.deferred.cleanup.remove_cgroup(job);
         }
         job.reporter.failure = job.reporter.failure.take().or_else(|| job.kills(hold));
-        self.deferred
-            .cleanup
-            .report(job.reporter.clone(), job.reporter.last(ledger, hold, outcome));
+        let last = job.reporter.last(ledger, hold, outcome);
+        self.deferred.cleanup.report(job.reporter.clone(), last);
         (job.watched, job.pinned) = (None, None);
         if !job.launcher_lives {
             self.jobs.remove(&hold.id);

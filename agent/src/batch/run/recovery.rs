@@ -14,7 +14,7 @@ use super::{Event, Jobs, cleanup, write_xattr};
 use crate::enforce::limits;
 use crate::linux::cgroups::{Cgroup, Occupancy};
 use crate::linux::process::{Process, ProcessId};
-use crate::linux::{self, is_gone, memory, now, partition};
+use crate::linux::{self, Result, is_gone, memory, now, partition};
 use crate::state::{JobRecord, Owner, Record};
 
 /// Why the last agent's workloads cannot be recovered.
@@ -29,20 +29,21 @@ pub enum RecoveryError {
 /// What the kernel still has of the last agent's jobs. Other threads read it while this agent starts.
 pub struct Survivors {
     processes: JoinHandle<Reopened>,
-    cgroups: JoinHandle<linux::Result<BTreeMap<HoldId, Found>>>,
+    cgroups: JoinHandle<Result<BTreeMap<HoldId, Found>>>,
 }
 
 /// `None` for a process that has exited. One that could not be opened is left out.
 type Reopened = HashMap<ProcessId, Option<Process>>;
 
-/// A job's cgroup.
+type Stored = (Hold, JobRecord);
+
 struct Found {
     cgroup: Cgroup,
     has_xattr: bool,
     /// The record in the xattr, if it can be read and is about this job.
-    record: Option<(Hold, JobRecord)>,
-    occupancy: linux::Result<Occupancy>,
-    cpus: linux::Result<CpuSet>,
+    record: Option<Stored>,
+    occupancy: Result<Occupancy>,
+    cpus: Result<CpuSet>,
 }
 
 impl Survivors {
@@ -74,7 +75,7 @@ impl Jobs {
     /// Returns the holds for the ledger to open with. An error leaves every job as it was.
     pub async fn recover(
         &mut self,
-        stored: Vec<(Hold, JobRecord)>,
+        stored: Vec<Stored>,
         survivors: Survivors,
         pool: &CpuSet,
     ) -> Result<Vec<Hold>, RecoveryError> {
@@ -133,7 +134,7 @@ impl Jobs {
         Ok(holds)
     }
 
-    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> linux::Result<()> {
+    fn follow_cgroup(&mut self, hold: &Hold, found: Found) -> Result<()> {
         let Some(job) = self.jobs.get_mut(&hold.id) else { return Ok(()) };
         let occupancy = match found.occupancy {
             Err(error) if is_gone(&error.source) => return Ok(()),
@@ -181,11 +182,7 @@ impl Jobs {
 }
 
 /// Whether a stored record can be what has since become of the one on the job's cgroup.
-fn follows(
-    (hold, job): &(Hold, JobRecord),
-    (old, old_job): &(Hold, JobRecord),
-    occupied: impl Fn() -> bool,
-) -> bool {
+fn follows((hold, job): &Stored, (old, old_job): &Stored, occupied: impl Fn() -> bool) -> bool {
     let has_same_grant = hold.is_abandoned() || hold.grant() == old.grant();
     job.started
         && (job.launcher, job.main, &hold.request) == (old_job.launcher, old_job.main, &old.request)
@@ -195,7 +192,7 @@ fn follows(
 }
 
 /// A hold for a cgroup that has tasks and no record that can be read. Only its CPUs are known.
-fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> (Hold, JobRecord) {
+fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> Stored {
     warn!(
         "job {id} has tasks and no record; its CPUs are held, but its devices and volumes are unknown"
     );
@@ -210,10 +207,7 @@ fn unknown(id: HoldId, cpus: CpuSet, pool: &CpuSet) -> (Hold, JobRecord) {
     (Hold { phase, ..Hold::new(id, 0, request, now()) }, job)
 }
 
-async fn reopen(
-    id: Option<ProcessId>,
-    known: &mut Reopened,
-) -> linux::Result<Option<Arc<Process>>> {
+async fn reopen(id: Option<ProcessId>, known: &mut Reopened) -> Result<Option<Arc<Process>>> {
     let Some(id) = id else { return Ok(None) };
     let process = match known.remove(&id) {
         Some(process) => process,

@@ -8,7 +8,6 @@ use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, pause};
 
 use crate::linux::process::{is_stopped, pending_signals};
 
-/// How often a stopped job is polled.
 const STOPPED_POLL: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// A child that has every signal blocked and no file open. It ends when it is dropped, or the launcher ends.

@@ -23,7 +23,6 @@ const MIN_POLL: Duration = Duration::from_millis(2);
 const MAX_POLL: Duration = Duration::from_secs(60);
 const MAX_POLL_ON_TERMINAL: Duration = Duration::from_secs(1);
 
-/// How the job's main process ended.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Termination {
     Status(c_int),

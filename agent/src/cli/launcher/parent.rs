@@ -27,16 +27,11 @@ const MAX_LOSSES: u32 = 5;
 /// A connection costs the agent more memory than a job does, so it is kept only this long.
 const KEEP_CONNECTION: Duration = Duration::from_millis(30);
 
-pub fn run(
-    client: &Client,
-    request: SubmitRequest,
-    pid: Pid,
-    link: UnixStream,
-) -> Result<Infallible> {
+pub fn run(client: &Client, job: SubmitRequest, pid: Pid, link: UnixStream) -> Result<Infallible> {
     close_inherited_files(link.as_raw_fd());
     // The exit is inside, so that the runtime is not torn down on the way to it.
     crate::util::threads::block_on(async {
-        let termination = supervise(client, request, pid, &link).await;
+        let termination = supervise(client, job, pid, &link).await;
         // Reaping the child adds its CPU time to the launcher's.
         let _ = waitpid(pid, Some(WaitPidFlag::WNOHANG));
         termination?.exit()

@@ -45,7 +45,6 @@ pub async fn run(
     })
 }
 
-/// The page's data, as JSON.
 pub async fn data(client: &Client, since: Option<Duration>) -> Result<String> {
     let request = TimelineRequest { since_ms: since.map(millis) };
     let timeline = client.call(async |api| api.timeline(request).await).await?;

@@ -17,7 +17,6 @@ use crate::util::lock;
 const PARALLEL: usize = 8;
 const FORBIDDEN: u16 = 403;
 
-/// The claims that are to be read.
 #[derive(Default)]
 pub struct Queue {
     names: Mutex<BTreeSet<ClaimName>>,

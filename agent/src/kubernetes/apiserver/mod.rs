@@ -51,7 +51,6 @@ impl Outbox {
         let _ = self.notices.try_send(notice);
     }
 
-    /// Sets the node's condition.
     pub fn set_stuck<'a>(&self, pods: impl Iterator<Item = &'a Hold>) {
         let describe = |hold: &Hold| {
             Some(format!("{} still holds {}", hold.request.name, explain::grant(hold.grant()?)))

@@ -211,7 +211,8 @@ mod tests {
             spec.memory,
             [(Pages::Normal, 61), (Pages::Huge(2 << 20), 4 << 20)].into_iter().collect()
         );
-        let containers: Vec<_> = spec.containers.iter().map(|it| (it.is_init, it.cpus)).collect();
+        let containers: Vec<_> =
+            spec.containers.iter().map(|container| (container.is_init, container.cpus)).collect();
         assert_eq!(containers, [(false, Some(1)), (true, None), (false, Some(2))]);
     }
 }

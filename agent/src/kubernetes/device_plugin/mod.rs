@@ -43,7 +43,6 @@ const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Why a class is not offered.
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error("cannot reach the kubelet in {DEVICE_PLUGINS}: {}", reason(.0))]

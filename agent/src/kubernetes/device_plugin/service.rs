@@ -13,7 +13,8 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::api::device_plugin_server::DevicePlugin;
-use super::{api, offer};
+use super::api::{self, Choices};
+use super::offer;
 use crate::devices::{Inventory, ScanContext, Scanner};
 use crate::engine::{Command, Engine, Handle};
 use crate::kubernetes::Pods;
@@ -141,10 +142,7 @@ impl DevicePlugin for Plugin {
     }
 
     /// An error would fail the pod. No advice leaves the choice to the kubelet.
-    async fn get_preferred_allocation(
-        &self,
-        all: Request<api::Choices>,
-    ) -> Reply<api::PerContainer> {
+    async fn get_preferred_allocation(&self, all: Request<Choices>) -> Reply<api::PerContainer> {
         let mut containers = Vec::new();
         for choice in all.into_inner().containers {
             containers.push(self.prefer(choice).await.unwrap_or_default());

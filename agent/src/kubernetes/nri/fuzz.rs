@@ -38,8 +38,7 @@ fn read_payload(payload: &[u8]) {
             numa: None,
         };
         let inventory = [(ClassName("gpu".into()), vec![gpu])].into();
-        Reading::of(&pod, &container, &Kubernetes::default(), Mode::Manage, &inventory)
-            .spec
-            .claims();
+        let config = Kubernetes::default();
+        Reading::of(&pod, &container, &config, Mode::Manage, &inventory).spec.claims();
     }
 }

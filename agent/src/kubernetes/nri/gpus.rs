@@ -110,7 +110,7 @@ mod tests {
             let found = named(&container, &inventory);
             let found: Vec<_> = found
                 .iter()
-                .map(|it| it.as_ref().map(|it| &*it.path).map_err(|gap| *gap))
+                .map(|gpu| gpu.as_ref().map(|gpu| &*gpu.path).map_err(|gap| *gap))
                 .collect();
             assert_eq!(found, expected, "{value}");
             let without_gpus = named(&container, &Inventory::new());

@@ -17,19 +17,13 @@ pub fn limit(resources: &api::Resources) -> Option<u64> {
 
 /// A request does not reach the runtime. For hugepages, and in a Guaranteed pod, it is the limit. In a
 /// Burstable one, the kubelet takes a point off the OOM score for each thousandth of the node's memory.
-pub fn memory(
-    resources: &api::Resources,
-    guaranteed: bool,
-    oom_score: Option<api::Signed>,
-) -> Memory {
+pub fn memory(resources: &api::Resources, guaranteed: bool, oom: Option<api::Signed>) -> Memory {
     // The kernel's `2MB` is 2 MiB.
     let size = |name: &str| Some(name.replace('B', "iB").parse::<ByteSize>().ok()?.as_u64());
     let limits = resources.hugepage_limits.iter();
     let huge = limits.filter_map(|pages| Some((Pages::Huge(size(&pages.page_size)?), pages.limit)));
-    let score = oom_score.and_then(|score| u64::try_from(score.value).ok());
-    let implied = score
-        .filter(|score| (2..999).contains(score))
-        .map(|score| *INSTALLED / 1000 * (1000 - score));
+    let score = oom.map_or(0, |score| u64::try_from(score.value).unwrap_or(0));
+    let implied = (2..999).contains(&score).then(|| *INSTALLED / 1000 * (1000 - score));
     let request = if guaranteed { limit(resources) } else { implied };
     huge.chain(request.map(|bytes| (Pages::Normal, bytes))).collect()
 }

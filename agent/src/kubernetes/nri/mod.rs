@@ -1,12 +1,5 @@
 //! The NRI plugin: the gate through which the container runtime asks before it creates a container.
-//!
-//! | File | Job |
-//! | --- | --- |
-//! | `wire.rs` | NRI's multiplexer, and ttrpc within it |
-//! | `session.rs` | One connection: registration, and the runtime's list |
-//! | `calls.rs`, `backlog.rs` | Each other call's way to the engine and back |
-//! | `reading.rs`, `volumes.rs`, `gpus.rs`, `load.rs` | What a container's spec claims |
-//! | `runtime.rs` | What the runtime can do, and whether it is set up to fail closed |
+//! A call goes from `wire` through `session` to `calls`, which has `reading` make a spec for the engine.
 
 mod backlog;
 mod calls;

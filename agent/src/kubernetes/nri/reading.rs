@@ -69,7 +69,6 @@ pub fn cgroup(text: &str) -> Option<PathBuf> {
 pub struct Reading {
     pub spec: ContainerSpec,
     sources: Vec<PathBuf>,
-    /// Device nodes of no class.
     unclassed: Vec<DeviceNode>,
     /// GPUs that it only names, which any pod can do.
     named: Vec<Device>,
@@ -125,6 +124,7 @@ impl Reading {
         let sources = writable.map(|mount| PathBuf::from(OsStr::from_bytes(&mount.source)));
         let sources = sources.filter(|source| volumes.may_guard(source)).collect();
         let grace = annotation(&container.annotations, "io.kubernetes.pod.terminationGracePeriod");
+        let grace = grace.and_then(|text| text.parse().ok());
         let ports = annotation(&container.annotations, "io.kubernetes.container.ports");
         let cpu = resources.cpu.clone().unwrap_or_default();
         let guaranteed = is_guaranteed(cgroup.as_deref());
@@ -141,9 +141,7 @@ impl Reading {
             cgroup,
             devices: claims.devices,
             gaps,
-            grace: grace
-                .and_then(|text| text.parse().ok())
-                .map_or(DEFAULT_GRACE, Duration::from_secs),
+            grace: grace.map_or(DEFAULT_GRACE, Duration::from_secs),
             annotations: annotations(pod),
             sandbox,
             started: container.state() != api::State::Created,

@@ -9,6 +9,7 @@ use super::api;
 use crate::linux;
 
 pub const PLUGIN_NAME: &str = "holdover";
+const VALIDATOR: &str = "default_validator";
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -63,12 +64,8 @@ impl Runtime {
             }
             false => ["plugins", "io.containerd.nri.v1.nri", "enable", "required_plugins"],
         };
-        let value = |key| {
-            files
-                .iter()
-                .rev()
-                .find_map(|file| file.get(top)?.get(nri)?.get("default_validator")?.get(key))
-        };
+        let validators = files.iter().filter_map(|file| file.get(top)?.get(nri)?.get(VALIDATOR));
+        let value = |key| validators.clone().rev().find_map(|validator| validator.get(key));
         let plugins = value(required).and_then(Value::as_array);
         value(enable) == Some(&true.into())
             && plugins.is_some_and(|all| all.contains(&PLUGIN_NAME.into()))

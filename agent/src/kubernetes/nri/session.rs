@@ -44,7 +44,6 @@ const MAX_SYNCHRONISED: usize = 16384;
 /// gRPC's status code. A newer runtime then falls back to the older form of the call.
 const UNIMPLEMENTED: i32 = 12;
 
-/// Why there is no connection.
 #[derive(Debug, thiserror::Error)]
 pub enum Disconnected {
     #[error("cannot connect to {}: {}; is NRI turned on?", .0.display(), reason(.1))]
@@ -364,7 +363,7 @@ mod tests {
         for (mode, refuses) in [(Mode::Guard, true), (Mode::Observe, false)] {
             let (replies, _) = converse_with(mode, Kubernetes::default(), &calls).await;
             let refused: Vec<_> =
-                replies.into_iter().map(|it| it.status.unwrap().code != 0).collect();
+                replies.into_iter().map(|reply| reply.status.unwrap().code != 0).collect();
             assert_eq!(refused, [false, refuses, false, false, false]);
         }
     }
@@ -379,8 +378,12 @@ mod tests {
             ("Later", vec![]),
             ("StopContainer", vec![0xff]),
         ];
-        let codes: Vec<_> =
-            converse(false, &calls).await.0.into_iter().map(|it| it.status.unwrap().code).collect();
+        let codes: Vec<_> = converse(false, &calls)
+            .await
+            .0
+            .into_iter()
+            .map(|reply| reply.status.unwrap().code)
+            .collect();
         assert_eq!(codes, [0, 0, UNIMPLEMENTED, refusal(String::new()).code]);
     }
 }

@@ -42,10 +42,8 @@ impl Volumes<'_> {
         let own = parts.windows(2).position(|pair| pair == ["pods", self.pod_uid]);
         match own.map(|at| &parts[at + 2..]) {
             Some(["volumes", plugin, name, ..]) => {
-                let ephemeral = plugin
-                    .strip_prefix("kubernetes.io~")
-                    .is_some_and(|name| EPHEMERAL.contains(&name));
-                (!ephemeral).then(|| Source::Persistent((*name).to_owned()))
+                let plugin = plugin.strip_prefix("kubernetes.io~").unwrap_or_default();
+                (!EPHEMERAL.contains(&plugin)).then(|| Source::Persistent((*name).to_owned()))
             }
             Some(["volume-subpaths", name, ..]) => Some(Source::SubPath((*name).to_owned())),
             Some(_) => None,
@@ -158,8 +156,11 @@ mod tests {
         assert_eq!(whole, Some("/k/pods/u/volumes/kubernetes.io~csi/data/mount".into()));
         let own =
             ["volumes/kubernetes.io~empty-dir/tmp", "volume-subpaths/logs/main/2", "etc-hosts"];
-        for source in
-            own.map(|it| format!("/k/pods/u/{it}")).iter().map(|it| &**it).chain(["/", "/srv2"])
+        for source in own
+            .map(|path| format!("/k/pods/u/{path}"))
+            .iter()
+            .map(|path| &**path)
+            .chain(["/", "/srv2"])
         {
             assert_eq!(found(source), None, "{source}");
         }

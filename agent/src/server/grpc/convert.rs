@@ -65,7 +65,6 @@ pub fn event(entry: &Entry, reader: UserId) -> v1::Event {
     }
 }
 
-/// Writes an event to the agent's log.
 pub fn log_event(entry: &Entry) {
     let shown = event(entry, UserId(0));
     let cause = (shown.cause() != Cause::Unspecified).then(|| shown.cause().word());

@@ -11,6 +11,8 @@ use crate::engine::AbandonError;
 /// A status travels in a header, and a client drops the connection over one that is too long.
 const MAX_CHARS: usize = 800;
 
+pub type Result<T, E = Status> = std::result::Result<T, E>;
+
 pub fn refuse(code: Code, message: impl Display) -> Status {
     Status::new(code, crate::util::text::clip(&message.to_string(), MAX_CHARS))
 }

@@ -7,10 +7,10 @@ use resource_manager::HoldId;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::BroadcastStream;
 use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
+use tonic::Code;
 use tonic::codegen::BoxStream;
-use tonic::{Code, Status};
 
-use super::error::refuse;
+use super::error::{Result, refuse};
 use super::limits::in_turn;
 use super::peer::Peer;
 use super::timeline::Spans;
@@ -28,7 +28,7 @@ impl Service {
         &self,
         peer: Peer,
         v1::EventsRequest { follow, all, only_new }: v1::EventsRequest,
-    ) -> Result<BoxStream<v1::Event>, Status> {
+    ) -> Result<BoxStream<v1::Event>> {
         let share = peer.allowance.follower()?;
         let (this, reader) = (self.clone(), peer.clone());
         let read = async move {
@@ -63,11 +63,7 @@ impl Service {
     }
 
     /// The last event of the latest finished job of this name or id.
-    pub(super) async fn end_of(
-        &self,
-        peer: &Peer,
-        word: String,
-    ) -> Result<Option<Arc<Entry>>, Status> {
+    pub(super) async fn end_of(&self, peer: &Peer, word: String) -> Result<Option<Arc<Entry>>> {
         let (is_id, asked) = (word.parse::<HoldId>().is_ok(), word.clone());
         let recent = move |engine: &Engine| {
             engine.history().recent().rfind(|entry| why::is_end_of(entry, &asked)).cloned()
@@ -88,7 +84,7 @@ impl Service {
         self,
         peer: Peer,
         v1::TimelineRequest { since_ms }: v1::TimelineRequest,
-    ) -> Result<v1::TimelineResponse, Status> {
+    ) -> Result<v1::TimelineResponse> {
         let copy = self.query(|engine| engine.history().disk().copy()).await?;
         let (user, now_us) = (peer.user, wall_micros());
         let from_us = since_ms.map(|ms| now_us.saturating_sub(ms.saturating_mul(1000)));
@@ -108,7 +104,7 @@ async fn read_history<T: Send + 'static>(
     peer: &Peer,
     copy: Copy,
     read: impl FnOnce(Lines) -> T + Send + 'static,
-) -> Result<T, Status> {
+) -> Result<T> {
     let problem = "the history cannot be read in time; check the disk of history_dir";
     let silent = || refuse(Code::FailedPrecondition, problem);
     let text = copy.text().await.ok_or_else(silent)?;

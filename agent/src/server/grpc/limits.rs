@@ -31,7 +31,6 @@ const REQUESTS_AT_ONCE: usize = 16;
 /// A share of something that is limited, until it is dropped.
 pub type Share = OwnedSemaphorePermit;
 
-/// Takes a user's connections.
 pub type Inbox = mpsc::UnboundedSender<Accepted>;
 
 /// A connection, with what it takes of the limits and why none of its calls may be served.

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use super::limits::Limits;
 use super::{Service, server};
-use crate::util::failure::{Failure, refuse};
+use crate::util::failure::{Failure, Result, refuse};
 use crate::util::text::reason;
 
 /// Removes its socket when dropped.
@@ -28,7 +28,7 @@ pub struct Listener {
 
 impl Listener {
     /// Listens for root, and for `group` if there is one.
-    pub fn bind(path: &Path, group: Option<u32>) -> Result<Self, Failure> {
+    pub fn bind(path: &Path, group: Option<u32>) -> Result<Self> {
         let shown = path.display();
         match fs::symlink_metadata(path) {
             Ok(file) if !file.file_type().is_socket() => {
@@ -49,7 +49,7 @@ impl Listener {
     }
 
     /// Lets this group in, and no other.
-    pub fn admit(&mut self, group: Option<u32>) -> Result<(), Failure> {
+    pub fn admit(&mut self, group: Option<u32>) -> Result {
         self.group = group;
         std::os::unix::fs::chown(&self.path, Some(0), Some(group.unwrap_or(0)))
             .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(0o660)))
@@ -57,7 +57,7 @@ impl Listener {
     }
 
     /// Listens anew if the socket has been removed. Returns whether it had.
-    pub fn restore(&mut self) -> Result<bool, Failure> {
+    pub fn restore(&mut self) -> Result<bool> {
         if fs::symlink_metadata(&self.path).is_ok() {
             return Ok(false);
         }
@@ -76,7 +76,7 @@ impl Listener {
         &self,
         service: Service,
         limits: Limits,
-    ) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
+    ) -> impl Future<Output = Result> + Send + use<> {
         server::serve(self.socket.subscribe(), service, limits)
     }
 }

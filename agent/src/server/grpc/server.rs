@@ -20,7 +20,7 @@ use super::connection::Connection;
 use super::limits::{Allowance, Inbox, Limits};
 use super::peer::{self, Peer};
 use crate::linux::readiness::Readiness;
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, Result};
 use crate::util::text::reason;
 use crate::util::threads::aside;
 
@@ -35,7 +35,7 @@ pub async fn serve(
     mut sockets: watch::Receiver<Arc<UnixListener>>,
     service: Service,
     mut limits: Limits,
-) -> Result<(), Failure> {
+) -> Result {
     // Root's thread stays, for the day when no other can be started.
     let root = limits.allowance(UserId(0));
     inbox(&root, &service)?;
@@ -76,7 +76,7 @@ fn pass_on(
     inbox(&allowance, service).ok()?.send(accepted).ok()
 }
 
-fn inbox<'a>(allowance: &'a Allowance, service: &Service) -> Result<&'a Inbox, Failure> {
+fn inbox<'a>(allowance: &'a Allowance, service: &Service) -> Result<&'a Inbox> {
     if let Some(inbox) = allowance.inbox.get() {
         return Ok(inbox);
     }

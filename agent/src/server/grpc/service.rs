@@ -96,7 +96,8 @@ impl Holdover for Service {
     async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
         let peer = Peer::of(&request)?;
         let turn = peer.allowance.turn_to_query().await;
-        in_turn(turn, self.clone().describe(peer, request.into_inner())).await.map(Response::new)
+        let describe = self.clone().describe(peer, request.get_ref().openers);
+        in_turn(turn, describe).await.map(Response::new)
     }
 
     async fn why(&self, request: Request<v1::WhyRequest>) -> Reply<v1::WhyResponse> {

@@ -1,13 +1,14 @@
 //! The answers to `status` and `why`, from the engine and from the kernel.
 
 use holdover_api::v1::why_request::Subject;
-use holdover_api::v1::{self, WhyResponse};
+use holdover_api::v1::{self, StatusResponse, WhyResponse};
 use resource_manager::pods::Mode;
 use resource_manager::{Device, DeviceState};
-use tonic::Status;
 
-use super::error::reject;
+use super::error::{Result, reject};
 use super::peer::Peer;
+use super::view::HoldView;
+use super::why::Answer;
 use super::{Service, advice, bystanders, convert, openers, submit, view, why};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Engine;
@@ -20,24 +21,18 @@ const MAX_SEARCHED: usize = 4;
 
 impl Service {
     /// All of the status but the classes and the holds' blockers, which take a scan of devices and processes.
-    pub async fn snapshot(
-        &self,
-        viewer: Viewer,
-    ) -> Result<(v1::StatusResponse, Vec<view::HoldView>), Status> {
+    pub async fn snapshot(&self, viewer: Viewer) -> Result<(StatusResponse, Vec<HoldView>)> {
         let Scanner { users, resets, .. } = &*self.scanner;
         let (caveats, is_from_probes) = users.caveats().await;
         let files = if is_from_probes { v1::Source::Ebpf } else { v1::Source::Procfs };
-        let config = self
-            .config
-            .as_ref()
-            .filter(|_| viewer.is_root())
-            .map(|path| path.display().to_string());
+        let config = self.config.as_ref().filter(|_| viewer.is_root());
+        let config = config.map(|path| path.display().to_string());
         let snapshot = move |engine: &Engine| {
             let holds = engine.ledger().holds().into_iter();
             let mut views: Vec<_> =
                 holds.map(|hold| view::hold_view(engine, &viewer, hold)).collect();
             view::number(engine, &mut views);
-            (v1::StatusResponse { config, ..view::node(engine, files) }, views)
+            (StatusResponse { config, ..view::node(engine, files) }, views)
         };
         let (mut status, views) = self.query(snapshot).await?;
         status.policy = self.settings.get().policy.default.to_string();
@@ -47,12 +42,7 @@ impl Service {
         Ok((status, views))
     }
 
-    async fn why_path(
-        &self,
-        peer: &Peer,
-        inventory: &Inventory,
-        path: String,
-    ) -> Result<why::Answer, Status> {
+    async fn why_path(&self, peer: &Peer, inventory: &Inventory, path: String) -> Result<Answer> {
         let viewer = Viewer::of(peer.user).naming([path.clone()]);
         match submit::resolve(peer, vec![path.clone()]).await?.pop() {
             Some(Target::Device(device) | Target::Forbidden(device)) => {
@@ -66,11 +56,7 @@ impl Service {
         }
     }
 
-    pub(super) async fn describe(
-        self,
-        peer: Peer,
-        request: v1::StatusRequest,
-    ) -> Result<v1::StatusResponse, Status> {
+    pub(super) async fn describe(self, peer: Peer, with_openers: bool) -> Result<StatusResponse> {
         let classes = self.scanner.classes.get();
         let mut inventory = match classes.inventory().await {
             Some(fresh) => fresh,
@@ -78,7 +64,7 @@ impl Service {
         };
         let (mut status, views) = self.snapshot(Viewer::of(peer.user)).await?;
         let mode = status.kubernetes.as_ref().map(|pods| &*pods.mode);
-        if request.openers || mode == Some(Mode::Observe.name()) {
+        if with_openers || mode == Some(Mode::Observe.name()) {
             let context = self.query(|engine| engine.scan_context()).await?;
             status.openers = openers(&self.scanner.users, &classes, &inventory, context).await;
         }
@@ -92,7 +78,7 @@ impl Service {
         self,
         peer: Peer,
         v1::WhyRequest { subject, quick }: v1::WhyRequest,
-    ) -> Result<WhyResponse, Status> {
+    ) -> Result<WhyResponse> {
         let user = peer.user;
         let inventory = self.scanner.classes.get().inventory().await.unwrap_or_default();
         let known = inventory.clone();
@@ -112,7 +98,7 @@ impl Service {
             Some(Subject::Path(path)) => self.why_path(&peer, &inventory, path).await?,
             None => reject!("name a job or a resource"),
         };
-        let why::Answer { summary, mut holds, subjects, unheld, enough, finished } = answer;
+        let Answer { summary, mut holds, subjects, unheld, enough, finished } = answer;
         let context = self.query(|engine| engine.scan_context()).await?;
 
         let mut bystanders = Vec::new();

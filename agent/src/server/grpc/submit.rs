@@ -11,9 +11,8 @@ use resource_manager::{
     ClassName, CpuRequest, Device, DeviceRequest, HoldId, MAX_DEVICES, MAX_VOLUMES, Memory, Policy,
     Rejection, Request,
 };
-use tonic::Status;
 
-use super::error::{invalid, reject};
+use super::error::{Result, invalid, reject};
 use super::peer::Peer;
 use crate::config::Settings;
 use crate::devices::{Classes, Inventory};
@@ -31,7 +30,7 @@ const MAX_STORED_KIB: usize = 24;
 const MAX_DIRECTORIES: usize = 1024;
 
 impl Settings {
-    fn policy_of(&self, text: &str) -> Result<Policy, Status> {
+    fn policy_of(&self, text: &str) -> Result<Policy> {
         let asked = self.policy.default.with(text).map_err(invalid)?;
         let policy = self.policy.allow(asked).map_err(invalid)?;
         if policy.partition != self.policy.default.partition
@@ -44,7 +43,7 @@ impl Settings {
         Ok(policy)
     }
 
-    fn memory(&self, bytes: Option<u64>) -> Result<Memory, Status> {
+    fn memory(&self, bytes: Option<u64>) -> Result<Memory> {
         if bytes.is_some_and(|bytes| bytes < LEAST_MEMORY) {
             reject!("no job can run in less than 4 MiB; give a size with its unit, such as 2GiB");
         }
@@ -58,7 +57,7 @@ impl Settings {
 }
 
 /// Moving a process out of a job would hide it from whoever accounts for that job.
-pub fn refuse_nesting(membership: &Membership, own: HoldId) -> Result<(), Status> {
+pub fn refuse_nesting(membership: &Membership, own: HoldId) -> Result<()> {
     let names = membership.paths().flat_map(|path| path.split('/'));
     if let Some(id) = names.filter_map(hold_named).find(|id| *id != own) {
         reject!("this is already inside job {id}; run the command directly, or from outside it");
@@ -77,7 +76,7 @@ pub async fn request(
     sent: SubmitRequest,
     settings: &Settings,
     classes: &Arc<Classes>,
-) -> Result<Request, Status> {
+) -> Result<Request> {
     let devices = sent.device_paths.len() + sent.device_classes.len() + sent.device_names.len();
     if devices > MAX_DEVICES || sent.volumes.len() > MAX_VOLUMES {
         return Err(invalid(Rejection::TooLarge));
@@ -120,7 +119,7 @@ pub async fn request(
     Ok(request)
 }
 
-fn positive(count: u32) -> Result<NonZeroUsize, Status> {
+fn positive(count: u32) -> Result<NonZeroUsize> {
     let count = NonZeroUsize::new(count as usize);
     count.ok_or_else(|| invalid("a count of 0 asks for nothing; give 1 or more"))
 }
@@ -132,7 +131,7 @@ async fn add_devices(
     sent: SubmitRequest,
     targets: Vec<Target>,
     classes: &Arc<Classes>,
-) -> Result<(), Status> {
+) -> Result<()> {
     let counts_suffice = peer.user.is_root() && targets.is_empty() && sent.device_names.is_empty();
     let listed = if counts_suffice { Some(Inventory::new()) } else { classes.inventory().await };
     let Some(inventory) = listed else {
@@ -177,9 +176,8 @@ async fn add_devices(
         if class.len() > MAX_CLASS_BYTES {
             reject!("that is too long for a class; see holdover status for this node's");
         }
-        request
-            .devices
-            .push(DeviceRequest::Class { class: ClassName(class), count: positive(count)? });
+        let (class, count) = (ClassName(class), positive(count)?);
+        request.devices.push(DeviceRequest::Class { class, count });
     }
 
     let with_reset = |one: &Device| (one.clone(), !classes.reset_with(&inventory, one).is_empty());
@@ -207,7 +205,7 @@ async fn add_devices(
 type Member = (Device, bool);
 
 /// Those of `members` that the caller may not have.
-async fn unreachable(peer: &Peer, mut members: Vec<Member>) -> Result<Vec<Member>, Status> {
+async fn unreachable(peer: &Peer, mut members: Vec<Member>) -> Result<Vec<Member>> {
     if members.is_empty() || peer.user.is_root() {
         return Ok(Vec::new());
     }
@@ -224,7 +222,7 @@ fn forbidden((member, is_reset): &Member) -> String {
 }
 
 /// What each path is to the caller.
-pub async fn resolve(peer: &Peer, paths: Vec<String>) -> Result<Vec<Target>, Status> {
+pub async fn resolve(peer: &Peer, paths: Vec<String>) -> Result<Vec<Target>> {
     if paths.is_empty() {
         return Ok(Vec::new());
     }
@@ -237,8 +235,7 @@ async fn as_caller<T: Send + 'static>(
     peer: &Peer,
     shown: &str,
     check: impl FnOnce(View) -> Result<T, PathError> + Send + 'static,
-) -> Result<T, Status> {
-    paths::as_process(peer.process()?, peer.credentials.clone(), shown, check)
-        .await
-        .map_err(invalid)
+) -> Result<T> {
+    let (process, credentials) = (peer.process()?, peer.credentials.clone());
+    paths::as_process(process, credentials, shown, check).await.map_err(invalid)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use holdover_api::v1;
+use holdover_api::v1::{self, TimelineResponse};
 use resource_manager::{HoldId, UserId};
 
 use crate::explain::Viewer;
@@ -101,12 +101,7 @@ impl Spans {
     }
 
     /// Those that reach past `from_us`, with only the paths that `user` may know.
-    pub fn shown_to(
-        mut self,
-        user: UserId,
-        from_us: Option<u64>,
-        now_us: u64,
-    ) -> v1::TimelineResponse {
+    pub fn shown_to(mut self, user: UserId, from_us: Option<u64>, now_us: u64) -> TimelineResponse {
         let reaches = |time: u64| from_us.is_none_or(|from| time >= from);
         self.spans.retain(|span| span.end_us.is_none_or(reaches));
         self.marks.retain(|mark| reaches(mark.time_us));
@@ -115,12 +110,10 @@ impl Spans {
         spans.sort_by_key(|span| span.end_us);
         spans.drain(..spans.len().saturating_sub(MAX_SPANS));
         spans.sort_by_key(|span| span.start_us);
-        let starts = spans
-            .iter()
-            .map(|span| span.start_us)
-            .chain(self.marks.iter().map(|mark| mark.time_us));
+        let marks = self.marks.iter().map(|mark| mark.time_us);
+        let starts = spans.iter().map(|span| span.start_us).chain(marks);
         let from_us = from_us.or(starts.min()).unwrap_or(now_us);
-        v1::TimelineResponse { from_us, now_us, spans, marks: self.marks, ..Default::default() }
+        TimelineResponse { from_us, now_us, spans, marks: self.marks, ..Default::default() }
     }
 }
 
@@ -147,10 +140,9 @@ impl Span {
             rest.devices.retain(|device| !sample.resetting.contains(device));
         }
         let resetting = Lanes { devices: sample.resetting.clone(), ..Lanes::default() };
-        [(sample.state.into(), rest), (v1::State::Resetting, resetting)]
-            .map(|(state, lanes)| (lanes != Lanes::default()).then(|| span(state, lanes)))
-            .into_iter()
-            .flatten()
+        let both = [(sample.state.into(), rest), (v1::State::Resetting, resetting)];
+        let shown = both.map(|(state, on)| (on != Lanes::default()).then(|| span(state, on)));
+        shown.into_iter().flatten()
     }
 }
 

@@ -91,10 +91,8 @@ pub fn class((name, members): (ClassName, Vec<Device>), holds: &[HoldView]) -> v
     let id = |member: &Device| member.names.first().unwrap_or(&member.path).clone();
     let holder = |member: &Device| {
         let has = |grant: &Grant| grant.devices.iter().any(|held| held.conflicts_with(member));
-        holds
-            .iter()
-            .find(|view| has(&view.grant))
-            .map_or(String::new(), |view| view.hold.id.clone())
+        let holder = holds.iter().find(|view| has(&view.grant));
+        holder.map_or(String::new(), |view| view.hold.id.clone())
     };
     let (ids, holders) = members.iter().map(|member| (id(member), holder(member))).unzip();
     let devices = members.into_iter().map(|member| member.path).collect();
@@ -176,7 +174,7 @@ pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
     let mut pids = Vec::from_iter(shown.pid);
     for device in hold.kept_devices() {
         if let Some(DeviceState::Used(users)) = ledger.device_state(device) {
-            let users = explain::in_the_way(ledger, users);
+            let users = explain::in_the_way(ledger, users).into_iter();
             pids.extend(users.filter(|user| !user.unseen).map(|user| user.pid));
         }
     }

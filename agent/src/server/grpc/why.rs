@@ -8,7 +8,7 @@ use holdover_api::v1::Kind;
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
-use super::error::{not_found, reject};
+use super::error::{Result, not_found, reject};
 use super::view::{HoldView, hold_view};
 use crate::batch::run::find_job;
 use crate::devices::{Classes, Inventory};
@@ -30,6 +30,8 @@ pub struct Answer {
     pub enough: Option<usize>,
     pub finished: bool,
 }
+
+type Lookup = Result<Option<Answer>>;
 
 /// A resource that has a name.
 enum Resource {
@@ -78,12 +80,7 @@ impl Resource {
 }
 
 /// `None` if the word is no unfinished job's and no resource's.
-pub fn word(
-    engine: &Engine,
-    inventory: &Inventory,
-    user: UserId,
-    word: &str,
-) -> Result<Option<Answer>, Status> {
+pub fn word(engine: &Engine, inventory: &Inventory, user: UserId, word: &str) -> Lookup {
     let ledger = engine.ledger();
     let named = match find_job(ledger, user, word) {
         Some(hold) => vec![hold],
@@ -104,12 +101,7 @@ pub fn word(
 }
 
 /// `None` if the word names no resource.
-pub fn resource(
-    engine: &Engine,
-    inventory: &Inventory,
-    user: UserId,
-    word: &str,
-) -> Result<Option<Answer>, Status> {
+pub fn resource(engine: &Engine, inventory: &Inventory, user: UserId, word: &str) -> Lookup {
     let viewer = &Viewer::of(user);
     let answer = |resource| match resource {
         Resource::Class(class, enough) => {
@@ -140,7 +132,7 @@ pub fn is_end_of(entry: &Entry, word: &str) -> bool {
 }
 
 /// What became of a job, given its last event. An id that has none is of a job that has left the history.
-pub fn finished(end: Option<Arc<Entry>>, user: UserId, word: &str) -> Result<Answer, Status> {
+pub fn finished(end: Option<Arc<Entry>>, user: UserId, word: &str) -> Result<Answer> {
     let summary = match end.map(|entry| super::convert::event(&entry, user)) {
         Some(event) => {
             let why = match (event.kind(), &event.reason) {
@@ -182,7 +174,7 @@ fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
     Answer { summary, holds, subjects, ..Answer::default() }
 }
 
-fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer, Status> {
+fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer> {
     let node = engine.ledger().node();
     if !cpus.is_subset(node.topology.online()) {
         let (absent, online) = (cpus - node.topology.online(), node.topology.online());

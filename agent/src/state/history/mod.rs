@@ -244,10 +244,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let mut log = HistoryLog::open(dir.path().to_owned()).unwrap();
         let mut lines = Line::all_in(FORMAT_1);
-        let Some(Line::Event(event)) = lines.find(|it| matches!(it, Line::Event(_))) else {
+        let Some(Line::Event(event)) = lines.find(|line| matches!(line, Line::Event(_))) else {
             panic!()
         };
-        let Some(Line::Sample(sample)) = lines.find(|it| matches!(it, Line::Sample(_))) else {
+        let Some(Line::Sample(sample)) = lines.find(|line| matches!(line, Line::Sample(_))) else {
             panic!()
         };
         log.write(Line::Sample(sample.clone()));

@@ -5,8 +5,7 @@ use resource_manager::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::explain;
-use crate::explain::Told;
+use crate::explain::{self, Told};
 
 /// A sample is kept for every hold, and written again in each file.
 const MAX_LANES: usize = 64;
@@ -79,11 +78,8 @@ impl Sample {
                 explain::obstacles(ledger, viewer, hold).into_iter().map(|reason| reason.text);
             let all = cause.into_iter().chain(obstacles).collect::<Vec<_>>().join("; ");
             // A wait's reasons change with each step of the queue, and those are not sampled.
-            if state == State::Waiting && !all.is_empty() {
-                format!("at first, {all}")
-            } else {
-                all
-            }
+            let is_first = state == State::Waiting && !all.is_empty();
+            if is_first { format!("at first, {all}") } else { all }
         });
         Self {
             since_us,
@@ -111,18 +107,15 @@ impl Lanes {
         if waits {
             let any = matches!(request.cpus, CpuRequest::Count(_)) || hold.needs_cpus();
             others.extend(any.then(|| "any CPU".to_owned()));
-            others.extend(
-                request.class_counts().into_iter().map(|(class, _)| format!("class {class}")),
-            );
+            others.extend(request.class_counts().iter().map(|(class, _)| format!("class {class}")));
         }
         if grant.cpus.is_empty() && others.is_empty() && !hold.is_vacated() {
-            others
-                .push(if hold.is_abandoned() { "nothing held" } else { "shared CPUs" }.to_owned());
+            others.push(if hold.is_abandoned() { "nothing held" } else { "shared CPUs" }.into());
         }
         Self {
             cpus: grant.cpus.to_string(),
-            devices: grant.devices.into_iter().map(|it| it.path).take(MAX_LANES).collect(),
-            volumes: grant.volumes.into_iter().map(|it| it.path).take(MAX_LANES).collect(),
+            devices: grant.devices.into_iter().map(|own| own.path).take(MAX_LANES).collect(),
+            volumes: grant.volumes.into_iter().map(|own| own.path).take(MAX_LANES).collect(),
             others,
         }
     }

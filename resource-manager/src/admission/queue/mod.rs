@@ -20,10 +20,8 @@ use crate::{
     HolderState, Inventory, Memory, Moment, Node, Obstacle, Phase, Resource, UserId,
 };
 
-/// The most obstacles kept for one waiter.
 pub(crate) const MAX_OBSTACLES: usize = 16;
 
-/// What becomes of a waiter.
 pub(crate) enum Decision {
     Grant(Grant),
     /// A pod's containers, each with its CPUs.
