@@ -22,7 +22,7 @@ for name in "$@" "${all[@]}"; do
     if ! "$out/$host/release/$name" -max_total_time="$seconds" -timeout=10 -max_len=16384 \
         -artifact_prefix="$out/$name-" "$out/corpus/$name" "fuzz/seeds/$name" 2>"$out/$name.log"; then
         grep -v '^#' "$out/$name.log" | tail -n 40
-        echo "$name failed; once that is mended, add the input to fuzz/seeds/$name" >&2
+        echo "$name failed; once that is fixed, add the input to fuzz/seeds/$name" >&2
         exit 1
     fi
     echo "$name: $(grep DONE "$out/$name.log")"

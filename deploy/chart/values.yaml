@@ -30,7 +30,7 @@ retryAnnotation: true
 # Taint a node holdover/stuck:NoSchedule while it has a stuck pod.
 taintStuckNodes: false
 
-# Refuse containers while the agent is away. The runtime must be set up for it: see docs/kubernetes.md.
+# Refuse containers while the agent is down. The runtime must be set up for it: see docs/kubernetes.md.
 failClosed: false
 
 # More of the agent's config, as TOML: device classes, the allow-list, stuck_after, reserved_cpus, the policy.

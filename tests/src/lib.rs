@@ -10,6 +10,7 @@ mod device;
 mod job;
 mod mount;
 mod node;
+pub mod sabotage;
 mod terminal;
 mod trace;
 mod user;
@@ -60,10 +61,10 @@ pub fn beside(name: &str) -> PathBuf {
 
 /// Waits for a condition, and panics with `what` if it never comes.
 ///
-/// The limit is only there to end a failing test. `$HOLDOVER_TEST_PATIENCE` sets it, in seconds.
+/// The limit is only there to end a failing test. `$HOLDOVER_TEST_TIMEOUT` sets it, in seconds.
 #[track_caller]
 pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let seconds = std::env::var("HOLDOVER_TEST_PATIENCE").map_or(60, |text| text.parse().unwrap());
+    let seconds = std::env::var("HOLDOVER_TEST_TIMEOUT").map_or(60, |text| text.parse().unwrap());
     let (deadline, mut pause) =
         (Instant::now() + Duration::from_secs(seconds), Duration::from_millis(1));
     loop {

@@ -110,10 +110,9 @@ fn test(
 fn run_suite(mut guest: Guest, script: &str, filters: &[String]) -> Result<()> {
     let quoted: Vec<_> =
         filters.iter().map(|filter| format!("'{}'", filter.replace('\'', r"'\''"))).collect();
-    let patience =
-        std::env::var("HOLDOVER_TEST_PATIENCE").map_or(Ok(120), |text| text.parse::<u32>())?;
-    let settings =
-        format!("export HOLDOVER_TEST_LOGS=/share/logs HOLDOVER_TEST_PATIENCE={patience}");
+    let timeout =
+        std::env::var("HOLDOVER_TEST_TIMEOUT").map_or(Ok(120), |text| text.parse::<u32>())?;
+    let settings = format!("export HOLDOVER_TEST_LOGS=/share/logs HOLDOVER_TEST_TIMEOUT={timeout}");
     let script = format!("{settings}; set -- {}; cd /opt/holdover\n{script}", quoted.join(" "));
     match guest.stream(&script, &mut std::io::stdout())? {
         0 => Ok(()),

@@ -122,6 +122,9 @@ impl World {
             self.count("crash");
             self.kernel_mut().writes_left = None;
             self.agent = None;
+            for job in &mut self.jobs {
+                job.may_start = false;
+            }
             for pod in &mut self.pods {
                 pod.awaits_retry = false;
                 // The next agent cannot tell the runtime's record from a new request of the kubelet's.

@@ -19,6 +19,8 @@ pub struct Job {
     pub grant: Option<Grant>,
     /// Where they may run.
     pub cpus: CpuSet,
+    /// The ledger has told this agent to start it.
+    pub may_start: bool,
     pub has_started: bool,
     /// Ctrl-Z has stopped it while it waited.
     pub is_suspended: bool,
@@ -70,6 +72,7 @@ impl World {
             asked_at: self.step,
             grant: None,
             cpus: CpuSet::default(),
+            may_start: false,
             has_started: false,
             is_suspended: self.rng.u8(..8) == 0,
             is_deleted: false,
@@ -103,7 +106,7 @@ impl World {
 
     /// The last checks of a waiter. One that is granted and has nothing in its way is started.
     pub fn preflight(&mut self, index: usize) {
-        let Job { id, is_suspended, .. } = self.jobs[index];
+        let Job { id, is_suspended, may_start, .. } = self.jobs[index];
         let Some(agent) = &mut self.agent else { return };
         let Some(hold) = agent.ledger.hold(id) else { return };
         let input = match &hold.phase {
@@ -113,10 +116,12 @@ impl World {
             Phase::Waiting if agent.ledger.suspended().any(|other| other == id) => {
                 Input::Requeue(id, hold.request.volumes.clone())
             }
-            Phase::Reserved(grant) => match agent.pods.in_the_way(&agent.ledger, id, grant) {
-                None => Input::Started(id),
-                Some(_) => Input::Tick,
-            },
+            Phase::Reserved(grant) if may_start => {
+                match agent.pods.in_the_way(&agent.ledger, id, grant) {
+                    None => Input::Started(id),
+                    Some(_) => Input::Tick,
+                }
+            }
             _ => return,
         };
         self.apply(input);
@@ -167,6 +172,7 @@ impl World {
                 job.cpus = ledger.cpus_of(hold).unwrap();
                 self.check_job_start(index);
             }
+            Effect::Start(_) => job.may_start = true,
             Effect::Repin(_, cpus) => job.cpus = cpus,
             Effect::Terminate(id) => self.check_job(id),
             Effect::Kill(id) => {

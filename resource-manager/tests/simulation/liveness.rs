@@ -238,9 +238,17 @@ impl World {
         let memory = self.holders(pod).chain([pod]).map(of_pod).sum::<u64>()
             + jobs().map(|job| job.request.memory.of(Pages::Normal)).sum::<u64>();
         let capacity = self.kernel().memory;
+        // One that came and went while the agent was down is in no hold, so what it has open is in use.
+        let blocks_a_device = |container: &Container| {
+            container.is_ungated
+                && container.state == State::Stopped
+                && self.has_tasks(container)
+                && !container.declared.claims.devices.is_empty()
+        };
         self.holders(pod).any(is_in_the_way)
             || jobs().any(|job| job.grant.as_ref().is_some_and(overlaps))
             || self.leaks.iter().any(|leak| wanted.devices.contains(&leak.device))
+            || pod.containers.iter().any(blocks_a_device)
             || (!wanted.volumes.is_empty() && self.has_unreadable_container())
             || (pod.memory() > 0 && memory > capacity)
             || (has_broken && (pod.cpu_count() > 0 || jobs().any(|job| job.is_waiting())))

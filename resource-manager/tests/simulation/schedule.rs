@@ -66,7 +66,7 @@ impl Schedule {
         lines.join("\n")
     }
 
-    pub fn failure(&self) -> Option<String> {
+    fn failure(&self) -> Option<String> {
         let panic = catch_unwind(|| self.run()).err()?;
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Some(text.or(panic.downcast_ref().copied()).unwrap_or_default().to_owned())

@@ -8,37 +8,7 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use holdover_tests::run;
-use serde::Deserialize;
-
-/// An entry of `sabotage.toml`.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Sabotage {
-    without: String,
-    file: String,
-    from: String,
-    to: String,
-    fails: Vec<String>,
-    #[serde(default)]
-    on: Place,
-}
-
-/// Where an entry's tests run.
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Place {
-    #[default]
-    Host,
-    Simulation,
-    Vm,
-    Batch,
-    Cluster,
-}
-
-#[derive(Deserialize)]
-struct List {
-    sabotage: Vec<Sabotage>,
-}
+use holdover_tests::sabotage::{self, Place, Sabotage};
 
 fn main() -> ExitCode {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
@@ -60,15 +30,11 @@ fn main() -> ExitCode {
         )
         .unwrap();
     }
-    let List { mut sabotage } = toml::from_str(include_str!("../../sabotage.toml")).unwrap();
+    let (mut sabotage, sources) = (sabotage::all(), sabotage::sources(source));
     let only = std::env::var("ONLY").unwrap_or_default();
     sabotage.retain(|case| only.split('|').any(|text| case.without.contains(text)));
-    for Sabotage { file, from, .. } in &sabotage {
-        let times = fs::read_to_string(copy.join(file)).unwrap().matches(from).count();
-        assert_eq!(times, 1, "{file} must have {from:?} once; update sabotage.toml");
-    }
 
-    for on in [Place::Host, Place::Simulation, Place::Vm, Place::Batch, Place::Cluster] {
+    for on in [Place::Host, Place::Policy, Place::Vm, Place::Batch, Place::Cluster] {
         let tests: Vec<_> = sabotage
             .iter()
             .filter(|case| case.on == on)
@@ -77,13 +43,13 @@ fn main() -> ExitCode {
         assert_eq!(passing(&copy, &tests, on), tests, "some fail with nothing taken out");
     }
     let mut missed = 0;
-    for Sabotage { without, file, from, to, fails, on } in sabotage {
-        let original = fs::read_to_string(copy.join(&file)).unwrap();
-        put(&copy.join(&file), original.replace(&from, &to).as_bytes());
-        let passing = passing(&copy, &fails, on);
-        put(&copy.join(&file), original.as_bytes());
+    for entry @ Sabotage { without, fails, on, .. } in &sabotage {
+        let (original, sabotaged) = entry.apply(&sources);
+        put(&copy.join(&original.path), sabotaged.as_bytes());
+        let passing = passing(&copy, fails, *on);
+        put(&copy.join(&original.path), original.text.as_bytes());
         println!("without {without}:");
-        for test in &fails {
+        for test in fails {
             println!("  {} {test}", if passing.contains(test) { "STILL PASSES" } else { "fails" });
         }
         missed += passing.len();
@@ -103,13 +69,13 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
         .arg(format!("TESTS={}", tests.join(" ")));
     suite.arg(match on {
         Place::Host => "host-test",
-        Place::Simulation => "unit-test",
+        Place::Policy => "policy-test",
         Place::Vm => "vm-test",
         Place::Batch => "batch-test",
         Place::Cluster => "cluster-test",
     });
     let timeout = if matches!(on, Place::Batch | Place::Cluster) { "90" } else { "10" };
-    suite.env("HOLDOVER_TEST_PATIENCE", timeout);
+    suite.env("HOLDOVER_TEST_TIMEOUT", timeout);
     let output = suite.output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     let passed = |test: &&String| {

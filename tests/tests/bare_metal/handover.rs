@@ -1,4 +1,4 @@
-//! A job that is unwanted but not gone keeps what it has.
+//! A job that is deleted and not gone keeps what it has.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;

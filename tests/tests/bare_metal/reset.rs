@@ -176,7 +176,7 @@ fn a_clean_device_that_a_stranger_has_used_or_may_have_is_reset_again() {
     node.holdover("acquire job --device disk").ok();
     assert_eq!(runs(&node), 3);
 
-    // Another manager goes on starting jobs while the agent is away.
+    // Another manager goes on starting jobs while the agent is down.
     node.holdover("release job").ok();
     node.assert_nothing_left();
     node.stop_agent(Signal::SIGKILL);

@@ -7,7 +7,7 @@ use holdover_tests::{
     Job, LoopDevice, Mount, Node, Plan, Signal, is_alive, overlap, send, sh, until_true,
 };
 
-const STAMP: &str = "trusted.holdover";
+const XATTR: &str = "trusted.holdover";
 
 /// A node on which one job runs with one of each resource, and another drains.
 struct Scene {
@@ -125,16 +125,17 @@ fn a_damaged_missing_foreign_or_newer_journal_loses_no_protection() {
 }
 
 #[test]
-fn a_note_that_is_missing_is_made_again_and_a_newer_one_is_read() {
+fn an_xattr_that_is_missing_is_made_again_and_a_newer_one_is_read() {
     let mut scene = Scene::on(Node::prepare(Plan::default()));
     let cgroup = scene.node.job_cgroup(&scene.jobs[0]);
-    scene.restart_after("no note", |_| rustix::fs::removexattr(&cgroup, STAMP).unwrap());
+    scene.restart_after("no xattr", |_| rustix::fs::removexattr(&cgroup, XATTR).unwrap());
     scene.restart_after("a downgrade", |node| {
-        let mut note = [0; 8192];
-        let len = rustix::fs::getxattr(&cgroup, STAMP, &mut note).unwrap();
-        let newer =
-            str::from_utf8(&note[..len]).unwrap().replace(r#""format":1"#, r#""format":2,"new":0"#);
-        rustix::fs::setxattr(&cgroup, STAMP, newer.as_bytes(), rustix::fs::XattrFlags::empty())
+        let mut xattr = [0; 8192];
+        let len = rustix::fs::getxattr(&cgroup, XATTR, &mut xattr).unwrap();
+        let newer = str::from_utf8(&xattr[..len])
+            .unwrap()
+            .replace(r#""format":1"#, r#""format":2,"new":0"#);
+        rustix::fs::setxattr(&cgroup, XATTR, newer.as_bytes(), rustix::fs::XattrFlags::empty())
             .unwrap();
         fs::write(journal(node), "{}").unwrap();
     });

@@ -128,8 +128,8 @@ fn prepare(options: &Options) -> Result<()> {
         again.env(cache, dir.path().join("cache"));
     }
     // Emulation is slow, and the kubelet's own timers are long.
-    if std::env::var_os("HOLDOVER_TEST_PATIENCE").is_none() {
-        again.env("HOLDOVER_TEST_PATIENCE", "180");
+    if std::env::var_os("HOLDOVER_TEST_TIMEOUT").is_none() {
+        again.env("HOLDOVER_TEST_TIMEOUT", "180");
     }
     for proxy in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
         again.env_remove(proxy);

@@ -1,4 +1,4 @@
-//! The agent, the kubelet, the runtime or the API server is away.
+//! The agent, the kubelet, the runtime or the API server is down.
 
 use holdover_tests::{until, until_true};
 use holdover_vm_e2e::cluster::{Mode, Pod, Spec};

@@ -113,7 +113,7 @@ impl Scene {
         self.guest("pgrep -f '^/holdover agent'")
     }
 
-    /// Kills the agent, and keeps it away until the chart is installed again.
+    /// Kills the agent, and keeps it down until the chart is installed again.
     pub fn remove_agent(&self) {
         let pid = self.agent_pid();
         self.guest(&format!("kill -STOP {pid}"));
