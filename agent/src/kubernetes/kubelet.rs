@@ -120,6 +120,6 @@ impl NodeFiles {
             let stat = statx(self.open(&link, OFlags::PATH)?, "", flags, StatxFlags::TYPE).ok()?;
             Some((linux::devices::node(&stat)?, link.file_name()?.to_string_lossy().into_owned()))
         };
-        list(pod_dir.join("volumeDevices")).into_iter().flat_map(list).filter_map(device).collect()
+        list(pod_dir.join("volumeDevices")).flat_map(list).filter_map(device).collect()
     }
 }

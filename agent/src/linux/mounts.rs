@@ -38,7 +38,7 @@ pub fn parse(table: &[u8]) -> Vec<Mount> {
         let mut rest = rest.map(|field| String::from_utf8_lossy(field).into_owned());
         let (kind, source, options) = (rest.nth(1)?, rest.next()?, rest.next()?);
         // Mounts of different directories on one server share a device number, and only the source tells them apart.
-        let remote = source.find(":/").map(|at| unescape(source[at + 1..].as_bytes()));
+        let remote = source.find(":/").map(|at| unescape(&source.as_bytes()[at + 1..]));
         let root = match (&*kind, remote) {
             ("nfs" | "nfs4", Some(exported)) => exported,
             ("lustre", Some(fileset)) => fileset.iter().chain(root.iter().skip(1)).collect(),

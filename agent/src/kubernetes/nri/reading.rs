@@ -129,7 +129,7 @@ impl Reading {
         let cpu = resources.cpu.clone().unwrap_or_default();
         let guaranteed = is_guaranteed(cgroup.as_deref());
         let shares = cpu.shares.map_or(0, |shares| shares.value);
-        let is_whole = guaranteed && shares > 0 && shares % SHARES_PER_CPU == 0;
+        let is_whole = guaranteed && shares > 0 && shares.is_multiple_of(SHARES_PER_CPU);
         let spec = ContainerSpec {
             id: container.id.clone(),
             name: container.name.clone(),
