@@ -13,7 +13,6 @@ use crate::object::program;
 use crate::pins::Pins;
 use crate::{CgroupId, DeviceNumber, Error, Probes, abi, during};
 
-pub(crate) const PINNED_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
 /// Each program, its hook, and what a missed run of it means. Releases are watched before any open is.
 const HOOKS: [(&str, &str, Doubt); 2] = [
     ("file_freed", "security_file_free", Doubt::MissedClose),

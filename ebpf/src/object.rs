@@ -7,12 +7,14 @@ use aya::programs::{BtfTracePoint, Program};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 
 use crate::btf::Types;
-use crate::files::PINNED_MAPS;
 use crate::pins::Pins;
 use crate::{Error, during};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes/probes.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+
+/// The file probes' maps, which outlast the agent.
+const PINNED_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
 
 /// Each global of the probes, and the struct and field whose offset it is.
 const OFFSETS: [(&str, &str, &str); 5] = [

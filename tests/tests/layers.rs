@@ -70,6 +70,7 @@ impl Source {
                 }
             }
         }
+        names.remove("");
         names
     }
 

@@ -30,8 +30,9 @@ fn every_test_that_the_guarantees_name_exists() {
     grep.args(["-rhoE", "--include=*.rs", "--exclude-dir=target", r"fn \w+\(\)"]);
     let source = run(grep.current_dir(top()));
     let promises = include_str!("../../docs/guarantees.md").split("## Limits").next().unwrap();
-    let named: Vec<_> =
-        promises.split('`').skip(1).step_by(2).filter(|word| word.contains('_')).collect();
+    let quoted = promises.split(['`', '=', '\n']);
+    let is_name = |word: &&str| word.contains('_') && !word.contains([' ', '/', '|']);
+    let named: Vec<_> = quoted.filter(is_name).collect();
     assert!(named.len() > 40);
     for test in named {
         assert!(source.contains(&format!("fn {test}()")), "there is no test {test}");

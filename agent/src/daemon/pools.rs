@@ -3,11 +3,16 @@
 use resource_manager::pods::Mode;
 use resource_manager::{CpuSet, Topology};
 
-use super::settings::Flags;
 use crate::config::Config;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::topology;
 use crate::util::failure::{Failure, refuse};
+
+#[derive(Clone)]
+pub struct Flags {
+    pub cpu_pool: Option<CpuSet>,
+    pub mode: Option<Mode>,
+}
 
 pub struct Pools {
     pub topology: Topology,

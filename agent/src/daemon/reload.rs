@@ -7,8 +7,8 @@ use resource_manager::pods::Mode;
 use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
-use super::pools::Pools;
-use super::settings::{Fixed, Flags, Loaded};
+use super::pools::{Flags, Pools};
+use super::settings::{Fixed, Loaded};
 use crate::config::Config;
 use crate::engine::RestoreJournal;
 use crate::linux::cgroups::Cgroup;

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use resource_manager::pods::Mode;
-use resource_manager::{CpuSet, Node};
+use resource_manager::Node;
 
-use super::pools::Pools;
+use super::pools::{Flags, Pools};
 use crate::config::{Config, Require, Settings};
 use crate::devices::{AllowList, Classes};
 use crate::engine::Configure;
@@ -13,12 +12,6 @@ use crate::linux::cgroups::Cgroup;
 use crate::linux::{memory, topology};
 
 const DEFAULT_STUCK_AFTER: Duration = Duration::from_secs(60);
-
-#[derive(Clone)]
-pub struct Flags {
-    pub cpu_pool: Option<CpuSet>,
-    pub mode: Option<Mode>,
-}
 
 /// All that a config decides and that a reload can change.
 pub struct Loaded {

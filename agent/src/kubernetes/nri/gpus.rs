@@ -4,7 +4,6 @@ use resource_manager::Device;
 use resource_manager::pods::Gap;
 
 use super::api;
-use super::reading::node;
 use crate::devices::{Classes, Inventory};
 
 const VARIABLE: &[u8] = b"NVIDIA_VISIBLE_DEVICES=";
@@ -48,7 +47,9 @@ pub fn has_slice(container: &api::Container, inventory: &Inventory) -> bool {
     let is_slice = |member: &&Device| member.names.iter().any(|name| name.starts_with("MIG-"));
     let slices = || inventory.values().flatten().filter(is_slice);
     let devices = container.linux.iter().flat_map(|linux| &linux.devices);
-    devices.filter_map(node).any(|node| slices().any(|slice| slice.nodes.contains(&node)))
+    devices
+        .filter_map(api::Device::node)
+        .any(|node| slices().any(|slice| slice.nodes.contains(&node)))
 }
 
 /// Whether a node of no class is one that NVIDIA's users share: a channel, or the GPU and the instance around a slice.

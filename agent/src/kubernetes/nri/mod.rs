@@ -16,6 +16,7 @@ mod wire;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use resource_manager::{DeviceKind, DeviceNode};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
@@ -28,6 +29,18 @@ use crate::util::lock;
 #[allow(clippy::all, reason = "generated")]
 mod api {
     include!(concat!(env!("OUT_DIR"), "/nri.rs"));
+}
+
+impl api::Device {
+    fn node(&self) -> Option<DeviceNode> {
+        let kind = match &*self.r#type {
+            "b" => DeviceKind::Block,
+            "c" | "u" => DeviceKind::Char,
+            _ => return None,
+        };
+        let (major, minor) = (self.major.try_into().ok()?, self.minor.try_into().ok()?);
+        Some(DeviceNode { kind, major, minor })
+    }
 }
 
 /// Containers pass ungated between tries, and a try costs one system call, so the pauses are short.

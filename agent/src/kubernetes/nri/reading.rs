@@ -98,8 +98,11 @@ impl Reading {
         let (mut claims, mut gaps, mut unclassed) = (Grant::default(), BTreeSet::new(), Vec::new());
         let mut claim = |device| claims.add(&Grant { devices: vec![device], ..Grant::default() });
         let has_slice = gpus::has_slice(container, inventory);
-        let given: Vec<_> =
-            linux.devices.iter().filter_map(|device| Some((node(device)?, &device.path))).collect();
+        let given: Vec<_> = linux
+            .devices
+            .iter()
+            .filter_map(|device| Some((device.node()?, &device.path)))
+            .collect();
         for &(node, path) in &given {
             match inventory.values().flatten().find(|member| member.nodes.contains(&node)) {
                 Some(_) if privileged => drop(gaps.insert(Gap::Privileged)),
@@ -235,16 +238,6 @@ impl Reading {
 fn volumes<'a>(sandbox: &'a Sandbox, config: &'a Kubernetes) -> Volumes<'a> {
     let host_paths = config.host_paths.iter().map(|path| &*path.0).collect();
     Volumes { pod_uid: &sandbox.uid, host_paths }
-}
-
-pub(super) fn node(device: &api::Device) -> Option<DeviceNode> {
-    let kind = match &*device.r#type {
-        "b" => DeviceKind::Block,
-        "c" | "u" => DeviceKind::Char,
-        _ => return None,
-    };
-    let (major, minor) = (device.major.try_into().ok()?, device.minor.try_into().ok()?);
-    Some(DeviceNode { kind, major, minor })
 }
 
 fn is_guaranteed(cgroup: Option<&Path>) -> bool {
