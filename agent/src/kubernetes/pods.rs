@@ -171,7 +171,7 @@ impl Workload for Pods {
         if self.manager.is_node_unknown() {
             caveats.push(format!("the API server has none of this node's pods on {}, so no deletion is noticed: check --node-name", self.outbox.node_name));
         }
-        if self.manager.has_rival_allocator() {
+        if self.manager.has_other_cpu_manager() {
             caveats.push("containers come with their CPUs chosen, so they are only guarded: set the kubelet's cpuManagerPolicy to none, and let no other NRI plugin set cpusets".to_owned());
         }
         let offered = self.health.allocatable_cpus.load(Ordering::Relaxed);

@@ -39,7 +39,7 @@ impl Pair<'_> {
 
     pub fn device(&self, theirs: &Device) -> Option<HolderState> {
         let has = |hold: &Hold| hold.owned_devices().any(|device| device.conflicts_with(theirs));
-        self.unless_plainly_shared(has)
+        self.unless_shared_with_live_pod(has)
     }
 
     pub fn volume(&self, ours: &Volume, theirs: &Volume) -> Option<HolderState> {
@@ -47,7 +47,7 @@ impl Pair<'_> {
         let has = |hold: &Hold| hold.grant().is_some_and(|held| held.volumes.iter().any(overlaps));
         match self.newcomer.sharing(ours).max(self.holder.sharing(theirs)) {
             Sharing::Shared if self.may_share() => None,
-            Sharing::WhileLive => self.unless_plainly_shared(has),
+            Sharing::WhileLive => self.unless_shared_with_live_pod(has),
             Sharing::Shared | Sharing::Exclusive => Some(self.state),
         }
     }
@@ -59,7 +59,7 @@ impl Pair<'_> {
     }
 
     /// What a third, live hold has too was never one owner's, so an orderly shutdown is not waited for.
-    fn unless_plainly_shared(&self, has: impl Fn(&Hold) -> bool) -> Option<HolderState> {
+    fn unless_shared_with_live_pod(&self, has: impl Fn(&Hold) -> bool) -> Option<HolderState> {
         let shares = |hold: &Hold| hold.is_live_pod() && hold.is_confirmed() && has(hold);
         if self.may_share()
             && self.holder.is_within_grace()

@@ -43,7 +43,7 @@ impl fmt::Debug for HoldId {
     }
 }
 
-/// A workload's claim on the node, from its request to its release.
+/// A workload's resources, from its request to its release.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub id: HoldId,

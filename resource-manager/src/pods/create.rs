@@ -2,23 +2,23 @@
 //!
 //! It is the one call whose failure the kubelet retries without failing the pod.
 
-use super::claim::Claimed;
+use super::request::Requested;
 use super::{
     ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Refusal, Reply, Response, Warning,
 };
-use crate::{Hold, HoldId, Ledger, Obstacle, enforcement};
+use crate::{Grant, Hold, HoldId, Ledger, Obstacle, enforcement};
 
 pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool) -> Response {
     // A pod that has finished must not pass for one that shares a device, or that has memory.
     engine.step(|pods, ledger| pods.poll_cgroups(ledger));
-    let claimed = engine.step(|pods, ledger| pods.claim_create(ledger, &mut spec));
-    let id = claimed.id;
-    if claimed.is_gated {
+    let requested = engine.step(|pods, ledger| pods.request_create(ledger, &mut spec));
+    let id = requested.id;
+    if requested.is_gated {
         let cpus =
             engine.step(|_, ledger| ledger.hold(id).map(|hold| hold.cpus()).unwrap_or_default());
         let job = engine.job_in_the_way(id, cpus);
         let checked =
-            engine.step(|pods, ledger| pods.check_create(ledger, &claimed, &mut spec, job));
+            engine.step(|pods, ledger| pods.check_create(ledger, &requested, &mut spec, job));
         match checked {
             Ok(()) => {}
             Err(Refusal::Obstacles(obstacles)) if can_wait && obstacles == [Obstacle::Checking] => {
@@ -27,19 +27,19 @@ pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool)
             Err(refusal) => return engine.step(|pods, ledger| pods.refuse(ledger, id, refusal)),
         }
     }
-    Response::Admit(engine.step(|pods, ledger| pods.admit_create(ledger, &claimed, &spec)))
+    Response::Admit(engine.step(|pods, ledger| pods.admit_create(ledger, &requested, &spec)))
 }
 
 impl<H: Host> PodManager<H> {
     /// Tells the ledger what the container needs.
-    fn claim_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Claimed {
+    fn request_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Requested {
         // The agent may have been down when this sandbox took another's place.
         if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
             self.run_sandbox(ledger, &spec.sandbox);
         }
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed = self.mode == Mode::Manage && spec.cpus.recorded().is_empty();
-        self.has_rival_allocator = self.mode == Mode::Manage && !is_managed;
+        self.has_other_cpu_manager = self.mode == Mode::Manage && !is_managed;
         spec.exclusive_cpus = if is_managed { self.exclusive_cpus(spec) } else { None };
         self.complete_spec(id, spec);
         if !spec.pod_memory.is_empty() {
@@ -47,17 +47,12 @@ impl<H: Host> PodManager<H> {
         }
         self.on_kubelet_assigned(ledger, id, spec.cpus.recorded());
 
-        let needs_anything = !spec.claims().is_empty()
+        let needs_anything = !spec.needs().is_empty()
             || spec.exclusive_cpus.is_some()
             || spec.gaps.contains(&Gap::Unread);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
         let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
-        let granted = ledger.hold(id).and_then(Hold::grant).cloned().unwrap_or_default();
-        // It must not be granted a volume that another pod may turn out to have.
-        if is_gated
-            && !spec.claims().without(&granted).volumes.is_empty()
-            && let Some(obstacle) = self.unread_pod(ledger, id)
-        {
+        if is_gated && let Some(obstacle) = self.check_new_volumes(ledger, id, spec) {
             spec.volumes.clear();
             refusal = Some(Refusal::Obstacles(vec![obstacle]));
         }
@@ -88,52 +83,78 @@ impl<H: Host> PodManager<H> {
         }
         self.apply_api_state_to_new(ledger, id);
         let refusal = bad_annotation.map(Refusal::BadAnnotation).or(refusal);
-        Claimed { id, is_gated, is_managed, refusal }
+        Requested { id, is_gated, is_managed, refusal }
+    }
+
+    /// Who may be on a volume that the pod has yet to use, though the ledger has granted it or would.
+    fn check_new_volumes(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        spec: &ContainerSpec,
+    ) -> Option<Obstacle> {
+        let granted = ledger.hold(id).and_then(Hold::grant).cloned().unwrap_or_default();
+        let outstanding = spec.needs().without(&granted);
+        let unused = &mut self.pods.get_mut(id)?.record.unused_volumes;
+        unused.extend(outstanding.volumes.iter().map(|volume| volume.path.clone()));
+        let volumes = spec.volumes.iter().filter(|volume| unused.contains(&volume.path));
+        let new = Grant { volumes: volumes.cloned().collect(), ..Grant::default() };
+        if new.is_empty() {
+            return None;
+        }
+        // A container that was not gated can have taken one since the grant.
+        let taken = || ledger.overlaps(ledger.hold(id)?, &new.without(&outstanding)).pop();
+        self.unread_pod(ledger, id).or_else(taken)
     }
 
     /// Whether the pod has all that the container needs, with nobody else on it. Gives the container its CPUs.
     fn check_create(
         &mut self,
         ledger: &Ledger,
-        claimed: &Claimed,
+        requested: &Requested,
         spec: &mut ContainerSpec,
         job: Option<Obstacle>,
     ) -> Result<(), Refusal> {
-        let id = claimed.id;
+        let id = requested.id;
         let hold = ledger.hold(id).filter(|hold| !hold.is_vacated()).ok_or(Refusal::Terminating)?;
         let assigned =
             hold.cpus_for(&spec.name).filter(|cpus| Some(cpus.len()) == spec.exclusive_cpus);
         if let Some(cpus) = assigned {
             spec.cpus = Cpus::Own(cpus.clone());
         }
-        let claims = spec.claims();
-        let is_granted = hold.has(&claims) && assigned.is_some() == spec.exclusive_cpus.is_some();
+        let needs = spec.needs();
+        let is_granted = hold.has(&needs) && assigned.is_some() == spec.exclusive_cpus.is_some();
         if !is_granted && hold.drain().is_some() {
             return Err(Refusal::Terminating);
         }
-        if let Some(refusal) = &claimed.refusal {
+        if let Some(refusal) = &requested.refusal {
             return Err(refusal.clone());
         }
         if !is_granted {
             return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
         }
-        match self.pod_on(ledger, id, &claims.cpus).or(job) {
+        match self.pod_on(ledger, id, &needs.cpus).or(job) {
             Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
             None => Ok(()),
         }
     }
 
-    fn admit_create(&mut self, ledger: &Ledger, claimed: &Claimed, spec: &ContainerSpec) -> Reply {
-        let id = claimed.id;
-        if claimed.is_gated {
+    fn admit_create(
+        &mut self,
+        ledger: &Ledger,
+        requested: &Requested,
+        spec: &ContainerSpec,
+    ) -> Reply {
+        let id = requested.id;
+        if requested.is_gated {
             self.register_new(id, spec);
-        } else if claimed.is_managed {
+        } else if requested.is_managed {
             self.take_assigned_cpus(ledger, id, spec);
         } else {
             self.report_overlap(ledger, id, spec);
         }
         let mut adjustment =
-            if claimed.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
+            if requested.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
         // Memory that another plugin has bound stays so.
         if let (Some(resources), Some(hold)) = (&mut adjustment, ledger.hold(id))
             && spec.mems.is_empty()
@@ -156,7 +177,7 @@ impl<H: Host> PodManager<H> {
 
     /// Counts a deleted pod's shared container on the CPUs of one that is not gated. The kubelet moves a live one itself.
     fn report_overlap(&mut self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) {
-        let cpus = spec.claims().cpus;
+        let cpus = spec.needs().cpus;
         let is_deleted =
             |other: &HoldId| ledger.hold(*other).is_some_and(|hold| hold.drain().is_some());
         if let Some(other) = self.shared_pods_on(ledger, &cpus).into_iter().find(is_deleted) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CgroupState, Host, PodManager, Sandbox};
+use super::{CgroupError, CgroupState, Host, PodManager, Sandbox};
 use crate::{CpuSet, Hold, HoldId, Input, Ledger, Stage};
 
 /// How often to check a pod of which no event may tell: a draining one, and one that runs nothing.
@@ -59,10 +59,10 @@ impl<H: Host> PodManager<H> {
         let mut idle = exclusive().fold(hold.cpus(), |idle, known| &idle - known.cpus.recorded());
         // The runtime applies an update only after the reply, and not at all if that is late.
         for cgroup in exclusive().filter_map(|known| known.cgroup.as_ref()) {
-            if !idle.is_empty()
-                && let Ok(current) = self.host.cpus(cgroup)
-            {
-                idle = &idle - &current;
+            match (!idle.is_empty()).then(|| self.host.cpus(cgroup)) {
+                Some(Ok(current)) => idle = &idle - &current,
+                Some(Err(CgroupError::Failed(_))) => return CpuSet::default(),
+                Some(Err(CgroupError::Gone)) | None => {}
             }
         }
         idle

@@ -34,7 +34,7 @@ impl<H: Host> PodManager<H> {
             let spare = &self.idle_cpus(hold) - &CpuAssignment::cpus_of(&hold.request.assignments);
             // What the kubelet has assigned is kept for a container that is about to be created.
             let refused = self.pods.get(&hold.id).into_iter().flat_map(|pod| pod.refused.values());
-            let spare = refused.fold(spare, |spare, claims| &spare - &claims.cpus);
+            let spare = refused.fold(spare, |spare, needs| &spare - &needs.cpus);
             if !spare.is_empty() {
                 self.inputs.push_back(Input::ReleaseCpus(hold.id, spare));
             }
@@ -159,7 +159,7 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// Returns whether a container that has no task left keeps its CPUs from nobody.
+    /// Returns whether a container that has no task left has no partition either.
     pub(super) fn undo_partition(&mut self, id: HoldId, container: &str) -> bool {
         let Some(Container { partitioned: true, cgroup: Some(cgroup), .. }) =
             self.container(id, container)

@@ -34,40 +34,58 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// Changes a container's memory limit. It is not raised while a holdover or a job has that memory.
-    pub(super) fn resize_memory(
+    /// Raises a container's memory limit, unless a holdover or a job has that memory.
+    pub(super) fn grow_memory(
         &mut self,
         ledger: &Ledger,
         id: HoldId,
         spec: &ContainerSpec,
-        (before, after): (u64, u64),
+        from: u64,
+        to: u64,
     ) -> Result<(), Refusal> {
-        let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod()) else { return Ok(()) };
-        // Where the limit was the request, it still is.
-        let mut memory =
-            self.container(id, &spec.id).map(|known| known.memory.clone()).unwrap_or_default();
-        if memory.of(Pages::Normal) == before {
-            memory = memory.minus(&Memory::normal(before)).plus(&Memory::normal(after));
+        let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod() && to > from) else {
+            return Ok(());
+        };
+        let resized =
+            ContainerSpec { memory: self.resized(id, &spec.id, from, to), ..spec.clone() };
+        let shown = self.memory_in_containers(id, Some(&resized));
+        let wanted = self.pod_memory(id, Some(&resized)).at_least(&shown);
+        let obstacles = ledger.memory_conflicts(hold, &Memory::normal(wanted.of(Pages::Normal)));
+        if !obstacles.is_empty() && self.is_gated(&spec.sandbox) {
+            let refusal = Refusal::Resize { container: spec.name.clone(), cpus: None, obstacles };
+            self.warn(id, Warning::Resize(refusal.clone()));
+            return Err(refusal);
         }
-        let resized = ContainerSpec { memory, ..spec.clone() };
-        if after > before {
-            let shown = self.memory_in_containers(id, Some(&resized));
-            let wanted = self.pod_memory(id, Some(&resized)).at_least(&shown);
-            let obstacles =
-                ledger.memory_conflicts(hold, &Memory::normal(wanted.of(Pages::Normal)));
-            if !obstacles.is_empty() && self.is_gated(&spec.sandbox) {
-                let refusal =
-                    Refusal::Resize { container: spec.name.clone(), cpus: None, obstacles };
-                self.warn(id, Warning::Resize(refusal.clone()));
-                return Err(refusal);
-            }
-            self.occupy_memory(hold, wanted);
-        }
-        if let Some(known) = self.container_mut(id, &spec.id) {
-            known.memory = resized.memory;
-        }
-        self.update_memory(hold);
+        self.occupy_memory(hold, wanted);
+        self.set_memory_limit(ledger, id, &spec.id, from, to);
         Ok(())
+    }
+
+    pub(super) fn set_memory_limit(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        of: &str,
+        from: u64,
+        to: u64,
+    ) {
+        let memory = self.resized(id, of, from, to);
+        if let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod() && from != to)
+            && let Some(known) = self.container_mut(id, of)
+        {
+            known.memory = memory;
+            self.update_memory(hold);
+        }
+    }
+
+    /// A container's request after a change of its limit. Where the limit was the request, it still is.
+    fn resized(&self, id: HoldId, container: &str, from: u64, to: u64) -> Memory {
+        let memory =
+            self.container(id, container).map(|known| known.memory.clone()).unwrap_or_default();
+        if memory.of(Pages::Normal) != from {
+            return memory;
+        }
+        memory.minus(&Memory::normal(from)).plus(&Memory::normal(to))
     }
 
     /// Follows a resize, or the spec of a pod that was adopted without it.

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | `nri.rs` | The runtime's calls, and the replies |
 //! | `create.rs`, `update.rs`, `synchronize.rs` | Admits or refuses a container, or an update; adopts those that are there |
-//! | `claim.rs`, `refusal.rs` | The steps that those three share, and what a refused pod is told |
+//! | `request.rs`, `refusal.rs` | The steps that those three share, and what a refused pod is told |
 //! | `lifecycle.rs`, `drain.rs` | Starts and stops, and what is freed when a container is gone |
 //! | `api_cache.rs`, `reflector.rs` | Which pods are deleted, and where the watch goes on from |
 //! | `shared_pool.rs` | Keeps shared containers off held CPUs |
@@ -17,7 +17,6 @@
 mod annotations;
 mod api_cache;
 mod assignments;
-mod claim;
 mod create;
 mod drain;
 mod exclusive;
@@ -28,6 +27,7 @@ mod nri;
 mod record;
 mod reflector;
 mod refusal;
+mod request;
 mod shared_pool;
 mod stats;
 mod store;
@@ -87,7 +87,7 @@ pub struct PodManager<H: Host> {
     next_resync: Option<Moment>,
     stats: Stats,
     /// In `manage` mode, the last container came with a cpuset that the kubelet or another plugin had chosen.
-    has_rival_allocator: bool,
+    has_other_cpu_manager: bool,
 }
 
 impl<H: Host> PodManager<H> {
@@ -104,7 +104,7 @@ impl<H: Host> PodManager<H> {
             next_poll: None,
             next_resync: None,
             stats: Stats::default(),
-            has_rival_allocator: false,
+            has_other_cpu_manager: false,
         }
     }
 
@@ -125,8 +125,8 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Whether, in `manage` mode, something else chooses containers' CPUs.
-    pub fn has_rival_allocator(&self) -> bool {
-        self.has_rival_allocator
+    pub fn has_other_cpu_manager(&self) -> bool {
+        self.has_other_cpu_manager
     }
 
     pub fn take_input(&mut self) -> Option<Input> {

@@ -35,6 +35,9 @@ pub struct PodRecord {
     pub sandbox: Sandbox,
     /// Those that have tasks, or may yet.
     pub containers: Vec<Container>,
+    /// The paths of the volumes that it has asked for, and that no container has been admitted with.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unused_volumes: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,7 +106,7 @@ impl Cpus {
     }
 }
 
-/// What a container's spec claims of the node.
+/// What a container's spec needs of the node.
 #[derive(Clone, Debug, Default)]
 pub struct ContainerSpec {
     pub sandbox: Sandbox,
@@ -145,7 +148,7 @@ impl ContainerSpec {
     pub const MAX_CPUS: usize = 256;
 
     /// All that its pod must hold for it.
-    pub fn claims(&self) -> Grant {
+    pub fn needs(&self) -> Grant {
         Grant {
             cpus: self.cpus.own().cloned().unwrap_or_default(),
             devices: self.devices.clone(),

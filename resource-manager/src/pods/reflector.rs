@@ -26,7 +26,7 @@ impl Reflector {
         self.version = version;
     }
 
-    /// Has a list come next.
+    /// Forces a relist.
     pub fn reset(&mut self) {
         self.version = None;
     }

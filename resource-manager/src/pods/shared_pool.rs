@@ -81,7 +81,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// The pods whose shared containers the kernel still lets run on `cpus`, after one more try to move them.
-    /// The ledger speaks for CPUs that are a container's own.
+    /// Exclusive containers are left out: the ledger checks those.
     pub(super) fn shared_pods_on(&mut self, ledger: &Ledger, cpus: &CpuSet) -> Vec<HoldId> {
         if cpus.is_empty() {
             return Vec::new();

@@ -10,7 +10,7 @@ pub(super) struct Pod<W> {
     pub record: PodRecord,
     /// The cgroups of its containers, by the container's id.
     pub watches: HashMap<String, W>,
-    /// What each refused container last claimed, by its name: every try has a new id.
+    /// What each refused container last asked for, by its name: every try has a new id.
     pub refused: BTreeMap<String, Grant>,
     /// There from a refusal until the kubelet has been told to try again.
     pub wait: Option<Wait>,

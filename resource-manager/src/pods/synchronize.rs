@@ -33,7 +33,7 @@ pub fn synchronize(
 
 /// Takes on one container, about which the gate may never have been asked.
 pub fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
-    let id = engine.step(|pods, ledger| pods.claim_adopted(ledger, &mut spec));
+    let id = engine.step(|pods, ledger| pods.request_adopted(ledger, &mut spec));
     engine.step(|pods, ledger| {
         if !spec.gaps.contains(&Gap::Unread) {
             pods.mark_read(id, &spec.id);
@@ -44,14 +44,18 @@ pub fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
     });
 }
 
-/// Claims the volumes that could not be read when a container was taken on. Its CPUs may have changed since.
+/// Occupies the volumes that could not be read when a container was taken on. It may have been resized since.
 pub fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
     if let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) {
         if spec.gaps.contains(&Gap::Unread) {
             return Response::Pending;
         }
         spec.cpus = Cpus::default();
-        engine.step(|pods, ledger| pods.occupy_spec(ledger, id, &mut spec));
+        engine.step(|pods, ledger| {
+            spec.memory =
+                pods.container(id, &spec.id).map(|known| known.memory.clone()).unwrap_or_default();
+            pods.occupy_spec(ledger, id, &mut spec)
+        });
         // Only once the volumes are stored as held.
         engine.step(|pods, _| pods.mark_read(id, &spec.id));
     }
@@ -59,7 +63,7 @@ pub fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
 }
 
 impl<H: Host> PodManager<H> {
-    fn claim_adopted(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
+    fn request_adopted(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed =
             self.mode == Mode::Manage && (spec.cpus.recorded().is_empty() || !spec.static_policy);

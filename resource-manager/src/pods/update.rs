@@ -1,6 +1,6 @@
 //! `UpdateContainer`: the kubelet has new CPUs for a container, or resizes it. It retries a refused update.
 
-use super::claim::Claimed;
+use super::request::Requested;
 use super::{
     ContainerSpec, Cpus, Engine, Host, Mode, PodManager, Refusal, Reply, Resources, Response,
     Warning,
@@ -9,36 +9,50 @@ use crate::{CpuSet, Hold, HoldId, Ledger, Obstacle};
 
 pub fn update(
     engine: &mut impl Engine,
-    mut spec: ContainerSpec,
-    memory_limit: Option<(u64, u64)>,
+    spec: ContainerSpec,
+    memory: Option<(u64, u64)>,
 ) -> Response {
     // The kubelet also updates containers that have just exited.
     let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) else {
         return Response::Admit(Reply::default());
     };
-    if let Some(limits) = memory_limit.filter(|(before, after)| before != after)
-        && let Err(refusal) =
-            engine.step(|pods, ledger| pods.resize_memory(ledger, id, &spec, limits))
+    // It counts for the larger limit until its CPUs are decided too.
+    let (before, after) = memory.unwrap_or_default();
+    let most = before.max(after);
+    if let Err(refusal) =
+        engine.step(|pods, ledger| pods.grow_memory(ledger, id, &spec, before, most))
     {
         return Response::Refuse(id, refusal);
     }
-    // An update claims only what changes.
+    let response = update_cpus(engine, id, spec.clone());
+    let limit = if matches!(response, Response::Admit(_)) { after } else { before };
+    engine.step(|pods, ledger| pods.set_memory_limit(ledger, id, &spec.id, most, limit));
+    response
+}
+
+fn update_cpus(engine: &mut impl Engine, id: HoldId, mut spec: ContainerSpec) -> Response {
+    // An update asks only for what changes.
     spec.keep_only_cpus();
     if engine.step(|pods, _| pods.mode) == Mode::Manage && spec.cpus.recorded().is_empty() {
-        let before = engine.step(|pods, ledger| pods.claim_resize(ledger, id, &mut spec));
+        let before = engine.step(|pods, ledger| pods.request_resize(ledger, id, &mut spec));
         return engine.step(|pods, ledger| pods.finish_resize(ledger, id, &spec, before));
     }
     if spec.cpus.recorded().is_empty() {
         return Response::Admit(Reply::default());
     }
-    let claimed = engine.step(|pods, ledger| pods.claim_update(ledger, id, &mut spec));
-    let job = engine.job_in_the_way(id, spec.claims().cpus);
-    engine.step(|pods, ledger| pods.finish_update(ledger, &claimed, &spec, job))
+    let requested = engine.step(|pods, ledger| pods.request_update(ledger, id, &mut spec));
+    let job = engine.job_in_the_way(id, spec.needs().cpus);
+    engine.step(|pods, ledger| pods.finish_update(ledger, &requested, &spec, job))
 }
 
 /// The kubelet has chosen the container's CPUs.
 impl<H: Host> PodManager<H> {
-    fn claim_update(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> Claimed {
+    fn request_update(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        spec: &mut ContainerSpec,
+    ) -> Requested {
         // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
         if let Some(own) = self.kept_cpus(ledger, id, &spec.id)
             && (own == spec.cpus.recorded() || self.is_gated(&spec.sandbox))
@@ -49,7 +63,7 @@ impl<H: Host> PodManager<H> {
 
         // Only a holdover or a job is waited for. A kubelet that has lost its state can swap two live pods'
         // CPUs, and each would wait for the other.
-        let cpus = spec.claims().cpus;
+        let cpus = spec.needs().cpus;
         let is_in_the_way = |hold: &Hold| !hold.is_live_pod() && hold.cpus().intersects(&cpus);
         let is_gated = ledger.resource_holders().any(is_in_the_way) && self.is_gated(&spec.sandbox);
         let (request, _) = self.request_for(ledger, id, spec);
@@ -60,21 +74,21 @@ impl<H: Host> PodManager<H> {
             self.register(id, spec);
         }
         self.drop_assignment(ledger, id, &spec.name);
-        Claimed { id, is_gated, is_managed: false, refusal: None }
+        Requested { id, is_gated, is_managed: false, refusal: None }
     }
 
     fn finish_update(
         &mut self,
         ledger: &Ledger,
-        claimed: &Claimed,
+        requested: &Requested,
         spec: &ContainerSpec,
         job: Option<Obstacle>,
     ) -> Response {
-        let id = claimed.id;
-        let in_the_way = self.pod_on(ledger, id, &spec.claims().cpus).or(job);
-        if claimed.is_gated {
+        let id = requested.id;
+        let in_the_way = self.pod_on(ledger, id, &spec.needs().cpus).or(job);
+        if requested.is_gated {
             let obstacles = match ledger.hold(id) {
-                Some(hold) if hold.has(&spec.claims()) => in_the_way.map(|obstacle| vec![obstacle]),
+                Some(hold) if hold.has(&spec.needs()) => in_the_way.map(|obstacle| vec![obstacle]),
                 Some(hold) if hold.is_live_pod() => Some(ledger.obstacles(id).to_vec()),
                 _ => return Response::Refuse(id, Refusal::Terminating),
             };
@@ -94,7 +108,7 @@ impl<H: Host> PodManager<H> {
 /// The agent chooses the container's CPUs, and their number may change.
 impl<H: Host> PodManager<H> {
     /// Returns how many exclusive CPUs the container asked for until now.
-    fn claim_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
+    fn request_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
         self.keep_or_share(ledger, id, spec);
         self.keep_cpus(ledger, id, spec);
         self.register(id, spec);

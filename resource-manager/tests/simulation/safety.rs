@@ -206,7 +206,8 @@ impl World {
         assert!(pod.is_terminating(), "{} is drained while it is wanted", pod.sandbox.id);
     }
 
-    /// A container that the gate has admitted has the CPUs that it asks for, and no device that has leaked.
+    /// A container that the gate has admitted has the CPUs that it asks for, no device that has leaked,
+    /// and no volume that another writer has taken without the gate.
     pub fn check_admission(&self, index: usize, container: usize) {
         let pod = &self.pods[index];
         let Container { id, declared, recorded, is_exclusive, is_ungated, .. } =
@@ -219,6 +220,22 @@ impl World {
             declared.count,
             "the exclusive CPUs of {id}"
         );
+        let has_one_writer =
+            |claims: &Grant| claims.volumes.iter().any(|volume| volume.path == VOLUMES[3]);
+        let mut earlier = pod.containers[..container].iter();
+        if has_one_writer(&declared.claims)
+            && !earlier.any(|other| has_one_writer(&other.declared.claims))
+        {
+            let is_other =
+                |user: &User<'_>| user.pod.is_some_and(|(other, _)| !std::ptr::eq(other, pod));
+            for user in self.users().iter().filter(|user| is_other(user) && !user.is_astray) {
+                assert!(
+                    !has_one_writer(user.claims),
+                    "{id} gets the volume that {} writes",
+                    user.name()
+                );
+            }
+        }
         for device in declared.claims.devices.iter().filter(|_| pod.ungated_at.is_none()) {
             // A device that a live pod has is not scanned.
             let has_it =

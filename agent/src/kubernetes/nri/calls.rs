@@ -50,7 +50,9 @@ impl Calls {
     /// One spec for each container, in order. What the node does not tell in time is left out.
     pub async fn read_all(&self, all: &[Subject], deadline: Instant) -> Vec<ContainerSpec> {
         let mut quick = self.decode(all, &self.inventory.borrow());
-        if let Some(first) = quick.iter().find(|reading| !reading.is_complete()) {
+        if !quick.iter().all(Reading::is_complete) {
+            // A hang among many is no one pod's, or that pod could never be read again.
+            let subject = if let [(pod, _)] = all { pod.id.clone() } else { String::new() };
             let (this, all, mut readings) = (self.clone(), all.to_vec(), quick.clone());
             let complete = move || {
                 // A driver can make its nodes with no event at all.
@@ -61,7 +63,7 @@ impl Calls {
                 readings.iter_mut().for_each(|reading| reading.complete(&node, &this.config));
                 readings
             };
-            let completed = run_with_deadline(Kind::Gate, first.spec.sandbox.id.clone(), complete);
+            let completed = run_with_deadline(Kind::Gate, subject, complete);
             match timeout_at(deadline, completed).await {
                 Ok(Ok(completed)) => quick = completed,
                 _ => quick.iter_mut().for_each(Reading::give_up),

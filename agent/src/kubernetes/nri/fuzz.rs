@@ -39,6 +39,6 @@ fn read_payload(payload: &[u8]) {
         };
         let inventory = [(ClassName("gpu".into()), vec![gpu])].into();
         let config = Kubernetes::default();
-        Reading::of(&pod, &container, &config, Mode::Manage, &inventory).spec.claims();
+        Reading::of(&pod, &container, &config, Mode::Manage, &inventory).spec.needs();
     }
 }

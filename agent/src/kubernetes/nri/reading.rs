@@ -1,4 +1,4 @@
-//! What a pod is, and what a container's spec claims of the node.
+//! What a pod is, and what a container's spec needs of the node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -64,7 +64,7 @@ pub fn cgroup(text: &str) -> Option<PathBuf> {
     Some(path).filter(|path| plain && path.iter().next().is_some())
 }
 
-/// A container's claims. Most need nothing but its spec; [`Self::complete`] reads the node for the rest.
+/// A container's needs. Most need nothing but its spec; [`Self::complete`] reads the node for the rest.
 #[derive(Clone)]
 pub struct Reading {
     pub spec: ContainerSpec,
@@ -95,8 +95,8 @@ impl Reading {
         let privileged =
             resources.devices.iter().any(|rule| rule.allow && matches!(&*rule.r#type, "" | "a"));
 
-        let (mut claims, mut gaps, mut unclassed) = (Grant::default(), BTreeSet::new(), Vec::new());
-        let mut claim = |device| claims.add(&Grant { devices: vec![device], ..Grant::default() });
+        let (mut needs, mut gaps, mut unclassed) = (Grant::default(), BTreeSet::new(), Vec::new());
+        let mut add = |device| needs.add(&Grant { devices: vec![device], ..Grant::default() });
         let has_slice = gpus::has_slice(container, inventory);
         let given: Vec<_> = linux
             .devices
@@ -106,7 +106,7 @@ impl Reading {
         for &(node, path) in &given {
             match inventory.values().flatten().find(|member| member.nodes.contains(&node)) {
                 Some(_) if privileged => drop(gaps.insert(Gap::Privileged)),
-                Some(member) => claim(member.clone()),
+                Some(member) => add(member.clone()),
                 None if privileged || gpus::is_shared(path, has_slice) => {}
                 None => unclassed.push(node),
             }
@@ -117,7 +117,7 @@ impl Reading {
                 !privileged && given.iter().any(|(node, _)| gpu.nodes.contains(node))
             };
             named.extend(gpu.iter().filter(|gpu| !is_given(gpu)).cloned());
-            gaps.extend(gpu.map(&mut claim).err());
+            gaps.extend(gpu.map(&mut add).err());
         }
 
         let volumes = volumes(&sandbox, config);
@@ -142,7 +142,7 @@ impl Reading {
             memory: load::memory(&resources, guaranteed, linux.oom_score_adj),
             ports: ports.map(load::ports).unwrap_or_default(),
             cgroup,
-            devices: claims.devices,
+            devices: needs.devices,
             gaps,
             grace: grace.map_or(DEFAULT_GRACE, Duration::from_secs),
             annotations: annotations(pod),
@@ -173,13 +173,13 @@ impl Reading {
 
     /// Can block.
     pub fn complete(&mut self, node: &NodeFiles, config: &Kubernetes) {
-        let (mut claims, mut volumes) = (Grant::default(), self.mounted_volumes(node, config));
+        let (mut needs, mut volumes) = (Grant::default(), self.mounted_volumes(node, config));
         volumes.extend(self.block_volumes(node, config));
         for volume in volumes.into_iter().filter(|volume| !config.ignores(&volume.path)) {
-            claims.add(&Grant { volumes: vec![volume], ..Grant::default() });
+            needs.add(&Grant { volumes: vec![volume], ..Grant::default() });
         }
         let spec = &mut self.spec;
-        spec.volumes = claims.volumes;
+        spec.volumes = needs.volumes;
         if (self.is_managed || !self.named.is_empty())
             && let Some(entries) = node.devices(&spec.sandbox.uid)
         {

@@ -140,7 +140,7 @@ impl Session {
             "Configure" => {
                 Ok(self.configure(&decode(call)?, time.last_moment).await.encode_to_vec())
             }
-            "Synchronize" => self.take_part(decode(call)?, time).await,
+            "Synchronize" => self.synchronize_chunk(decode(call)?, time).await,
             // It is enough to be asked: the runtime refuses a container when this call fails.
             "Shutdown" | "ValidateContainerAdjustment" => Ok(Vec::new()),
             "StateChange" => {
@@ -191,7 +191,7 @@ impl Session {
         api::Configured { events: events.map(|event| 1 << (event as i32 - 1)).sum() }
     }
 
-    async fn take_part(&mut self, part: api::Synchronize, time: Time) -> Answer {
+    async fn synchronize_chunk(&mut self, part: api::Synchronize, time: Time) -> Answer {
         self.parts.pods.extend(part.pods);
         self.parts.containers.extend(part.containers);
         if self.parts.pods.len().max(self.parts.containers.len()) > MAX_SYNCHRONISED {

@@ -2,7 +2,7 @@
 //!
 //! A job at the cap earmarks nothing, so that other users go first. Its own user's later jobs do not.
 
-use super::{Attempt, Claim, Pass};
+use super::{Attempt, Pass, Reservation};
 use crate::{ClassName, Device, HolderState, Obstacle, Request, UserId};
 
 impl Pass<'_> {
@@ -12,8 +12,9 @@ impl Pass<'_> {
         if wanted == 0 {
             return None;
         }
-        let own = |claim: &&Claim| claim.user == Some(user) && claim.state != HolderState::Ahead;
-        let held = self.claims.iter().filter(own).flat_map(|claim| &claim.grant.devices);
+        let own =
+            |taken: &&Reservation| taken.user == Some(user) && taken.state != HolderState::Ahead;
+        let held = self.reservations.iter().filter(own).flat_map(|taken| &taken.grant.devices);
         let held = Device::count_among(held, class, self.inventory);
         let queued = self.queued.get(&(user.0, class.clone())).copied().unwrap_or(0);
         let is_over = held + queued + wanted > cap;

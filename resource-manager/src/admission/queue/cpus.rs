@@ -1,6 +1,6 @@
 //! Which CPUs a waiter gets, or who has them.
 
-use super::{Attempt, Claim, Decision, Pass};
+use super::{Attempt, Decision, Pass, Reservation};
 use crate::{
     CpuAssignment, CpuQuery, CpuRequest, CpuSet, Fits, Hold, HolderState, NumaSet, Obstacle,
     Request, Resource,
@@ -50,7 +50,7 @@ impl Pass<'_> {
                 let fits =
                     |free: &CpuSet| free.len() >= query.count && (is_lenient || places(free));
                 let usable = topology.usable(&candidates, &query);
-                self.explain(self.claims.iter(), &usable, &query, fits, attempt);
+                self.explain(self.reservations.iter(), &usable, &query, fits, attempt);
                 attempt.wants.cpus = usable;
             }
         }
@@ -65,16 +65,16 @@ impl Pass<'_> {
         let mut attempt = Attempt::default();
         if let Some(assignments) = allocate(&free) {
             attempt.wants.cpus = &CpuAssignment::cpus_of(&assignments) - &own;
-            self.claim(hold, HolderState::Live, attempt.wants);
+            self.reserve(hold, HolderState::Live, attempt.wants);
             return Decision::AssignCpus(assignments);
         }
         let count = CpuAssignment::peak(assignments);
         let query = CpuQuery { count, policy: *policy, near: NumaSet::new() };
-        let others = self.claims.iter().filter(|claim| claim.by != hold.id);
+        let others = self.reservations.iter().filter(|taken| taken.by != hold.id);
         let fits = |free: &CpuSet| allocate(free).is_some();
         self.explain(others.clone(), &(&pool - &own), &query, fits, &mut attempt);
         // It earmarks only what it needs besides the draining CPUs, so that a later one need not wait too.
-        let draining = others.filter(|claim| claim.state == HolderState::Draining);
+        let draining = others.filter(|taken| taken.state == HolderState::Draining);
         let draining = &pool & &cpus_of(draining);
         if allocate(&draining).is_none()
             && let Some(assignments) = allocate(&(&draining | &free))
@@ -83,7 +83,7 @@ impl Pass<'_> {
             let needed = query.count.saturating_sub((&draining | &own).len());
             attempt.wants.cpus =
                 if policy.is_strict() { spare } else { spare.iter().take(needed).collect() };
-            self.claim(hold, HolderState::Ahead, attempt.wants);
+            self.reserve(hold, HolderState::Ahead, attempt.wants);
         }
         Decision::Wait(attempt.obstacles)
     }
@@ -91,7 +91,7 @@ impl Pass<'_> {
     /// Records who has `candidates`, and whether their going would be enough.
     fn explain<'c>(
         &self,
-        claims: impl Iterator<Item = &'c Claim> + Clone,
+        reservations: impl Iterator<Item = &'c Reservation> + Clone,
         candidates: &CpuSet,
         query: &CpuQuery,
         fits: impl Fn(&CpuSet) -> bool,
@@ -101,26 +101,29 @@ impl Pass<'_> {
         if !fits(candidates) {
             return attempt.stall(no_fit(Fits::Never));
         }
-        let mut claims: Vec<_> = claims.collect();
-        claims.retain(|claim| claim.grant.cpus.intersects(candidates));
-        let fits_without = |stays: fn(&Claim) -> bool| {
-            fits(&(candidates - &cpus_of(claims.iter().copied().filter(|claim| stays(claim)))))
+        let mut reservations: Vec<_> = reservations.collect();
+        reservations.retain(|taken| taken.grant.cpus.intersects(candidates));
+        let fits_without = |stays: fn(&Reservation) -> bool| {
+            fits(
+                &(candidates - &cpus_of(reservations.iter().copied().filter(|taken| stays(taken)))),
+            )
         };
-        attempt.indefinite |= !fits_without(Claim::is_indefinite);
-        if query.policy.is_strict() && !fits_without(|claim| claim.state != HolderState::Ahead) {
-            let after_drain = fits_without(|claim| claim.state == HolderState::Live);
+        attempt.indefinite |= !fits_without(Reservation::is_indefinite);
+        if query.policy.is_strict() && !fits_without(|taken| taken.state != HolderState::Ahead) {
+            let after_drain = fits_without(|taken| taken.state == HolderState::Live);
             attempt.add(no_fit(if after_drain { Fits::AfterDrain } else { Fits::AfterLive }));
-            claims.retain(|claim| !after_drain || claim.state != HolderState::Live);
+            reservations.retain(|taken| !after_drain || taken.state != HolderState::Live);
         }
         // On a node of many pods, the few that are draining must be named first.
-        let is_live_pod = |claim: &Claim| claim.user.is_none() && claim.state == HolderState::Live;
-        claims.sort_by_key(|claim| (claim.state == HolderState::Ahead, is_live_pod(claim)));
-        for claim in claims {
-            attempt.add(claim.obstacle(Resource::Cpus(&claim.grant.cpus & candidates)));
+        let is_live_pod =
+            |taken: &Reservation| taken.user.is_none() && taken.state == HolderState::Live;
+        reservations.sort_by_key(|taken| (taken.state == HolderState::Ahead, is_live_pod(taken)));
+        for taken in reservations {
+            attempt.add(taken.obstacle(Resource::Cpus(&taken.grant.cpus & candidates)));
         }
     }
 }
 
-fn cpus_of<'c>(claims: impl Iterator<Item = &'c Claim>) -> CpuSet {
-    claims.fold(CpuSet::default(), |all, claim| &all | &claim.grant.cpus)
+fn cpus_of<'c>(reservations: impl Iterator<Item = &'c Reservation>) -> CpuSet {
+    reservations.fold(CpuSet::default(), |all, taken| &all | &taken.grant.cpus)
 }

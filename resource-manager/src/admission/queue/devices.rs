@@ -113,10 +113,10 @@ impl Pass<'_> {
     }
 
     fn device_obstacle(&self, device: &Device) -> Option<Obstacle> {
-        for claim in &self.claims {
-            let mut devices = claim.grant.devices.iter();
+        for taken in &self.reservations {
+            let mut devices = taken.grant.devices.iter();
             if let Some(held) = devices.find(|held| held.conflicts_with(device)) {
-                return Some(claim.obstacle(Resource::Device(held.path.clone())));
+                return Some(taken.obstacle(Resource::Device(held.path.clone())));
             }
         }
         let state = self.device_state(device)?;

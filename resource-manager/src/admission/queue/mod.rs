@@ -31,7 +31,7 @@ pub(crate) enum Decision {
 }
 
 /// Resources that are held, or earmarked, by one hold.
-struct Claim {
+struct Reservation {
     by: HoldId,
     /// Whose job it is. A pod is nobody's.
     user: Option<UserId>,
@@ -40,7 +40,7 @@ struct Claim {
     grant: Grant,
 }
 
-impl Claim {
+impl Reservation {
     fn obstacle(&self, resource: Resource) -> Obstacle {
         Obstacle::Hold { resource, by: self.by, state: self.state }
     }
@@ -91,9 +91,9 @@ pub(crate) struct Pass<'a> {
     /// The latest scan arrived in this very step.
     fresh: bool,
     /// Holds come before earmarks, so that a waiter is told of the holder first.
-    claims: Vec<Claim>,
+    reservations: Vec<Reservation>,
     volumes: volumes::Index,
-    /// Online CPUs that no claim covers.
+    /// Online CPUs that no reservation covers.
     spare: CpuSet,
     spare_memory: Memory,
     /// How many members of a capped class each user's earlier jobs wait for.
@@ -111,7 +111,7 @@ impl<'a> Pass<'a> {
             scans,
             inventory: &scans.latest.inventory,
             fresh,
-            claims: Vec::new(),
+            reservations: Vec::new(),
             volumes: volumes::Index::default(),
             spare: node.topology.online().clone(),
             spare_memory: node.memory.minus(&scans.leftover),
@@ -123,7 +123,7 @@ impl<'a> Pass<'a> {
         for hold in holds.granted() {
             let Some(grant) = hold.grant() else { continue };
             let state = scans.state(hold, |user| pass.is_waiting(user));
-            pass.claim(hold, state, grant.clone());
+            pass.reserve(hold, state, grant.clone());
             if hold.is_sharing() && (pass.sharer.is_none() || hold.is_open_ended()) {
                 pass.sharer = Some(hold.id);
             }
@@ -175,15 +175,15 @@ impl<'a> Pass<'a> {
         if hold.request.cpus == CpuRequest::Shared && grant.cpus.is_empty() {
             self.sharer.get_or_insert(hold.id);
         }
-        self.claim(hold, state, grant);
+        self.reserve(hold, state, grant);
     }
 
     /// Keeps only what is new, so that a long queue for the same things stays a short list.
-    fn claim(&mut self, hold: &Hold, state: HolderState, mut grant: Grant) {
+    fn reserve(&mut self, hold: &Hold, state: HolderState, mut grant: Grant) {
         if state == HolderState::Ahead {
             grant.cpus = &grant.cpus & &self.spare;
             grant.memory = grant.memory.at_most(&self.spare_memory);
-            let known = || self.claims.iter().map(|claim| &claim.grant);
+            let known = || self.reservations.iter().map(|taken| &taken.grant);
             grant.devices.retain(|new| !known().any(|old| old.devices.contains(new)));
         }
         if grant != Grant::default() {
@@ -191,7 +191,7 @@ impl<'a> Pass<'a> {
             self.spare_memory = self.spare_memory.minus(&grant.memory);
             let user = (!hold.is_pod()).then_some(hold.request.user);
             let open_ended = hold.is_open_ended();
-            self.claims.push(Claim { by: hold.id, user, state, open_ended, grant });
+            self.reservations.push(Reservation { by: hold.id, user, state, open_ended, grant });
         }
     }
 
@@ -200,7 +200,7 @@ impl<'a> Pass<'a> {
         if !obstacles.iter().any(|obstacle| self.is_indefinite(obstacle)) {
             let held = hold.grant().map(|grant| grant.memory.clone()).unwrap_or_default();
             let memory = hold.outstanding().memory.minus(&held);
-            self.claim(hold, HolderState::Ahead, Grant { memory, ..Grant::default() });
+            self.reserve(hold, HolderState::Ahead, Grant { memory, ..Grant::default() });
         }
     }
 
@@ -212,17 +212,20 @@ impl<'a> Pass<'a> {
                 attempt.stall(Obstacle::MemoryShort(pages, wanted));
                 continue;
             }
-            let bytes = |claim: &Claim| claim.grant.memory.of(pages);
-            let mut claims: Vec<_> = self.claims.iter().filter(|claim| bytes(claim) > 0).collect();
-            let lost = claims.iter().copied().filter(|claim| claim.is_indefinite()).map(bytes);
+            let bytes = |taken: &Reservation| taken.grant.memory.of(pages);
+            let mut reservations: Vec<_> =
+                self.reservations.iter().filter(|taken| bytes(taken) > 0).collect();
+            let lost =
+                reservations.iter().copied().filter(|taken| taken.is_indefinite()).map(bytes);
             let obtainable = lost.fold(self.node.memory.of(pages), u64::saturating_sub);
             attempt.indefinite |= obtainable.saturating_sub(leftover) < wanted;
             if leftover > 0 {
                 attempt.add(Obstacle::Leftover(pages, leftover));
             }
-            claims.sort_by_key(|claim| (claim.state == HolderState::Ahead, Reverse(bytes(claim))));
-            for claim in claims {
-                attempt.add(claim.obstacle(Resource::Memory(pages, bytes(claim))));
+            reservations
+                .sort_by_key(|taken| (taken.state == HolderState::Ahead, Reverse(bytes(taken))));
+            for taken in reservations {
+                attempt.add(taken.obstacle(Resource::Memory(pages, bytes(taken))));
             }
         }
     }
@@ -230,7 +233,7 @@ impl<'a> Pass<'a> {
     fn is_indefinite(&self, obstacle: &Obstacle) -> bool {
         match obstacle {
             Obstacle::Hold { by, state: HolderState::Live, .. } => {
-                self.claims.iter().any(|claim| claim.by == *by && claim.is_indefinite())
+                self.reservations.iter().any(|taken| taken.by == *by && taken.is_indefinite())
             }
             Obstacle::Hold { state, .. } => {
                 matches!(state, HolderState::Stuck | HolderState::Leaked)

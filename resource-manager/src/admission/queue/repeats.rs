@@ -10,7 +10,7 @@ pub(super) struct LastDecision<'a> {
     state: State,
 }
 
-/// A walk only ever adds, so these differ if anything does: its claims, its queued members and its sharer.
+/// A walk only ever adds, so these differ if anything does: its reservations, its queued members and its sharer.
 type State = (usize, usize, Option<HoldId>);
 
 impl<'a> Pass<'a> {
@@ -37,7 +37,7 @@ impl<'a> Pass<'a> {
     }
 
     fn state(&self) -> State {
-        (self.claims.len(), self.queued.values().sum(), self.sharer)
+        (self.reservations.len(), self.queued.values().sum(), self.sharer)
     }
 
     fn alike(&self, a: &Hold, b: &Hold) -> bool {

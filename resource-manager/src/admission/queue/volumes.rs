@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::{Attempt, Claim, MAX_OBSTACLES, Pass};
+use super::{Attempt, MAX_OBSTACLES, Pass, Reservation};
 use crate::{DirectoryId, Resource, Volume};
 
-/// A claim, and one of its volumes, by their places in their lists.
+/// A reservation, and one of its volumes, by their places in their lists.
 type Position = (usize, usize);
 
 /// What a path is relative to.
@@ -25,11 +25,11 @@ fn paths(volume: &Volume) -> impl Iterator<Item = (Root, &Path)> {
     extents.chain(roots.into_iter().flatten().map(|root| (root, Path::new(&volume.path))))
 }
 
-/// The claimed volumes, as a tree of directories for each root. It agrees with [`Volume::conflicts_with`].
+/// The reserved volumes, as a tree of directories for each root. It agrees with [`Volume::conflicts_with`].
 #[derive(Default)]
 pub(super) struct Index {
-    /// How many of the claims it has.
-    claims: usize,
+    /// How many of the reservations it has.
+    reservations: usize,
     roots: BTreeMap<Root, usize>,
     directories: Vec<Directory>,
     by_id: BTreeMap<DirectoryId, Directory>,
@@ -59,10 +59,10 @@ impl Claimants {
 }
 
 impl Index {
-    fn catch_up(&mut self, claims: &[Claim]) {
-        for (at, claim) in claims.iter().enumerate().skip(self.claims) {
-            for (which, volume) in claim.grant.volumes.iter().enumerate() {
-                let (position, indefinite) = ((at, which), claim.is_indefinite());
+    fn catch_up(&mut self, reservations: &[Reservation]) {
+        for (at, taken) in reservations.iter().enumerate().skip(self.reservations) {
+            for (which, volume) in taken.grant.volumes.iter().enumerate() {
+                let (position, indefinite) = ((at, which), taken.is_indefinite());
                 for (root, path) in paths(volume) {
                     self.add(root, path, position, indefinite);
                 }
@@ -72,7 +72,7 @@ impl Index {
                 }
             }
         }
-        self.claims = claims.len();
+        self.reservations = reservations.len();
     }
 
     fn add(&mut self, root: Root, path: &Path, position: Position, indefinite: bool) {
@@ -126,19 +126,19 @@ impl Index {
 impl Pass<'_> {
     pub(super) fn try_volumes(&mut self, volumes: &[Volume], attempt: &mut Attempt) {
         for volume in volumes {
-            self.volumes.catch_up(&self.claims);
+            self.volumes.catch_up(&self.reservations);
             let all = self.volumes.claimants(volume);
             attempt.indefinite |= all.iter().any(|found| found.any_indefinite);
             let mut known = false;
             for (at, which) in BTreeSet::from_iter(all.iter().flat_map(|found| &found.first)) {
-                let claim = &self.claims[*at];
-                let theirs = &claim.grant.volumes[*which];
+                let taken = &self.reservations[*at];
+                let theirs = &taken.grant.volumes[*which];
                 known |= theirs == volume;
                 if attempt.obstacles.len() < MAX_OBSTACLES {
-                    attempt.add(claim.obstacle(Resource::Volume(theirs.path.clone())));
+                    attempt.add(taken.obstacle(Resource::Volume(theirs.path.clone())));
                 }
             }
-            // One that is claimed already cannot be granted, and needs no second earmark.
+            // One that is reserved already cannot be granted, and needs no second earmark.
             if !known {
                 attempt.wants.volumes.push(volume.clone());
             }

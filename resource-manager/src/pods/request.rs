@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// What the step that tells the ledger of a container leaves for the step that decides.
-pub(super) struct Claimed {
+pub(super) struct Requested {
     pub id: HoldId,
     /// The container may be refused.
     pub is_gated: bool,
@@ -35,7 +35,14 @@ impl<H: Host> PodManager<H> {
         sandbox.cgroup.take_if(|path| is_gone(path));
         sandbox.has_pause &= !self.has_stopped(&sandbox);
         let id = self.host.new_id();
-        self.pods.insert(id, Pod::new(PodRecord { sandbox, containers: Vec::new() }));
+        self.pods.insert(
+            id,
+            Pod::new(PodRecord {
+                sandbox,
+                containers: Vec::new(),
+                unused_volumes: Default::default(),
+            }),
+        );
         id
     }
 
@@ -49,7 +56,7 @@ impl<H: Host> PodManager<H> {
         spec.pod_memory = self.pod_memory(id, Some(spec));
     }
 
-    /// The container's claims as a request, and what is wrong with the annotation on sharing, if that is to stop it.
+    /// What the container needs, as a request, and what is wrong with the annotation on sharing, if that is to stop it.
     pub(super) fn request_for(
         &mut self,
         ledger: &Ledger,
@@ -59,7 +66,7 @@ impl<H: Host> PodManager<H> {
         let mut request = Request::new(Name::lossy(&spec.sandbox.label()), UserId(0), spec.grace);
         request.allocator = Allocator::Kubelet;
         request.unallocated.clone_from(&spec.unallocated);
-        request.set_exact(spec.claims());
+        request.set_exact(spec.needs());
         let hold = ledger.hold(id);
         let volumes = Grant { volumes: spec.volumes.clone(), ..Grant::default() };
         match self.sharing(ledger, id, &spec.volumes, &spec.annotations) {
@@ -79,13 +86,13 @@ impl<H: Host> PodManager<H> {
         (request, None)
     }
 
-    /// Has the pod wait for this container's claims, and for those of its other refused containers.
+    /// Has the pod wait for this container's needs, and for those of its other refused containers.
     pub(super) fn assign(&mut self, id: HoldId, spec: &ContainerSpec, mut request: Request) {
         let Some(pod) = self.pods.get_mut(id) else { return };
-        pod.refused.insert(spec.name.clone(), spec.claims());
+        pod.refused.insert(spec.name.clone(), spec.needs());
         let mut all = Grant::default();
-        for claims in pod.refused.values() {
-            all.add(claims);
+        for needs in pod.refused.values() {
+            all.add(needs);
         }
         request.set_exact(all);
         self.inputs.push_back(Input::Assign(id, request));
@@ -103,6 +110,7 @@ impl<H: Host> PodManager<H> {
         let Some(pod) = self.pods.get_mut(id) else { return };
         self.changed.insert(id);
         pod.refused.remove(&spec.name);
+        pod.record.unused_volumes.retain(|path| spec.volumes.iter().all(|used| used.path != *path));
         if pod.refused.is_empty() {
             pod.wait = None;
         }
