@@ -1,8 +1,6 @@
 //! `holdover`: the node agent, and the commands that talk to it.
 //!
-//! Its modules are layers, and each imports only from those before it: `util`, `linux`, `config`, `explain`,
-//! `enforce`, `devices`, `state`, `engine`, `batch`, `kubernetes`, `server`, `daemon`, `cli`.
-//! `docs/architecture.md` says what each does. Every decision is `resource_manager`'s.
+//! Its modules are the layers that `docs/architecture.md` lists. Every decision is `resource_manager`'s.
 
 mod batch;
 mod cli;

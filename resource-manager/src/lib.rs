@@ -28,17 +28,7 @@
 //! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck. The one way past the evidence is an
 //! operator's [`Input::Abandon`].
 //!
-//! Each module uses only those above it:
-//!
-//! | Module | Job |
-//! | --- | --- |
-//! | `resources` | CPUs, devices, volumes, memory and ports |
-//! | `placement` | Which of the free CPUs a request gets, under its policy |
-//! | `model` | Requests, holds, obstacles, inputs and effects |
-//! | `admission` | Rejects what can never fit, grants what fits now, and says why the rest waits |
-//! | `ledger` | The state machine |
-//! | [`enforcement`] | The cpuset and the device rules that each cgroup should have |
-//! | [`pods`] | Turns NRI's calls and the pod watch into inputs, and admits or refuses containers |
+//! [`pods`] turns NRI's calls and the pod watch into inputs. `docs/architecture.md` lists the other modules.
 
 #![forbid(unsafe_code)]
 

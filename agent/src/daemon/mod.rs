@@ -36,7 +36,7 @@ use crate::config::{AbsolutePath, Config};
 use crate::devices::{Resets, Scanner, Tracker, Users};
 use crate::enforce::cpuset;
 use crate::enforce::devices::{DeviceGuard, DeviceRules};
-use crate::engine::{Configure, Engine, Handle, History, Parts, ScanLoop};
+use crate::engine::{Configure, Engine, Handle, History, Io, ScanLoop};
 use crate::kubernetes::Pods;
 use crate::linux;
 use crate::linux::cgroups::{Cgroup, RootName};
@@ -186,8 +186,8 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
         pods: kubernetes.as_ref().map(pods),
     };
     let (workloads, holds) = kinds.recover(records, survivors, &node.pool, &mut journal).await?;
-    let parts = Parts { workloads, journal, history, scans, watch, hotplug, inbox };
-    let mut engine = Engine::open(node, holds, parts);
+    let io = Io { journal, history, scans, watch, hotplug, inbox };
+    let mut engine = Engine::open(node, holds, workloads, io);
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.get::<Pods>().map(|pods| pods.health.caveats()).unwrap_or_default();

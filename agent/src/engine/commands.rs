@@ -20,7 +20,7 @@ impl Command for Configure {
     const IS_URGENT: bool = true;
 
     fn execute(self, engine: &mut Engine) {
-        engine.scans.configure(self.classes, self.allow, self.require);
+        engine.io.scans.configure(self.classes, self.allow, self.require);
         let topology = engine.ledger.node().topology.clone();
         engine.apply(Input::Configure(Node { topology, ..self.node }.into()));
     }
@@ -34,7 +34,7 @@ impl Command for RestoreJournal {
     const IS_URGENT: bool = true;
 
     fn execute(self, engine: &mut Engine) -> bool {
-        engine.journal.restore()
+        engine.io.journal.restore()
     }
 }
 
@@ -77,8 +77,8 @@ impl Command for Abandon {
         if hold.is_abandoned() {
             return Err(AbandonError::Already(explain::hold(&hold)));
         }
-        engine.history.abandoned(&hold, &self.by, &self.reason);
-        engine.history.flush();
+        engine.io.history.abandoned(&hold, &self.by, &self.reason);
+        engine.io.history.flush();
         engine.apply(Input::Abandon(self.id));
         Ok(hold)
     }

@@ -91,7 +91,7 @@ impl Handle {
             let answer = read(engine);
             let cost = now().since(began);
             if cost > TICK {
-                engine.inbox.requests.paused_until =
+                engine.io.inbox.requests.paused_until =
                     Some(now() + MAX_PAUSE.min(cost * PAUSE_FACTOR));
             }
             answer

@@ -46,8 +46,8 @@ pub const HEAD_START: Duration = Duration::from_millis(2);
 /// Fewer holds than this leave no memory that is worth giving back.
 const MANY_HOLDS: usize = 32;
 
-pub struct Parts {
-    pub workloads: Vec<Box<dyn Workload>>,
+/// What the engine stores to, and what wakes it.
+pub struct Io {
     pub journal: Journal,
     pub history: History,
     pub scans: ScanLoop,
@@ -59,12 +59,7 @@ pub struct Parts {
 pub struct Engine {
     ledger: Ledger,
     workloads: Vec<Box<dyn Workload>>,
-    journal: Journal,
-    history: History,
-    scans: ScanLoop,
-    watch: TaskWatch,
-    hotplug: Hotplug,
-    inbox: Inbox,
+    io: Io,
     waits: Waits,
     preflight: Preflight,
     /// Inputs for the ledger that come from the engine itself.
@@ -77,32 +72,17 @@ pub struct Engine {
 
 impl Engine {
     /// Opens the ledger with the holds that the workloads have recovered.
-    pub fn open(node: Node, holds: Vec<Hold>, parts: Parts) -> Self {
-        let Parts { workloads, journal, history, scans, watch, hotplug, inbox } = parts;
+    pub fn open(node: Node, holds: Vec<Hold>, workloads: Vec<Box<dyn Workload>>, io: Io) -> Self {
         let (ledger, effects) = Ledger::open(node, holds, now());
         let (waits, preflight, inputs, trim) = Default::default();
         let source = Source::None;
-        let mut engine = Self {
-            ledger,
-            workloads,
-            journal,
-            history,
-            scans,
-            watch,
-            hotplug,
-            inbox,
-            waits,
-            preflight,
-            inputs,
-            source,
-            trim,
-        };
+        let mut engine = Self { ledger, workloads, io, waits, preflight, inputs, source, trim };
         engine.source = engine.task_evidence();
         for hold in engine.ledger.holds() {
-            engine.history.recovered(&engine.ledger, hold);
+            engine.io.history.recovered(&engine.ledger, hold);
             // In case a mark could not be erased at its grant.
             if !hold.is_vacated() {
-                engine.scans.mark_dirty(hold);
+                engine.io.scans.mark_dirty(hold);
             }
         }
         engine.for_each_workload(Workload::resume);
@@ -115,26 +95,26 @@ impl Engine {
     pub async fn run(&mut self) {
         loop {
             self.source = self.task_evidence();
-            let timers = [self.preflight.deadline(), self.history.deadline(), self.trim.0];
+            let timers = [self.preflight.deadline(), self.io.history.deadline(), self.trim.0];
             let deadlines = self.workloads.iter().map(|workload| workload.next_deadline());
             let deadline = deadlines.chain(timers).flatten().min();
             tokio::select! {
-                Some(event) = self.inbox.events.recv() => event(self),
-                ids = self.watch.next() => self.check_cgroups(ids),
+                Some(event) = self.io.inbox.events.recv() => event(self),
+                ids = self.io.watch.next() => self.check_cgroups(ids),
                 Some((id, volumes)) = self.preflight.next() => self.on_volumes_resolved(id, volumes),
-                (input, source) = self.scans.next() => {
+                (input, source) = self.io.scans.next() => {
                     self.source = source;
                     self.apply(input);
-                    self.history.scanned(&self.ledger);
+                    self.io.history.scanned(&self.ledger);
                 }
-                () = self.hotplug.next() => {
+                () = self.io.hotplug.next() => {
                     self.refresh_topology();
                     self.on_hotplug(Hotplugged::Devices);
                     self.apply(Input::Rescan);
                 }
                 () = sleep_until(self.ledger.next_deadline()) => self.apply(Input::Tick),
                 () = sleep_until(deadline) => self.tick(),
-                Some(request) = self.inbox.requests.next() => {
+                Some(request) = self.io.inbox.requests.next() => {
                     request(self);
                     // The kernel's events are read only when this task lets go of the thread.
                     tokio::task::yield_now().await;
@@ -145,7 +125,7 @@ impl Engine {
 
     /// Leaves every workload as it is.
     pub fn shutdown(&mut self) {
-        self.history.close();
+        self.io.history.close();
         self.for_each_workload(Workload::shutdown);
     }
 
@@ -154,7 +134,7 @@ impl Engine {
     }
 
     pub fn history(&self) -> &History {
-        &self.history
+        &self.io.history
     }
 
     pub fn waits(&self) -> &Waits {
@@ -162,16 +142,16 @@ impl Engine {
     }
 
     pub fn scans(&self) -> &ScanLoop {
-        &self.scans
+        &self.io.scans
     }
 
     /// How the agent learns that a cgroup is empty.
     pub fn task_evidence(&self) -> Source {
-        if self.watch.uses_probe() { Source::Ebpf } else { Source::Cgroupfs }
+        if self.io.watch.uses_probe() { Source::Ebpf } else { Source::Cgroupfs }
     }
 
     pub fn lost_events(&self) -> u64 {
-        self.watch.lost()
+        self.io.watch.lost()
     }
 
     /// The workloads of one kind, if this agent has that kind.
@@ -196,7 +176,7 @@ impl Engine {
     pub fn caveats(&self) -> impl Iterator<Item = String> {
         let of_workloads =
             self.workloads.iter().flat_map(|workload| workload.caveats(&self.ledger));
-        self.journal.caveat().into_iter().chain(of_workloads)
+        self.io.journal.caveat().into_iter().chain(of_workloads)
     }
 
     /// For a [`Command`]: lets its kind of workload act, and then applies all that follows.
@@ -243,7 +223,7 @@ impl Engine {
 
     fn check_cgroups(&mut self, ids: Vec<HoldId>) {
         // A job's signal must be known of before the exit that it causes.
-        while let Ok(event) = self.inbox.events.try_recv() {
+        while let Ok(event) = self.io.inbox.events.try_recv() {
             event(self);
         }
         self.source = self.task_evidence();
@@ -257,13 +237,13 @@ impl Engine {
 
     fn tick(&mut self) {
         // First, so that a periodic check finds only what no event has told of.
-        self.check_cgroups(self.watch.take());
+        self.check_cgroups(self.io.watch.take());
         self.source = Source::Cgroupfs;
         self.for_each_workload(Workload::tick);
         self.poll_waiters();
         self.settle();
-        if self.history.deadline().is_some_and(|at| at <= now()) {
-            self.history.flush();
+        if self.io.history.deadline().is_some_and(|at| at <= now()) {
+            self.io.history.flush();
         }
         if self.trim.0.take_if(|at| *at <= now()).is_some() {
             malloc::trim();
@@ -273,11 +253,11 @@ impl Engine {
     /// Does all deferred work, so that what a query shows is up to date.
     fn catch_up(&mut self) {
         self.refresh_topology();
-        self.journal.retry();
+        self.io.journal.retry();
         if self.ledger.is_behind() {
             self.apply(Input::Tick);
         }
-        self.history.flush();
+        self.io.history.flush();
     }
 
     fn apply(&mut self, input: Input) {
@@ -301,7 +281,7 @@ impl Engine {
             let effects = self.ledger.apply_fast(now(), input);
             self.carry_out(effects);
         }
-        self.scans.follow(&self.ledger);
+        self.io.scans.follow(&self.ledger);
         let holds = self.ledger.unsorted().len();
         if holds.abs_diff(self.trim.1) >= MANY_HOLDS.max(self.trim.1 / 8) {
             self.trim = (Some(now() + Duration::from_secs(1)), holds);
@@ -318,14 +298,14 @@ impl Engine {
             self.store(effect);
         }
         for effect in effects {
-            self.history.record(&self.ledger, &effect, self.source);
+            self.io.history.record(&self.ledger, &effect, self.source);
             self.waits.record(&self.ledger, &effect);
             if let Effect::Explain(id) = effect {
                 self.preflight.poll_those_ahead(self.ledger.obstacles(id));
                 self.for_each_workload(|workload, ledger| workload.on_wait(ledger.obstacles(id)));
             }
             if let Effect::Scan(request) = effect {
-                self.scans.start(request, self.scan_context());
+                self.io.scans.start(request, self.scan_context());
             } else if let Effect::Start(id) = effect {
                 self.begin_preflight(id);
             } else if let Some(owner) = effect.hold().and_then(|id| owner(&mut self.workloads, id))
@@ -342,12 +322,12 @@ impl Engine {
                 if matches!(change, Change::Reserved | Change::Extended(_) | Change::Draining(_))
                     && let Some(hold) = self.ledger.hold(*id)
                 {
-                    self.scans.mark_dirty(hold);
+                    self.io.scans.mark_dirty(hold);
                 }
                 self.save(*id);
             }
             Effect::Finished(hold, _) => {
-                self.journal.remove(hold.id);
+                self.io.journal.remove(hold.id);
                 self.preflight.forget(hold.id);
             }
             _ => {}
@@ -358,7 +338,7 @@ impl Engine {
         if let Some(hold) = self.ledger.hold(id)
             && let Some(owner) = self.workloads.iter().find_map(|workload| workload.save(hold))
         {
-            self.journal.put(Record { hold: hold.clone(), owner });
+            self.io.journal.put(Record { hold: hold.clone(), owner });
         }
     }
 }

@@ -116,10 +116,8 @@ fn obstacle(
             format!("{} could not be moved off {}; see the agent's log", label(*by), cpus(held))
         }
         Obstacle::VolumesUnknown(by) => {
-            format!(
-                "the node's files did not answer in time, so the volumes of {} are unknown",
-                label(*by)
-            )
+            let pod = label(*by);
+            format!("the node's files did not answer in time, so the volumes of {pod} are unknown")
         }
         Obstacle::NotEnforced(error) => error.clone(),
         Obstacle::Checking => return None,

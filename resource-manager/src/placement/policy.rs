@@ -147,13 +147,9 @@ policy! {
     }
 }
 
-fn find(
-    key: &'static str,
-    value: &str,
-    accepted: &'static [&'static str],
-) -> Result<usize, BadPolicy> {
-    let found = accepted.iter().position(|word| word.eq_ignore_ascii_case(value.trim()));
-    found.ok_or_else(|| BadPolicy::Value { key, value: shortened(value), accepted })
+fn find(key: &'static str, value: &str, all: &'static [&'static str]) -> Result<usize, BadPolicy> {
+    let found = all.iter().position(|word| word.eq_ignore_ascii_case(value.trim()));
+    found.ok_or_else(|| BadPolicy::Value { key, value: shortened(value), accepted: all })
 }
 
 /// Long input must not push the accepted values out of a message.

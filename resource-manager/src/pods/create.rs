@@ -11,7 +11,7 @@ use crate::{Grant, Hold, HoldId, Ledger, Obstacle, enforcement};
 pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool) -> Response {
     // A pod that has finished must not pass for one that shares a device, or that has memory.
     engine.step(|pods, ledger| pods.poll_cgroups(ledger));
-    let requested = engine.step(|pods, ledger| pods.request_create(ledger, &mut spec));
+    let requested = engine.step(|pods, ledger| pods.begin_create(ledger, &mut spec));
     let id = requested.id;
     if requested.is_gated {
         let cpus =
@@ -32,7 +32,7 @@ pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool)
 
 impl<H: Host> PodManager<H> {
     /// Tells the ledger what the container needs.
-    fn request_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Requested {
+    fn begin_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Requested {
         // The agent may have been down when this sandbox took another's place.
         if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
             self.run_sandbox(ledger, &spec.sandbox);
@@ -139,22 +139,17 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    fn admit_create(
-        &mut self,
-        ledger: &Ledger,
-        requested: &Requested,
-        spec: &ContainerSpec,
-    ) -> Reply {
-        let id = requested.id;
-        if requested.is_gated {
+    fn admit_create(&mut self, ledger: &Ledger, asked: &Requested, spec: &ContainerSpec) -> Reply {
+        let id = asked.id;
+        if asked.is_gated {
             self.register_new(id, spec);
-        } else if requested.is_managed {
+        } else if asked.is_managed {
             self.take_assigned_cpus(ledger, id, spec);
         } else {
             self.report_overlap(ledger, id, spec);
         }
         let mut adjustment =
-            if requested.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
+            if asked.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
         // Memory that another plugin has bound stays so.
         if let (Some(resources), Some(hold)) = (&mut adjustment, ledger.hold(id))
             && spec.mems.is_empty()

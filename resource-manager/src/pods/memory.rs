@@ -57,18 +57,11 @@ impl<H: Host> PodManager<H> {
             return Err(refusal);
         }
         self.occupy_memory(hold, wanted);
-        self.set_memory_limit(ledger, id, &spec.id, from, to);
+        self.set_limit(ledger, id, &spec.id, from, to);
         Ok(())
     }
 
-    pub(super) fn set_memory_limit(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        of: &str,
-        from: u64,
-        to: u64,
-    ) {
+    pub(super) fn set_limit(&mut self, ledger: &Ledger, id: HoldId, of: &str, from: u64, to: u64) {
         let memory = self.resized(id, of, from, to);
         if let Some(hold) = ledger.hold(id).filter(|hold| hold.is_live_pod() && from != to)
             && let Some(known) = self.container_mut(id, of)

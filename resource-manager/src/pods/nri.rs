@@ -22,10 +22,10 @@ pub enum Call {
         id: String,
         cgroup: Option<PathBuf>,
     },
-    /// `spec` is as it would be afterwards. `memory_limit` is as it is now and as it would be.
+    /// `spec` is as it would be afterwards. `memory_limit` is as it is now and as it would be, or zeros.
     UpdateContainer {
         spec: ContainerSpec,
-        memory_limit: Option<(u64, u64)>,
+        memory_limit: (u64, u64),
     },
     PostUpdateContainer(String),
     StopContainer(String),

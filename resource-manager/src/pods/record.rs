@@ -30,7 +30,7 @@ impl Sandbox {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodRecord {
     pub sandbox: Sandbox,
     /// Those that have tasks, or may yet.

@@ -35,14 +35,7 @@ impl<H: Host> PodManager<H> {
         sandbox.cgroup.take_if(|path| is_gone(path));
         sandbox.has_pause &= !self.has_stopped(&sandbox);
         let id = self.host.new_id();
-        self.pods.insert(
-            id,
-            Pod::new(PodRecord {
-                sandbox,
-                containers: Vec::new(),
-                unused_volumes: Default::default(),
-            }),
-        );
+        self.pods.insert(id, Pod::new(PodRecord { sandbox, ..PodRecord::default() }));
         id
     }
 

@@ -33,7 +33,7 @@ pub fn synchronize(
 
 /// Takes on one container, about which the gate may never have been asked.
 pub fn adopt(engine: &mut impl Engine, mut spec: ContainerSpec) {
-    let id = engine.step(|pods, ledger| pods.request_adopted(ledger, &mut spec));
+    let id = engine.step(|pods, ledger| pods.begin_adopted(ledger, &mut spec));
     engine.step(|pods, ledger| {
         if !spec.gaps.contains(&Gap::Unread) {
             pods.mark_read(id, &spec.id);
@@ -63,7 +63,7 @@ pub fn reread(engine: &mut impl Engine, mut spec: ContainerSpec) -> Response {
 }
 
 impl<H: Host> PodManager<H> {
-    fn request_adopted(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
+    fn begin_adopted(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> HoldId {
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed =
             self.mode == Mode::Manage && (spec.cpus.recorded().is_empty() || !spec.static_policy);

@@ -7,17 +7,13 @@ use super::{
 };
 use crate::{CpuSet, Hold, HoldId, Ledger, Obstacle};
 
-pub fn update(
-    engine: &mut impl Engine,
-    spec: ContainerSpec,
-    memory: Option<(u64, u64)>,
-) -> Response {
+pub fn update(engine: &mut impl Engine, spec: ContainerSpec, limits: (u64, u64)) -> Response {
     // The kubelet also updates containers that have just exited.
     let Some(id) = engine.step(|pods, _| pods.pods.owner(&spec.id)) else {
         return Response::Admit(Reply::default());
     };
     // It counts for the larger limit until its CPUs are decided too.
-    let (before, after) = memory.unwrap_or_default();
+    let (before, after) = limits;
     let most = before.max(after);
     if let Err(refusal) =
         engine.step(|pods, ledger| pods.grow_memory(ledger, id, &spec, before, most))
@@ -26,7 +22,7 @@ pub fn update(
     }
     let response = update_cpus(engine, id, spec.clone());
     let limit = if matches!(response, Response::Admit(_)) { after } else { before };
-    engine.step(|pods, ledger| pods.set_memory_limit(ledger, id, &spec.id, most, limit));
+    engine.step(|pods, ledger| pods.set_limit(ledger, id, &spec.id, most, limit));
     response
 }
 
@@ -34,25 +30,20 @@ fn update_cpus(engine: &mut impl Engine, id: HoldId, mut spec: ContainerSpec) ->
     // An update asks only for what changes.
     spec.keep_only_cpus();
     if engine.step(|pods, _| pods.mode) == Mode::Manage && spec.cpus.recorded().is_empty() {
-        let before = engine.step(|pods, ledger| pods.request_resize(ledger, id, &mut spec));
+        let before = engine.step(|pods, ledger| pods.begin_resize(ledger, id, &mut spec));
         return engine.step(|pods, ledger| pods.finish_resize(ledger, id, &spec, before));
     }
     if spec.cpus.recorded().is_empty() {
         return Response::Admit(Reply::default());
     }
-    let requested = engine.step(|pods, ledger| pods.request_update(ledger, id, &mut spec));
+    let requested = engine.step(|pods, ledger| pods.begin_update(ledger, id, &mut spec));
     let job = engine.job_in_the_way(id, spec.needs().cpus);
     engine.step(|pods, ledger| pods.finish_update(ledger, &requested, &spec, job))
 }
 
 /// The kubelet has chosen the container's CPUs.
 impl<H: Host> PodManager<H> {
-    fn request_update(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &mut ContainerSpec,
-    ) -> Requested {
+    fn begin_update(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> Requested {
         // Once the kubelet has forgotten a pod, it can take the pod's containers for shared ones.
         if let Some(own) = self.kept_cpus(ledger, id, &spec.id)
             && (own == spec.cpus.recorded() || self.is_gated(&spec.sandbox))
@@ -108,7 +99,7 @@ impl<H: Host> PodManager<H> {
 /// The agent chooses the container's CPUs, and their number may change.
 impl<H: Host> PodManager<H> {
     /// Returns how many exclusive CPUs the container asked for until now.
-    fn request_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
+    fn begin_resize(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) -> usize {
         self.keep_or_share(ledger, id, spec);
         self.keep_cpus(ledger, id, spec);
         self.register(id, spec);

@@ -387,7 +387,7 @@ impl World {
             ..self.spec(pod, container, &declared, &cpus)
         };
         let undo = Call::RevertUpdate(self.read(pod, index, false));
-        let call = Call::UpdateContainer { spec, memory_limit: Some((before, after)) };
+        let call = Call::UpdateContainer { spec, memory_limit: (before, after) };
         let (adjustment, is_checked) = match self.send(call, self.is_gated(pod).then_some(undo)) {
             Answer::TimedOut if cpus.is_empty() => return,
             Answer::Refused => return,

@@ -164,7 +164,7 @@ impl Calls {
             Event::UpdateContainer => {
                 let before =
                     container.linux.as_ref().and_then(|linux| limit(linux.resources.as_ref()?));
-                let memory_limit = before.zip(limit(&update));
+                let memory_limit = before.zip(limit(&update)).unwrap_or_default();
                 let spec = self.read(&(pod.clone(), updated(container, update)), deadline).await;
                 Call::UpdateContainer { spec, memory_limit }
             }
