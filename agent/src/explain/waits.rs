@@ -287,14 +287,11 @@ pub fn device_state(
 fn remedy(path: &str, device_state: &DeviceState) -> Option<String> {
     Some(match device_state {
         DeviceState::Clear | DeviceState::Resetting => return None,
-        DeviceState::Used(users) => match users
-            .iter()
-            .find(|user| !user.unseen && user.hold.is_none())
-        {
+        DeviceState::Used(all) => match all.iter().find(|one| !one.unseen && one.hold.is_none()) {
             Some(DeviceUser { pid, comm, .. }) => format!(
                 "end pid {pid} ({comm}) or have it close {path}; if it only monitors, put it in [allow] in the config"
             ),
-            None if users.iter().all(|user| user.unseen) => {
+            None if all.iter().all(|user| user.unseen) => {
                 format!("end the process to which {path} was sent, and which has yet to take it")
             }
             None => return None,

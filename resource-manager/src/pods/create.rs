@@ -52,7 +52,7 @@ impl<H: Host> PodManager<H> {
             || spec.gaps.contains(&Gap::Unread);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
         let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
-        if is_gated && let Some(obstacle) = self.check_new_volumes(ledger, id, spec) {
+        if is_gated && let Some(obstacle) = self.volume_user(ledger, id, &spec.needs()) {
             spec.volumes.clear();
             refusal = Some(Refusal::Obstacles(vec![obstacle]));
         }
@@ -87,24 +87,22 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Who may be on a volume that the pod has yet to use, though the ledger has granted it or would.
-    fn check_new_volumes(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &ContainerSpec,
-    ) -> Option<Obstacle> {
+    fn volume_user(&mut self, ledger: &Ledger, id: HoldId, needs: &Grant) -> Option<Obstacle> {
         let granted = ledger.hold(id).and_then(Hold::grant).cloned().unwrap_or_default();
-        let outstanding = spec.needs().without(&granted);
         let unused = &mut self.pods.get_mut(id)?.record.unused_volumes;
-        unused.extend(outstanding.volumes.iter().map(|volume| volume.path.clone()));
-        let volumes = spec.volumes.iter().filter(|volume| unused.contains(&volume.path));
-        let new = Grant { volumes: volumes.cloned().collect(), ..Grant::default() };
-        if new.is_empty() {
+        unused.extend(needs.without(&granted).volumes.into_iter().map(|volume| volume.path));
+        if !needs.volumes.iter().any(|volume| unused.contains(&volume.path)) {
             return None;
         }
-        // A container that was not gated can have taken one since the grant.
-        let taken = || ledger.overlaps(ledger.hold(id)?, &new.without(&outstanding)).pop();
-        self.unread_pod(ledger, id).or_else(taken)
+        self.unread_pod(ledger, id).or_else(|| self.volume_conflict(ledger, id))
+    }
+
+    /// A volume that was granted while the pod waited can since have been taken without the gate, or left to a holdover.
+    pub(super) fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
+        let (hold, unused) = (ledger.hold(id)?, &self.record(id)?.unused_volumes);
+        let mut volumes = hold.grant()?.volumes.clone();
+        volumes.retain(|volume| unused.contains(&volume.path));
+        ledger.overlaps(hold, &Grant { volumes, ..Grant::default() }).pop()
     }
 
     /// Whether the pod has all that the container needs, with nobody else on it. Gives the container its CPUs.

@@ -66,8 +66,8 @@ impl<H: Host> PodManager<H> {
             self.requests.push(ApiRequest::ReadClaims(spec.claims.clone()));
         }
         let wait = pod.wait.get_or_insert_default();
-        wait.is_polled =
-            !matches!(&refusal, Refusal::Obstacles(obstacles) if obstacles == ledger.obstacles(id));
+        wait.is_polled = !matches!(&refusal, Refusal::Obstacles(all)
+            if all == ledger.obstacles(id) || matches!(all[..], [Obstacle::Hold { .. }]));
         if !wait.is_counted
             && matches!(&refusal, Refusal::Obstacles(obstacles) if obstacles.iter().any(is_overlap))
         {
@@ -97,7 +97,8 @@ impl<H: Host> PodManager<H> {
         for hold in waiting.filter_map(|(id, _)| ledger.hold(id)).collect::<Vec<_>>() {
             self.release_idle_cpus(ledger, hold.id, &hold.outstanding().cpus);
             let can_start = hold.is_live_pod() && ledger.obstacles(hold.id).is_empty();
-            if let Some(pod) = self.pods.get_mut(hold.id)
+            if self.volume_conflict(ledger, hold.id).is_none()
+                && let Some(pod) = self.pods.get_mut(hold.id)
                 && pod.wait.take_if(|wait| can_start && !wait.is_polled).is_some()
             {
                 self.requests.push(ApiRequest::Retry(pod.record.sandbox.clone()));

@@ -200,7 +200,11 @@ impl World {
         for pod in self.pods.iter().filter(|pod| pod.awaits_retry && pod.ending.is_none()) {
             let mut holds =
                 agent.pods.records().filter(|(_, record)| record.sandbox.id == pod.sandbox.id);
-            let waits = holds.any(|(id, _)| !agent.ledger.obstacles(id).is_empty());
+            // It can wait for a volume that it was granted and has yet to use, of which the ledger says nothing.
+            let waits = holds.any(|(id, record)| {
+                !agent.ledger.obstacles(id).is_empty()
+                    || (!record.unused_volumes.is_empty() && self.has_cause(pod))
+            });
             assert!(waits, "{} can start, and the kubelet was not told", pod.sandbox.id);
         }
     }

@@ -215,9 +215,8 @@ impl World {
                     self.pods.iter().position(|pod| Some(&pod.sandbox.id) == sandbox.as_ref());
                 if let Some(pod) = pod.filter(|_| is_create) {
                     let is_held = |obstacle: &Obstacle| matches!(obstacle, Obstacle::Hold { .. });
-                    let is_queued = !self.agent().ledger.obstacles(id).is_empty();
-                    self.pods[pod].awaits_retry = is_queued
-                        && matches!(&refusal, Refusal::Obstacles(all) if all.iter().any(is_held));
+                    self.pods[pod].awaits_retry =
+                        matches!(&refusal, Refusal::Obstacles(all) if all.iter().any(is_held));
                 }
                 assert!(undo.is_some(), "a call that cannot be refused was: {refusal:?}");
                 Answer::Refused
