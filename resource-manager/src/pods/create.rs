@@ -52,7 +52,7 @@ impl<H: Host> PodManager<H> {
             || spec.gaps.contains(&Gap::Unread);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
         let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
-        if is_gated && let Some(obstacle) = self.volume_user(ledger, id, &spec.needs()) {
+        if is_gated && let Some(obstacle) = self.volume_user(ledger, id, spec) {
             spec.volumes.clear();
             refusal = Some(Refusal::Obstacles(vec![obstacle]));
         }
@@ -87,13 +87,15 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Who may be on a volume that the pod has yet to use, though the ledger has granted it or would.
-    fn volume_user(&mut self, ledger: &Ledger, id: HoldId, needs: &Grant) -> Option<Obstacle> {
+    fn volume_user(&mut self, ledger: &Ledger, id: HoldId, of: &ContainerSpec) -> Option<Obstacle> {
         let granted = ledger.hold(id).and_then(Hold::grant).cloned().unwrap_or_default();
+        let (outstanding, mut new) = (of.needs().without(&granted).volumes, of.volumes.clone());
         let unused = &mut self.pods.get_mut(id)?.record.unused_volumes;
-        unused.extend(needs.without(&granted).volumes.into_iter().map(|volume| volume.path));
-        if !needs.volumes.iter().any(|volume| unused.contains(&volume.path)) {
+        new.retain(|volume| outstanding.contains(volume) || unused.contains_key(&volume.path));
+        if new.is_empty() {
             return None;
         }
+        unused.extend(new.into_iter().map(|volume| (volume.path, of.name.clone())));
         self.unread_pod(ledger, id).or_else(|| self.volume_conflict(ledger, id))
     }
 
@@ -101,7 +103,7 @@ impl<H: Host> PodManager<H> {
     pub(super) fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
         let (hold, unused) = (ledger.hold(id)?, &self.record(id)?.unused_volumes);
         let mut volumes = hold.grant()?.volumes.clone();
-        volumes.retain(|volume| unused.contains(&volume.path));
+        volumes.retain(|volume| unused.contains_key(&volume.path));
         ledger.overlaps(hold, &Grant { volumes, ..Grant::default() }).pop()
     }
 

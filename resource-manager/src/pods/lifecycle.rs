@@ -59,6 +59,10 @@ impl<H: Host> PodManager<H> {
             // Another plugin can change it.
             known.cgroup = cgroup;
         }
+        let name = known.name.clone();
+        if let Some(pod) = self.pods.get_mut(id) {
+            pod.record.unused_volumes.retain(|_, container| *container != name);
+        }
         match self.watch_container(id, container) {
             CgroupState::Populated => self.end_pending(id, container),
             CgroupState::Empty => {}

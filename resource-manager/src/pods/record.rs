@@ -35,9 +35,9 @@ pub struct PodRecord {
     pub sandbox: Sandbox,
     /// Those that have tasks, or may yet.
     pub containers: Vec<Container>,
-    /// The paths of the volumes that it has asked for, and that no container has been admitted with.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub unused_volumes: BTreeSet<String>,
+    /// The path of each volume that no container has started on, and the last container to ask for it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unused_volumes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

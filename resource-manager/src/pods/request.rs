@@ -103,7 +103,6 @@ impl<H: Host> PodManager<H> {
         let Some(pod) = self.pods.get_mut(id) else { return };
         self.changed.insert(id);
         pod.refused.remove(&spec.name);
-        pod.record.unused_volumes.retain(|path| spec.volumes.iter().all(|used| used.path != *path));
         if pod.refused.is_empty() {
             pod.wait = None;
         }
