@@ -52,7 +52,8 @@ impl Ledger {
         let may_grow = |hold: &&Hold| hold.is_pod() && !hold.is_vacated() && !hold.is_abandoned();
         let Some(hold) = self.hold(id).filter(may_grow) else { return };
         let new = hold.grant().map_or(taken.clone(), |grant| taken.without(grant));
-        let overlaps = self.overlaps(hold, &new);
+        let mut overlaps = self.conflicts(hold, &new);
+        overlaps.retain(|why| !matches!(why, Obstacle::Hold { state: Unconfirmed, .. }));
         self.extend(id, new);
         if !overlaps.is_empty() {
             self.effects.push(Effect::Overlap(id, overlaps));
@@ -163,13 +164,6 @@ impl Ledger {
         }
         obstacles.truncate(MAX_OBSTACLES);
         obstacles
-    }
-
-    /// The conflicts that are certain, whatever the watch has yet to show.
-    pub(crate) fn overlaps(&self, hold: &Hold, wanted: &Grant) -> Vec<Obstacle> {
-        let mut all = self.conflicts(hold, wanted);
-        all.retain(|why| !matches!(why, Obstacle::Hold { state: Unconfirmed, .. }));
-        all
     }
 
     /// The other holds that keep `hold` from `wanted`.

@@ -104,7 +104,7 @@ impl<H: Host> PodManager<H> {
         let (hold, unused) = (ledger.hold(id)?, &self.record(id)?.unused_volumes);
         let mut volumes = hold.grant()?.volumes.clone();
         volumes.retain(|volume| unused.contains_key(&volume.path));
-        ledger.overlaps(hold, &Grant { volumes, ..Grant::default() }).pop()
+        ledger.conflicts(hold, &Grant { volumes, ..Grant::default() }).pop()
     }
 
     /// Whether the pod has all that the container needs, with nobody else on it. Gives the container its CPUs.
