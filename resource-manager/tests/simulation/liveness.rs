@@ -290,7 +290,14 @@ impl World {
             let running =
                 pod.containers.iter().filter(|container| container.state == State::Running);
             let unresized: usize = running.filter_map(|container| container.declared.count).sum();
-            kept + if pod.is_terminating() { 0 } else { unresized.max(pod.most_cpus as usize) }
+            let created =
+                pod.containers.iter().filter(|container| container.state == State::Created);
+            let unstarted: usize = created.filter_map(|container| container.declared.count).sum();
+            kept + if pod.is_terminating() {
+                unstarted
+            } else {
+                unresized.max(pod.most_cpus as usize)
+            }
         };
         let of_jobs =
             self.jobs.iter().filter(|job| !job.is_finished).map(|job| match job.request.cpus {
