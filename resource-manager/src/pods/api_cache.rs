@@ -218,11 +218,11 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// An adopted pod that the last list lacks was deleted, or the watch is behind. A new list tells which.
+    /// An adopted pod that a list lacks was deleted, or that list is older than it. A new list tells which.
     pub(super) fn relist_if_unconfirmed(&mut self, ledger: &Ledger) {
         let is_unconfirmed =
             |hold: &Hold| hold.request.allocator == Allocator::Kubelet && !hold.forgotten;
-        if self.api.listed_at.is_some() && ledger.unsorted().any(is_unconfirmed) {
+        if ledger.unsorted().any(is_unconfirmed) {
             self.requests.push(ApiRequest::Relist);
         }
     }

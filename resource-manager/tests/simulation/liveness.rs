@@ -308,7 +308,9 @@ impl World {
             });
         let others: usize = self.holders(pod).map(of_pod).chain(of_jobs).sum();
         let has_policy = |pod: &Pod| {
-            !pod.annotations.is_empty() && (pod.next().is_some() || pod.ungated_at.is_some())
+            let has_init = pod.declared.iter().any(|declared| declared.is_init());
+            !pod.annotations.is_empty()
+                && (pod.next().is_some() || pod.ungated_at.is_some() || has_init)
         };
         let is_choosy = has_policy(pod) || self.holders(pod).any(has_policy);
         self.mode == Mode::Manage && (others + of_pod(pod) > 7 || is_choosy)

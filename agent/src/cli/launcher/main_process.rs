@@ -7,7 +7,7 @@ use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN,
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::{Pid, getpgid, getpid};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::process::{WaitId, WaitIdOptions, WaitIdStatus, waitid};
 use tokio::io::Interest;
 use tokio::time::sleep;
 
@@ -131,16 +131,18 @@ impl MainProcess {
         signals::send(if to_group { Pid::from_raw(-self.pid.as_raw()) } else { self.pid }, signal);
     }
 
+    /// `nix`'s `waitid` fails for a child that a real-time signal has killed.
+    fn poll(&self, options: WaitIdOptions) -> Option<WaitIdStatus> {
+        let pid = rustix::process::Pid::from_raw(self.pid.as_raw())?;
+        waitid(WaitId::Pid(pid), options | WaitIdOptions::NOHANG).ok()?
+    }
+
     /// A child that has ended is not reaped yet: the agent reads its status to decide on a reset.
     fn try_wait(&mut self) -> Option<Termination> {
-        // `nix`'s `waitid` fails for a child that a real-time signal has killed.
-        let pid = rustix::process::Pid::from_raw(self.pid.as_raw())?;
-        let wait = |options| waitid(WaitId::Pid(pid), options | WaitIdOptions::NOHANG).ok()?;
-        let stopped = || wait(WaitIdOptions::STOPPED)?.stopping_signal();
-        while let Some(signal) = stopped() {
-            self.stop_with(signal);
+        while let Some(stop) = self.poll(WaitIdOptions::STOPPED) {
+            self.stop_with(stop.stopping_signal()?);
         }
-        let status = wait(WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        let status = self.poll(WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
         let exited = status.exit_status().map(Termination::Status);
         exited.or(status.terminating_signal().map(Termination::Signal))
     }
@@ -155,7 +157,9 @@ impl MainProcess {
         let _ = self.groups.leave();
 
         let missed = Vec::from_iter(std::iter::from_fn(|| self.pending()));
-        let is_stopped = is_stopped(self.pid.as_raw().cast_unsigned());
+        // A stop that has yet to be reported is a new one, such as a second Ctrl-Z, and must not be undone.
+        let is_stopped = is_stopped(self.pid.as_raw().cast_unsigned())
+            && self.poll(WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT).is_none();
         let is_continue = |info: &siginfo| info.ssi_signo.cast_signed() == SIGCONT;
         let is_from_waker = |info: &siginfo| info.ssi_pid.cast_signed() == waker.as_raw();
         let was_woken = missed.iter().any(|info| is_continue(info) && is_from_waker(info));
