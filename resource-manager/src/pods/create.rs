@@ -100,7 +100,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// A volume that was granted while the pod waited can since have been taken without the gate, or left to a holdover.
-    pub(super) fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
+    pub fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
         let (hold, unused) = (ledger.hold(id)?, &self.record(id)?.unused_volumes);
         let mut volumes = hold.grant()?.volumes.clone();
         volumes.retain(|volume| unused.contains_key(&volume.path));

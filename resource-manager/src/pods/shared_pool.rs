@@ -55,14 +55,11 @@ impl<H: Host> PodManager<H> {
         let &Cpus::Shared { ref requested, narrowed: was_narrowed, .. } = cpus else { return };
         let target = narrowed(ledger, requested, held);
         // A cpuset that names every online CPU does not grow when another comes back.
-        let stays_narrowed = (requested.is_empty() && self.mode == Mode::Manage)
-            || or_all(ledger, requested).intersects(held);
-        let is_narrowed = target.is_some() || (was_narrowed && stays_narrowed);
+        let is_narrowed =
+            target.is_some() || (was_narrowed && requested.is_empty() && self.mode == Mode::Manage);
         let target = target.unwrap_or_else(|| or_all(ledger, requested));
         let written = self.host.cpus(cgroup).and_then(|current| {
-            // If every CPU is held, it stays where it is.
-            let may_move = was_narrowed || current.intersects(held);
-            let is_wrong = current != target && may_move && !target.intersects(held);
+            let is_wrong = current != target && (was_narrowed || current.intersects(held));
             if is_wrong { self.host.set_cpuset(cgroup, &Cpuset::Shared(target)) } else { Ok(()) }
         });
         // A container that has no cgroup yet is moved when it starts.

@@ -126,6 +126,9 @@ impl<H: Host> PodManager<H> {
                     narrowed: false,
                 };
             }
+        } else if (ledger.node().topology.online() - &ledger.held_cpus()).is_subset(&listed) {
+            // The kubelet always leaves a CPU shared, so this is a shared pool of the same size as the request.
+            spec.cpus = Cpus::shared(listed);
         }
     }
 

@@ -200,10 +200,9 @@ impl World {
         for pod in self.pods.iter().filter(|pod| pod.awaits_retry && pod.ending.is_none()) {
             let mut holds =
                 agent.pods.records().filter(|(_, record)| record.sandbox.id == pod.sandbox.id);
-            // It can wait for a volume that it was granted and has yet to use, of which the ledger says nothing.
-            let waits = holds.any(|(id, record)| {
+            let waits = holds.any(|(id, _)| {
                 !agent.ledger.obstacles(id).is_empty()
-                    || (!record.unused_volumes.is_empty() && self.has_cause(pod))
+                    || agent.pods.volume_conflict(&agent.ledger, id).is_some()
             });
             assert!(waits, "{} can start, and the kubelet was not told", pod.sandbox.id);
         }
@@ -237,7 +236,13 @@ impl World {
                 .containers
                 .iter()
                 .filter(|container| container.state == State::Stopped && self.has_tasks(container));
-            pod.most_memory + left.map(|container| container.declared.memory).sum::<u64>()
+            // A container that starts late has a hold of its own, beside the one that counts the pod's files.
+            let files = if pod.is_terminating() && pod.ungated_at.is_some() {
+                pod.files(&self.kernel())
+            } else {
+                0
+            };
+            pod.most_memory + files + left.map(|container| container.declared.memory).sum::<u64>()
         };
         let memory = self.holders(pod).chain([pod]).map(of_pod).sum::<u64>()
             + jobs().map(|job| job.request.memory.of(Pages::Normal)).sum::<u64>();
@@ -293,11 +298,9 @@ impl World {
             let created =
                 pod.containers.iter().filter(|container| container.state == State::Created);
             let unstarted: usize = created.filter_map(|container| container.declared.count).sum();
-            kept + if pod.is_terminating() {
-                unstarted
-            } else {
-                unresized.max(pod.most_cpus as usize)
-            }
+            // Until the agent is told that it has ended, it keeps all.
+            let is_known_to_end = pod.is_terminating() && pod.shown_at.or(pod.deleted_at).is_some();
+            kept + if is_known_to_end { unstarted } else { unresized.max(pod.most_cpus as usize) }
         };
         let of_jobs =
             self.jobs.iter().filter(|job| !job.is_finished).map(|job| match job.request.cpus {
