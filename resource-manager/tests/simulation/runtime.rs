@@ -417,7 +417,7 @@ impl World {
         {
             (container.recorded, container.is_exclusive) = (cpus.clone(), is_assigned);
         }
-        if !cpus.is_empty() {
+        if !cpus.is_empty() && (is_assigned || !container.is_exclusive) {
             container.due = cpus.clone();
         }
         (container.declared, container.requested) = (declared, cpus);
