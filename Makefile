@@ -17,7 +17,7 @@ TESTED := $(if $(SHIPPED),$(STATIC))
 
 .PHONY: build programs dist image manifest demo demo-kubernetes check clippy unit-test host-test browser-test test
 .PHONY: test-full vm-test vm-shell harness-test cluster-test batch-test install-test cluster-shell sabotage simulate
-.PHONY: policy-test mutants churn fuzz bench bench-host bench-vm bench-kubernetes lint probes probes-test
+.PHONY: policy-test churn fuzz bench bench-host bench-vm bench-kubernetes lint probes probes-test
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -115,10 +115,6 @@ fuzz:
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
 sabotage: programs
 	$(TARGET)/debug/sabotage
-
-# Reports the changes to the policy that no test notices. SHARD=0/20 tries a twentieth of them.
-mutants:
-	cargo mutants --package holdover-resource-manager --output $(TARGET) --sharding round-robin --shard $(or $(SHARD),0/1)
 
 # PARTS= picks among the host's parts.
 bench: bench-host bench-vm bench-kubernetes

@@ -13,8 +13,8 @@ use self::serve::{Depth, Reasons};
 use crate::admission::{admit, admit_members};
 use crate::model::{Holds, Scans};
 use crate::{
-    Cause, Change, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold, HoldId,
-    Input, Inventory, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
+    Allocator, Cause, Change, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
+    HoldId, Input, Inventory, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
     Suspension, Volume,
 };
 
@@ -46,7 +46,11 @@ impl Ledger {
     /// The effects repeat whatever a crash may have cut short.
     pub fn open(node: Node, stored: Vec<Hold>, now: Moment) -> (Self, Vec<Effect>) {
         let mut ledger = Self { node, now, ..Self::default() };
-        for hold in stored {
+        for mut hold in stored {
+            // How its claims are shared has to be read again.
+            if hold.request.allocator == Allocator::KubeletConfirmed {
+                hold.request.allocator = Allocator::Kubelet;
+            }
             ledger.next_seq = ledger.next_seq.max(hold.seq.saturating_add(1));
             ledger.holds.insert(hold);
         }

@@ -2,17 +2,7 @@
 //!
 //! Intent comes from the runtime ([`Call`]) and from the API server ([`ApiEvent`]). Evidence is each
 //! container's cgroup, read through a [`Host`]. Nothing here signals a pod: that is the kubelet's job.
-//!
-//! | File | Job |
-//! | --- | --- |
-//! | `nri.rs` | The runtime's calls, and the replies |
-//! | `create.rs`, `update.rs`, `synchronize.rs` | Admits or refuses a container, or an update; adopts those that are there |
-//! | `request.rs`, `refusal.rs` | The steps that those three share, and what a refused pod is told |
-//! | `lifecycle.rs`, `drain.rs` | Starts and stops, and what is freed when a container is gone |
-//! | `api_cache.rs`, `reflector.rs` | Which pods are deleted, and where the watch goes on from |
-//! | `shared_pool.rs` | Keeps shared containers off held CPUs |
-//! | `assignments.rs`, `exclusive.rs` | In `manage` mode, asks for exclusive CPUs and keeps containers on them |
-//! | `annotations.rs`, `volumes.rs`, `memory.rs` | A pod's policy, how it shares volumes, and its memory |
+//! Start at `nri.rs`, which hands each call to `create.rs`, `update.rs` or `synchronize.rs`.
 
 mod annotations;
 mod api_cache;

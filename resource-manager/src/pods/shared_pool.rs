@@ -54,6 +54,10 @@ impl<H: Host> PodManager<H> {
         };
         let &Cpus::Shared { ref requested, narrowed: was_narrowed, .. } = cpus else { return };
         let target = narrowed(ledger, requested, held);
+        // If every CPU is held, it stays where it is.
+        if target.is_none() && or_all(ledger, requested).intersects(held) {
+            return;
+        }
         // A cpuset that names every online CPU does not grow when another comes back.
         let is_narrowed =
             target.is_some() || (was_narrowed && requested.is_empty() && self.mode == Mode::Manage);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use resource_manager::pods::{
     Call, ContainerSpec, Cpus, Gap, Mode, Refusal, Reply, Resources, Response,
 };
-use resource_manager::{CpuSet, Memory, Obstacle};
+use resource_manager::{CpuSet, Memory, Obstacle, Pages};
 
 use crate::kernel::Cgroup;
 use crate::pod::{Container, Declared, State};
@@ -215,8 +215,10 @@ impl World {
                     self.pods.iter().position(|pod| Some(&pod.sandbox.id) == sandbox.as_ref());
                 if let Some(pod) = pod.filter(|_| is_create) {
                     let is_held = |obstacle: &Obstacle| matches!(obstacle, Obstacle::Hold { .. });
-                    self.pods[pod].awaits_retry =
-                        matches!(&refusal, Refusal::Obstacles(all) if all.iter().any(is_held));
+                    // It can have been told to retry already.
+                    let still_waits = self.agent().pods.refusal(id).is_some();
+                    self.pods[pod].awaits_retry = still_waits
+                        && matches!(&refusal, Refusal::Obstacles(all) if all.iter().any(is_held));
                 }
                 assert!(undo.is_some(), "a call that cannot be refused was: {refusal:?}");
                 Answer::Refused
@@ -352,6 +354,13 @@ impl World {
         self.pods[pod].awaits_retry = false;
         container.is_unchecked = container.is_ungated;
         self.is_memory_excused |= container.is_ungated && self.pods[pod].memory() > 0;
+        // The kubelet counts a pod out as soon as it ends or shrinks. Until the watch shows that, its sums are trusted.
+        if let Some(agent) = &self.agent {
+            let live = agent.ledger.granted().filter(|hold| hold.is_live_pod());
+            let counted: u64 =
+                live.filter_map(|hold| Some(hold.grant()?.memory.of(Pages::Normal))).sum();
+            self.is_memory_excused |= counted > self.kernel.borrow().memory;
+        }
         self.pods[pod].containers.push(container);
         let index = self.pods[pod].containers.len() - 1;
         self.set_cpus(pod, index, adjustment.as_ref());

@@ -14,6 +14,8 @@ const SETTINGS: &str = "/etc/holdover/slurm.sh";
 
 fn cluster() -> Machine {
     let mut machine = Machine::new();
+    // The probes then follow both GPUs, whichever test is the first to open one.
+    sh(&format!("holdover run --device {GPU} --device /dev/loop7 -- true"));
     machine.change(
         "batch-node slurm",
         "scancel --user bob; batch-node no-slurm; rm -rf /run/holdover/slurm/drains",
@@ -311,8 +313,11 @@ fn a_wait_that_runs_out_turns_away_that_job_alone() {
 #[test]
 fn a_heterogeneous_job_whose_parts_all_time_out_is_requeued_and_not_lost() {
     let mut machine = cluster();
+    // The two nodes have one agent, so neither may take the other's hold for a leftover.
     machine.change(
-        &format!("cp {SETTINGS} /tmp; echo WAIT=1 >{SETTINGS}"),
+        &format!(
+            "cp {SETTINGS} /tmp; echo 'WAIT=1; node_name() {{ echo node,second; }}' >{SETTINGS}"
+        ),
         &format!("mv /tmp/slurm.sh {SETTINGS}"),
     );
     // Only the backfill scheduler starts such jobs, and each part on a node of its own.
