@@ -27,7 +27,6 @@
 //!
 //! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck. The one way past the evidence is an
 //! operator's [`Input::Abandon`].
-//!
 //! [`pods`] turns NRI's calls and the pod watch into inputs. `docs/architecture.md` lists the other modules.
 
 #![forbid(unsafe_code)]

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response};
+use super::{
+    CgroupState, ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response,
+};
 use crate::enforcement::or_all;
 use crate::{HoldId, Ledger};
 
@@ -110,6 +112,9 @@ impl<H: Host> PodManager<H> {
     fn adopt_kubelet_cpus(&self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         spec.exclusive_cpus = None;
         let listed = spec.cpus.recorded().clone();
+        let unheld = ledger.node().topology.online() - &ledger.held_cpus();
+        let is_empty = |cgroup| self.host.state(cgroup) == CgroupState::Empty;
+        let has_exited = spec.started && spec.cgroup.as_deref().is_some_and(is_empty);
         if self.kept_cpus(ledger, id, &spec.id) == Some(&listed) {
             spec.cpus = Cpus::Own(listed);
         } else if let Some(known) = self.container(id, &spec.id)
@@ -126,8 +131,8 @@ impl<H: Host> PodManager<H> {
                     narrowed: false,
                 };
             }
-        } else if (ledger.node().topology.online() - &ledger.held_cpus()).is_subset(&listed) {
-            // The kubelet always leaves a CPU shared, so this is a shared pool of the same size as the request.
+        } else if has_exited || unheld.is_subset(&listed) {
+            // The kubelet always leaves a CPU shared, so that is a shared pool of the request's size.
             spec.cpus = Cpus::shared(listed);
         }
     }

@@ -344,7 +344,12 @@ impl World {
                 } else {
                     cgroup.owned.clone()
                 };
-                assert!(due.is_subset(&cpus), "{id} is on CPUs {cpus}, and should have {due}");
+                // A deleted pod's shared pool can have the size of its request, and is then kept for it.
+                let is_kept = pod.is_terminating() && cpus.is_subset(&held);
+                assert!(
+                    is_kept || due.is_subset(&cpus),
+                    "{id} is on CPUs {cpus}, and should have {due}"
+                );
                 let is_right = if self.mode == Mode::Manage {
                     recorded == cpus
                 } else {
