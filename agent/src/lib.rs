@@ -1,5 +1,4 @@
 //! `holdover`: the node agent, and the commands that talk to it.
-//!
 //! Its modules are the layers that `docs/architecture.md` lists. Every decision is `resource_manager`'s.
 
 mod batch;

@@ -23,11 +23,10 @@
 //!
 //! A job's resources are chosen here, in a queue. A pod's are chosen by the kubelet: [`Input::Assign`]
 //! takes the place of `Submit`, and the ledger only keeps the pod off what an earlier hold still has.
-//! With [`Input::RequestCpus`], a pod joins the queue for its exclusive CPUs alone.
+//! With [`Input::RequestCpus`], a pod joins the queue for its exclusive CPUs alone. [`pods`] sends these.
 //!
 //! Time ([`Input::Tick`]) only escalates: terminate, kill, stuck. The one way past the evidence is an
 //! operator's [`Input::Abandon`].
-//! [`pods`] turns NRI's calls and the pod watch into inputs. `docs/architecture.md` lists the other modules.
 
 #![forbid(unsafe_code)]
 
