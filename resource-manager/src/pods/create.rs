@@ -149,7 +149,7 @@ impl<H: Host> PodManager<H> {
             self.report_overlap(ledger, id, spec);
         }
         let mut adjustment =
-            if asked.is_managed { self.exclusive_resources(ledger, id, spec) } else { None };
+            if asked.is_managed { self.exclusive_resources(id, &spec.id) } else { None };
         // Memory that another plugin has bound stays so.
         if let (Some(resources), Some(hold)) = (&mut adjustment, ledger.hold(id))
             && spec.mems.is_empty()

@@ -192,16 +192,10 @@ impl<H: Host> PodManager<H> {
         self.succeeded(id, moved)
     }
 
-    /// What the runtime is to record for a container that is on its assignment's CPUs.
-    pub(super) fn exclusive_resources(
-        &mut self,
-        ledger: &Ledger,
-        id: HoldId,
-        spec: &ContainerSpec,
-    ) -> Option<Resources> {
-        ledger.hold(id)?.cpus_for(&spec.name)?;
-        let cpus = self.container(id, &spec.id)?.cpus.own()?.clone();
-        self.pods.get_mut(id)?.stale.remove(&spec.id);
+    /// What the runtime is to record for a container that has CPUs of its own.
+    pub(super) fn exclusive_resources(&mut self, id: HoldId, container: &str) -> Option<Resources> {
+        let cpus = self.container(id, container)?.cpus.own()?.clone();
+        self.pods.get_mut(id)?.stale.remove(container);
         Some(Resources { exclusive: true, ..Resources::cpus(cpus) })
     }
 

@@ -162,6 +162,10 @@ impl<H: Host> PodManager<H> {
                     Cpus::Shared { requested, recorded, .. } => {
                         let target = narrowed(ledger, requested, held)
                             .unwrap_or_else(|| or_all(ledger, requested));
+                        if target.intersects(held) {
+                            // Every CPU is held, so it stays where it is.
+                            continue;
+                        }
                         let on_record = or_all(ledger, recorded);
                         // Each update holds up the reply, and the static policy narrows a live, started container itself.
                         let is_ours =

@@ -122,7 +122,7 @@ impl<H: Host> PodManager<H> {
         {
             return Response::Refuse(id, self.cancel_resize(ledger, hold, spec, before, &own));
         }
-        let mut adjustment = self.exclusive_resources(ledger, id, spec);
+        let mut adjustment = self.exclusive_resources(id, &spec.id);
         // Never narrower: the kernel would move the container's pages while the runtime waits.
         if let Some(resources) = &mut adjustment
             && !spec.mems.is_empty()

@@ -153,6 +153,14 @@ impl World {
                 self.end_pod(index, Ending::ForceDeleted);
             }
         }
+        // The kernel reports a cgroup's removal too, though it may have dropped the event before that.
+        let is_removed =
+            |id: &str| self.pods.iter().any(|pod| pod.sandbox.id == id && !pod.has_sandbox);
+        let records = self.agent.iter().flat_map(|agent| agent.pods.records());
+        let removed = Vec::from_iter(
+            records.filter(|(_, record)| is_removed(&record.sandbox.id)).map(|(id, _)| id),
+        );
+        self.kernel_mut().wakeups.extend(removed);
         for index in 0..self.jobs.len() {
             let job = &self.jobs[index];
             // One that is deleted ends only by SIGKILL.
@@ -217,6 +225,12 @@ impl World {
             let mut theirs = other.claims();
             for container in &other.containers {
                 theirs.cpus = &theirs.cpus | &container.declared.claims.cpus;
+                // A deleted pod's shared pool can have the size of its request, and is then kept for it.
+                if other.is_terminating()
+                    && container.declared.count == Some(container.recorded.len())
+                {
+                    theirs.cpus = &theirs.cpus | &container.recorded;
+                }
                 if let Some(cgroup) = self.kernel().populated(&container.cgroup) {
                     theirs.cpus = &theirs.cpus | &cgroup.owned;
                 }
@@ -295,12 +309,21 @@ impl World {
             let running =
                 pod.containers.iter().filter(|container| container.state == State::Running);
             let unresized: usize = running.filter_map(|container| container.declared.count).sum();
-            let created =
-                pod.containers.iter().filter(|container| container.state == State::Created);
-            let unstarted: usize = created.filter_map(|container| container.declared.count).sum();
+            let starts =
+                pod.containers.iter().filter(|container| container.state != State::Running);
+            // Until its sandbox's cgroup is empty, a container that never started may yet.
+            let unstarted =
+                starts.filter(|container| !kernel.cgroups.contains_key(&container.cgroup));
+            let unstarted: usize = unstarted.filter_map(|container| container.declared.count).sum();
+            // An init container's CPUs can be apart from those of the containers after it.
+            let is_initialising =
+                pod.declared.iter().any(|declared| declared.is_init() && pod.needs(declared));
+            let all: usize = pod.declared.iter().filter_map(|declared| declared.count).sum();
+            let most =
+                unresized.max(if is_initialising { all } else { 0 }).max(pod.most_cpus as usize);
             // Until the agent is told that it has ended, it keeps all.
             let is_known_to_end = pod.is_terminating() && pod.shown_at.or(pod.deleted_at).is_some();
-            kept + if is_known_to_end { unstarted } else { unresized.max(pod.most_cpus as usize) }
+            kept + if is_known_to_end { unstarted } else { most }
         };
         let of_jobs =
             self.jobs.iter().filter(|job| !job.is_finished).map(|job| match job.request.cpus {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use resource_manager::pods::{
     Call, ContainerSpec, Cpus, Gap, Mode, Refusal, Reply, Resources, Response,
 };
-use resource_manager::{CpuSet, Memory, Obstacle, Pages};
+use resource_manager::{CpuSet, Memory, Obstacle};
 
 use crate::kernel::Cgroup;
 use crate::pod::{Container, Declared, State};
@@ -354,13 +354,6 @@ impl World {
         self.pods[pod].awaits_retry = false;
         container.is_unchecked = container.is_ungated;
         self.is_memory_excused |= container.is_ungated && self.pods[pod].memory() > 0;
-        // The kubelet counts a pod out as soon as it ends or shrinks. Until the watch shows that, its sums are trusted.
-        if let Some(agent) = &self.agent {
-            let live = agent.ledger.granted().filter(|hold| hold.is_live_pod());
-            let counted: u64 =
-                live.filter_map(|hold| Some(hold.grant()?.memory.of(Pages::Normal))).sum();
-            self.is_memory_excused |= counted > self.kernel.borrow().memory;
-        }
         self.pods[pod].containers.push(container);
         let index = self.pods[pod].containers.len() - 1;
         self.set_cpus(pod, index, adjustment.as_ref());

@@ -2,6 +2,8 @@
 //!
 //! Each excuse is one that `docs/kubernetes.md` lists as not guaranteed.
 
+use std::collections::BTreeMap;
+
 use resource_manager::pods::Mode;
 use resource_manager::{Change, CpuSet, Device, Effect, Grant, Hold, HoldId, Pages};
 
@@ -72,6 +74,13 @@ impl World {
 
     pub fn check_safety(&mut self) {
         self.catch_up();
+        // The kubelet counts a pod out as soon as it ends or shrinks. Until the watch shows that, its sums are trusted.
+        if let Some(agent) = &self.agent {
+            let live = agent.ledger.granted().filter(|hold| hold.is_live_pod());
+            let counted: u64 =
+                live.filter_map(|hold| Some(hold.grant()?.memory.of(Pages::Normal))).sum();
+            self.is_memory_excused |= counted > self.kernel.borrow().memory;
+        }
         let users = self.users();
         for (index, one) in users.iter().enumerate() {
             self.check_journal(one);
@@ -102,8 +111,13 @@ impl World {
             Some((_, container)) => self.mode == Mode::Guard && container.is_exclusive,
             None => self.mode == Mode::Guard && !other.owned.is_empty(),
         };
+        // Nor can it be kept off a CPU that comes back online.
+        let is_broken = other
+            .pod
+            .is_some_and(|(_, container)| self.kernel().cgroups[&container.cgroup].is_broken);
         assert!(
-            is_fixed && (owner.came_ungated(other) || other.came_ungated(owner)),
+            is_fixed && (owner.came_ungated(other) || other.came_ungated(owner))
+                || is_broken && self.has_lost_a_cpu,
             "{} has CPUs {} to itself, and {} runs on {}",
             owner.name(),
             owner.owned,
@@ -194,7 +208,13 @@ impl World {
         };
         let of_jobs =
             self.jobs.iter().filter_map(|job| Some(job.grant.as_ref()?.memory.of(Pages::Normal)));
-        let used: u64 = self.pods.iter().map(of_pod).chain(of_jobs).sum();
+        // A pod's sandboxes have one cgroup, and so one limit.
+        let mut by_cgroup = BTreeMap::<_, u64>::new();
+        for pod in &self.pods {
+            let most = by_cgroup.entry(&pod.sandbox.uid).or_default();
+            *most = of_pod(pod).max(*most);
+        }
+        let used: u64 = by_cgroup.into_values().chain(of_jobs).sum();
         assert!(used <= kernel.memory, "{used} of {} bytes of memory are in use", kernel.memory);
     }
 

@@ -208,6 +208,7 @@ impl World {
                 trace!("All CPUs are online but {offline}");
                 self.kernel_mut().online = (0..8).filter(|cpu| *cpu != offline).collect();
                 self.is_hotplug_pending = true;
+                self.has_lost_a_cpu |= offline < 8;
             }
             _ => {}
         }

@@ -116,6 +116,7 @@ pub struct World {
     pub is_memory_excused: bool,
     /// CPUs have come or gone, and the agent has yet to notice.
     pub is_hotplug_pending: bool,
+    pub has_lost_a_cpu: bool,
     pub counts: Counts,
 }
 
@@ -153,6 +154,7 @@ impl World {
             agent: None,
             is_memory_excused: mode == Mode::Observe,
             is_hotplug_pending: false,
+            has_lost_a_cpu: false,
             counts: Counts::new(),
         }
     }
