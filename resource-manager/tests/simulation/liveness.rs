@@ -176,7 +176,11 @@ impl World {
     /// The pods that may have resources: the wanted ones, and those that are not yet gone.
     fn holders<'a>(&'a self, but: &'a Pod) -> impl Iterator<Item = &'a Pod> {
         let others = self.pods.iter().filter(move |pod| !std::ptr::eq(*pod, but));
-        others.filter(|pod| !pod.is_terminating() || pod.is_on_node(&self.kernel()))
+        others.filter(|pod| {
+            !pod.is_terminating()
+                || pod.is_on_node(&self.kernel())
+                || (pod.has_lost_an_exit && pod.has_sandbox && pod.is_stopped)
+        })
     }
 
     fn check_causes(&self) {
@@ -309,11 +313,11 @@ impl World {
             let running =
                 pod.containers.iter().filter(|container| container.state == State::Running);
             let unresized: usize = running.filter_map(|container| container.declared.count).sum();
-            let starts =
-                pod.containers.iter().filter(|container| container.state != State::Running);
-            // Until its sandbox's cgroup is empty, a container that never started may yet.
-            let unstarted =
-                starts.filter(|container| !kernel.cgroups.contains_key(&container.cgroup));
+            // A container with no task is kept until the runtime, or its sandbox's cgroup, shows that none will come.
+            let unstarted = pod.containers.iter().filter(|container| match container.state {
+                State::Stopped => !kernel.cgroups.contains_key(&container.cgroup),
+                _ => kernel.populated(&container.cgroup).is_none(),
+            });
             let unstarted: usize = unstarted.filter_map(|container| container.declared.count).sum();
             // An init container's CPUs can be apart from those of the containers after it.
             let is_initialising =

@@ -93,6 +93,8 @@ pub struct Pod {
     pub is_abandoned: bool,
     /// The agent has refused it for what another holds, and has yet to have the kubelet retry it.
     pub awaits_retry: bool,
+    /// The kernel dropped the event of an exit, when the runtime had nothing more to say of it.
+    pub has_lost_an_exit: bool,
 }
 
 impl Pod {

@@ -433,6 +433,7 @@ impl World {
         let is_shown = self.pods[pod].shown_at.is_some();
         let [is_event_lost, leaks] =
             [4, 3].map(|odds| self.strikes(Feature::Leaks, odds) && is_shown);
+        self.pods[pod].has_lost_an_exit |= is_event_lost && self.pods[pod].is_stopped;
         let container = &self.pods[pod].containers[index];
         trace!(
             "The tasks of {} are gone{}",

@@ -108,7 +108,10 @@ impl World {
         // The kubelet's choice cannot be undone, nor can a cgroup that refuses writes be moved.
         let is_fixed = match other.pod {
             Some((_, container)) if self.kernel().cgroups[&container.cgroup].is_broken => true,
-            Some((_, container)) => self.mode == Mode::Guard && container.is_exclusive,
+            Some((_, container)) => {
+                let looks_exclusive = container.declared.count == Some(container.recorded.len());
+                self.mode == Mode::Guard && (container.is_exclusive || looks_exclusive)
+            }
             None => self.mode == Mode::Guard && !other.owned.is_empty(),
         };
         // Nor can it be kept off a CPU that comes back online.
