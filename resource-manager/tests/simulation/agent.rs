@@ -203,6 +203,7 @@ impl World {
             }
             self.trace_effect(&effect);
             self.check_effect(&effect);
+            self.excuse_stale_memory();
             let Agent { ledger, pods, scan_request, .. } = self.agent();
             match effect {
                 Effect::Scan(request) => {

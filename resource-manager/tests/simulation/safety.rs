@@ -74,13 +74,6 @@ impl World {
 
     pub fn check_safety(&mut self) {
         self.catch_up();
-        // The kubelet counts a pod out as soon as it ends or shrinks. Until the watch shows that, its sums are trusted.
-        if let Some(agent) = &self.agent {
-            let live = agent.ledger.granted().filter(|hold| hold.is_live_pod());
-            let counted: u64 =
-                live.filter_map(|hold| Some(hold.grant()?.memory.of(Pages::Normal))).sum();
-            self.is_memory_excused |= counted > self.kernel.borrow().memory;
-        }
         let users = self.users();
         for (index, one) in users.iter().enumerate() {
             self.check_journal(one);
@@ -192,6 +185,14 @@ impl World {
             user.name(),
             brief(&lost)
         );
+    }
+
+    /// The kubelet counts a pod out as soon as it ends or shrinks. Until the watch shows that, its sums are trusted.
+    pub fn excuse_stale_memory(&mut self) {
+        let live = self.agent().ledger.granted().filter(|hold| hold.is_live_pod());
+        let counted: u64 =
+            live.filter_map(|hold| Some(hold.grant()?.memory.of(Pages::Normal))).sum();
+        self.is_memory_excused |= counted > self.kernel.borrow().memory;
     }
 
     fn check_memory(&self) {
