@@ -31,6 +31,9 @@ fn either_hold_can_ask_for_one_writer_and_take_that_back() {
         world.restart();
         assert_eq!(world.blockers(b), [(a, HolderState::Live)]);
         [a, b].into_iter().for_each(|id| world.apply(Input::SetSharing(id, [].into())));
+        // Unless it was annotated as shared, the API server has to show both again after the restart.
+        assert_eq!(world.has_all(b), second == Sharing::Shared);
+        [a, b].into_iter().for_each(|id| world.apply(Input::Confirm(id)));
         assert!(world.has_all(b));
     }
 }
