@@ -96,10 +96,11 @@ impl<H: Host> PodManager<H> {
         let waiting = self.pods.active().filter(|(_, pod)| pod.wait.is_some());
         for hold in waiting.filter_map(|(id, _)| ledger.hold(id)).collect::<Vec<_>>() {
             self.release_idle_cpus(ledger, hold.id, &hold.outstanding().cpus);
-            let can_start = hold.is_live_pod() && ledger.obstacles(hold.id).is_empty();
-            if self.volume_conflict(ledger, hold.id).is_none()
+            if hold.is_live_pod()
+                && ledger.obstacles(hold.id).is_empty()
+                && self.volume_conflict(ledger, hold.id).is_none()
                 && let Some(pod) = self.pods.get_mut(hold.id)
-                && pod.wait.take_if(|wait| can_start && !wait.is_polled).is_some()
+                && pod.wait.take_if(|wait| !wait.is_polled).is_some()
             {
                 self.requests.push(ApiRequest::Retry(pod.record.sandbox.clone()));
             }

@@ -114,7 +114,7 @@ impl<H: Host> PodManager<H> {
         let listed = spec.cpus.recorded().clone();
         let unheld = ledger.node().topology.online() - &ledger.held_cpus();
         let is_empty = |cgroup| self.host.state(cgroup) == CgroupState::Empty;
-        let has_exited = spec.started && spec.cgroup.as_deref().is_some_and(is_empty);
+        let has_exited = || spec.started && spec.cgroup.as_deref().is_some_and(is_empty);
         if self.kept_cpus(ledger, id, &spec.id) == Some(&listed) {
             spec.cpus = Cpus::Own(listed);
         } else if let Some(known) = self.container(id, &spec.id)
@@ -131,7 +131,7 @@ impl<H: Host> PodManager<H> {
                     narrowed: false,
                 };
             }
-        } else if has_exited || unheld.is_subset(&listed) {
+        } else if spec.cpus.own().is_some() && (unheld.is_subset(&listed) || has_exited()) {
             // The kubelet always leaves a CPU shared, so that is a shared pool of the request's size.
             spec.cpus = Cpus::shared(listed);
         }
