@@ -1,15 +1,16 @@
 #!/bin/bash
 # Makes the guest a Kubernetes node.
 #
-#   node up cgroupfs|systemd          sets it up, with that cgroup driver
+#   node up cgroupfs|systemd NAME IP  sets it up, with that cgroup driver
 #   node start|stop containerd|kubelet
 #   node policy static|none           gives the kubelet that CPU policy
-#   node nfs                          serves /export over NFS 4, unless it does already
+#   node nfs                          serves /export over NFS 4, to itself and as 10.0.2.1 to both nodes
 set -euo pipefail
 
 start() {
     local args=()
-    [ "$1" != kubelet ] || args=(--config /etc/kubernetes/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip 10.0.2.15)
+    [ "$1" != kubelet ] || args=(--config /etc/kubernetes/kubelet.yaml --kubeconfig /share/kubeconfig
+        --node-ip "$(cat /etc/kubernetes/address)")
     local detach=(setsid --fork) log=/var/log/$1.log
     # As in containerd's own unit. systemd turns the cpuset controller on only for a service that asks.
     [ ! -d /run/systemd/system ] || detach=(systemd-run --quiet --collect --setenv=PATH
@@ -43,7 +44,7 @@ nfs() {
     mount -t tmpfs export /export
     modprobe nfsd
     mountpoint -q /proc/fs/nfsd || mount -t nfsd nfsd /proc/fs/nfsd
-    exportfs -o rw,insecure,no_root_squash,fsid=0 127.0.0.1:/export
+    exportfs -o rw,insecure,no_root_squash,fsid=0 {127.0.0.1,10.0.2.1}:/export
     { rpc.mountd -N 3 && nfsdcld && rpc.nfsd -N 3 --grace-time 10; } >>/var/log/nfs.log 2>&1
 }
 
@@ -103,12 +104,13 @@ up() {
     mkdir -p /dev/shm /run/traces /etc/{containerd,cdi,cni/net.d,kubernetes/manifests}
     modprobe -a virtio_net overlay
     echo 16 >/proc/sys/vm/nr_hugepages
-    echo node >/proc/sys/kernel/hostname
-    echo '127.0.0.1 localhost node' >/etc/hosts
+    echo "$2" >/proc/sys/kernel/hostname
+    echo "127.0.0.1 localhost $2" >/etc/hosts
+    echo "$3" >/etc/kubernetes/address
     : >/etc/resolv.conf
     [ -s /etc/machine-id ] || tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
     ip link set eth0 up
-    ip address add 10.0.2.15/24 dev eth0
+    ip address add "$3/24" dev eth0
     ip route add default via 10.0.2.1
     configure_containerd "$1"
     configure_kubelet "$1"

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Kernel {
     #[value(name = "6.1")]
     V6_1,
@@ -37,7 +38,32 @@ pub(crate) enum Role {
     /// It has systemd and Slurm.
     Batch,
     /// It has containerd too, and a network card.
-    Node,
+    Node(Member),
+}
+
+/// Which of a cluster's nodes a machine is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Member {
+    /// It is there for as long as the cluster, and serves NFS.
+    First,
+    /// It is there for one test.
+    Second,
+}
+
+impl Member {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::First => "node",
+            Self::Second => "node2",
+        }
+    }
+
+    pub fn address(self) -> &'static str {
+        match self {
+            Self::First => "10.0.2.15",
+            Self::Second => "10.0.2.16",
+        }
+    }
 }
 
 pub(crate) struct Image {
@@ -47,7 +73,7 @@ pub(crate) struct Image {
     pub disk: PathBuf,
     /// Has `vmlinuz`, `initrd.cpio` and `modules/`.
     pub kernel: PathBuf,
-    /// Held for as long as the machine runs: one at a time is all that a small host bears.
+    /// Held for as long as the machine runs: one machine, or one cluster, is all that a small host bears.
     _turn: File,
 }
 
@@ -56,7 +82,9 @@ impl Image {
         let cache = cache()?.join("vm");
         fs::create_dir_all(&cache).with_context(|| format!("creating {}", cache.display()))?;
         let turn = File::create(cache.join("lock"))?;
-        turn.lock()?;
+        if role != Role::Node(Member::Second) {
+            turn.lock()?;
+        }
 
         let mut recipe = DefaultHasher::new();
         [include_str!("../image/build.sh"), include_str!("../image/initramfs.sh")]
@@ -68,7 +96,7 @@ impl Image {
         build("kernel", &dir.join(suite), &[base.as_ref(), suite.as_ref()])?;
         let disk = match role {
             Role::BareMetal => base.join("root.img"),
-            Role::Batch | Role::Node => {
+            Role::Batch | Role::Node(_) => {
                 build("node", &dir.join("node"), &[])?;
                 dir.join("node/root.img")
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 
-use crate::image::{Image, Role};
+use crate::image::{Image, Member, Role};
 
 const MACHINE: &str = "-nodefaults -display none -no-reboot -nic none \
     -machine q35,kernel-irqchip=split -device intel-iommu,intremap=on,eim=on \
@@ -18,10 +18,6 @@ const MACHINE: &str = "-nodefaults -display none -no-reboot -nic none \
     -object memory-backend-ram,id=m0,size=1G -numa node,memdev=m0,cpus=0-3 \
     -object memory-backend-ram,id=m1,size=1G -numa node,memdev=m1,cpus=4-7 \
     -device edu,addr=0x10 -device edu,addr=0x11";
-/// The guest reaches the loopback of QEMU's network namespace as 10.0.2.1. That has no way out.
-/// The kubelet's port is brought out on the node's own address.
-const NETWORK: &str = "-netdev user,id=net,host=10.0.2.1,hostfwd=tcp:10.0.2.15:10250-:10250 \
-    -device virtio-net-pci,netdev=net,romfile=";
 /// An oops ends the machine as a panic does, and a panic ends QEMU.
 const KERNEL_ARGS: &str =
     "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off tsc=reliable intel_iommu=on";
@@ -43,10 +39,18 @@ pub(crate) fn command(image: &Image, dir: &Path, kernel_args: &str) -> Result<Co
     };
     qemu.args(["-virtfs", &share(&dir.join("share"), "share")]);
     qemu.args(["-virtfs", &share(&image.kernel.join("modules"), "modules,readonly=on")]);
-    if image.role == Role::Node {
-        qemu.args(NETWORK.split(' '));
+    if let Role::Node(member) = image.role {
+        qemu.args(["-netdev", &network(member), "-device", "virtio-net-pci,netdev=net,romfile="]);
     }
     Ok(qemu)
+}
+
+/// A node reaches the loopback of QEMU's network namespace, which has no way out, as 10.0.2.1. Its kubelet's
+/// port is brought out on its own address. The first node's NFS port is on that loopback, for both nodes.
+fn network(member: Member) -> String {
+    let address = member.address();
+    let nfs = if member == Member::First { ",hostfwd=tcp:127.0.0.1:2049-:2049" } else { "" };
+    format!("user,id=net,host=10.0.2.1,hostfwd=tcp:{address}:10250-{address}:10250{nfs}")
 }
 
 /// A path within one of QEMU's comma-separated options.

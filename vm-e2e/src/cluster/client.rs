@@ -1,4 +1,4 @@
-//! The cluster as an operator has it: `kubectl`, `helm`, and a shell on the node.
+//! The cluster as an operator has it: `kubectl`, `helm`, and a shell on one of its nodes.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -9,12 +9,16 @@ use std::process::{Command, Stdio};
 use holdover_tests::{run, until, until_true};
 use serde_json::Value;
 
-use super::{DIR, MANAGE, Mode, node};
+use super::node::{self, Node};
+use super::{DIR, MANAGE, Mode};
+use crate::image::Member;
 use crate::workspace;
 
 #[derive(Clone)]
 pub struct Cluster {
     dir: PathBuf,
+    /// The node on which scripts run.
+    member: Member,
     /// What [`Self::install`] installs.
     pub mode: Mode,
 }
@@ -24,12 +28,35 @@ impl Cluster {
     pub fn find() -> Self {
         let dir = std::env::var_os(DIR).expect("this needs the cluster; run: make cluster-test");
         let mode = if std::env::var_os(MANAGE).is_some() { Mode::Manage } else { Mode::Guard };
-        Self { dir: dir.into(), mode }
+        Self { dir: dir.into(), member: Member::First, mode }
+    }
+
+    /// The name of the node on which scripts run.
+    pub fn node(&self) -> &'static str {
+        self.member.name()
+    }
+
+    /// Adds a node, with its agent, for as long as `work` runs. `work` gets the cluster with its shell there.
+    pub fn with_second_node(&self, work: impl FnOnce(&Self) + Send) {
+        let second = Self { member: Member::Second, ..self.clone() };
+        let outcome = Node::boot(&self.dir, second.member).unwrap().serve(&self.dir, || {
+            second.await_node();
+            second.set_cpu_policy();
+            second.await_gate();
+            work(&second);
+            Ok(())
+        });
+        let name = second.node();
+        self.kubectl(&format!("delete node/{name}"));
+        self.kubectl(&format!(
+            "delete pods -A --field-selector=spec.nodeName={name} --force --grace-period=0"
+        ));
+        outcome.unwrap();
     }
 
     /// Runs a bash script as root on the node. An error has its output.
     pub fn try_guest(&self, script: &str) -> Result<String, String> {
-        let mut socket = UnixStream::connect(self.dir.join(node::SOCKET)).unwrap();
+        let mut socket = UnixStream::connect(node::socket(&self.dir, self.member)).unwrap();
         write!(socket, "set -e; {script}").and_then(|()| socket.shutdown(Shutdown::Write)).unwrap();
         let mut reply = Vec::new();
         socket.read_to_end(&mut reply).unwrap();
@@ -79,7 +106,7 @@ impl Cluster {
 
     pub(super) fn await_node(&self) {
         until_true("the node is ready, with its devices", || {
-            let node = self.get("node/node");
+            let node = self.get(&format!("node/{}", self.node()));
             let offers = |name| {
                 node["status"]["allocatable"][format!("holdover.test/{name}")]
                     .as_str()
@@ -108,14 +135,15 @@ impl Cluster {
 
     /// [`Self::helm`] beside a kubelet with the mode's policy, and waits until the agent is ready.
     pub fn install(&self, values: &[&str]) {
-        self.guest(if self.mode == Mode::Manage {
-            "node policy none"
-        } else {
-            "node policy static"
-        });
+        self.set_cpu_policy();
         self.helm(values);
         self.await_rollout();
         self.await_gate();
+    }
+
+    fn set_cpu_policy(&self) {
+        let policy = if self.mode == Mode::Manage { "none" } else { "static" };
+        self.guest(&format!("node policy {policy}"));
     }
 
     pub fn await_rollout(&self) {
@@ -139,9 +167,12 @@ impl Cluster {
     }
 
     pub fn await_gate(&self) {
-        until_true("the gate is connected", || {
-            self.try_guest("busybox wget -qO- http://10.0.2.15:9477/readyz").is_ok()
-        });
+        until_true("the gate is connected", || self.try_guest(&self.fetch("readyz")).is_ok());
+    }
+
+    /// A script that prints one of the agent's pages.
+    fn fetch(&self, page: &str) -> String {
+        format!("busybox wget -qO- http://{}:9477/{page}", self.member.address())
     }
 
     /// `holdover status`.
@@ -153,7 +184,7 @@ impl Cluster {
     /// The value of one series, such as `holdover_holds{phase="draining"}`.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        let page = self.guest("busybox wget -qO- http://10.0.2.15:9477/metrics");
+        let page = self.guest(&self.fetch("metrics"));
         let value = page
             .lines()
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());

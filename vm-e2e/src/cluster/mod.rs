@@ -1,5 +1,5 @@
-//! A one-node Kubernetes. The control plane runs on the host, and the kubelet and containerd in the
-//! guest, all in a network namespace that has no way out.
+//! A Kubernetes with one node, to which a test can add a second. The control plane runs on the host, and
+//! each kubelet and containerd in a guest, all in a network namespace that has no way out.
 //!
 //! [`run`] brings it up around a command, which finds `kubectl`, `helm` and `KUBECONFIG` set up.
 //! Tests and the demo drive it through [`Cluster`] and [`Pod`].
@@ -16,13 +16,14 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 pub use self::client::Cluster;
 use self::control_plane::ControlPlane;
 use self::node::Node;
 pub use self::pod::{Pod, Spec, overlap};
-use crate::image::{Image, Role};
+use crate::image::{Image, Member, Role};
 use crate::{Kernel, programs};
 
 /// Set, to the cluster's directory, in all that runs inside the network namespace.
@@ -30,20 +31,20 @@ const DIR: &str = "HOLDOVER_CLUSTER";
 /// Set there too, if the usual mode is `manage`.
 const MANAGE: &str = "HOLDOVER_CLUSTER_MANAGE";
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Driver {
     Cgroupfs,
     Systemd,
 }
 
 /// Who chooses pods' CPUs. The kubelet's policy goes with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Mode {
     Guard,
     Manage,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Serialize, Deserialize)]
 pub struct Options {
     /// The agent's mode, for the tests that do not choose one
     #[arg(long, default_value = "guard")]
@@ -101,7 +102,7 @@ fn prepare(options: &Options) -> Result<()> {
         "reconcile",
         "pest",
     ])?;
-    let busybox = Image::get(options.kernel, Role::Node)?.base.join("busybox");
+    let busybox = Image::get(options.kernel, Role::Node(Member::First))?.base.join("busybox");
     std::os::unix::fs::symlink(binaries, dir.path().join("bin"))?;
     for (name, file) in programs {
         // They are copied through an emulated machine, where symbols are only weight.
@@ -117,8 +118,8 @@ fn prepare(options: &Options) -> Result<()> {
 
     let mut again = Command::new("unshare");
     again.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
-    // The API server dials the node's address, and the guest would drop what seemed to come from itself.
-    let network = r#"PATH=$PATH:/usr/sbin; ip link set lo up; ip route add local 10.0.2.15 dev lo src 127.0.0.1; exec "$@""#;
+    // The API server dials a node's address, and the guest would drop what seemed to come from itself.
+    let network = r#"PATH=$PATH:/usr/sbin; ip link set lo up; for node in 15 16; do ip route add local 10.0.2.$node dev lo src 127.0.0.1; done; exec "$@""#;
     again.args(["--net", "sh", "-ec", network, "sh"]);
     again.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
     let path = format!("{}/bin:{}", dir.path().display(), std::env::var("PATH")?);
@@ -141,8 +142,9 @@ fn prepare(options: &Options) -> Result<()> {
 
 fn bring_up(options: &Options, task: &Task, dir: PathBuf) -> Result<()> {
     let control_plane = ControlPlane::start(&dir)?;
-    let node = Node::boot(options, &dir, &control_plane.kubeconfig(node::GATEWAY))?;
-    node.serve(&dir, || {
+    std::fs::write(dir.join(node::KUBECONFIG), control_plane.kubeconfig(node::GATEWAY))?;
+    std::fs::write(dir.join(node::OPTIONS), serde_json::to_vec(options)?)?;
+    Node::boot(&dir, Member::First)?.serve(&dir, || {
         let cluster = Cluster::find();
         cluster.await_node();
         let mut command = match task {
@@ -150,7 +152,7 @@ fn bring_up(options: &Options, task: &Task, dir: PathBuf) -> Result<()> {
             Task::Bench => return bench::run(&cluster),
             Task::Test { filters } => {
                 let mut suite = Command::new(dir.join("kubernetes"));
-                // The tests share the node, so they take turns.
+                // The tests share the cluster, so they take turns.
                 suite.args(["--test-threads", "1"]).args(filters);
                 suite
             }

@@ -1,4 +1,4 @@
-//! The guest as a Kubernetes node: its images, its start, and the socket on which it takes scripts.
+//! A guest as a Kubernetes node: its images, its start, and the socket on which it takes scripts.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -10,12 +10,14 @@ use anyhow::{Result, anyhow};
 use holdover_tests::run;
 
 use super::{Driver, Options};
-use crate::image::{Image, Role};
+use crate::image::{Image, Member, Role};
 use crate::{Guest, workspace};
 
 /// The host, as the guest reaches it.
 pub const GATEWAY: &str = "10.0.2.1";
-pub const SOCKET: &str = "guest.sock";
+/// In the cluster's directory: what a kubelet reaches the API server with, and the cluster's [`Options`].
+pub const KUBECONFIG: &str = "node-kubeconfig";
+pub const OPTIONS: &str = "options.json";
 const IMAGES: [&str; 2] = ["holdover.tar", "workload.tar"];
 const SAVE_LOGS: &str = "cp -rL /var/log/*.log /var/log/pods /share/logs/; ps axwo pid,stat,wchan:20,args >/share/logs/ps";
 
@@ -61,10 +63,19 @@ fn pack(root: &Path, name: &str, config: &str, archive: &Path) {
         .arg(archive));
 }
 
-pub struct Node(Guest);
+/// Where a node takes scripts.
+pub(crate) fn socket(dir: &Path, member: Member) -> PathBuf {
+    dir.join(member.name()).with_extension("sock")
+}
+
+pub struct Node {
+    guest: Guest,
+    member: Member,
+}
 
 impl Node {
-    pub fn boot(options: &Options, dir: &Path, kubeconfig: &str) -> Result<Self> {
+    pub fn boot(dir: &Path, member: Member) -> Result<Self> {
+        let options: Options = serde_json::from_slice(&fs::read(dir.join(OPTIONS))?)?;
         let mut programs = vec![
             ("node", workspace().join("vm-e2e/image/node.sh")),
             ("kubelet", dir.join("bin/kubelet")),
@@ -82,33 +93,35 @@ impl Node {
             Driver::Cgroupfs => ("cgroupfs", ""),
             Driver::Systemd => ("systemd", "holdover.systemd systemd.mask=systemd-logind.service"),
         };
-        let image = Image::get(options.kernel, Role::Node)?;
+        let image = Image::get(options.kernel, Role::Node(member))?;
         let mut guest = Guest::boot_from(image, options.kernel, &programs, args)?;
-        fs::write(guest.share().join("kubeconfig"), kubeconfig)?;
+        fs::copy(dir.join(KUBECONFIG), guest.share().join("kubeconfig"))?;
         for image in IMAGES {
             fs::copy(dir.join(image), guest.share().join(image))?;
         }
         // Tests freeze filesystems under running pods, for longer than the kernel would think wise.
+        let (name, address) = (member.name(), member.address());
         let script = format!(
             "set -e; sysctl -q kernel.hung_task_panic=0 kernel.hung_task_timeout_secs=0
             tar -xOf /share/holdover.tar $(tar -xOf /share/holdover.tar manifest.json | cut -d'\"' -f12) | tar -xC /opt/holdover ./holdover
-            node up {driver}"
+            node up {driver} {name} {address}"
         );
         let output = guest.run(&script)?;
         if output.status != 0 {
             return Err(guest.fail(&format!("the node did not come up: {}", output.text)));
         }
-        Ok(Self(guest))
+        Ok(Self { guest, member })
     }
 
     /// Takes scripts on a socket in `dir` for as long as `work` runs. If that fails, the logs are kept.
     pub fn serve(mut self, dir: &Path, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-        let listener = UnixListener::bind(dir.join(SOCKET))?;
+        let socket = socket(dir, self.member);
+        let listener = UnixListener::bind(&socket)?;
         let outcome = std::thread::scope(|scope| {
             let work = scope.spawn(|| {
                 let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
                 // An empty script ends the loop.
-                let _ = UnixStream::connect(dir.join(SOCKET));
+                let _ = UnixStream::connect(&socket);
                 outcome.unwrap_or_else(|_| Err(anyhow!("it panicked")))
             });
             let served = listener
@@ -118,14 +131,15 @@ impl Node {
             drop(listener);
             served.transpose().and(work.join().unwrap())
         });
+        fs::remove_file(socket)?;
         outcome.map_err(|error| {
-            let _ = self.0.run(SAVE_LOGS);
+            let _ = self.guest.run(SAVE_LOGS);
             let _ = Command::new("cp")
                 .arg("-rT")
                 .arg(dir.join("logs"))
-                .arg(self.0.share().join("logs"))
+                .arg(self.guest.share().join("logs"))
                 .status();
-            self.0.fail(&format!("{error:#}"))
+            self.guest.fail(&format!("{error:#}"))
         })
     }
 
@@ -134,7 +148,7 @@ impl Node {
         let mut script = String::new();
         client.read_to_string(&mut script)?;
         if !script.is_empty() {
-            let output = self.0.run(&script)?;
+            let output = self.guest.run(&script)?;
             let _ = client.write_all(&[&[output.status], output.text.as_bytes()].concat());
         }
         Ok(!script.is_empty())

@@ -1,6 +1,7 @@
 //! The chart on a real kubelet and containerd. `make test` runs the tests with `core_` in their names.
 
 mod absence;
+mod across_nodes;
 mod chart;
 mod devices;
 mod handover;

@@ -137,8 +137,17 @@ impl Scene {
 
     /// A bound claim of a directory that the node exports to itself. Each mount of it has its own device number.
     pub fn nfs_claim(&self, name: &str, access: &str) -> Value {
+        self.claim_from("127.0.0.1", name, access)
+    }
+
+    /// The same, which a second node can mount too.
+    pub fn claim_for_both_nodes(&self, name: &str, access: &str) -> Value {
+        self.claim_from("10.0.2.1", name, access)
+    }
+
+    fn claim_from(&self, server: &str, name: &str, access: &str) -> Value {
         self.guest(&format!("node nfs; mkdir -p /export/{name}"));
-        let source = json!({"nfs": {"server": "127.0.0.1", "path": format!("/{name}")}, "mountOptions": ["vers=4.2", "nosharecache"]});
+        let source = json!({"nfs": {"server": server, "path": format!("/{name}")}, "mountOptions": ["vers=4.2", "nosharecache"]});
         self.bind(name, source, access, "Filesystem")
     }
 
@@ -211,7 +220,9 @@ impl Drop for Scene {
                 eprintln!("{}", evidence.unwrap_or_else(|text| text));
             }
         }
-        let _ = self.try_kubectl("delete jobs,pods --all --force --grace-period=0", "");
+        let _ =
+            self.try_kubectl("delete statefulsets,jobs,pods --all --force --grace-period=0", "");
+        self.kubectl("uncordon node");
         self.guest(RESET);
         if self.reinstall.get() {
             self.install(&[]);
