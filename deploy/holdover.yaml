@@ -54,7 +54,9 @@ data:
     ignore_volumes = []
     exempt = ["kube-system/*","holdover/holdover-*"]
     retry_annotation = true
+    soft_taint = true
     taint = false
+    max_tainted_nodes = 3
     fail_closed = false
 ---
 # Source: holdover/templates/rbac.yaml
@@ -71,7 +73,13 @@ rules:
     resources: [pods]
     verbs: [list, watch, patch]
   - apiGroups: [""]
-    resources: [persistentvolumeclaims]
+    resources: [nodes, persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
@@ -79,6 +87,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, create, delete]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
@@ -93,6 +104,65 @@ metadata:
     app.kubernetes.io/instance: holdover
     app.kubernetes.io/version: "0.1.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdover}
+subjects:
+  - {kind: ServiceAccount, name: holdover, namespace: holdover}
+---
+# Source: holdover/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: holdover
+  namespace: holdover
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, patch, delete]
+---
+# Source: holdover/templates/rbac.yaml
+# For people who use `kubectl holdover`. Nobody is bound to it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: holdover-operator
+  namespace: holdover
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+---
+# Source: holdover/templates/rbac.yaml
+# For people who use `kubectl holdover`. Nobody is bound to it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: holdover-viewer
+  namespace: holdover
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+---
+# Source: holdover/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: holdover
+  namespace: holdover
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdover}
 subjects:
   - {kind: ServiceAccount, name: holdover, namespace: holdover}
 ---
@@ -122,7 +192,7 @@ spec:
         app.kubernetes.io/instance: holdover
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        holdover/config: "4389dfeafc1efd06748678d7980a361acdf6db72f36b21f4edd533bee96df527"
+        holdover/config: "fb1177ced14bfc60a66ccca168cb1feb012009059c382d2bbeb6a295ddd75358"
         # A runtime that requires the plugin must be told to let a pod with this start without it.
         holdover/ungated: "true"
     spec:
@@ -183,7 +253,6 @@ spec:
         - {name: dev, hostPath: {path: /dev, type: Directory}}
 ---
 # Source: holdover/templates/confine-agent.yaml
-# RBAC cannot limit `patch` to one node or one field. This does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -194,18 +263,21 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   failurePolicy: Fail
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, nodes, nodes/status]}
   matchConditions:
     - name: agent
       expression: request.userInfo.username == "system:serviceaccount:holdover:holdover"
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, nodes, nodes/status]}
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
     - {name: pod, expression: 'request.kind.kind == "Pod"'}
     - {name: newAnnotations, expression: 'variables.new.metadata.?annotations.orValue({})'}
     - {name: oldAnnotations, expression: 'variables.old.metadata.?annotations.orValue({})'}
+    - {name: newAllocatable, expression: 'variables.new.status.?allocatable.orValue({})'}
+    - {name: oldAllocatable, expression: 'variables.old.status.?allocatable.orValue({})'}
+    - {name: taints, expression: '["holdover/stuck:NoSchedule", "holdover/draining:PreferNoSchedule"]'}
   validations:
     - message: holdover may change only its own node and that node's pods
       expression: >-
@@ -217,21 +289,69 @@ spec:
           variables.new.metadata[?key] == variables.old.metadata[?key]) &&
         [variables.newAnnotations, variables.oldAnnotations].all(side, side.all(key,
           key == "holdover/retry" || variables.newAnnotations[?key] == variables.oldAnnotations[?key]))
-    - message: holdover may change nothing in a spec but its own taint
+    - message: holdover may change nothing in a spec but its own taints
       expression: >-
         [variables.new.spec, variables.old.spec].all(side, side.all(key,
           key == "taints" || variables.new.spec[?key] == variables.old.spec[?key])) &&
-        variables.new.spec.?taints.orValue([]).filter(taint, taint.key != "holdover/stuck" || taint.effect != "NoSchedule") ==
-        variables.old.spec.?taints.orValue([]).filter(taint, taint.key != "holdover/stuck" || taint.effect != "NoSchedule")
+        variables.new.spec.?taints.orValue([]).filter(it, !(it.key + ":" + it.effect in variables.taints)) ==
+        variables.old.spec.?taints.orValue([]).filter(it, !(it.key + ":" + it.effect in variables.taints))
     - message: holdover may change nothing in a status but its own condition
       expression: >-
         variables.pod || (
           [variables.new.status, variables.old.status].all(side, side.all(key,
-            key == "conditions" || variables.new.status[?key] == variables.old.status[?key])) &&
+            key in ["conditions"] || variables.new.status[?key] == variables.old.status[?key])) &&
           variables.new.status.?conditions.orValue([]).filter(it, it.type != "HoldoverStuck") ==
           variables.old.status.?conditions.orValue([]).filter(it, it.type != "HoldoverStuck"))
+    - message: holdover may change what is allocatable only by lowering an extended resource
+      expression: >-
+        [variables.newAllocatable, variables.oldAllocatable].all(side, side.all(key,
+          variables.newAllocatable[key] == variables.oldAllocatable[key] || key.contains("/") &&
+          quantity(variables.newAllocatable[key]).isLessThan(quantity(variables.oldAllocatable[key]))))
 ---
 # Source: holdover/templates/confine-agent.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: holdover-confine-objects
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:holdover:holdover"
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [devicetaintrules]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+  variables:
+    - {name: node, expression: 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"].orValue([])'}
+    - {name: sides, expression: '[dyn(object), dyn(oldObject)].filter(it, it != null)'}
+    - {name: kind, expression: request.kind.kind}
+  validations:
+    - message: holdover may change only its own node's objects
+      expression: >-
+        variables.kind == "Pod" || variables.sides.all(it,
+          variables.kind == "Lease" && it.metadata.name.matches("^taint-[0-9]+$") ||
+          variables.node == [it.metadata.name.substring(it.metadata.name.indexOf(".") + 1)])
+    - message: holdover may change only Leases that its own node holds
+      expression: variables.kind != "Lease" || variables.sides.all(it, variables.node == [it.spec.holderIdentity])
+    - message: holdover may change a DRA device only by its own taint, one device at a time
+      expression: >-
+        variables.kind != "DeviceTaintRule" || variables.sides.all(it,
+          it.spec.taint.key == "holdover/draining" && it.spec.taint.effect == "NoSchedule" &&
+          ["driver", "pool", "device"].all(key, key in it.spec.deviceSelector))
+    - message: holdover may delete only its own node's pods that are pending and have a controller
+      expression: >-
+        variables.kind != "Pod" || variables.sides.all(it,
+          variables.node == [it.spec.nodeName] && it.status.phase == "Pending" &&
+          it.metadata.ownerReferences.exists(owner, owner.kind in ["ReplicaSet", "StatefulSet", "ReplicationController"]))
+---
+# Source: holdover/templates/confine-agent.yaml
+# RBAC cannot limit `patch` to one node or one field. This does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -242,4 +362,18 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: holdover-confine-agent
+  validationActions: [Deny]
+---
+# Source: holdover/templates/confine-agent.yaml
+# The same for what an agent creates and deletes.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: holdover-confine-objects
+  labels:
+    app.kubernetes.io/name: holdover
+    app.kubernetes.io/instance: holdover
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: holdover-confine-objects
   validationActions: [Deny]

@@ -32,7 +32,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The agent on {{ or $labels.node $labels.instance }} cannot watch pods, so new pods that share a device or volume wait"
+          summary: "The agent on {{ or $labels.node $labels.instance }} cannot watch pods, so new pods that share a device or volume, or need a Lease, wait"
           runbook: "docs/troubleshooting.md#holdoverapiaway"
       - alert: HoldoverOverlap
         expr: increase(holdover_overlaps_seen_total[15m]) > 0

@@ -27,8 +27,16 @@ exempt: ["kube-system/*"]
 # This needs `patch` on pods.
 retryAnnotation: true
 
-# Taint a node holdover/stuck:NoSchedule while it has a stuck pod.
+# Taint a node holdover/draining:PreferNoSchedule while a holdover has its CPUs, devices or ports.
+avoidDrainingNodes: true
+
+# Taint a node holdover/stuck:NoSchedule while it has a stuck pod, and at most this many nodes at once.
 taintStuckNodes: false
+maxTaintedNodes: 3
+
+# Delete a pod that has waited this long, such as 2m, so that its ReplicaSet or StatefulSet makes one that can
+# go elsewhere. A Job's pod is never deleted. This needs `delete` on pods.
+handBackAfter: ""
 
 # Refuse containers while the agent is down. The runtime must be set up for it: see docs/kubernetes.md.
 failClosed: false
@@ -53,7 +61,7 @@ metrics:
   labels: {}
 
 admission:
-  # Lets an agent change only its own node and that node's pods, and only its annotation, taint and condition.
+  # Lets an agent change only its own node, that node's pods and its own Leases, and only what it has to.
   confineAgent: true
   # Warns that `terminationGracePeriodSeconds: 0` makes every delete a force delete.
   warnOnZeroGrace: false

@@ -120,7 +120,7 @@ pub enum Command {
     },
     /// Remove all that a stopped agent has left on this node, as root
     #[command(
-        after_help = "Give it the agent's own flags. With --node-name it clears the node's condition and taint too.\n\nExample:\n  holdover cleanup --config /etc/holdover/config.toml"
+        after_help = "Give it the agent's own flags. With --node-name it clears the node's condition, taints and Leases too.\n\nExample:\n  holdover cleanup --config /etc/holdover/config.toml"
     )]
     Cleanup(CleanupArgs),
     /// Print recent events
@@ -157,9 +157,12 @@ pub struct CleanupArgs {
     /// Keep running afterwards, and report ready, as a DaemonSet's container must
     #[arg(long)]
     pub stay: bool,
-    /// Only remove the condition and the taint, from every node of the cluster. It can run anywhere
+    /// Only remove what agents have written to the API server, for every node. It can run anywhere
     #[arg(long, conflicts_with_all = ["stay", "node_name"])]
     pub all_nodes: bool,
+    /// Leave the agents' Leases, as for agents that go on observing
+    #[arg(long, requires = "all_nodes")]
+    pub keep_leases: bool,
 }
 
 // What `run` and `acquire` ask for.

@@ -28,15 +28,18 @@ use crate::{devices, explain};
 pub async fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> Result {
     let print_clean = || print(output, &serde_json::json!({ "clean": true }), |_| Vec::new());
     if args.all_nodes {
-        let failed = |cause| Failure::cannot("remove the nodes' conditions and taints", cause);
-        say(format!("cleared {}", count(apiserver::clear_all().await.map_err(failed)?, "node")));
+        let failed =
+            |cause| Failure::cannot("remove the nodes' conditions, taints and Leases", cause);
+        let cleared = apiserver::clear_all(args.keep_leases).await.map_err(failed)?;
+        say(format!("cleared {}", count(cleared, "node")));
         return print_clean();
     }
     let mut config = load_config(&args.node, "cleanup")?;
     let shared = NodeFiles::new(1).shared_pool(&config.kubernetes);
     clean(&Paths::new(&args.node, socket, &mut config), shared)?;
     if let Some(name) = &args.node.node_name {
-        let failed = |cause| Failure::cannot("remove the node's condition and taint", cause);
+        let failed =
+            |cause| Failure::cannot("remove the node's condition, taints and Leases", cause);
         apiserver::clear(name).await.map_err(failed)?;
     }
     say("this node is clean");

@@ -1,9 +1,11 @@
 //! The config's `[kubernetes]` table.
 
+use std::time::Duration;
+
 use glob::Pattern;
 use serde::Deserialize;
 
-use super::{AbsolutePath, Parsed, PodGlob};
+use super::{AbsolutePath, Parsed, PodGlob, Timeout};
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,7 +16,10 @@ pub struct Kubernetes {
     exempt: Vec<PodGlob>,
     ignore_volumes: Vec<Parsed<Pattern>>,
     pub retry_annotation: bool,
+    pub soft_taint: bool,
     pub taint: bool,
+    pub max_tainted_nodes: u16,
+    hand_back_after: Option<Timeout>,
     pub fail_closed: bool,
 }
 
@@ -27,13 +32,20 @@ impl Default for Kubernetes {
             exempt: Pattern::new("kube-system/*").into_iter().map(PodGlob).collect(),
             ignore_volumes: Vec::new(),
             retry_annotation: true,
+            soft_taint: true,
             taint: false,
+            max_tainted_nodes: 3,
+            hand_back_after: None,
             fail_closed: false,
         }
     }
 }
 
 impl Kubernetes {
+    pub fn hand_back_after(&self) -> Option<Duration> {
+        self.hand_back_after.as_ref().map(|limit| limit.0)
+    }
+
     /// Whether the volume that `status` calls this is left unguarded, with its subPaths.
     pub fn ignores(&self, volume: &str) -> bool {
         let wholes = || std::path::Path::new(volume).ancestors();

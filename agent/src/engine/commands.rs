@@ -56,6 +56,10 @@ pub struct Abandon {
     pub reason: String,
 }
 
+impl Abandon {
+    pub const MAX_REASON_CHARS: usize = 1024;
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum AbandonError {
     #[error("there is no hold {0}; see holdover status")]

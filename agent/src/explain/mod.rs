@@ -8,7 +8,7 @@ use resource_manager::{
     Cause, CpuAssignment, CpuRequest, DeviceRequest, Grant, Hold, Policy, Request,
 };
 
-pub use self::pods::{refusal, warning};
+pub use self::pods::{contested, refusal, warning};
 pub use self::redact::{Told, Viewer};
 pub use self::waits::{
     Reason, device_state, in_the_way, obstacles, owner, reasons, sentence, some_of,

@@ -159,6 +159,16 @@ fn condition(unmet: &Condition) -> String {
     }
 }
 
+pub(super) fn resource(viewer: &Viewer, holder: Option<&Hold>, resource: &Resource) -> String {
+    match resource {
+        Resource::Cpus(held) => cpus(held),
+        Resource::Device(path) => viewer.device(holder, path),
+        Resource::Volume(path) => viewer.volume(holder, path),
+        Resource::Memory(pages, bytes) => memory(*pages, *bytes),
+        Resource::Port(held) => port(held),
+    }
+}
+
 fn holder(
     ledger: &Ledger,
     viewer: &Viewer,
@@ -166,13 +176,7 @@ fn holder(
     by: HoldId,
     state: HolderState,
 ) -> String {
-    let what = list(resources.iter().map(|resource| match resource {
-        Resource::Cpus(held) => cpus(held),
-        Resource::Device(path) => viewer.device(ledger.hold(by), path),
-        Resource::Volume(path) => viewer.volume(ledger.hold(by), path),
-        Resource::Memory(pages, bytes) => memory(*pages, *bytes),
-        Resource::Port(held) => port(held),
-    }));
+    let what = list(resources.iter().map(|one| resource(viewer, ledger.hold(by), one)));
     let (who, hold) = (label_of(ledger, viewer, by), ledger.hold(by));
     let is_reserved = |hold: &Hold| !hold.is_pod() && matches!(hold.phase, Phase::Reserved(_));
     match state {

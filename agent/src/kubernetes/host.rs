@@ -7,9 +7,10 @@ use resource_manager::enforcement::Cpuset;
 use resource_manager::pods::{CgroupError, CgroupState, Host, Sandbox};
 use resource_manager::{CpuSet, HoldId, Memory, Moment, Pages};
 
+use super::kubelet;
 use crate::config::{Kubernetes, Settings};
 use crate::enforce::cpuset;
-use crate::linux::cgroups::{Cgroup, Tasks};
+use crate::linux::cgroups::{self, Cgroup, Tasks};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::task_watch::{TaskWatch, Watched};
 use crate::linux::{self, memory, partition};
@@ -50,6 +51,10 @@ impl Host for NodeHost {
         self.config.exempts(&sandbox.label())
     }
 
+    fn is_ignored(&self, volume: &str) -> bool {
+        self.config.ignores(volume)
+    }
+
     fn watch(&self, id: HoldId, cgroup: &Path) -> Result<Watched, CgroupError> {
         Ok(self.watch.watch(id, self.cgroup(cgroup).occupancy()?))
     }
@@ -65,6 +70,19 @@ impl Host for NodeHost {
             Err(_) if cgroup.is_gone() => CgroupState::Gone,
             _ => CgroupState::Populated,
         }
+    }
+
+    fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
+        let (top, mut names) = (self.cgroup(Path::new("")).unified(), Vec::new());
+        for pod in kubelet::pod_cgroups(&top, uid)? {
+            let children = cgroups::children(&pod)?;
+            let paths = children.iter().filter_map(|dir| dir.strip_prefix(&top).ok());
+            let populated = paths.filter(|path| self.state(path) == CgroupState::Populated);
+            names.extend(
+                populated.filter_map(Path::file_name).map(|name| name.display().to_string()),
+            );
+        }
+        Ok(names)
     }
 
     fn cpus(&self, cgroup: &Path) -> Result<CpuSet, CgroupError> {

@@ -123,3 +123,35 @@ impl NodeFiles {
         list(pod_dir.join("volumeDevices")).flat_map(list).filter_map(device).collect()
     }
 }
+
+/// The cgroups beneath `dir` that the kubelet has made for a pod, under either driver and any `cgroupRoot`.
+pub fn pod_cgroups(dir: &Path, uid: &str) -> crate::linux::Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for child in crate::linux::cgroups::children(dir)? {
+        let name = child.file_name().unwrap_or_default().to_string_lossy();
+        let of_pod = name.strip_prefix("pod").or(name.split_once("-pod").map(|(_, rest)| rest));
+        match of_pod.map(|rest| rest.trim_end_matches(".slice").replace('_', "-")) {
+            Some(own) => found.extend((own == uid).then_some(child)),
+            None if name.ends_with(".scope") || name.ends_with(".service") => {}
+            None => found.extend(pod_cgroups(&child, uid)?),
+        }
+    }
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pods_cgroup_is_found_under_either_driver() {
+        let top = tempfile::tempdir().unwrap();
+        let own = ["kubepods/burstable/pod1-2", "root.slice/kubepods.slice/kubepods-pod1_2.slice"];
+        for path in own.iter().chain(&["kubepods/pod1-23", "kubepods/pod3/pod1-2"]) {
+            std::fs::create_dir_all(top.path().join(path).join("container")).unwrap();
+        }
+        let mut found = pod_cgroups(top.path(), "1-2").unwrap();
+        found.sort();
+        assert_eq!(found, own.map(|path| top.path().join(path)));
+    }
+}

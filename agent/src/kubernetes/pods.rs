@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use resource_manager::pods::{self, ApiEvent, Call, Host, Mode, PodManager, Response};
+use resource_manager::pods::{self, ApiEvent, Call, LeaseEvent, Mode, PodManager, Response};
 use resource_manager::{CpuSet, Effect, Grant, Hold, HoldId, Input, Ledger, Moment, Obstacle};
 use tokio::sync::watch;
 
@@ -80,6 +80,15 @@ impl Command for ApiEvent {
     }
 }
 
+impl Command for LeaseEvent {
+    type Reply = ();
+    const IS_URGENT: bool = true;
+
+    fn execute(self, engine: &mut Engine) {
+        engine.step(|pods: &mut Pods, _| pods.manager.on_lease_event(self));
+    }
+}
+
 /// Replies whether the gate is up, or the agent has no pods.
 pub struct IsReady;
 
@@ -120,7 +129,7 @@ impl Workload for Pods {
             context.containers.extend(cgroups.map(|cgroup| (cgroup, id)));
             if hold.is_live_pod() {
                 context.live_pods.insert(id);
-                if self.host.is_exempt(&record.sandbox) {
+                if self.manager.is_monitor(id) {
                     context.exempt.insert(id);
                 }
             }
@@ -156,7 +165,7 @@ impl Workload for Pods {
         for request in self.manager.take_requests() {
             self.outbox.send(ledger, request);
         }
-        self.outbox.set_stuck(self.manager.stuck(ledger));
+        self.outbox.follow(&self.manager, ledger);
         self.steps.send_replace(());
     }
 

@@ -416,7 +416,7 @@ fn ids_in(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
 }
 
 /// A cgroup that has gone has no children.
-fn children(dir: &Path) -> Result<Vec<PathBuf>> {
+pub fn children(dir: &Path) -> Result<Vec<PathBuf>> {
     let child = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
     let list = || -> io::Result<_> {
         fs::read_dir(dir)?.filter_map(|entry| entry.and_then(child).transpose()).collect()

@@ -17,3 +17,8 @@ pub use self::output::Output;
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Sets a watched value, and wakes its readers only if that is a change.
+pub fn publish<T: PartialEq>(to: &tokio::sync::watch::Sender<T>, value: T) {
+    to.send_if_modified(|old| std::mem::replace(old, value) != *old);
+}

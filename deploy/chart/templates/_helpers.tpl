@@ -19,6 +19,11 @@ labels: {{- include "holdover.labels" . | nindent 2 }}
 {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 {{- end }}
 
+{{/* `helm upgrade --reuse-values` leaves out a value that the earlier release did not have. */}}
+{{- define "holdover.softTaint" -}}
+{{ dig "avoidDrainingNodes" true .Values.AsMap }}
+{{- end }}
+
 {{- define "holdover.config" -}}
 {{- with .Values.config }}{{ . }}
 {{ end -}}
@@ -29,6 +34,13 @@ host_paths = {{ .Values.hostPaths | toJson }}
 ignore_volumes = {{ .Values.ignoreVolumes | toJson }}
 exempt = {{ append .Values.exempt (printf "%s/holdover-*" .Release.Namespace) | toJson }}
 retry_annotation = {{ .Values.retryAnnotation }}
+soft_taint = {{ include "holdover.softTaint" . }}
 taint = {{ .Values.taintStuckNodes }}
+{{- with .Values.maxTaintedNodes }}
+max_tainted_nodes = {{ int . }}
+{{- end }}
+{{- with .Values.handBackAfter }}
+hand_back_after = {{ toJson . }}
+{{- end }}
 fail_closed = {{ .Values.failClosed }}
 {{- end }}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use super::{ApiRequest, Host, PodManager, Sandbox};
+use super::{Allocation, ApiRequest, Host, PodManager, Sandbox};
 use crate::{Allocator, Cause, Hold, HoldId, Input, Ledger, Memory, Moment};
 
 /// How many deleted pods are remembered, for a container that the kubelet creates too late.
@@ -17,6 +17,8 @@ pub enum ApiEvent {
     Applied(ApiPod),
     Deleted(ApiPod),
     Claim(ClaimName, Claim),
+    /// Of a ResourceClaim.
+    Allocation(ClaimName, Allocation),
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +34,12 @@ pub struct ApiPod {
 /// What only a pod's spec tells.
 #[derive(Clone, Debug, Default)]
 pub struct PodSpec {
+    pub namespace: String,
+    pub name: String,
+    /// Its phase is `Succeeded` or `Failed`.
+    pub is_finished: bool,
+    /// No container of it has started, and its controller would replace it without counting a failure.
+    pub is_replaceable: bool,
     /// In the order in which they start.
     pub containers: Vec<PodContainer>,
     /// Its requests, added up as the scheduler does.
@@ -42,9 +50,13 @@ pub struct PodSpec {
     pub has_exact_limits: bool,
     /// The extended resources that it asks for, until the kubelet has admitted it.
     pub awaited: Vec<String>,
+    pub has_extended_resources: bool,
     /// Those that start with [`ANNOTATION_PREFIX`](super::ANNOTATION_PREFIX).
     pub annotations: BTreeMap<String, String>,
     pub claims: Vec<ClaimName>,
+    /// The claims that its containers can write to, each with a subPath, which is empty for the whole.
+    pub mounts: BTreeSet<(ClaimName, String)>,
+    pub resource_claims: Vec<ClaimName>,
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +83,21 @@ pub struct Claim {
     pub annotation: Option<String>,
     /// Such as `ReadWriteOnce`.
     pub access_modes: Vec<String>,
+    /// Of its volume, unless that cannot be read.
+    pub reach: Option<Reach>,
+    /// It does not exist yet, or is not bound.
+    pub is_pending: bool,
+}
+
+/// Whether pods on two nodes can write to a persistent volume at once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    /// Only this node can mount it.
+    OneNode,
+    /// Attaching it enforces its access mode, or it may be another directory on each node. An annotation decides.
+    OnRequest,
+    /// Any node can mount it, and nothing enforces its access mode.
+    AnyNode,
 }
 
 #[derive(Default)]
@@ -81,6 +108,7 @@ pub(super) struct ApiCache {
     pub specs: HashMap<String, PodSpec>,
     /// Those that the specs name, once they have been read.
     pub claims: BTreeMap<ClaimName, Claim>,
+    pub allocations: BTreeMap<ClaimName, Allocation>,
     /// The API server has shown one of the runtime's pods, so it was asked about the right node.
     knows_node: bool,
     deleted: VecDeque<String>,
@@ -99,9 +127,28 @@ impl ApiCache {
             .is_some_and(|spec| spec.claims.iter().all(|name| self.claims.contains_key(name)))
     }
 
+    /// The same, and none is still to be bound.
+    pub fn has_bound_claims(&self, sandbox: &Sandbox) -> bool {
+        let is_bound = |name| self.claims.get(name).is_some_and(|claim| !claim.is_pending);
+        self.spec(sandbox).is_some_and(|spec| spec.claims.iter().all(is_bound))
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.listed_at.is_some()
+    }
+
+    /// Whether the kubelet may yet start a container of the pod with this UID.
+    pub fn is_starting(&self, uid: &str) -> bool {
+        self.pods.get(uid) == Some(&None)
+            && self.specs.get(uid).is_some_and(|spec| !spec.is_finished)
+    }
+
     fn forget_unused_claims(&mut self) {
         let used: BTreeSet<_> = self.specs.values().flat_map(|spec| &spec.claims).collect();
         self.claims.retain(|name, _| used.contains(name));
+        let used: BTreeSet<_> =
+            self.specs.values().flat_map(|spec| &spec.resource_claims).collect();
+        self.allocations.retain(|name, _| used.contains(name));
     }
 
     /// Returns the UID that the runtime knows.
@@ -121,7 +168,7 @@ impl<H: Host> PodManager<H> {
                 self.api.pods.clear();
                 self.api.specs.clear();
                 for pod in pods {
-                    self.requests.push(ApiRequest::ReadClaims(pod.spec.claims.clone()));
+                    self.read_claims(&pod.spec);
                     self.api.insert(pod);
                 }
                 self.api.forget_unused_claims();
@@ -130,7 +177,7 @@ impl<H: Host> PodManager<H> {
             }
             ApiEvent::Applied(pod) => {
                 if !self.api.pods.contains_key(&pod.uid) {
-                    self.requests.push(ApiRequest::ReadClaims(pod.spec.claims.clone()));
+                    self.read_claims(&pod.spec);
                 }
                 let uid = self.api.insert(pod);
                 self.pods.matching(|sandbox| sandbox.uid == uid)
@@ -149,7 +196,14 @@ impl<H: Host> PodManager<H> {
                     self.api.spec(sandbox).is_some_and(|spec| spec.claims.contains(&name))
                 })
             }
+            ApiEvent::Allocation(name, allocation) => {
+                self.api.allocations.insert(name.clone(), allocation);
+                self.pods.matching(|sandbox| {
+                    self.api.spec(sandbox).is_some_and(|spec| spec.resource_claims.contains(&name))
+                })
+            }
         };
+        self.update_writers();
         if self.recognise_node() {
             concerned = self.pods.matching(|_| true);
         }
@@ -157,12 +211,18 @@ impl<H: Host> PodManager<H> {
             self.update_sharing(ledger, hold);
             self.apply_api_state(ledger, hold.id);
             if hold.is_live_pod() {
+                self.update_allocation(hold);
                 self.update_memory(hold);
                 self.drop_finished_init_containers(hold);
                 self.lift_pod_quota(hold);
             }
         }
         self.confirm_last();
+    }
+
+    fn read_claims(&mut self, spec: &PodSpec) {
+        self.requests.push(ApiRequest::ReadClaims(spec.claims.clone()));
+        self.requests.push(ApiRequest::ReadAllocations(spec.resource_claims.clone()));
     }
 
     /// [`Self::apply_api_state`] for a pod that the runtime has just shown.
@@ -189,7 +249,7 @@ impl<H: Host> PodManager<H> {
 
     /// Whether the node's name seems to be wrong: the API server has none of the runtime's pods.
     pub fn is_node_unknown(&self) -> bool {
-        self.api.listed_at.is_some()
+        self.api.is_listed()
             && !self.api.knows_node
             && self.records().any(|(_, record)| !record.sandbox.is_static)
     }

@@ -11,7 +11,7 @@ use crate::{Grant, Hold, HoldId, Ledger, Obstacle, enforcement};
 pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool) -> Response {
     // A pod that has finished must not pass for one that shares a device, or that has memory.
     engine.step(|pods, ledger| pods.poll_cgroups(ledger));
-    let requested = engine.step(|pods, ledger| pods.begin_create(ledger, &mut spec));
+    let requested = engine.step(|pods, ledger| pods.begin_create(ledger, &mut spec, can_wait));
     let id = requested.id;
     if requested.is_gated {
         let cpus =
@@ -21,9 +21,7 @@ pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool)
             engine.step(|pods, ledger| pods.check_create(ledger, &requested, &mut spec, job));
         match checked {
             Ok(()) => {}
-            Err(Refusal::Obstacles(obstacles)) if can_wait && obstacles == [Obstacle::Checking] => {
-                return Response::Pending;
-            }
+            Err(refusal) if can_wait && refusal.is_undecided() => return Response::Pending,
             Err(refusal) => return engine.step(|pods, ledger| pods.refuse(ledger, id, refusal)),
         }
     }
@@ -32,7 +30,12 @@ pub fn create(engine: &mut impl Engine, mut spec: ContainerSpec, can_wait: bool)
 
 impl<H: Host> PodManager<H> {
     /// Tells the ledger what the container needs.
-    fn begin_create(&mut self, ledger: &Ledger, spec: &mut ContainerSpec) -> Requested {
+    fn begin_create(
+        &mut self,
+        ledger: &Ledger,
+        spec: &mut ContainerSpec,
+        can_wait: bool,
+    ) -> Requested {
         // The agent may have been down when this sandbox took another's place.
         if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
             self.run_sandbox(ledger, &spec.sandbox);
@@ -52,9 +55,9 @@ impl<H: Host> PodManager<H> {
             || spec.gaps.contains(&Gap::Unread);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
         let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
-        if is_gated && let Some(obstacle) = self.volume_user(ledger, id, spec) {
+        if is_gated && let Err(cause) = self.check_volumes(ledger, id, spec, can_wait) {
             spec.volumes.clear();
-            refusal = Some(Refusal::Obstacles(vec![obstacle]));
+            refusal = Some(cause);
         }
         let (request, mut bad_annotation) = self.request_for(ledger, id, spec);
         if is_gated {
@@ -79,11 +82,24 @@ impl<H: Host> PodManager<H> {
 
         // Register the container first: a deleted pod's hold is released as soon as it has none.
         if !is_gated {
-            self.register_new(id, spec);
+            self.register_new(id, spec, false);
         }
         self.apply_api_state_to_new(ledger, id);
         let refusal = bad_annotation.map(Refusal::BadAnnotation).or(refusal);
         Requested { id, is_gated, is_managed, refusal }
+    }
+
+    /// The other nodes come first, so that a pod which waits for them keeps no volume from a pod of this node.
+    fn check_volumes(
+        &mut self,
+        ledger: &Ledger,
+        id: HoldId,
+        spec: &ContainerSpec,
+        can_wait: bool,
+    ) -> Result<(), Refusal> {
+        self.check_other_nodes(id, spec, can_wait)?;
+        self.volume_user(ledger, id, spec)
+            .map_or(Ok(()), |user| Err(Refusal::Obstacles(vec![user])))
     }
 
     /// Who may be on a volume that the pod has yet to use, though the ledger has granted it or would.
@@ -142,7 +158,7 @@ impl<H: Host> PodManager<H> {
     fn admit_create(&mut self, ledger: &Ledger, asked: &Requested, spec: &ContainerSpec) -> Reply {
         let id = asked.id;
         if asked.is_gated {
-            self.register_new(id, spec);
+            self.register_new(id, spec, true);
         } else if asked.is_managed {
             self.take_assigned_cpus(ledger, id, spec);
         } else {
@@ -163,7 +179,8 @@ impl<H: Host> PodManager<H> {
     }
 
     /// The kubelet never starts an earlier try, and CRI-O does not say when another plugin has failed one.
-    fn register_new(&mut self, id: HoldId, spec: &ContainerSpec) {
+    fn register_new(&mut self, id: HoldId, spec: &ContainerSpec, was_gated: bool) {
+        self.register_volumes(id, spec, was_gated);
         if let Some(pod) = self.pods.get_mut(id) {
             pod.record.containers.retain(|known| !(known.pending && known.name == spec.name));
         }
@@ -176,8 +193,9 @@ impl<H: Host> PodManager<H> {
         let is_deleted =
             |other: &HoldId| ledger.hold(*other).is_some_and(|hold| hold.drain().is_some());
         if let Some(other) = self.shared_pods_on(ledger, &cpus).into_iter().find(is_deleted) {
-            self.warn(id, Warning::Overlap(Obstacle::NotMoved(other, cpus)));
-            self.stats.overlap(self.host.now(), id, vec![other]);
+            let obstacle = Obstacle::NotMoved(other, cpus);
+            self.warn(id, Warning::Overlap(obstacle.clone()));
+            self.stats.overlap(self.host.now(), id, Refusal::Obstacles(vec![obstacle]));
         }
     }
 }

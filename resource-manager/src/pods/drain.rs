@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{CgroupError, CgroupState, Host, PodManager, Sandbox};
-use crate::{CpuSet, Hold, HoldId, Input, Ledger, Stage};
+use crate::{CpuSet, Hold, HoldId, Input, Ledger};
 
 /// How often to check a pod of which no event may tell: a draining one, and one that runs nothing.
 const POLL_PERIOD: Duration = Duration::from_secs(2);
@@ -99,18 +99,6 @@ impl<H: Host> PodManager<H> {
             CgroupState::Gone => true,
             CgroupState::Empty => sandbox.has_pause,
             CgroupState::Populated => false,
-        })
-    }
-
-    /// The stuck pods that matter to the cluster. Nearly every pod has memory, so that, or a port, counts only
-    /// when somebody waits for it.
-    pub fn stuck<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = &'a Hold> {
-        self.pods.active().filter_map(|(id, _)| ledger.hold(id)).filter(|hold| {
-            let mut obstacles = ledger.unsorted().flat_map(|waiter| ledger.obstacles(waiter.id));
-            hold.drain().is_some_and(|drain| matches!(drain.stage, Stage::Stuck | Stage::Leaked))
-                && (hold.grant().is_some_and(|grant| {
-                    !(grant.cpus.is_empty() && grant.devices.is_empty() && grant.volumes.is_empty())
-                }) || obstacles.any(|obstacle| obstacle.holder() == Some(hold.id)))
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{ClaimName, PodManager, Refusal, Sandbox, Warning};
+use super::{ClaimName, LeaseRequest, PodManager, Refusal, Sandbox, Warning};
 use crate::enforcement::Cpuset;
 use crate::{CpuSet, HoldId, Ledger, Memory, Moment, Obstacle, Pages};
 
@@ -12,10 +12,12 @@ pub trait Host {
     type Watch;
 
     fn now(&self) -> Moment;
-    /// An id that no hold has had.
+    /// A random id that no hold has had.
     fn new_id(&self) -> HoldId;
     /// Whether the operator has said that this pod never waits.
     fn is_exempt(&self, sandbox: &Sandbox) -> bool;
+    /// Whether the operator has said that the volume with this path is not guarded.
+    fn is_ignored(&self, volume: &str) -> bool;
 
     /// Has [`PodManager::check_cgroups`] called for `id` when the cgroup may have become empty.
     fn watch(&self, id: HoldId, cgroup: &Path) -> Result<Self::Watch, CgroupError>;
@@ -23,6 +25,8 @@ pub trait Host {
     fn is_populated(&self, watch: &Self::Watch) -> bool;
     /// The same for a cgroup that is not watched.
     fn state(&self, cgroup: &Path) -> CgroupState;
+    /// The names of the cgroups that have tasks, in the cgroup of the pod with this UID. It searches, so it is slow.
+    fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError>;
 
     /// The CPUs that a container's tasks may use.
     fn cpus(&self, cgroup: &Path) -> Result<CpuSet, CgroupError>;
@@ -64,7 +68,7 @@ pub trait Engine {
     fn job_in_the_way(&mut self, pod: HoldId, cpus: CpuSet) -> Option<Obstacle>;
 }
 
-/// Something to ask of the API server. No decision waits for it.
+/// Something to ask of the API server. The engine never waits for it.
 #[derive(Clone, Debug)]
 pub enum ApiRequest {
     /// Tell a pod why it waits.
@@ -76,4 +80,7 @@ pub enum ApiRequest {
     Relist,
     /// Read these claims, and answer with [`ApiEvent::Claim`](super::ApiEvent::Claim).
     ReadClaims(Vec<ClaimName>),
+    /// Read these ResourceClaims, and answer with [`ApiEvent::Allocation`](super::ApiEvent::Allocation).
+    ReadAllocations(Vec<ClaimName>),
+    Lease(LeaseRequest),
 }

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::refusal::Wait;
 use super::store::Pod;
-use super::{CgroupError, CgroupState, Gap, Host, PodManager, PodRecord, Sandbox};
+use super::{ApiRequest, CgroupError, CgroupState, Gap, Host, PodManager, PodRecord, Sandbox};
 use crate::{Cause, Hold, HoldId, Input, Ledger, Phase};
 
 impl<H: Host> PodManager<H> {
@@ -14,7 +15,7 @@ impl<H: Host> PodManager<H> {
             || matches!(hold.phase, Phase::Reserved(_));
         let mut pod = Pod::new(record);
         if was_waiting && pod.record.containers.iter().all(|container| !container.pending) {
-            pod.wait = Some(Default::default());
+            pod.wait = Some(Wait::new(self.host.now()));
         }
         self.pods.insert(hold.id, pod);
         for container in self.container_ids(hold.id, |container| !container.pending) {
@@ -29,6 +30,10 @@ impl<H: Host> PodManager<H> {
         self.stop_pods(ledger, |old| {
             old.id != new.id && (old.uid == new.uid || is_same_static(old))
         });
+        // The kubelet has mounted its claims, so they are bound by now.
+        if let Some(spec) = self.api.spec(new).filter(|_| !self.api.has_bound_claims(new)) {
+            self.requests.push(ApiRequest::ReadClaims(spec.claims.clone()));
+        }
     }
 
     pub(super) fn stop_pods(&mut self, ledger: &Ledger, has_stopped: impl Fn(&Sandbox) -> bool) {

@@ -4,13 +4,16 @@
 //! container's cgroup, read through a [`Host`]. Nothing here signals a pod: that is the kubelet's job.
 //! Start at `nri.rs`, which hands each call to `create.rs`, `update.rs` or `synchronize.rs`.
 
+mod across_nodes;
 mod annotations;
 mod api_cache;
 mod assignments;
 mod create;
+mod dra;
 mod drain;
 mod exclusive;
 mod host;
+mod lease;
 mod lifecycle;
 mod memory;
 mod nri;
@@ -20,24 +23,31 @@ mod refusal;
 mod request;
 mod shared_pool;
 mod stats;
+mod steering;
 mod store;
 mod synchronize;
 mod update;
 mod volumes;
+mod writer;
 
 use std::collections::{BTreeSet, VecDeque};
 
+use self::across_nodes::Leases;
 pub use self::annotations::{ANNOTATION_PREFIX, BadAnnotation, SHARING};
 use self::api_cache::ApiCache;
-pub use self::api_cache::{ApiEvent, ApiPod, Claim, ClaimName, PodContainer, PodSpec};
+pub use self::api_cache::{ApiEvent, ApiPod, Claim, ClaimName, PodContainer, PodSpec, Reach};
+pub use self::dra::{Allocation, DraDevice};
 pub use self::host::{ApiRequest, CgroupError, CgroupState, Engine, Host};
+pub use self::lease::{LeaseAnswer, LeaseEvent, LeaseRequest};
 pub use self::nri::{Call, Reply, Resources, Response};
 pub use self::record::{Container, ContainerSpec, Cpus, Gap, PodRecord, Sandbox};
 pub use self::reflector::{Reflector, WatchFailure};
-pub use self::refusal::{Refusal, Warning};
+pub use self::refusal::{Refusal, Waiter, Warning};
 pub use self::stats::Stats;
+pub use self::steering::Steering;
 use self::store::PodStore;
-use crate::{Change, CpuSet, Effect, HoldId, Input, Ledger, Moment, Obstacle};
+pub use self::writer::{OtherWriter, Writer, WriterMount, WriterState};
+use crate::{Change, CpuSet, Effect, HoldId, Input, Ledger, Moment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -66,6 +76,7 @@ pub struct PodManager<H: Host> {
     mode: Mode,
     pods: PodStore<H::Watch>,
     api: ApiCache,
+    leases: Leases,
     inputs: VecDeque<Input>,
     requests: Vec<ApiRequest>,
     changed: BTreeSet<HoldId>,
@@ -87,6 +98,7 @@ impl<H: Host> PodManager<H> {
             mode,
             pods: PodStore::new(),
             api: ApiCache::default(),
+            leases: Leases::default(),
             inputs: VecDeque::new(),
             requests: Vec::new(),
             changed: BTreeSet::new(),
@@ -145,8 +157,7 @@ impl<H: Host> PodManager<H> {
                 }
             }
             Effect::Overlap(id, obstacles) => {
-                let holders = obstacles.iter().filter_map(Obstacle::holder);
-                self.stats.overlap(self.host.now(), id, holders.collect());
+                self.stats.overlap(self.host.now(), id, Refusal::Obstacles(obstacles));
             }
             Effect::Finished(hold, _) => self.pods.remove(hold.id),
             _ => {}
@@ -155,20 +166,21 @@ impl<H: Host> PodManager<H> {
 
     /// Brings the pods in line with the ledger. Call it when no input is left; it may leave more.
     pub fn reconcile(&mut self, ledger: &Ledger) {
+        self.reconcile_leases(ledger);
         self.reconcile_waits(ledger);
         self.reconcile_shared_pool(ledger);
         if self.mode == Mode::Manage {
             self.reconcile_exclusive(ledger);
         }
         self.schedule_poll(ledger);
-        self.stats.end_overlaps(self.host.now(), ledger);
+        self.end_overlaps(ledger);
         let is_live = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
         self.pods
             .deactivate(|id, pod| pod.wait.is_none() && !pod.watches.is_empty() && is_live(id));
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        self.next_poll.into_iter().chain(self.next_resync).min()
+        [self.next_poll, self.next_resync, self.leases.next_request].into_iter().flatten().min()
     }
 
     pub fn tick(&mut self, ledger: &Ledger) {

@@ -13,7 +13,7 @@ pub enum Call {
     Synchronize(BTreeSet<String>, Vec<ContainerSpec>),
     RunPodSandbox(Sandbox),
     StopPodSandbox(String),
-    /// With `can_wait`, the reply has time to wait for a scan of the container's devices.
+    /// With `can_wait`, the reply has time to wait for a scan of the container's devices, or for its Lease.
     CreateContainer {
         spec: ContainerSpec,
         can_wait: bool,
@@ -45,7 +45,7 @@ pub enum Response {
     Admit(Reply),
     /// Fail the call. The kubelet tries again.
     Refuse(HoldId, Refusal),
-    /// A scan is under way, or the spec is still unread. Call again.
+    /// A scan or a request for a Lease is under way, or the spec is still unread. Call again.
     Pending,
     /// The container that starts was never admitted. Read its spec, and send [`Call::Adopt`].
     Unknown,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Allocation;
 use crate::{CpuSet, Device, DeviceNode, Grant, Memory, NumaSet, Port, Volume};
 
 /// One incarnation of a pod.
@@ -38,6 +39,11 @@ pub struct PodRecord {
     /// The path of each volume that no container has started on, and the last container to ask for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unused_volumes: BTreeMap<String, String>,
+    /// The names of those that a container has been admitted with.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub persistent_volumes: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Allocation::is_empty")]
+    pub allocation: Allocation,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,11 +164,24 @@ impl ContainerSpec {
         }
     }
 
+    /// Each of its volumes that is, or is part of, a persistent volume, with that one's name.
+    pub(super) fn persistent_volumes(&self) -> impl Iterator<Item = (&str, &Volume)> {
+        self.volumes.iter().filter_map(|volume| {
+            let block = self.block_volumes.get(&volume.path).map(String::as_str);
+            Some((persistent_volume(&volume.path).or(block)?, volume))
+        })
+    }
+
     pub(super) fn keep_only_cpus(&mut self) {
         self.devices.clear();
         self.volumes.clear();
         self.ports.clear();
     }
+}
+
+/// The `NAME` in `pv/NAME/DIRECTORY`.
+pub(super) fn persistent_volume(path: &str) -> Option<&str> {
+    path.strip_prefix("pv/")?.split('/').next()
 }
 
 /// Why something of a container's is not guarded.

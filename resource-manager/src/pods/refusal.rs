@@ -1,7 +1,7 @@
 //! Why a pod waits, from its refusal until the kubelet is told to retry it.
 
-use super::{ApiRequest, BadAnnotation, Host, PodManager, Response};
-use crate::{DeviceState, HoldId, HolderState, Ledger, Obstacle, PartitionFallback};
+use super::{ApiRequest, BadAnnotation, Host, OtherWriter, PodManager, Response, Sandbox, Writer};
+use crate::{DeviceState, HoldId, HolderState, Ledger, Moment, Obstacle, PartitionFallback};
 
 /// The most warnings that are remembered for one pod, so as not to repeat them.
 const MAX_WARNED: usize = 16;
@@ -11,6 +11,10 @@ const MAX_WARNED: usize = 16;
 pub enum Refusal {
     /// Something is still on what it needs.
     Obstacles(Vec<Obstacle>),
+    /// These pods on other nodes may be writing to this one's volumes.
+    OtherNode(Writer, Vec<OtherWriter>),
+    /// Its Lease is not written yet, or the others are not read. With the cause, unless that is just under way.
+    NoLease(Option<String>),
     /// Its pod is deleted or stopped, and so is given nothing more.
     Terminating,
     /// The node's files did not answer in time, so what it needs is not known.
@@ -22,6 +26,46 @@ pub enum Refusal {
         cpus: Option<usize>,
         obstacles: Vec<Obstacle>,
     },
+}
+
+impl Refusal {
+    /// Whether what is under way will soon decide.
+    pub(super) fn is_undecided(&self) -> bool {
+        matches!(self, Self::NoLease(None)) || self.obstacles() == [Obstacle::Checking]
+    }
+
+    pub fn obstacles(&self) -> &[Obstacle] {
+        match self {
+            Self::Obstacles(obstacles) | Self::Resize { obstacles, .. } => obstacles,
+            _ => &[],
+        }
+    }
+
+    pub fn other_writers(&self) -> &[OtherWriter] {
+        if let Self::OtherNode(_, others) = self { others } else { &[] }
+    }
+
+    /// The holds of this node that are in the way.
+    pub fn holders(&self) -> impl Iterator<Item = HoldId> {
+        self.obstacles().iter().filter_map(Obstacle::holder)
+    }
+
+    /// Whether a container that went ahead in spite of this would be on something that is in use.
+    pub fn stops_overlap(&self) -> bool {
+        matches!(self, Self::OtherNode(..)) || self.obstacles().iter().any(is_overlap)
+    }
+
+    fn is_for_lease(&self) -> bool {
+        matches!(self, Self::OtherNode(..) | Self::NoLease(_))
+    }
+}
+
+/// A live pod that the gate has refused.
+pub struct Waiter<'a> {
+    pub id: HoldId,
+    pub pod: &'a Sandbox,
+    pub since: Moment,
+    pub refusal: &'a Refusal,
 }
 
 /// Something that a pod's owner should know, and that does not keep the pod from running.
@@ -38,10 +82,12 @@ pub enum Warning {
     Cgroup(String),
     /// It was not gated, and shares its exclusive CPUs.
     Overlap(Obstacle),
+    /// It does not wait for this pod, because an operator has overridden that one's Lease.
+    Abandoned(OtherWriter),
 }
 
-#[derive(Default)]
 pub(super) struct Wait {
+    since: Moment,
     /// After a restart of the agent, this is not known until the kubelet's next try.
     refusal: Option<Refusal>,
     /// The ledger does not know the cause and cannot tell when it ends, so the kubelet's own retries have to do.
@@ -50,7 +96,22 @@ pub(super) struct Wait {
     is_counted: bool,
 }
 
+impl Wait {
+    pub fn new(since: Moment) -> Self {
+        Self { since, refusal: None, is_polled: false, is_counted: false }
+    }
+}
+
 impl<H: Host> PodManager<H> {
+    pub fn waiters<'a>(&'a self, ledger: &'a Ledger) -> impl Iterator<Item = Waiter<'a>> {
+        self.pods.active().filter_map(|(id, pod)| {
+            let Wait { since, refusal, .. } = pod.wait.as_ref()?;
+            let waiter =
+                Waiter { id, pod: &pod.record.sandbox, since: *since, refusal: refusal.as_ref()? };
+            ledger.hold(id)?.is_live_pod().then_some(waiter)
+        })
+    }
+
     /// Why a pod that still waits was last refused.
     pub fn refusal(&self, id: HoldId) -> Option<&Refusal> {
         self.pods.get(&id)?.wait.as_ref()?.refusal.as_ref()
@@ -65,12 +126,11 @@ impl<H: Host> PodManager<H> {
         if let Some(spec) = self.api.spec(sandbox) {
             self.requests.push(ApiRequest::ReadClaims(spec.claims.clone()));
         }
-        let wait = pod.wait.get_or_insert_default();
-        wait.is_polled = !matches!(&refusal, Refusal::Obstacles(all)
+        let wait = pod.wait.get_or_insert_with(|| Wait::new(self.host.now()));
+        wait.is_polled = !refusal.is_for_lease()
+            && !matches!(&refusal, Refusal::Obstacles(all)
             if all == ledger.obstacles(id) || matches!(all[..], [Obstacle::Hold { .. }]));
-        if !wait.is_counted
-            && matches!(&refusal, Refusal::Obstacles(obstacles) if obstacles.iter().any(is_overlap))
-        {
+        if !wait.is_counted && refusal.stops_overlap() {
             wait.is_counted = true;
             self.stats.overlaps_stopped += 1;
         }
@@ -99,6 +159,8 @@ impl<H: Host> PodManager<H> {
             if hold.is_live_pod()
                 && ledger.obstacles(hold.id).is_empty()
                 && self.volume_conflict(ledger, hold.id).is_none()
+                && !(self.refusal(hold.id).is_some_and(Refusal::is_for_lease)
+                    && self.awaits_lease(hold.id))
                 && let Some(pod) = self.pods.get_mut(hold.id)
                 && pod.wait.take_if(|wait| !wait.is_polled).is_some()
             {
@@ -108,7 +170,6 @@ impl<H: Host> PodManager<H> {
     }
 }
 
-/// Whether a container that went ahead in spite of this would be on something that is in use.
 fn is_overlap(obstacle: &Obstacle) -> bool {
     match obstacle {
         Obstacle::Hold { state, .. } => {

@@ -46,6 +46,7 @@ impl<H: Host> PodManager<H> {
             spec.gaps.retain(|gap| *gap == Gap::Unread);
         }
         self.identify_volumes(id, spec);
+        self.drop_admin_devices(id, spec);
         spec.pod_memory = self.pod_memory(id, Some(spec));
     }
 

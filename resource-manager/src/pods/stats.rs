@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Gap;
+use super::{Gap, Host, PodManager, Refusal};
 use crate::{HoldId, Ledger, Moment};
 
 /// Since the agent's start.
@@ -15,25 +15,49 @@ pub struct Stats {
     pub overlaps_seen: u64,
     /// Containers with something that could not be guarded, by the reason.
     pub unguarded: BTreeMap<Gap, u64>,
-    /// By the newcomer: those that it overlaps, and since when.
-    ongoing: BTreeMap<HoldId, (BTreeSet<HoldId>, Moment)>,
+    /// By the newcomer.
+    ongoing: BTreeMap<HoldId, Overlap>,
     ended: Duration,
+}
+
+#[derive(Clone, Debug)]
+struct Overlap {
+    since: Moment,
+    /// Those on this node.
+    holders: BTreeSet<HoldId>,
+    /// What the gate would have said.
+    cause: Refusal,
 }
 
 impl Stats {
     pub fn overlap_time(&self, now: Moment) -> Duration {
-        self.ended + self.ongoing.values().map(|(_, since)| now.since(*since)).sum::<Duration>()
+        self.ended + self.ongoing.values().map(|one| now.since(one.since)).sum::<Duration>()
     }
 
-    pub(super) fn overlap(&mut self, now: Moment, id: HoldId, holders: Vec<HoldId>) {
+    /// The pods that are on what another still has, with what the gate would have said.
+    pub fn overlaps(&self) -> impl Iterator<Item = (HoldId, &Refusal)> {
+        self.ongoing.iter().map(|(id, overlap)| (*id, &overlap.cause))
+    }
+
+    pub(super) fn overlap(&mut self, since: Moment, id: HoldId, cause: Refusal) {
         self.overlaps_seen += u64::from(!self.ongoing.contains_key(&id));
-        self.ongoing.entry(id).or_insert((BTreeSet::new(), now)).0.extend(holders);
+        let holders = cause.holders().collect::<Vec<_>>();
+        let new = Overlap { since, holders: BTreeSet::new(), cause };
+        self.ongoing.entry(id).or_insert(new).holders.extend(holders);
     }
+}
 
-    pub(super) fn end_overlaps(&mut self, now: Moment, ledger: &Ledger) {
+impl<H: Host> PodManager<H> {
+    pub(super) fn end_overlaps(&mut self, ledger: &Ledger) {
         let has_tasks = |id: &HoldId| ledger.hold(*id).is_some_and(|hold| !hold.is_vacated());
-        let is_on = |id: &_, others: &BTreeSet<_>| has_tasks(id) && others.iter().any(has_tasks);
-        let ended = self.ongoing.extract_if(.., |id, (holders, _)| !is_on(id, holders));
-        self.ended += ended.map(|(_, (_, since))| now.since(since)).sum::<Duration>();
+        let mut ongoing = std::mem::take(&mut self.stats.ongoing);
+        let is_over = |id: &HoldId, overlap: &mut Overlap| {
+            !has_tasks(id)
+                || !(overlap.holders.iter().any(has_tasks) || self.overlaps_other_node(*id))
+        };
+        let ended =
+            ongoing.extract_if(.., is_over).map(|(_, one)| self.host.now().since(one.since));
+        self.stats.ended += ended.sum::<Duration>();
+        self.stats.ongoing = ongoing;
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::refusal::Wait;
-use super::{PodRecord, Sandbox, Warning};
+use super::{PodRecord, Sandbox, Warning, Writer};
 use crate::{Grant, HoldId};
 
 pub(super) struct Pod<W> {
@@ -29,11 +29,19 @@ impl<W> Pod<W> {
     }
 }
 
-/// It derefs to the pods, for reading. A pod that is borrowed for a change goes into both indexes,
+type Index = BTreeSet<(String, HoldId)>;
+
+fn lookup<'a>(index: &'a Index, key: &str) -> impl Iterator<Item = HoldId> + use<'a> {
+    let [first, last] = [u64::MIN, u64::MAX].map(|hold| (key.to_owned(), HoldId(hold)));
+    index.range(first..=last).map(|(_, hold)| *hold)
+}
+
+/// It derefs to the pods, for reading. A pod that is borrowed for a change goes into `active` and `unsynced`,
 /// and stays until their readers take it out, so neither can lack a pod.
 pub(super) struct PodStore<W> {
     pods: BTreeMap<HoldId, Pod<W>>,
-    by_sandbox: BTreeSet<(String, HoldId)>,
+    by_sandbox: Index,
+    by_uid: Index,
     /// Those that may be waiting, draining, or running nothing.
     active: BTreeSet<HoldId>,
     /// Those of whose CPUs the runtime may have a wrong record.
@@ -50,12 +58,13 @@ impl<W> std::ops::Deref for PodStore<W> {
 
 impl<W> PodStore<W> {
     pub fn new() -> Self {
-        let (pods, by_sandbox, active, unsynced) = Default::default();
-        Self { pods, by_sandbox, active, unsynced }
+        let (pods, by_sandbox, by_uid, active, unsynced) = Default::default();
+        Self { pods, by_sandbox, by_uid, active, unsynced }
     }
 
     pub fn insert(&mut self, id: HoldId, pod: Pod<W>) {
         self.by_sandbox.insert((pod.record.sandbox.id.clone(), id));
+        self.by_uid.insert((pod.record.sandbox.uid.clone(), id));
         self.pods.insert(id, pod);
         self.touch(id);
     }
@@ -63,11 +72,12 @@ impl<W> PodStore<W> {
     pub fn remove(&mut self, id: HoldId) {
         if let Some(pod) = self.pods.remove(&id) {
             self.by_sandbox.remove(&(pod.record.sandbox.id, id));
+            self.by_uid.remove(&(pod.record.sandbox.uid, id));
             self.unsynced.remove(&id);
         }
     }
 
-    /// Puts a pod in both indexes.
+    /// Puts a pod in `active` and `unsynced`.
     pub fn touch(&mut self, id: HoldId) {
         self.active.insert(id);
         self.unsynced.insert(id);
@@ -81,8 +91,19 @@ impl<W> PodStore<W> {
     }
 
     pub fn of_sandbox(&self, id: &str) -> impl Iterator<Item = HoldId> {
-        let [first, last] = [u64::MIN, u64::MAX].map(|hold| (id.to_owned(), HoldId(hold)));
-        self.by_sandbox.range(first..=last).map(|(_, hold)| *hold)
+        lookup(&self.by_sandbox, id)
+    }
+
+    pub fn of_uid(&self, uid: &str) -> impl Iterator<Item = HoldId> {
+        lookup(&self.by_uid, uid)
+    }
+
+    /// Whether a container of this pod has been admitted with one of a writer's volumes, or may have been.
+    pub fn may_write(&self, id: HoldId, writer: &Writer) -> bool {
+        self.pods.get(&id).is_some_and(|Pod { record, .. }| {
+            record.persistent_volumes.iter().any(|volume| writer.has(volume))
+                || record.containers.iter().any(|container| container.unread)
+        })
     }
 
     pub fn matching(&self, matches: impl Fn(&Sandbox) -> bool) -> Vec<HoldId> {

@@ -30,7 +30,10 @@ pub fn synchronize(
     for spec in containers {
         adopt(engine, spec);
     }
-    engine.step(|pods, ledger| pods.relist_if_unconfirmed(ledger));
+    engine.step(|pods, ledger| {
+        pods.leases.sandboxes = Some(sandboxes.clone());
+        pods.relist_if_unconfirmed(ledger);
+    });
 }
 
 /// Takes on one container, about which the gate may never have been asked.
@@ -139,6 +142,7 @@ impl<H: Host> PodManager<H> {
 
     fn occupy_spec(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         self.complete_spec(id, spec);
+        self.register_volumes(id, spec, false);
         // The pod's later containers have yet to pass the gate with their memory.
         if let Some(known) = self.container_mut(id, &spec.id) {
             known.memory.clone_from(&spec.memory);

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::annotations::parse_sharing;
+use super::record::persistent_volume;
 use super::{BadAnnotation, Claim, ClaimName, ContainerSpec, Host, PodManager, SHARING, Sandbox};
 use crate::{Hold, HoldId, Input, Ledger, Sharing, Volume};
 
-fn by_access_modes(claim: &Claim) -> Sharing {
+pub(super) fn by_access_modes(claim: &Claim) -> Sharing {
     let has = |mode: &str| claim.access_modes.iter().any(|own| own == mode);
     if has("ReadWriteOncePod") {
         Sharing::Exclusive
@@ -17,9 +18,15 @@ fn by_access_modes(claim: &Claim) -> Sharing {
     }
 }
 
-/// The `NAME` in `pv/NAME/DIRECTORY`.
-fn persistent_volume(path: &str) -> Option<&str> {
-    path.strip_prefix("pv/")?.split('/').next()
+/// What the annotation of a claim, or else that of its pod, asks for.
+pub(super) fn asked_sharing(
+    name: &ClaimName,
+    claim: &Claim,
+    of_pod: &BTreeMap<String, String>,
+) -> Result<Option<Sharing>, BadAnnotation> {
+    let own = parse_sharing(of_pod.get(SHARING), BadAnnotation::PodSharing)?;
+    let error = |value| BadAnnotation::ClaimSharing(name.name.clone(), value);
+    Ok(parse_sharing(claim.annotation.as_ref(), error)?.or(own))
 }
 
 impl<H: Host> PodManager<H> {
@@ -57,15 +64,13 @@ impl<H: Host> PodManager<H> {
         let Some(pod) = self.pods.get(&id) else { return Ok(all) };
         let (sandbox, request) = (&pod.record.sandbox, ledger.hold(id).map(|hold| &hold.request));
         for volume in request.into_iter().flat_map(|request| &request.volumes).chain(more) {
-            let annotation = self.annotations(sandbox).unwrap_or(original).get(SHARING);
-            let own = parse_sharing(annotation, BadAnnotation::PodSharing)?;
+            let annotations = self.annotations(sandbox).unwrap_or(original);
+            let own = parse_sharing(annotations.get(SHARING), BadAnnotation::PodSharing)?;
             let name = persistent_volume(&volume.path)
                 .or(pod.block_volumes.get(&volume.path).map(String::as_str));
             let sharing = match name.and_then(|name| self.claim_of(sandbox, name)) {
-                Some((ClaimName { name, .. }, claim)) => {
-                    let error = |value| BadAnnotation::ClaimSharing(name.clone(), value);
-                    let chosen = parse_sharing(claim.annotation.as_ref(), error)?.or(own);
-                    chosen.or(Some(by_access_modes(claim)))
+                Some((name, claim)) => {
+                    asked_sharing(name, claim, annotations)?.or(Some(by_access_modes(claim)))
                 }
                 None if self.api.knows_claims(sandbox) => own,
                 // As after a restart, or once the pod is force-deleted.

@@ -255,7 +255,9 @@ impl World {
                     let pod = self.pods.iter_mut().find(|pod| pod.sandbox.id == sandbox.id);
                     pod.unwrap().awaits_retry = false;
                 }
-                ApiRequest::Refused(..) | ApiRequest::Warn(..) => {}
+                ApiRequest::Lease(request) => panic!("no volume here needs {request:?}"),
+                ApiRequest::Refused(..) | ApiRequest::Warn(..) | ApiRequest::ReadAllocations(_) => {
+                }
             }
         }
     }

@@ -112,7 +112,7 @@ impl World {
         };
         trace!("The claim {} is read", name.name);
         let access_modes = vec![name.name.clone()];
-        let claim = Claim { volume: Some(name.name.clone()), annotation: None, access_modes };
+        let claim = Claim { volume: Some(name.name.clone()), access_modes, ..Claim::default() };
         self.deliver(ApiEvent::Claim(name, claim), |_| false);
     }
 }

@@ -127,6 +127,10 @@ impl Host for NodeHost {
         sandbox.namespace == EXEMPT_NAMESPACE
     }
 
+    fn is_ignored(&self, _: &str) -> bool {
+        false
+    }
+
     fn watch(&self, hold: HoldId, path: &Path) -> Result<Rc<Watch>, CgroupError> {
         let mut kernel = self.0.borrow_mut();
         let cgroup = kernel.cgroups.get_mut(text(path)).ok_or(CgroupError::Gone)?;
@@ -141,6 +145,12 @@ impl Host for NodeHost {
 
     fn state(&self, path: &Path) -> CgroupState {
         self.0.borrow().state(text(path))
+    }
+
+    fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
+        let (kernel, pod) = (self.0.borrow(), format!("kubepods/{uid}/"));
+        let populated = kernel.cgroups.iter().filter(|(_, cgroup)| cgroup.has_tasks);
+        Ok(populated.filter_map(|(path, _)| path.strip_prefix(&pod)).map(str::to_owned).collect())
     }
 
     fn cpus(&self, path: &Path) -> Result<CpuSet, CgroupError> {

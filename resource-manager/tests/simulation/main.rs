@@ -3,6 +3,8 @@
 //! Each seed chooses a mode, some [`world::Feature`]s and up to 160 random steps. [`safety`] is checked after
 //! each step. Then the faults end, and [`liveness`] is checked.
 //!
+//! [`across_nodes`] does the same for three nodes and their Leases.
+//!
 //! `SCHEDULES` is how many seeds to try, and `SEED` replays one. A schedule that fails is cut down to the steps
 //! that it needs, and those are printed.
 
@@ -11,6 +13,7 @@
 #[macro_use]
 mod trace;
 
+mod across_nodes;
 mod agent;
 mod apiserver;
 mod jobs;
@@ -27,7 +30,7 @@ use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::schedule::Schedule;
+use crate::schedule::{Model, Schedule};
 
 const DEFAULT_SCHEDULES: u64 = 5000;
 
@@ -40,6 +43,16 @@ fn number(name: &str) -> Option<u64> {
 
 #[test]
 fn nothing_is_granted_twice_freed_early_or_lost() {
+    simulate(schedule::run, &[agent::INPUTS, &runtime::OUTCOMES].concat());
+}
+
+#[test]
+fn a_claim_has_one_writer_across_nodes_and_every_wait_ends() {
+    simulate(across_nodes::run, &across_nodes::OUTCOMES);
+}
+
+/// Among the default schedules, each of `expected` must come about.
+fn simulate(model: Model, expected: &[&str]) {
     let seeds = match number("SEED") {
         Some(seed) => seed..seed + 1,
         None => 0..number("SCHEDULES").unwrap_or(DEFAULT_SCHEDULES),
@@ -52,7 +65,7 @@ fn nothing_is_granted_twice_freed_early_or_lost() {
             if seed >= seeds.end.min(failed.load(Ordering::Relaxed)) {
                 return all;
             }
-            match catch_unwind(|| Schedule::new(seed).run()) {
+            match catch_unwind(|| model(&Schedule::new(seed))) {
                 Ok(counts) => all = Vec::from_iter(sum(all.into_iter().chain(counts))),
                 Err(_) => drop(failed.fetch_min(seed, Ordering::Relaxed)),
             }
@@ -64,12 +77,15 @@ fn nothing_is_granted_twice_freed_early_or_lost() {
         sum(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     let seed = failed.into_inner();
-    assert!(seed == u64::MAX, "{}\nReplay it with SEED={seed}", Schedule::new(seed).explain());
+    assert!(seed == u64::MAX, "{}\nReplay it with SEED={seed}", Schedule::new(seed).explain(model));
 
     println!("{} schedules: {counts:#?}", seeds.end - seeds.start);
     if seeds.end - seeds.start >= DEFAULT_SCHEDULES {
-        let mut all = agent::INPUTS.iter().chain(&runtime::OUTCOMES);
-        assert_eq!(all.find(|name| !counts.contains_key(*name)), None, "no schedule had this");
+        assert_eq!(
+            expected.iter().find(|name| !counts.contains_key(*name)),
+            None,
+            "no schedule had this"
+        );
     }
 }
 

@@ -11,11 +11,14 @@ use crate::pod::{Ending, State};
 use crate::world::{Feature, POOL, World};
 use crate::{Counts, trace};
 
+/// Runs a schedule, and panics if that fails.
+pub type Model = fn(&Schedule) -> Counts;
+
 #[derive(Clone)]
 pub struct Schedule {
-    seed: u64,
+    pub seed: u64,
     /// Each step has a seed of its own, so that it does much the same when others are left out.
-    steps: Vec<u64>,
+    pub steps: Vec<u64>,
 }
 
 impl Schedule {
@@ -24,25 +27,8 @@ impl Schedule {
         Self { seed, steps: (0..rng.u32(20..160)).map(|_| rng.u64(..)).collect() }
     }
 
-    pub fn run(&self) -> Counts {
-        let mut world = World::new(self.seed);
-        world.add_own_pod();
-        world.start_agent();
-        world.connect();
-        for seed in &self.steps {
-            world.rng.seed(*seed);
-            world.step += 1;
-            world.pass(Duration::from_millis(1));
-            world.take_step();
-            world.check_safety();
-        }
-        world.rng.seed(self.seed);
-        world.check_liveness();
-        world.counts
-    }
-
     /// The trace of a schedule that fails, less every step that it fails without.
-    pub fn explain(mut self) -> String {
+    pub fn explain(mut self, model: Model) -> String {
         let hook = take_hook();
         set_hook(Box::new(|_| {}));
         loop {
@@ -50,7 +36,7 @@ impl Schedule {
             for index in (0..before).rev() {
                 let mut shorter = self.clone();
                 shorter.steps.remove(index);
-                if shorter.failure().is_some() {
+                if shorter.failure(model).is_some() {
                     self = shorter;
                 }
             }
@@ -59,18 +45,36 @@ impl Schedule {
             }
         }
         let lines = trace::capture(|| {
-            let failure = self.failure().unwrap_or_default();
+            let failure = self.failure(model).unwrap_or_default();
             trace!("FAILED: {failure}");
         });
         set_hook(hook);
         lines.join("\n")
     }
 
-    fn failure(&self) -> Option<String> {
-        let panic = catch_unwind(|| self.run()).err()?;
+    fn failure(&self, model: Model) -> Option<String> {
+        let panic = catch_unwind(|| model(self)).err()?;
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Some(text.or(panic.downcast_ref().copied()).unwrap_or_default().to_owned())
     }
+}
+
+/// One node, with every kind of resource.
+pub fn run(schedule: &Schedule) -> Counts {
+    let mut world = World::new(schedule.seed);
+    world.add_own_pod();
+    world.start_agent();
+    world.connect();
+    for seed in &schedule.steps {
+        world.rng.seed(*seed);
+        world.step += 1;
+        world.pass(Duration::from_millis(1));
+        world.take_step();
+        world.check_safety();
+    }
+    world.rng.seed(schedule.seed);
+    world.check_liveness();
+    world.counts
 }
 
 impl World {

@@ -4,9 +4,18 @@ use std::error::Error as StdError;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use kube::Client;
+use futures_util::stream::{self, Stream, StreamExt};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::{WatchEvent, WatchParams};
+use kube::{Api, Client};
+
+use crate::kubernetes::Health;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// The API server ends each watch after this long.
+pub const WATCH_SECONDS: u32 = 60;
+/// A watch that is silent for longer than that has lost its connection.
+pub const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 15);
 /// The jitter, which can double a pause, keeps the nodes from all returning at once.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
@@ -27,6 +36,26 @@ pub enum Error {
     Timeout(#[from] tokio::time::error::Elapsed),
     #[error("{0} has another boot id than this machine; check --node-name")]
     OtherMachine(String),
+    #[error("the agent has yet to read its Node")]
+    NodeUnknown,
+    #[error("the Lease {0} is damaged, or of a later version: {1}")]
+    Unreadable(String, serde_json::Error),
+    #[error(transparent)]
+    Linux(#[from] crate::linux::Error),
+}
+
+impl Error {
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Refused(403, _))
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(404, _))
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Refused(409, _))
+    }
 }
 
 impl From<kube::Error> for Error {
@@ -43,7 +72,10 @@ fn innermost(error: &dyn StdError) -> String {
 }
 
 pub async fn connect() -> Result<Client, Error> {
-    let config = kube::Config::infer().await.map_err(|error| Error::Config(error.into()))?;
+    client_for(kube::Config::infer().await.map_err(|error| Error::Config(error.into()))?)
+}
+
+pub fn client_for(config: kube::Config) -> Result<Client, Error> {
     Client::try_from(config).map_err(|error| Error::Config(error.into()))
 }
 
@@ -57,4 +89,39 @@ pub fn backoff() -> ExponentialBackoff {
 
 pub async fn pause(backoff: &mut ExponentialBackoff) {
     tokio::time::sleep(backoff.next().unwrap_or_default()).await;
+}
+
+/// Tries until it succeeds. Meanwhile `problem` is among the caveats.
+pub async fn retry<T>(
+    health: &Health,
+    problem: &str,
+    mut act: impl AsyncFnMut() -> Result<T, Error>,
+) -> T {
+    let mut pauses = backoff();
+    loop {
+        let outcome = act().await;
+        health.record(problem, &outcome);
+        match outcome {
+            Ok(done) => return done,
+            Err(_) => pause(&mut pauses).await,
+        }
+    }
+}
+
+/// Yields whenever one of these Leases may have changed, as at the start of each watch. It never ends.
+pub fn follow(api: &Api<Lease>, params: WatchParams) -> impl Stream<Item = ()> {
+    let params = params.timeout(WATCH_SECONDS).disable_bookmarks();
+    let watches = stream::unfold((params, None), async |(params, last)| {
+        if let Some(at) = last {
+            tokio::time::sleep_until(at + TIMEOUT).await;
+        }
+        let began = tokio::time::Instant::now();
+        Some((request(api.watch(&params, "0")).await.ok(), (params, Some(began))))
+    });
+    watches.filter_map(std::future::ready).flat_map(|events| {
+        let changes = events.take_while(|event| {
+            std::future::ready(!matches!(event, Err(_) | Ok(WatchEvent::Error(_))))
+        });
+        stream::iter([()]).chain(changes.map(drop).take_until(tokio::time::sleep(SILENCE)))
+    })
 }

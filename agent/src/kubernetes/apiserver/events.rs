@@ -50,6 +50,7 @@ impl Notice {
         let reason = match warning {
             Warning::BadAnnotation(_) => "HoldoverBadAnnotation",
             Warning::Resize(_) => "HoldoverResizeWaiting",
+            Warning::Abandoned(_) => "HoldoverAbandoned",
             _ => "HoldoverWeakened",
         };
         let message = explain::warning(ledger, id, warning);
@@ -72,7 +73,7 @@ pub async fn serve(
             Notice::Cleared(pod) => {
                 if annotate {
                     let outcome = request_retry(client, &pod).await;
-                    health.record("cannot tell the kubelet to retry a pod at once", &outcome);
+                    record(health, "cannot tell the kubelet to retry a pod at once", outcome);
                 }
                 (pod, "Normal", "HoldoverCleared", "What it waited for is free".to_owned())
             }
@@ -80,9 +81,16 @@ pub async fn serve(
         let api = Api::namespaced(client.clone(), &pod.namespace);
         let event = event(node, pod, kind, reason, &message);
         let outcome = request(api.create(&PostParams::default(), &event)).await;
-        health.record("cannot write Events", &outcome);
+        record(health, "cannot write Events", outcome.map(drop));
     };
     ReceiverStream::new(notices).for_each_concurrent(PARALLEL, deliver).await;
+}
+
+/// Nothing here is tried again, so an outage would stay a caveat after its end. The pod watch reports those.
+fn record(health: &Health, problem: &str, outcome: Result<(), Error>) {
+    if matches!(outcome, Ok(()) | Err(Error::Refused(..500, _))) {
+        health.record(problem, &outcome);
+    }
 }
 
 async fn request_retry(client: &Client, pod: &Sandbox) -> Result<(), Error> {

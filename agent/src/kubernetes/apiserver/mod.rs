@@ -1,79 +1,56 @@
 //! The API server: a watch on this node's pods, and what the agent writes back.
 //!
-//! Nothing waits for it. While it is unreachable, the gate goes on with what it knows.
+//! The engine never waits for it. While it is unreachable, the gate goes on with what it knows.
 
+pub mod abandon;
+pub mod allocatable;
 mod claims;
-mod client;
+mod cleanup;
+pub mod client;
+mod dra;
 mod events;
+mod hand_back;
+mod leases;
+mod mounts;
 mod node;
+pub mod objects;
+mod outbox;
+pub mod report;
 mod spec;
+pub mod status;
+mod taint_slot;
 mod watch;
+pub mod writers;
 
 use std::sync::Arc;
 
-use kube::Client;
-use resource_manager::pods::{ApiRequest, Mode};
-use resource_manager::{Hold, Ledger};
-use tokio::sync::{Notify, mpsc, oneshot, watch as latest};
+use futures_util::future::OptionFuture;
+use resource_manager::pods::{ApiEvent, Mode};
+use tokio::sync::oneshot;
 
+use self::claims::unless_forbidden;
+pub use self::cleanup::{clear, clear_all};
 pub use self::client::Error;
-use self::events::Notice;
-pub use self::node::{clear, clear_all};
+use self::leases::Leases;
+pub use self::objects::Objects;
+pub use self::outbox::Outbox;
+use self::outbox::Queues;
 use super::Health;
 use crate::config::Kubernetes;
 use crate::engine::Handle;
-use crate::explain;
-use crate::util::text::printable;
-
-/// The most Events that wait to be sent. Without the annotation, the kubelet still retries by itself.
-const BACKLOG: usize = 1024;
-/// The most stuck pods that the node's condition names.
-const MAX_STUCK_NAMED: usize = 8;
-
-/// The engine's end. Nothing here blocks.
-pub struct Outbox {
-    pub node_name: String,
-    notices: mpsc::Sender<Notice>,
-    relist: Notify,
-    claims: claims::Queue,
-    stuck: latest::Sender<String>,
-}
-
-impl Outbox {
-    pub fn send(&self, ledger: &Ledger, request: ApiRequest) {
-        let notice = match request {
-            ApiRequest::Relist => return self.relist.notify_one(),
-            ApiRequest::ReadClaims(names) => return self.claims.add(names),
-            ApiRequest::Refused(id, pod, refusal) => Notice::refused(ledger, id, pod, &refusal),
-            ApiRequest::Warn(id, pod, warning) => Notice::warned(ledger, id, pod, &warning),
-            ApiRequest::Retry(pod) => Notice::Cleared(pod),
-        };
-        let _ = self.notices.try_send(notice);
-    }
-
-    pub fn set_stuck<'a>(&self, pods: impl Iterator<Item = &'a Hold>) {
-        let describe = |hold: &Hold| {
-            Some(format!("{} still holds {}", hold.request.name, explain::grant(hold.grant()?)))
-        };
-        let named: Vec<_> = pods.filter_map(describe).take(MAX_STUCK_NAMED).collect();
-        let text = printable(named.join("; "));
-        self.stuck.send_if_modified(|old| std::mem::replace(old, text) != *old);
-    }
-}
 
 pub struct ApiServer {
     pub outbox: Arc<Outbox>,
-    client: Client,
-    notices: mpsc::Receiver<Notice>,
+    pub objects: Arc<Objects>,
+    queues: Queues,
 }
 
 impl ApiServer {
     /// Reads how to reach the API server, and does not reach it yet.
     pub async fn new(node_name: String) -> Result<Self, Error> {
-        let ((sender, notices), (relist, claims, stuck)) =
-            (mpsc::channel(BACKLOG), Default::default());
-        let outbox = Arc::new(Outbox { node_name, notices: sender, relist, claims, stuck });
-        Ok(Self { outbox, client: client::connect().await?, notices })
+        let objects = Objects::new(client::connect().await?, node_name.clone()).into();
+        let (outbox, queues) = Outbox::new(node_name);
+        Ok(Self { outbox: outbox.into(), objects, queues })
     }
 
     /// Never returns. `tried` is dropped when the first list has come, or has failed.
@@ -85,21 +62,46 @@ impl ApiServer {
         health: &Health,
         tried: oneshot::Sender<()>,
     ) {
-        let Self { outbox, client, notices } = self;
-        let Outbox { node_name, relist, claims, stuck, .. } = &*outbox;
-        let writes = async {
-            if mode != Mode::Observe {
-                tokio::join!(
-                    events::serve(&client, node_name, config.retry_annotation, notices, health),
-                    node::serve(&client, node_name, config.taint, stuck.subscribe(), health),
-                );
-            }
-        };
+        let (outbox, objects, queues) = (&*self.outbox, &*self.objects, self.queues);
+        let Objects { client, node, .. } = objects;
         let apply = async |event| engine.send(event).await.unwrap_or_default();
+        let read_claim = async |name| {
+            let claim = claims::read(client, node, &name, health).await?;
+            apply(ApiEvent::Claim(name, claim)).await;
+            Ok(())
+        };
+        let read_allocation = async |name| {
+            let read = unless_forbidden(
+                health,
+                "cannot read ResourceClaims",
+                dra::read(client, &name).await,
+            )?;
+            apply(ApiEvent::Allocation(name, read)).await;
+            Ok(())
+        };
+        // An agent that only observes writes nothing but its own Leases.
+        let guarding = Some(config).filter(|_| mode != Mode::Observe);
+        let has_holdovers = tokio::sync::watch::Sender::new(false);
+        let guard = guarding.map(async |config| {
+            let hand_back =
+                |limit| hand_back::serve(client, limit, engine, &outbox.notices, health);
+            tokio::join!(
+                events::serve(client, node, config.retry_annotation, queues.notices, health),
+                dra::serve(objects, outbox.dra_devices.subscribe(), health),
+                OptionFuture::from(config.hand_back_after().map(hand_back)),
+            )
+        });
+        let leases = Leases { objects, engine, health };
         tokio::join!(
-            watch::serve(&client, node_name, apply, health, relist, tried),
-            claims::serve(&client, claims, engine, health),
-            writes
+            watch::serve(client, node, apply, health, &outbox.relist, tried),
+            outbox.claims.serve(read_claim),
+            outbox.resource_claims.serve(read_allocation),
+            node::serve(objects, guarding, outbox.marks.subscribe(), health),
+            leases.serve(queues.leases, outbox.awaited_volumes.subscribe()),
+            status::serve(objects, engine, &outbox.step, &has_holdovers, health),
+            abandon::serve(objects, engine, has_holdovers.subscribe(), health),
+            report::serve(objects, queues.incidents, health),
+            OptionFuture::from(guard),
         );
     }
 }

@@ -1,6 +1,6 @@
 //! The few fields of a pod that the agent reads. The rest is dropped as it is parsed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
@@ -10,6 +10,11 @@ use resource_manager::pods::{ANNOTATION_PREFIX, ApiPod, ClaimName, PodContainer,
 use resource_manager::{Memory, Pages};
 use serde::Deserialize;
 
+use super::mounts::Mounts;
+
+/// The controllers that replace a deleted pod and count no failure. A Job counts one, and a DaemonSet's pod would come back here.
+const REPLACING: [(&str, &str); 3] =
+    [("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet"), ("v1", "ReplicationController")];
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
 type Requests = BTreeMap<String, String>;
@@ -30,21 +35,34 @@ struct RawSpec {
     resources: Resources,
     overhead: Requests,
     volumes: Vec<PodVolume>,
+    resource_claims: Vec<ResourceClaim>,
+    node_name: String,
+}
+
+/// In a spec or in a status.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResourceClaim {
+    resource_claim_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodVolume {
+    name: String,
     persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodStatus {
+    phase: String,
     qos_class: String,
     start_time: Option<String>,
     init_container_statuses: Vec<Container>,
     container_statuses: Vec<Container>,
+    resource_claim_statuses: Vec<ResourceClaim>,
+    extended_resource_claim_status: ResourceClaim,
 }
 
 /// In a spec or in a status.
@@ -55,6 +73,10 @@ struct Container {
     restart_policy: String,
     resources: Resources,
     allocated_resources: Option<Requests>,
+    #[serde(rename = "containerID")]
+    container_id: String,
+    #[serde(flatten)]
+    mounts: Mounts,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -104,13 +126,11 @@ impl Pod {
         let has_pod_resources = !spec.resources.requests.is_empty();
         let exclusive = status.qos_class == "Guaranteed" && !has_pod_resources;
         let (mut lasting, mut peak) = (Memory::default(), Memory::default());
-        let (mut containers, mut awaited) = (Vec::new(), Vec::new());
+        let (mut containers, mut extended) = (Vec::new(), Vec::new());
         let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses);
         for (at, container) in spec.init_containers.iter().chain(&spec.containers).enumerate() {
             let mut requests = container.resources.requests.clone();
-            if status.start_time.is_none() {
-                awaited.extend(requests.keys().filter(|name| name.contains('/')).cloned());
-            }
+            extended.extend(requests.keys().filter(|name| name.contains('/')).cloned());
             // A resize that the kubelet has put off is in the spec, and counts for nothing.
             let own = statuses().find(|status| status.name == container.name);
             requests
@@ -127,19 +147,57 @@ impl Pod {
         }
         let mut annotations = metadata.annotations.clone().unwrap_or_default();
         annotations.retain(|key, _| key.starts_with(ANNOTATION_PREFIX));
-        let claim = |volume: &PodVolume| {
-            let name = volume.persistent_volume_claim.as_ref()?.claim_name.clone();
-            Some(ClaimName { namespace: metadata.namespace.clone().unwrap_or_default(), name })
-        };
+        let claims =
+            spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let resource_claims = spec.resource_claims.iter().chain(&status.resource_claim_statuses);
+        let resource_claims = resource_claims.chain([&status.extended_resource_claim_status]);
+        let mut owners = metadata.owner_references.iter().flatten();
         PodSpec {
-            claims: spec.volumes.iter().filter_map(claim).collect(),
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            name: metadata.name.clone().unwrap_or_default(),
+            is_finished: matches!(&*status.phase, "Succeeded" | "Failed"),
+            is_replaceable: statuses().all(|status| status.container_id.is_empty())
+                && owners.any(|owner| {
+                    owner.controller == Some(true)
+                        && REPLACING.contains(&(&owner.api_version, &owner.kind))
+                }),
+            claims: claims.map(|claim| self.claim(&claim.claim_name)).collect(),
+            mounts: self.mounts(),
+            resource_claims: resource_claims
+                .flat_map(|claim| &claim.resource_claim_name)
+                .map(|name| self.claim(name))
+                .collect(),
             containers,
             has_pod_resources,
             has_exact_limits: exclusive,
-            awaited,
+            has_extended_resources: !extended.is_empty(),
+            awaited: if status.start_time.is_none() { extended } else { Vec::new() },
             memory: peak.at_least(&memory(&spec.resources.requests)).plus(&memory(&spec.overhead)),
             annotations,
         }
+    }
+
+    fn claim(&self, name: &str) -> ClaimName {
+        ClaimName {
+            namespace: self.metadata.namespace.clone().unwrap_or_default(),
+            name: name.to_owned(),
+        }
+    }
+
+    fn mounts(&self) -> BTreeSet<(ClaimName, String)> {
+        let RawSpec { init_containers, containers, volumes, node_name, .. } = &self.spec;
+        let all = init_containers.iter().chain(containers);
+        let writable =
+            all.flat_map(|container| container.mounts.writable(&self.metadata, node_name));
+        let of_claim = |(name, sub_path)| {
+            let source = volumes
+                .iter()
+                .find(|volume| volume.name == name)?
+                .persistent_volume_claim
+                .as_ref()?;
+            (source.read_only != Some(true)).then(|| (self.claim(&source.claim_name), sub_path))
+        };
+        writable.filter_map(of_claim).collect()
     }
 }
 

@@ -13,15 +13,11 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 use tracing::info;
 
-use super::client::{Error, backoff, pause, request};
+use super::client::{Error, SILENCE, WATCH_SECONDS, backoff, pause, request};
 use super::spec::Pod;
 use crate::kubernetes::health::{Health, WATCH};
 use crate::linux::now;
 
-/// The API server ends each watch after this long.
-const WATCH_SECONDS: u32 = 60;
-/// A watch that is silent for longer than that has lost its connection.
-const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 15);
 /// A refusal comes as the stream's first item, so only a moment's quiet shows that a watch is on.
 const QUIET: Duration = Duration::from_secs(1);
 const GONE: u16 = 410;

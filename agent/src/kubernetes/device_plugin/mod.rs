@@ -4,7 +4,9 @@
 
 mod offer;
 mod service;
+mod withhold;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
@@ -15,7 +17,7 @@ use std::time::Duration;
 
 use futures_util::stream::poll_fn;
 use hyper_util::rt::TokioIo;
-use resource_manager::ClassName;
+use resource_manager::{ClassName, Device};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
@@ -26,7 +28,9 @@ use tracing::info;
 use self::api::device_plugin_server::DevicePluginServer;
 use self::api::registration_client::RegistrationClient;
 use self::service::{OPTIONS, Plugin};
+use self::withhold::Withholder;
 use super::Health;
+use super::apiserver::Objects;
 use super::kubelet::DEVICE_PLUGINS;
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
@@ -59,38 +63,48 @@ enum Error {
     Closed,
 }
 
-/// Keeps each class that has a resource registered. Never returns.
+/// Keeps each class that has a resource registered, with those of its members that are `held` as unhealthy. Never returns.
 pub async fn serve(
     scanner: &Arc<Scanner>,
     engine: &Handle,
     inventory: &watch::Receiver<Inventory>,
+    objects: &Objects,
+    held: &watch::Receiver<BTreeSet<Device>>,
     health: &Health,
 ) {
     let classes = scanner.classes.get();
-    let keep_registered = async |(class, resource): (&ClassName, &str)| {
+    let offer = async |(class, resource): (&ClassName, &str)| {
+        let unhealthy = &watch::Sender::default();
         let plugin = Plugin {
             class: class.clone(),
             resource: resource.to_owned(),
             scanner: scanner.clone(),
             engine: engine.clone(),
             inventory: inventory.clone(),
+            unhealthy: unhealthy.subscribe(),
             known: Arc::default(),
             listeners: watch::Sender::new(0),
         };
-        let problem = format!("{resource} is not offered");
-        loop {
-            let on_registered = || {
-                info!("class {class} is offered to the kubelet as {resource}");
-                health.clear(&problem);
-            };
-            let Err(error) = session(plugin.clone(), resource, on_registered).await;
-            health.fail(&problem, &error);
-            let is_refusal = matches!(error, Error::Refused(_) | Error::Timeout | Error::Socket);
-            tokio::time::sleep(if is_refusal { PAUSE_AFTER_REFUSAL } else { PAUSE }).await;
-        }
+        let withholder = Withholder { class, resource, objects, engine, inventory, unhealthy };
+        tokio::join!(keep_registered(plugin, health), withholder.serve(held.clone(), health));
     };
-    futures_util::future::join_all(classes.resources().map(keep_registered)).await;
+    futures_util::future::join_all(classes.resources().map(offer)).await;
     std::future::pending().await
+}
+
+async fn keep_registered(plugin: Plugin, health: &Health) {
+    let Plugin { class, resource, .. } = &plugin;
+    let problem = format!("{resource} is not offered");
+    loop {
+        let on_registered = || {
+            info!("class {class} is offered to the kubelet as {resource}");
+            health.clear(&problem);
+        };
+        let Err(error) = session(plugin.clone(), resource, on_registered).await;
+        health.fail(&problem, &error);
+        let is_refusal = matches!(error, Error::Refused(_) | Error::Timeout | Error::Socket);
+        tokio::time::sleep(if is_refusal { PAUSE_AFTER_REFUSAL } else { PAUSE }).await;
+    }
 }
 
 /// One registration, until the kubelet stops listening to it.

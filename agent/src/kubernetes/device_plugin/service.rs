@@ -1,6 +1,6 @@
 //! The kubelet's calls about one class. It makes them while it admits a pod, so none waits for a device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub struct Plugin {
     pub scanner: Arc<Scanner>,
     pub engine: Handle,
     pub inventory: watch::Receiver<Inventory>,
+    /// The members that the scheduler no longer counts.
+    pub unhealthy: watch::Receiver<BTreeSet<Device>>,
     /// Every member that was ever offered, by its id. The kubelet may yet ask for one that has gone.
     pub known: Arc<Mutex<BTreeMap<String, Device>>>,
     /// How many lists the kubelet is watching.
@@ -49,14 +51,19 @@ impl Drop for Listener {
 }
 
 impl Plugin {
-    /// A held member stays healthy: were it not, the kubelet would fail its next pod for good.
-    fn list(&self, inventory: &Inventory) -> api::Devices {
+    fn list(&self) -> api::Devices {
+        let (inventory, unhealthy) = (self.inventory.borrow(), self.unhealthy.borrow());
         let members = inventory.get(&self.class).map_or(&[][..], Vec::as_slice);
         let mut known = lock(&self.known);
         known.extend(members.iter().map(|member| (offer::id(member).to_owned(), member.clone())));
         let device = |(id, device): (&String, &Device)| api::Device {
             id: id.clone(),
-            health: if members.contains(device) { "Healthy" } else { "Unhealthy" }.into(),
+            health: if members.contains(device) && !unhealthy.contains(device) {
+                "Healthy"
+            } else {
+                "Unhealthy"
+            }
+            .into(),
             topology: device
                 .numa
                 .map(|node| api::Topology { nodes: vec![api::NumaNode { id: node.into() }] }),
@@ -134,9 +141,11 @@ impl DevicePlugin for Plugin {
     async fn list_and_watch(&self, _: Request<api::Empty>) -> Reply<Self::ListAndWatchStream> {
         self.listeners.send_modify(|count| *count += 1);
         let (this, listener) = (self.clone(), Listener(self.listeners.clone()));
-        let lists = WatchStream::new(self.inventory.clone()).map(move |inventory| {
+        let members = WatchStream::new(self.inventory.clone()).map(drop);
+        let health = WatchStream::from_changes(self.unhealthy.clone()).map(drop);
+        let lists = members.merge(health).map(move |()| {
             let _until_the_stream_ends = &listener;
-            Ok(this.list(&inventory))
+            Ok(this.list())
         });
         Ok(Response::new(Box::pin(lists)))
     }

@@ -12,7 +12,6 @@ use crate::linux::process::login_user;
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::clip;
 
-const MAX_REASON_CHARS: usize = 1024;
 const MAX_OPERATOR_CHARS: usize = 64;
 
 impl Service {
@@ -22,8 +21,9 @@ impl Service {
         v1::AbandonRequest { id, reason, operator }: v1::AbandonRequest,
     ) -> Result<v1::AbandonResponse, Status> {
         let reason = reason.trim().to_owned();
-        if !(1..=MAX_REASON_CHARS).contains(&reason.chars().count()) {
-            reject!("give a reason of 1 to {MAX_REASON_CHARS} characters, for the record");
+        let most = Abandon::MAX_REASON_CHARS;
+        if !(1..=most).contains(&reason.chars().count()) {
+            reject!("give a reason of 1 to {most} characters, for the record");
         }
         let Ok(id) = id.trim().parse() else {
             reject!(

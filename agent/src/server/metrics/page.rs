@@ -8,8 +8,10 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
-use crate::engine::Waits;
+use crate::engine::Engine;
 use crate::explain::Viewer;
+use crate::kubernetes::Pods;
+use crate::linux::now;
 use crate::server::grpc::Service;
 
 type Labels = Vec<(&'static str, String)>;
@@ -23,9 +25,15 @@ pub async fn render(agent: &Service) -> Option<String> {
     static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
     let _turn = ONE_AT_A_TIME.acquire().await;
     let (status, views) = agent.snapshot(Viewer::ROOT).await.ok()?;
-    let read = |waits: &Waits| (waits.oldest(), waits.ended.clone(), waits.given_up);
-    let (oldest_wait, waits, given_up) =
-        agent.engine.query(move |engine| read(engine.waits())).await?;
+    let read = |engine: &Engine| {
+        // The ledger does not know of a pod's wait for another node.
+        let pods =
+            engine.get::<Pods>().into_iter().flat_map(|pods| pods.manager.waiters(engine.ledger()));
+        let waits = engine.waits();
+        let oldest = pods.map(|waiter| now().since(waiter.since)).fold(waits.oldest(), Ord::max);
+        (oldest, waits.ended.clone(), waits.given_up)
+    };
+    let (oldest_wait, waits, given_up) = agent.engine.query(read).await?;
     let holds = || views.iter().map(|view| &view.hold);
     let mut page = Page(Registry::with_prefix("holdover"));
 

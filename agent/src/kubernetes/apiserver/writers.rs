@@ -1,0 +1,153 @@
+//! Reads the Leases of pods that write, and what has become of those pods and their nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use resource_manager::pods::{OtherWriter, Writer, WriterState};
+use serde::{Deserialize, Serialize};
+
+use super::client::{Error, request};
+use super::objects::{Override, content, holder, label_value};
+
+/// The labels with the pod's namespace and name, and with its UID.
+pub const POD: &str = "holdover/pod";
+pub const UID: &str = "holdover/uid";
+/// The annotation with an [`Override`].
+pub const ABANDONED: &str = "holdover/abandoned";
+const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+/// For more pods than this, one list of their namespace replaces a request for each.
+const MAX_BY_NAME: usize = 8;
+const PARALLEL: usize = 8;
+
+/// The content of a writer's Lease.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Content {
+    #[serde(flatten)]
+    pub writer: Writer,
+    pub boot_id: String,
+}
+
+pub fn lease_name(uid: &str, node: &str) -> String {
+    format!("writer-{uid}.{node}")
+}
+
+/// The label that each Lease on a persistent volume has.
+pub fn volume_label(volume: &str) -> String {
+    format!("volume.holdover/{}", label_value(volume))
+}
+
+/// The writers that these Leases name. The nodes are read only for those that `matters` picks.
+pub async fn describe(
+    client: &Client,
+    leases: &[Lease],
+    matters: impl Fn(&OtherWriter) -> bool,
+) -> Result<Vec<OtherWriter>, Error> {
+    let contents: Vec<Content> = leases.iter().map(content).collect::<Result<_, _>>()?;
+    let live = live_pods(client, contents.iter().map(|content| &content.writer)).await?;
+    let (mut nodes, mut all) = (BTreeMap::new(), Vec::new());
+    for (lease, Content { writer, boot_id }) in leases.iter().zip(contents) {
+        let (node, is_forgotten) = (holder(lease).to_owned(), !live.contains(&writer.uid));
+        let mut other = OtherWriter { writer, node, is_forgotten, state: WriterState::Held };
+        if matters(&other) {
+            if !nodes.contains_key(&other.node) {
+                let read = request(Api::all(client.clone()).get_opt(&other.node)).await?;
+                nodes.insert(other.node.clone(), read);
+            }
+            other.state = state(lease, &boot_id, nodes.get(&other.node).and_then(Option::as_ref));
+        }
+        all.push(other);
+    }
+    Ok(all)
+}
+
+/// The UIDs of those that Kubernetes has not forgotten.
+async fn live_pods(
+    client: &Client,
+    writers: impl Iterator<Item = &Writer>,
+) -> Result<BTreeSet<String>, Error> {
+    let mut names = BTreeMap::<_, BTreeSet<_>>::new();
+    for Writer { namespace, name, .. } in writers {
+        names.entry(namespace).or_default().insert(name);
+    }
+    let mut lists = Vec::new();
+    for (namespace, names) in names {
+        if names.len() > MAX_BY_NAME {
+            lists.push((namespace, UNFINISHED.to_owned()));
+        } else {
+            lists.extend(
+                names.iter().map(|name| (namespace, format!("{UNFINISHED},metadata.name={name}"))),
+            );
+        }
+    }
+    let list = async |(namespace, fields): (&String, String)| {
+        let api = Api::<Pod>::namespaced(client.clone(), namespace);
+        let pods = request(api.list_metadata(&ListParams::default().fields(&fields))).await?;
+        Ok(Vec::from_iter(pods.iter().filter_map(ResourceExt::uid)))
+    };
+    let uids = stream::iter(lists).map(list).buffer_unordered(PARALLEL).try_concat().await;
+    uids.map(BTreeSet::from_iter)
+}
+
+/// `node` must have been read after `lease`, or a new boot's Lease could pass for an old one's.
+fn state(lease: &Lease, boot_id: &str, node: Option<&Node>) -> WriterState {
+    if let Some(text) = lease.annotations().get(ABANDONED) {
+        let known = |Override { by, reason }| format!("{by}: {reason}");
+        return WriterState::Abandoned(serde_json::from_str(text).map_or(text.clone(), known));
+    }
+    let is_owner = |node: &&Node| {
+        lease.owner_references().iter().any(|owner| node.uid().as_ref() == Some(&owner.uid))
+    };
+    let Some(Node { spec, status, .. }) = node.filter(is_owner) else {
+        return WriterState::NodeDeleted;
+    };
+    let mut taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let mut boots = status.iter().flat_map(|status| &status.node_info).map(|info| &info.boot_id);
+    let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+    if taints.any(|taint| taint.key == OUT_OF_SERVICE) {
+        WriterState::OutOfService
+    } else if boots.any(|current| !current.is_empty() && current != boot_id) {
+        WriterState::Rebooted
+    } else if conditions.any(|one| one.type_ == "Ready" && one.status == "True") {
+        WriterState::Held
+    } else {
+        WriterState::Unreachable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_lease_ends_in_four_ways_and_not_because_its_node_is_unreachable() {
+        let node = |uid, boot, ready, taint| -> Node {
+            let status = json!({"nodeInfo": {"bootID": boot}, "conditions": [{"type": "Ready", "status": ready}]});
+            let spec = json!({"taints": [{"key": taint, "effect": "NoExecute"}]});
+            from_value(json!({"metadata": {"uid": uid}, "spec": spec, "status": status})).unwrap()
+        };
+        let mut lease: Lease =
+            from_value(json!({"metadata": {"ownerReferences": [{"uid": "u"}]}})).unwrap();
+        for (node, expected) in [
+            (Some(node("u", "b", "True", "other")), WriterState::Held),
+            (
+                Some(node("u", "", "Unknown", "node.kubernetes.io/unreachable")),
+                WriterState::Unreachable,
+            ),
+            (Some(node("u", "b", "Unknown", OUT_OF_SERVICE)), WriterState::OutOfService),
+            (Some(node("u", "later", "False", "other")), WriterState::Rebooted),
+            (Some(node("successor", "b", "True", "other")), WriterState::NodeDeleted),
+            (None, WriterState::NodeDeleted),
+        ] {
+            assert_eq!(state(&lease, "b", node.as_ref()), expected);
+        }
+        lease.annotations_mut().insert(ABANDONED.into(), r#"{"by":"root","reason":"off"}"#.into());
+        assert_eq!(state(&lease, "b", None), WriterState::Abandoned("root: off".into()));
+    }
+}

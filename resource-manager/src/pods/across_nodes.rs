@@ -1,0 +1,247 @@
+//! One writer across nodes: which pods have a Lease, for how long, and what the gate makes of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::lease::{Lease, Need};
+use super::{
+    ApiRequest, ContainerSpec, Host, LeaseEvent, LeaseRequest, PodManager, PodRecord, PodSpec,
+    Reach, Refusal, Sandbox, Warning, Writer, WriterMount, WriterState, volumes,
+};
+use crate::{Hold, HoldId, Ledger, Moment, Sharing, Volume};
+
+/// How often to ask the kernel about the pod of an inherited Lease, of which no event may tell.
+const POLL_PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Leases {
+    /// By the pod's UID.
+    all: BTreeMap<String, Lease>,
+    is_listed: bool,
+    /// The ids of those that the runtime has listed. Until it has, any pod may have containers.
+    pub sandboxes: Option<BTreeSet<String>>,
+    pub next_request: Option<Moment>,
+}
+
+impl<H: Host> PodManager<H> {
+    pub fn on_lease_event(&mut self, event: LeaseEvent) {
+        let now = self.host.now();
+        match event {
+            LeaseEvent::Answered(uid, answer) => {
+                if let Some(lease) = self.leases.all.get_mut(&uid) {
+                    lease.on_answer(now, answer, self.host.new_id().0);
+                }
+            }
+            LeaseEvent::Listed(writers) => {
+                let is_first = !std::mem::replace(&mut self.leases.is_listed, true);
+                for writer in &writers {
+                    let lease = self.leases.all.entry(writer.uid.clone()).or_default();
+                    lease.is_inherited |= is_first;
+                    if lease.writer().uid.is_empty() {
+                        lease.set_writer(writer.clone());
+                    }
+                }
+                for (uid, lease) in &mut self.leases.all {
+                    lease.compare(writers.iter().find(|writer| writer.uid == *uid));
+                }
+            }
+            LeaseEvent::Changed(volume) => {
+                let waiting = self.leases.all.values_mut().filter(|lease| lease.is_blocked());
+                for lease in waiting.filter(|lease| lease.writer().has(&volume)) {
+                    lease.read_soon(now);
+                }
+            }
+        }
+    }
+
+    /// The persistent volumes whose Leases are worth a watch now.
+    pub fn awaited_volumes(&self) -> BTreeSet<String> {
+        let waiting = self.leases.all.values().filter(|lease| lease.is_blocked());
+        waiting.flat_map(|lease| &lease.writer().mounts).map(|mount| mount.volume.clone()).collect()
+    }
+
+    /// Gives each pod that needs one a Lease. That is long before its first container, which so need not wait.
+    pub(super) fn update_writers(&mut self) {
+        for (uid, spec) in self.api.specs.iter().filter(|(_, spec)| !spec.mounts.is_empty()) {
+            if let Some(writer) = self.writer_of(uid, spec)
+                && (self.leases.all.contains_key(uid)
+                    || !(writer.mounts.is_empty() || spec.is_finished))
+            {
+                self.leases.all.entry(uid.clone()).or_default().set_writer(writer);
+            }
+        }
+    }
+
+    /// `None` until its claims and their volumes have been read.
+    fn writer_of(&self, uid: &str, spec: &PodSpec) -> Option<Writer> {
+        let mut mounts = Vec::new();
+        for (name, sub_path) in &spec.mounts {
+            let claim = self.api.claims.get(name)?;
+            let (volume, reach) = claim.volume.clone().zip(claim.reach)?;
+            // A wrong annotation is reported at the gate.
+            let asked = volumes::asked_sharing(name, claim, &spec.annotations).unwrap_or_default();
+            let sharing = asked.unwrap_or_else(|| volumes::by_access_modes(claim));
+            let is_leased = match reach {
+                Reach::OneNode => false,
+                Reach::OnRequest => asked == Some(Sharing::Exclusive),
+                Reach::AnyNode => sharing != Sharing::Shared,
+            };
+            let (claim, sub_path) = (name.name.clone(), sub_path.clone());
+            let mount =
+                WriterMount { volume, claim, sub_path, exclusive: sharing == Sharing::Exclusive };
+            if is_leased && !self.host.is_ignored(&mount.path()) {
+                mounts.push(mount);
+            }
+        }
+        let (namespace, name, uid) = (spec.namespace.clone(), spec.name.clone(), uid.to_owned());
+        Some(Writer { namespace, name, uid, mounts })
+    }
+
+    /// Whether the other nodes let a container have the persistent volumes that are new to its pod.
+    pub(super) fn check_other_nodes(
+        &mut self,
+        id: HoldId,
+        spec: &ContainerSpec,
+        can_wait: bool,
+    ) -> Result<(), Refusal> {
+        let (new, sandbox) = (self.new_volumes(id, spec), &spec.sandbox);
+        let lease = self.leases.all.get_mut(&sandbox.uid);
+        let lease = lease.filter(|lease| new.iter().any(|(name, _)| lease.writer().has(name)));
+        let is_concerned = lease.is_some() || new.iter().any(|(_, volume)| may_be_remote(volume));
+        if !is_concerned || sandbox.is_static {
+            return Ok(());
+        }
+        if !self.api.has_bound_claims(sandbox) {
+            return Err(Refusal::NoLease(Some("the API server has yet to show its claims".into())));
+        }
+        let Some(lease) = lease else { return Ok(()) };
+        if !self.api.is_starting(&sandbox.uid) && !self.pods.may_write(id, lease.writer()) {
+            return Err(Refusal::Terminating);
+        }
+        lease.admit(self.host.now(), can_wait)?;
+        let is_overridden = |state: &_| matches!(state, WriterState::Abandoned(_));
+        let overridden = lease.conflicts().filter(|other| is_overridden(&other.state));
+        for other in overridden.cloned().collect::<Vec<_>>() {
+            self.warn(id, Warning::Abandoned(other));
+        }
+        Ok(())
+    }
+
+    /// The persistent volumes of a container that no container of its sandbox has been given, with their names.
+    fn new_volumes<'a>(&self, id: HoldId, spec: &'a ContainerSpec) -> Vec<(&'a str, &'a Volume)> {
+        let is_known =
+            |name: &str| self.record(id).is_some_and(|pod| pod.persistent_volumes.contains(name));
+        spec.persistent_volumes().filter(|(name, _)| !is_known(name)).collect()
+    }
+
+    /// Notes the persistent volumes of a container that goes ahead. One that was not gated may overlap.
+    pub(super) fn register_volumes(&mut self, id: HoldId, spec: &ContainerSpec, was_gated: bool) {
+        let new = self.new_volumes(id, spec);
+        let Some(pod) = self.pods.get_mut(id).filter(|_| !new.is_empty()) else { return };
+        pod.record.persistent_volumes.extend(new.iter().map(|(name, _)| (*name).to_owned()));
+        self.changed.insert(id);
+        if !was_gated && let Some(lease) = self.leases.all.get_mut(&spec.sandbox.uid) {
+            lease.read_soon(self.host.now());
+        }
+    }
+
+    /// Whether a pod that was refused for its Lease would be refused again.
+    pub(super) fn awaits_lease(&self, id: HoldId) -> bool {
+        let Some(PodRecord { sandbox, .. }) = self.record(id) else { return false };
+        let lease =
+            self.leases.all.get(&sandbox.uid).filter(|lease| !lease.writer().mounts.is_empty());
+        !self.api.has_bound_claims(sandbox) || lease.is_some_and(|lease| lease.refusal().is_some())
+    }
+
+    /// Whether a pod writes beside one on another node that it should have waited for.
+    pub(super) fn overlaps_other_node(&self, id: HoldId) -> bool {
+        let lease = self.record(id).and_then(|record| self.leases.all.get(&record.sandbox.uid));
+        lease.is_some_and(Lease::is_blocked)
+    }
+
+    /// Sends each Lease's next request, if that is due.
+    pub(super) fn reconcile_leases(&mut self, ledger: &Ledger) {
+        let now = self.host.now();
+        let mut all = std::mem::take(&mut self.leases.all);
+        self.leases.next_request = None;
+        all.retain(|uid, lease| {
+            let holds = || self.pods.of_uid(uid).filter_map(|id| ledger.hold(id));
+            lease.is_inherited &= !holds().any(Hold::is_abandoned);
+            let may_write = |hold: &&Hold| {
+                !hold.is_vacated()
+                    && !hold.is_abandoned()
+                    && self.pods.may_write(hold.id, lease.writer())
+            };
+            let writing = holds().find(may_write).map(|hold| hold.id);
+            let need = self.need(lease.writer(), writing.is_some());
+            if let Some((id, cause)) = writing.zip(lease.blockers()) {
+                self.stats.overlap(now, id, cause);
+            }
+            self.send_next(lease, need);
+            let is_over = self.api.specs.get(uid).is_none_or(|spec| spec.is_finished);
+            !(need == Need::Release && is_over && lease.is_absent())
+        });
+        self.leases.all = all;
+    }
+
+    fn need(&self, writer: &Writer, is_writing: bool) -> Need {
+        let Writer { namespace, name, .. } = writer.clone();
+        if writer.mounts.is_empty() || !(is_writing || self.api.is_starting(&writer.uid)) {
+            Need::Release
+        } else if is_writing || !self.is_gated(&Sandbox { namespace, name, ..Sandbox::default() }) {
+            Need::Keep
+        } else {
+            Need::Acquire
+        }
+    }
+
+    fn send_next(&mut self, lease: &mut Lease, need: Need) {
+        let now = self.host.now();
+        let is_informed =
+            self.leases.is_listed && self.leases.sandboxes.is_some() && self.api.is_listed();
+        let mut next = lease.next(need, is_informed);
+        if lease.is_inherited
+            && let Some((_, LeaseRequest::Delete(uid))) = &next
+        {
+            if lease.kept_until <= now && self.has_unknown_tasks(uid) {
+                lease.kept_until = now + POLL_PERIOD;
+            }
+            if lease.kept_until > now {
+                self.leases.wake_at(lease.kept_until);
+                next = lease.next(need, false);
+            }
+        }
+        match next {
+            Some((at, _)) if at > now => self.leases.wake_at(at),
+            Some((_, request)) => {
+                lease.on_sent(&request);
+                self.requests.push(ApiRequest::Lease(request));
+            }
+            None => {}
+        }
+    }
+
+    /// Whether a pod has tasks outside its sandboxes and known containers. The runtime does not list a stopped one.
+    fn has_unknown_tasks(&self, uid: &str) -> bool {
+        let records = || self.pods.of_uid(uid).filter_map(|id| self.record(id));
+        let is_known = |cgroup: &String| {
+            let containers = records().flat_map(|record| &record.containers).map(|known| &known.id);
+            let sandboxes = records()
+                .map(|record| &record.sandbox.id)
+                .chain(self.leases.sandboxes.iter().flatten());
+            containers.chain(sandboxes).any(|id| cgroup.contains(id))
+        };
+        !self.host.populated_cgroups(uid).is_ok_and(|all| all.iter().all(is_known))
+    }
+}
+
+impl Leases {
+    fn wake_at(&mut self, at: Moment) {
+        self.next_request = Some(self.next_request.map_or(at, |earlier| earlier.min(at)));
+    }
+}
+
+/// A filesystem with no block device of its own has major number 0, as every network filesystem does.
+fn may_be_remote(volume: &Volume) -> bool {
+    volume.extents.first().is_some_and(|extent| extent.filesystem.0 == 0)
+}
