@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds a static binary and a Debian package of it.
+# Builds a static binary, a Debian package of it, and the kubectl plugin with its krew manifest.
 #
 #   dist.sh DIR [REVISION]
 #
@@ -24,6 +24,7 @@ architecture=$(dpkg --print-architecture)
 put() { install -D --mode "$1" --target-directory "$root/$2" "${@:3}"; }
 completions() { "$binary" completions "$1" | install -D --mode 644 /dev/stdin "$root/usr/share/$2"; }
 
+ln -s holdover "$root/usr/bin/kubectl-holdover"
 put 644 etc/holdover deploy/systemd/config.toml deploy/slurm/slurm.sh
 put 644 usr/lib/systemd/system deploy/systemd/holdover*
 put 755 usr/lib/holdover/slurm deploy/slurm/{prolog,bind,epilog,unkillable,resume}.sh
@@ -60,5 +61,6 @@ package=$out/holdover_$version-${2:-1}_$architecture.deb
 SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)} \
     dpkg-deb --root-owner-group -Zgzip --build "$root" "$package" >/dev/null
 install "$binary" "$out/holdover"
-(cd "$out" && sha256sum holdover "${package##*/}" >SHA256SUMS)
+plugin=$(deploy/krew.sh "$binary" "$out")
+(cd "$out" && sha256sum holdover "${package##*/}" "$plugin" >SHA256SUMS)
 printf '%s\n' "$out/holdover" "$package"

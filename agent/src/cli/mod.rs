@@ -6,6 +6,7 @@ mod cleanup;
 mod commands;
 mod doctor;
 mod grant;
+mod kubectl;
 mod launcher;
 mod manual;
 mod request;
@@ -31,8 +32,12 @@ use crate::util::threads::block_on;
 
 pub fn main() -> ExitCode {
     crate::linux::accounts::disable_nss_modules();
-    let outcome = match Cli::try_parse() {
-        Ok(cli) => dispatch(cli),
+    let parsed = match kubectl::is_invoked() {
+        true => kubectl::Plugin::try_parse().map(|plugin| block_on(plugin.run())),
+        false => Cli::try_parse().map(dispatch),
+    };
+    let outcome = match parsed {
+        Ok(outcome) => outcome,
         Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();
             return ExitCode::from(Exit::Refused as u8);

@@ -9,7 +9,7 @@ mod why;
 
 pub use self::event::event;
 pub use self::hold::release_delay;
-pub use self::screen::{BAD, DIM, Line, Screen};
+pub use self::screen::{BAD, Column, DIM, DRAINING, Line, PLAIN, Screen, TITLE};
 pub use self::status::status;
 pub use self::why::why;
 

@@ -29,7 +29,7 @@ impl Line {
         Self(vec![(style, printable(text))])
     }
 
-    pub(super) fn plain(text: impl Display) -> Self {
+    pub fn plain(text: impl Display) -> Self {
         Self::of(PLAIN, text)
     }
 
@@ -134,7 +134,7 @@ impl Screen {
 
     /// The titles, and one line for each row. A column that is empty in every row is dropped.
     // `comfy-table` cannot drop columns by priority to fit a narrow screen.
-    pub(super) fn table(&self, columns: &[Column], rows: &[Vec<Line>]) -> Vec<Line> {
+    pub fn table(&self, columns: &[Column], rows: &[Vec<Line>]) -> Vec<Line> {
         if rows.is_empty() {
             return Vec::new();
         }
