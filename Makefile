@@ -132,6 +132,7 @@ bench-vm: build programs
 
 bench-kubernetes: build programs
 	@$(STATIC) $(CLUSTER) bench
+	@$(STATIC) $(CLUSTER) fleet
 
 probes:
 	ebpf/probes.sh build

@@ -2,6 +2,9 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["device_plugin.proto", "runtime.proto"], ["proto"])?;
+    let files = protox::compile(
+        ["device_plugin.proto", "dra.proto", "registration.proto", "runtime.proto"],
+        ["proto"],
+    )?;
     Ok(tonic_prost_build::configure().build_transport(false).compile_fds(files)?)
 }

@@ -16,3 +16,9 @@ readinessProbe:
   periodSeconds: 1
 livenessProbe:
   failureThreshold: 30
+# A test takes one node's agent away with this label.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: no-agent, operator: DoesNotExist}]

@@ -43,6 +43,8 @@ nfs() {
     mkdir -p /export
     mount -t tmpfs export /export
     modprobe nfsd
+    # A delegation to a node that is then powered off would hold up whoever looks at its file.
+    sysctl -q fs.leases-enable=0
     mountpoint -q /proc/fs/nfsd || mount -t nfsd nfsd /proc/fs/nfsd
     exportfs -o rw,insecure,no_root_squash,fsid=0 {127.0.0.1,10.0.2.1}:/export
     { rpc.mountd -N 3 && nfsdcld && rpc.nfsd -N 3 --grace-time 10; } >>/var/log/nfs.log 2>&1
@@ -84,7 +86,7 @@ authorization: {mode: AlwaysAllow}
 EOF
 }
 
-# The first VFIO group goes to pods as a device node, and the second by its CDI name.
+# The first VFIO group goes to pods as a device node, and the second by its CDI name. The DRA driver has the loop device.
 offer_devices() {
     local groups=(/dev/vfio/[0-9]*)
     # QEMU's root bus is in no NUMA node.
@@ -94,6 +96,11 @@ offer_devices() {
 {"cdiVersion": "0.6.0", "kind": "holdover.test/edu", "devices": [{"name": "second",
   "containerEdits": {"deviceNodes": [{"path": "${groups[1]}"}, {"path": "/dev/vfio/vfio"}]}}]}
 EOF
+    cat >/etc/cdi/dra.json <<EOF
+{"cdiVersion": "0.6.0", "kind": "holdover.test/dra", "devices": [{"name": "loop",
+  "containerEdits": {"deviceNodes": [{"path": "/dev/loop0"}]}}]}
+EOF
+    setsid --fork dra-driver "$1" holdover.test/dra=loop >>/var/log/dra-driver.log 2>&1
     setsid --fork device-plugin "vfio=${groups[0]}" cdi=holdover.test/edu=second \
         "shared=$(losetup --find --show /var/lib/shared.img)" >>/var/log/device-plugin.log 2>&1
 }
@@ -115,7 +122,7 @@ up() {
     configure_containerd "$1"
     configure_kubelet "$1"
     truncate -s 1M /var/lib/shared.img
-    offer_devices
+    offer_devices "$2"
     start containerd
     for image in /share/*.tar; do ctr --namespace k8s.io images import "$image" >/dev/null; done
     start kubelet

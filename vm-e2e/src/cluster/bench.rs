@@ -1,5 +1,7 @@
 //! A pod's start beside that with no agent, and a handover beside the kubelet's own retry.
 
+use std::time::UNIX_EPOCH;
+
 use anyhow::Result;
 
 use super::{Cluster, Spec};
@@ -8,7 +10,57 @@ const ROUNDS: usize = 5;
 
 pub fn run(cluster: &Cluster) -> Result<()> {
     handover(cluster)?;
-    start(cluster)
+    start(cluster)?;
+    across_nodes(cluster)
+}
+
+/// Beside the handover of the same claim on one node.
+fn across_nodes(first: &Cluster) -> Result<()> {
+    let second = first.second();
+    second.power_on();
+    first.install(&[]);
+    println!(
+        "Seconds from a writer's exit until its successor's container is created: least, median, most"
+    );
+    let mut medians = Vec::new();
+    for (title, to) in [("same", first), ("other", &second)] {
+        let (export, mut times) = (first.export(title, "ReadWriteOnce"), Vec::new());
+        for round in 0..ROUNDS {
+            let holder = export.writer(&format!("{title}-holder-{round}")).on(first).create(first);
+            holder.started();
+            holder.force_delete();
+            let next = export.writer(&format!("{title}-next-{round}")).on(to).create(to);
+            next.assert_waits(&holder.name);
+            let pid = holder.pid().unwrap();
+            first.guest(&format!("sleep {}", 1 + 2 * round));
+            let exit: f64 =
+                first.guest(&format!("kill -USR1 {pid}; echo $EPOCHREALTIME; sleep 3")).parse()?;
+            next.started();
+            times.push(
+                creation_date(to, &next.name)? - clock_offset(to)? - (exit - clock_offset(first)?),
+            );
+            next.finish();
+        }
+        let times = spread(times);
+        println!("on the {title:5} node {times:5.2?}");
+        medians.push(times[1]);
+    }
+    println!("Across nodes takes {:.2} x.", medians[1] / medians[0]);
+    Ok(())
+}
+
+/// How far a guest's clock is ahead of ours, in seconds, by the quickest of several answers.
+fn clock_offset(node: &Cluster) -> Result<f64> {
+    let now = || UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    let mut best = (f64::MAX, 0.0);
+    for _ in 0..10 {
+        let (before, theirs, after) =
+            (now(), node.guest("echo $EPOCHREALTIME").parse::<f64>()?, now());
+        if after - before < best.0 {
+            best = (after - before, theirs - after);
+        }
+    }
+    Ok(best.1)
 }
 
 /// The agent is installed and removed in turns, so that both meet the same machine.
@@ -77,14 +129,18 @@ fn handover(cluster: &Cluster) -> Result<()> {
 
 /// When containerd stored a pod's container, in seconds on the guest's monotonic clock.
 fn creation(cluster: &Cluster, pod: &str) -> Result<f64> {
+    let clocks = cluster.guest(r#"read -r up _ </proc/uptime; echo "$EPOCHREALTIME $up""#);
+    let clocks: Vec<f64> = clocks.split(' ').map(str::parse).collect::<Result<_, _>>()?;
+    Ok(creation_date(cluster, pod)? - clocks[0] + clocks[1])
+}
+
+/// The same on its wall clock.
+fn creation_date(cluster: &Cluster, pod: &str) -> Result<f64> {
     let script = format!(
         r#"id=$(ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.name"=={pod},labels."io.cri-containerd.kind"==container')
-        created=$(date +%s.%N -d "$(ctr -n k8s.io containers info "$id" | grep -m1 CreatedAt | cut -d'"' -f4)")
-        read -r up _ </proc/uptime; echo "$created $EPOCHREALTIME $up""#
+        date +%s.%N -d "$(ctr -n k8s.io containers info "$id" | grep -m1 CreatedAt | cut -d'"' -f4)""#
     );
-    let numbers: Vec<f64> =
-        cluster.guest(&script).split(' ').map(str::parse).collect::<Result<_, _>>()?;
-    Ok(numbers[0] - numbers[1] + numbers[2])
+    Ok(cluster.guest(&script).parse()?)
 }
 
 fn spread(mut seconds: Vec<f64>) -> [f64; 3] {

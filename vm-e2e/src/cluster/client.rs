@@ -9,8 +9,9 @@ use std::process::{Command, Stdio};
 use holdover_tests::{run, until, until_true};
 use serde_json::Value;
 
-use super::node::{self, Node};
-use super::{DIR, MANAGE, Mode};
+use super::control_plane::AUDIT_LOG;
+use super::power::{self, Switch};
+use super::{DIR, MANAGE, Mode, node};
 use crate::image::Member;
 use crate::workspace;
 
@@ -36,22 +37,43 @@ impl Cluster {
         self.member.name()
     }
 
-    /// Adds a node, with its agent, for as long as `work` runs. `work` gets the cluster with its shell there.
-    pub fn with_second_node(&self, work: impl FnOnce(&Self) + Send) {
-        let second = Self { member: Member::Second, ..self.clone() };
-        let outcome = Node::boot(&self.dir, second.member).unwrap().serve(&self.dir, || {
-            second.await_node();
-            second.set_cpu_policy();
-            second.await_gate();
-            work(&second);
-            Ok(())
-        });
-        let name = second.node();
-        self.kubectl(&format!("delete node/{name}"));
+    /// The same cluster, with its shell on the second node. That node is off until [`Self::power_on`].
+    pub fn second(&self) -> Self {
+        Self { member: Member::Second, ..self.clone() }
+    }
+
+    pub fn is_on(&self) -> bool {
+        node::socket(&self.dir, self.member).exists()
+    }
+
+    /// Boots the second node from a new disk, unless it is on, and waits until it is ready.
+    pub fn power_on(&self) {
+        if !self.is_on() {
+            power::switch(&self.dir, Switch::On).unwrap();
+        }
+        self.await_node();
+        self.set_cpu_policy();
+    }
+
+    /// Ends the second node at once, as a power cut does.
+    pub fn power_off(&self) {
+        power::switch(&self.dir, Switch::Off).unwrap();
+    }
+
+    /// Takes the second node and its pods out of the cluster.
+    pub fn remove(&self) {
+        let name = self.node();
+        self.power_off();
+        self.kubectl(&format!("delete node/{name} --ignore-not-found"));
         self.kubectl(&format!(
             "delete pods -A --field-selector=spec.nodeName={name} --force --grace-period=0"
         ));
-        outcome.unwrap();
+    }
+
+    /// Each request that an agent has made, as the API server has logged it.
+    pub fn agents_requests(&self) -> Vec<Value> {
+        let log = std::fs::read(self.dir.join(AUDIT_LOG)).unwrap();
+        serde_json::Deserializer::from_slice(&log).into_iter().map_while(Result::ok).collect()
     }
 
     /// Runs a bash script as root on the node. An error has its output.
@@ -112,7 +134,10 @@ impl Cluster {
                     .as_str()
                     .is_some_and(|n| n != "0")
             };
-            ["vfio", "cdi", "shared"].into_iter().all(offers) && node["spec"]["taints"].is_null()
+            let boot = self.guest("cat /proc/sys/kernel/random/boot_id");
+            ["vfio", "cdi", "shared"].into_iter().all(offers)
+                && node["status"]["nodeInfo"]["bootID"] == boot
+                && !node["spec"]["taints"].to_string().contains("not-ready")
         });
     }
 
@@ -153,7 +178,7 @@ impl Cluster {
             status["observedGeneration"] == set["metadata"]["generation"]
                 && ["updatedNumberScheduled", "currentNumberScheduled", "numberReady"]
                     .iter()
-                    .all(|count| status[count] == 1)
+                    .all(|count| status[count] == status["desiredNumberScheduled"])
         });
     }
 
@@ -163,7 +188,8 @@ impl Cluster {
     }
 
     pub fn agent_pod(&self) -> Value {
-        self.get("--namespace=holdover pods")["items"][0].clone()
+        let here = format!("--field-selector=spec.nodeName={}", self.node());
+        self.get(&format!("--namespace=holdover pods {here}"))["items"][0].clone()
     }
 
     pub fn await_gate(&self) {

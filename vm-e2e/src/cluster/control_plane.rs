@@ -9,6 +9,12 @@ use holdover_tests::until_true;
 
 use super::node::GATEWAY;
 
+/// In the cluster's directory: each request of the agents'.
+pub const AUDIT_LOG: &str = "logs/audit";
+const AUDIT_POLICY: &str = r#"{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata",
+    "users": ["system:serviceaccount:holdover:holdover"], "omitStages": ["ResponseStarted", "ResponseComplete"]}]}"#;
+const FEATURES: &str = "--feature-gates=DRADeviceTaints=true";
+
 /// Its processes are killed when it is dropped.
 pub struct ControlPlane {
     token: String,
@@ -22,6 +28,7 @@ impl ControlPlane {
         let mut this = Self { token, children: Vec::new() };
         fs::write(dir.join("kubeconfig"), this.kubeconfig("127.0.0.1"))?;
         fs::create_dir(dir.join("logs"))?;
+        fs::write(dir.join("audit-policy"), AUDIT_POLICY)?;
         holdover_tests::run(
             Command::new("openssl").args(["genrsa", "-out", "key"]).current_dir(dir),
         );
@@ -31,7 +38,8 @@ impl ControlPlane {
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --cert-dir=certs --bind-address=127.0.0.1 --secure-port=443 \
             --advertise-address={GATEWAY} --service-cluster-ip-range=10.0.2.0/24 --endpoint-reconciler-type=none \
-            --kubelet-preferred-address-types=InternalIP \
+            --kubelet-preferred-address-types=InternalIP {FEATURES} --runtime-config=resource.k8s.io/v1alpha3=true \
+            --audit-policy-file=audit-policy --audit-log-path={AUDIT_LOG} \
             --token-auth-file=tokens --authorization-mode=RBAC --allow-privileged --service-account-key-file=key \
             --service-account-signing-key-file=key --service-account-issuer=https://kubernetes.default.svc"
         );
@@ -40,8 +48,9 @@ impl ControlPlane {
             let asked = Command::new("kubectl").args(["get", "--raw", "/readyz"]).output();
             asked.is_ok_and(|output| output.status.success())
         });
-        let client = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0";
-        this.spawn(dir, "kube-scheduler", client)?;
+        let client =
+            format!("--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 {FEATURES}");
+        this.spawn(dir, "kube-scheduler", &client)?;
         // A test that cuts the node off must not have its pods evicted for that.
         let flags = format!(
             "{client} --service-account-private-key-file=key --root-ca-file=certs/apiserver.crt \

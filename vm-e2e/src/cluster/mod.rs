@@ -1,7 +1,7 @@
 //! A Kubernetes with one node, to which a test can add a second. The control plane runs on the host, and
 //! each kubelet and containerd in a guest, all in a network namespace that has no way out.
 //!
-//! [`run`] brings it up around a command, which finds `kubectl`, `helm` and `KUBECONFIG` set up.
+//! [`run`] brings it up around a command, which finds `kubectl` with our plugin, `helm` and `KUBECONFIG` set up.
 //! Tests and the demo drive it through [`Cluster`] and [`Pod`].
 
 mod bench;
@@ -9,10 +9,15 @@ mod binaries;
 mod client;
 mod control_plane;
 mod demo;
+mod fleet;
+mod nfs;
 mod node;
 mod pod;
+mod power;
 
-use std::path::PathBuf;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +26,7 @@ use tempfile::TempDir;
 
 pub use self::client::Cluster;
 use self::control_plane::ControlPlane;
+pub use self::nfs::Export;
 use self::node::Node;
 pub use self::pod::{Pod, Spec, overlap};
 use crate::image::{Image, Member, Role};
@@ -69,10 +75,12 @@ pub enum Task {
         /// Run only the tests whose names have one of these in them
         filters: Vec<String>,
     },
-    /// Force-delete a pod without the agent, then with it
+    /// Force-delete pods on two nodes without the agent, then with it
     Demo,
     /// Measure how soon a waiting pod's container is created, with and without the annotation
     Bench,
+    /// Measure `kubectl holdover` and a search for Leases, on nodes that exist only in the API server
+    Fleet,
     /// Run a command on the host [default: a shell]
     Exec { command: Vec<String> },
     /// Run a bash script in the guest, from within `exec`
@@ -99,11 +107,12 @@ fn prepare(options: &Options) -> Result<()> {
         "workload",
         "kubernetes",
         "device-plugin",
+        "dra-driver",
         "reconcile",
         "pest",
     ])?;
     let busybox = Image::get(options.kernel, Role::Node(Member::First))?.base.join("busybox");
-    std::os::unix::fs::symlink(binaries, dir.path().join("bin"))?;
+    symlink(binaries, dir.path().join("bin"))?;
     for (name, file) in programs {
         // They are copied through an emulated machine, where symbols are only weight.
         holdover_tests::run(
@@ -114,6 +123,8 @@ fn prepare(options: &Options) -> Result<()> {
                 .arg(dir.path().join(name)),
         );
     }
+    fs::create_dir(dir.path().join("plugins"))?;
+    symlink("../holdover", dir.path().join("plugins/kubectl-holdover"))?;
     node::pack_images(dir.path(), &busybox)?;
 
     let mut again = Command::new("unshare");
@@ -122,7 +133,7 @@ fn prepare(options: &Options) -> Result<()> {
     let network = r#"PATH=$PATH:/usr/sbin; ip link set lo up; for node in 15 16; do ip route add local 10.0.2.$node dev lo src 127.0.0.1; done; exec "$@""#;
     again.args(["--net", "sh", "-ec", network, "sh"]);
     again.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-    let path = format!("{}/bin:{}", dir.path().display(), std::env::var("PATH")?);
+    let path = format!("{0}/bin:{0}/plugins:{1}", dir.path().display(), std::env::var("PATH")?);
     again.env(DIR, dir.path()).env("PATH", path).env("KUBECONFIG", dir.path().join("kubeconfig"));
     again.envs((options.mode == Mode::Manage).then_some((MANAGE, "1")));
     for cache in ["KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
@@ -142,29 +153,36 @@ fn prepare(options: &Options) -> Result<()> {
 
 fn bring_up(options: &Options, task: &Task, dir: PathBuf) -> Result<()> {
     let control_plane = ControlPlane::start(&dir)?;
-    std::fs::write(dir.join(node::KUBECONFIG), control_plane.kubeconfig(node::GATEWAY))?;
-    std::fs::write(dir.join(node::OPTIONS), serde_json::to_vec(options)?)?;
-    Node::boot(&dir, Member::First)?.serve(&dir, || {
-        let cluster = Cluster::find();
-        cluster.await_node();
-        let mut command = match task {
-            Task::Demo | Task::Guest { .. } => return demo::play(&cluster),
-            Task::Bench => return bench::run(&cluster),
-            Task::Test { filters } => {
-                let mut suite = Command::new(dir.join("kubernetes"));
-                // The tests share the cluster, so they take turns.
-                suite.args(["--test-threads", "1"]).args(filters);
-                suite
-            }
-            Task::Exec { command } => {
-                let mut shell = Command::new(command.first().map_or("bash", String::as_str));
-                shell.args(command.iter().skip(1));
-                shell
-            }
-        };
-        cluster.install(&[]);
-        crate::machine::end_with_us(&mut command);
-        ensure!(command.status()?.success(), "{command:?} failed");
-        Ok(())
-    })
+    if matches!(task, Task::Fleet) {
+        return fleet::run(&Cluster::find());
+    }
+    fs::write(dir.join(node::KUBECONFIG), control_plane.kubeconfig(node::GATEWAY))?;
+    fs::write(dir.join(node::OPTIONS), serde_json::to_vec(options)?)?;
+    Node::boot(&dir, Member::First)?
+        .serve(&dir, || power::with_switch(&dir, || carry_out(task, &dir)))
+}
+
+fn carry_out(task: &Task, dir: &Path) -> Result<()> {
+    let cluster = Cluster::find();
+    cluster.await_node();
+    let mut command = match task {
+        Task::Demo => return demo::play(&cluster),
+        Task::Bench => return bench::run(&cluster),
+        Task::Fleet | Task::Guest { .. } => unreachable!("it boots no node"),
+        Task::Test { filters } => {
+            let mut suite = Command::new(dir.join("kubernetes"));
+            // The tests share the cluster, so they take turns.
+            suite.args(["--test-threads", "1"]).args(filters);
+            suite
+        }
+        Task::Exec { command } => {
+            let mut shell = Command::new(command.first().map_or("bash", String::as_str));
+            shell.args(command.iter().skip(1));
+            shell
+        }
+    };
+    cluster.install(&[]);
+    crate::machine::end_with_us(&mut command);
+    ensure!(command.status()?.success(), "{command:?} failed");
+    Ok(())
 }

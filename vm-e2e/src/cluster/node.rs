@@ -80,6 +80,7 @@ impl Node {
             ("node", workspace().join("vm-e2e/image/node.sh")),
             ("kubelet", dir.join("bin/kubelet")),
             ("device-plugin", dir.join("device-plugin")),
+            ("dra-driver", dir.join("dra-driver")),
             ("reconcile", dir.join("reconcile")),
             ("pest", dir.join("pest")),
             ("workload", dir.join("workload")),

@@ -46,6 +46,34 @@ impl Spec {
         self
     }
 
+    /// Binds it to a node, so that the scheduler has no say.
+    pub fn on(self, node: &Cluster) -> Self {
+        self.with("nodeName", node.node().into())
+    }
+
+    /// Has the scheduler choose a node whenever it has no reason not to.
+    pub fn preferring(self, node: &Cluster) -> Self {
+        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.node()]}]});
+        let preferred = json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]});
+        self.with("affinity", json!({ "nodeAffinity": preferred }))
+    }
+
+    /// A `Job`, `StatefulSet` or `ReplicaSet` of one such pod, with this pod's name. One failure fails the Job.
+    pub fn controller(&self, kind: &str) -> Value {
+        let name = &self.json["metadata"]["name"];
+        let labels = json!({"test": "yes", "app": name});
+        let mut spec =
+            json!({"template": {"metadata": {"labels": labels}, "spec": self.json["spec"]}});
+        if kind == "Job" {
+            spec["backoffLimit"] = 0.into();
+        } else {
+            spec["selector"] = json!({ "matchLabels": labels });
+            spec["template"]["spec"]["restartPolicy"] = "Always".into();
+        }
+        let version = if kind == "Job" { "batch/v1" } else { "apps/v1" };
+        json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+    }
+
     /// Sets a key of its policy.
     pub fn annotated(mut self, key: &str, value: &str) -> Self {
         self.json["metadata"]["annotations"][format!("holdover/{key}")] = value.into();
@@ -116,7 +144,8 @@ impl Spec {
         Pod { name: format!("{}-node", pod.name), ..pod }
     }
 
-    fn handle(&self, cluster: &Cluster) -> Pod {
+    /// The pod of this name and trace on a node, whoever creates it.
+    pub fn handle(&self, cluster: &Cluster) -> Pod {
         let name = self.json["metadata"]["name"].as_str().unwrap().to_owned();
         Pod { cluster: cluster.clone(), name, trace: self.trace.clone() }
     }

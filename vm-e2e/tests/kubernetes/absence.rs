@@ -34,7 +34,7 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
     waiter.forget();
     scene.guest("pkill -KILL -f '^workload /run/traces/(leaves|waiter) '");
     let [ungated] = scene.run([Spec::new("ungated").cpus(4)]);
-    scene.install(&[]);
+    scene.restore_agent();
 
     let phases = || {
         scene
@@ -76,7 +76,7 @@ fn a_holdover_is_found_though_the_state_is_lost() {
     scene.remove_agent();
     a.force_delete();
     scene.guest("rm -r /run/holdover/state");
-    scene.install(&[]);
+    scene.restore_agent();
     let b = spec("b").create(&scene);
     b.assert_waits("is draining and still holds pv/data");
     assert_handover(&a, &b);
@@ -218,7 +218,7 @@ fn the_gate_fails_closed_only_where_the_runtime_is_set_up_for_it() {
     until_true("the runtime refuses it", || {
         a.object()["status"].to_string().contains("required plugin")
     });
-    scene.install(&["failClosed=true"]);
+    scene.restore_agent();
     a.started();
 }
 

@@ -38,7 +38,7 @@ fn core_the_plain_manifest_is_the_charts() {
 
 #[test]
 fn the_agents_token_can_do_nothing_but_the_agents_job() {
-    let scene = Scene::with(&["taintStuckNodes=true"]);
+    let scene = Scene::with(&["taintStuckNodes=true", r#"handBackAfter="1h""#]);
     let token = scene.guest(&format!(
         "cat /proc/{}/root/var/run/secrets/kubernetes.io/serviceaccount/token",
         scene.agent_pid()
@@ -63,6 +63,7 @@ fn the_agents_token_can_do_nothing_but_the_agents_job() {
         ("pod/here", r#"{"spec":{"containers":[{"name":"main","image":"other"}]}}"#),
         ("node/node", r#"{"spec":{"unschedulable":true}}"#),
         ("node/node", r#"{"spec":{"taints":[{"key":"holdover/stuck","effect":"NoExecute"}]}}"#),
+        ("node/node --subresource=status", r#"{"status":{"allocatable":{"cpu":"1"}}}"#),
         (
             "node/node --subresource=status",
             r#"{"status":{"conditions":[{"type":"Ready","status":"False"}]}}"#,
@@ -71,8 +72,48 @@ fn the_agents_token_can_do_nothing_but_the_agents_job() {
         let refusal = agent(&format!("patch {object} -p {patch}")).unwrap_err();
         assert!(refusal.contains("holdover may change"), "{refusal}");
     }
+    let lease = |name: &str, holder: &str| {
+        let metadata = json!({"name": name, "namespace": "holdover"});
+        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": {"holderIdentity": holder}})
+    };
+    let rule = |name: &str, selector, effect: &str| {
+        let spec = json!({"deviceSelector": selector, "taint": {"key": "holdover/draining", "effect": effect}});
+        json!({"apiVersion": "resource.k8s.io/v1alpha3", "kind": "DeviceTaintRule", "metadata": {"name": name}, "spec": spec})
+    };
+    let create = |object: &serde_json::Value| {
+        scene.try_kubectl(
+            &format!("--token={token} create --dry-run=server -f -"),
+            &object.to_string(),
+        )
+    };
+    let device = json!({"driver": "d", "pool": "p", "device": "x"});
+    create(&lease("writer-1.node", "node"))
+        .and(create(&rule("x.node", device.clone(), "NoSchedule")))
+        .unwrap();
+    scene.create(&lease("writer-2.other", "other"));
+    for outcome in [
+        create(&lease("writer-1.other", "node")),
+        create(&lease("writer-1.node", "other")),
+        create(&rule("x.other", device.clone(), "NoSchedule")),
+        create(&rule("x.node", device, "NoExecute")),
+        create(&rule("x.node", json!({}), "NoSchedule")),
+        agent(r#"-n holdover patch lease/writer-2.other -p {"spec":{"holderIdentity":"node"}}"#),
+        agent("-n holdover annotate lease/writer-2.other holdover/abandoned=yes"),
+        agent("-n holdover delete lease/writer-2.other"),
+    ] {
+        assert!(
+            outcome.as_ref().is_err_and(|refusal| refusal.contains("holdover may change")),
+            "{outcome:?}"
+        );
+    }
+    for pod in ["here", "elsewhere"] {
+        assert!(
+            agent(&format!("delete pod/{pod}")).unwrap_err().contains("holdover may delete only")
+        );
+    }
+    scene.kubectl("-n holdover delete lease/writer-2.other");
     scene.kubectl("delete clusterrole/reads clusterrolebinding/reads");
-    for args in ["get secrets", "delete pod/here", "list nodes"] {
+    for args in ["get secrets", "list nodes", "patch leases --namespace=kube-system"] {
         assert_eq!(agent(&format!("auth can-i --quiet {args}")).ok(), None, "{args}");
     }
 }
@@ -147,8 +188,9 @@ fn a_plain_uninstall_leaves_no_taint_and_no_condition() {
         scene.get("node/node").to_string().contains("HoldoverStuck")
     });
     scene.guest(&format!("kill -STOP {}", scene.agent_pid()));
-    scene.kubectl("taint node node holdover/stuck:NoSchedule");
+    scene.kubectl("taint node node holdover/stuck:NoSchedule holdover/draining:PreferNoSchedule");
     scene.changed().uninstall();
+    assert_eq!(scene.get("leases --namespace=holdover")["items"], json!([]));
     let node = scene.get("node/node");
     assert!(
         node["spec"]["taints"].is_null() && !node["status"].to_string().contains("HoldoverStuck"),

@@ -2,9 +2,12 @@
 
 mod absence;
 mod across_nodes;
+mod across_nodes_steering;
 mod chart;
 mod devices;
+mod dra;
 mod handover;
+mod kubectl;
 mod lifecycle;
 mod load;
 mod manage;

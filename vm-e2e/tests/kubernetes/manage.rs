@@ -155,7 +155,7 @@ fn pods_from_before_the_agent_are_adopted_where_they_are_or_given_cpus() {
     scene.guest("rm -r /run/holdover/state");
     let [new, shared] = scene.run([Spec::new("new").cpus(2), Spec::new("shared")]);
     assert_eq!(new.cpus().len(), 8);
-    scene.install(&[]);
+    scene.restore_agent();
     assert_eq!([&old, &new, &shared].map(Pod::cpus), [vec![4, 6], vec![2, 3], vec![0, 1, 5, 7]]);
     assert_eq!(quotas(&new), ["max", "max"]);
     scene.crash_agent();

@@ -25,17 +25,24 @@ fn await_offer(scene: &Scene, count: &str) {
 }
 
 #[test]
-fn a_successor_is_steered_to_a_spare_device_and_waits_when_there_is_none() {
+fn a_successor_is_steered_to_a_spare_device_and_is_not_scheduled_when_there_is_none() {
     let scene = Scene::managed(&[]);
     await_offer(&scene, "2");
     let [a] = scene.run([user("a")]);
     a.force_delete();
     let [b] = scene.run([user("b")]);
     scene.assert_never_refused(&b);
-    let held = group(&a);
-    assert_ne!(group(&b), held);
+    assert_ne!(group(&b), group(&a));
+    let id = scene.guest(&format!(
+        "tr '\\0' '\\n' </proc/{}/environ | sed -n 's/^HOLDOVER_IDS_VFIO=//p'",
+        a.pid().unwrap()
+    ));
+    until_true("the kubelet has taken it for unhealthy", || {
+        !scene.guest("sed 's/.*RegisteredDevices//' /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").contains(&id)
+    });
+    await_offer(&scene, "1");
     let c = user("c").create(&scene);
-    c.assert_waits(&format!("is draining and still holds {held}"));
+    assert!(scene.await_event(&c, "FailedScheduling").contains("Insufficient holdover.test/edu"));
     assert_handover(&a, &c);
 }
 
@@ -90,9 +97,9 @@ fn a_device_that_is_being_reset_is_allocated_and_its_pod_waits() {
     scene.guest("touch /run/traces/go");
     let [a, _b] = scene.run([user("a"), user("b")]);
     scene.guest("rm /run/traces/go");
+    let c = user("c").create(&scene);
     a.force_delete();
     a.finish();
-    let c = user("c").create(&scene);
     c.assert_waits("default/a");
     until_true("the reset runs", || a.holds()[0]["phase"] == "resetting");
     scene.guest("touch /run/traces/go");

@@ -8,9 +8,12 @@ use holdover_tests::{until, until_true};
 use holdover_vm_e2e::cluster::{Cluster, Mode, Pod, Spec, overlap};
 use serde_json::{Value, json};
 
+/// The test cluster's values keep the agent off a node with this label.
+const NO_AGENT: &str = "no-agent";
 const RESET: &str = r#"
     set +e
     ip route del unreachable 10.0.2.1 2>/dev/null
+    iptables -F INPUT; iptables -F OUTPUT
     mountpoint -q /mnt/jam && fsfreeze --unfreeze /mnt/jam 2>/dev/null
     rm -f /etc/kubernetes/manifests/* /opt/holdover/runc /run/delay
     pkill -KILL -x workload
@@ -54,9 +57,27 @@ impl Scene {
         Self::in_mode(Mode::Manage, values)
     }
 
+    /// A scene for each of two nodes. The second node stays on until a test wants only one.
+    pub fn pair(values: &[&str]) -> (Self, Self) {
+        let first = Self::on(Cluster::find(), values);
+        let second = Self { cluster: first.second(), reinstall: Cell::new(false) };
+        second.power_on();
+        second.await_gate();
+        second.await_rollout();
+        (first, second)
+    }
+
     fn in_mode(mode: Mode, values: &[&str]) -> Self {
         let mut cluster = Cluster::find();
         cluster.mode = mode;
+        if cluster.second().is_on() {
+            cluster.second().remove();
+        }
+        Self::on(cluster, values)
+    }
+
+    fn on(cluster: Cluster, values: &[&str]) -> Self {
+        let mode = cluster.mode;
         let scene = Self { cluster, reinstall: Cell::new(!values.is_empty()) };
         if !values.is_empty()
             || (scene.status()["kubernetes"]["mode"] == "manage") != (mode == Mode::Manage)
@@ -113,13 +134,38 @@ impl Scene {
         self.guest("pgrep -f '^/holdover agent'")
     }
 
-    /// Kills the agent, and keeps it down until the chart is installed again.
+    /// Kills this node's agent, and keeps it down until [`Self::restore_agent`].
     pub fn remove_agent(&self) {
         let pid = self.agent_pid();
         self.guest(&format!("kill -STOP {pid}"));
-        self.changed().helm(&[r#"nodeSelector={"nowhere":"true"}"#]);
+        self.kubectl(&format!("label node/{} {NO_AGENT}=", self.node()));
         self.guest(&format!("kill -KILL {pid}"));
         until_true("the agent's pod is gone", || self.agent_pod().is_null());
+    }
+
+    pub fn restore_agent(&self) {
+        self.kubectl(&format!("label node/{} {NO_AGENT}-", self.node()));
+        self.await_gate();
+    }
+
+    /// What `kubectl holdover` prints with `-o json`.
+    #[track_caller]
+    pub fn plugin(&self, args: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("holdover {args} -o json"))).unwrap()
+    }
+
+    /// The names of the nodes that hold the writers' Leases.
+    pub fn writers(&self) -> Vec<String> {
+        let holders = "-o jsonpath={.items[*].spec.holderIdentity}";
+        let text =
+            self.kubectl(&format!("get leases -n holdover -l holdover/kind=writer {holders}"));
+        let mut nodes: Vec<_> = text.split_whitespace().map(str::to_owned).collect();
+        nodes.sort();
+        nodes
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.get(&format!("node/{}", self.node()))["spec"]["taints"].to_string().contains(key)
     }
 
     /// Kills the agent, and waits until the kubelet has started it again.
@@ -133,37 +179,6 @@ impl Scene {
         let anywhere = json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}]);
         let source = json!({"local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": anywhere}}});
         self.bind(name, source, "ReadWriteOnce", mode)
-    }
-
-    /// A bound claim of a directory that the node exports to itself. Each mount of it has its own device number.
-    pub fn nfs_claim(&self, name: &str, access: &str) -> Value {
-        self.claim_from("127.0.0.1", name, access)
-    }
-
-    /// The same, which a second node can mount too.
-    pub fn claim_for_both_nodes(&self, name: &str, access: &str) -> Value {
-        self.claim_from("10.0.2.1", name, access)
-    }
-
-    fn claim_from(&self, server: &str, name: &str, access: &str) -> Value {
-        self.guest(&format!("node nfs; mkdir -p /export/{name}"));
-        let source = json!({"nfs": {"server": server, "path": format!("/{name}")}, "mountOptions": ["vers=4.2", "nosharecache"]});
-        self.bind(name, source, access, "Filesystem")
-    }
-
-    fn bind(&self, name: &str, mut volume: Value, access: &str, mode: &str) -> Value {
-        let mut claim =
-            json!({"accessModes": [access], "volumeMode": mode, "storageClassName": ""});
-        volume.as_object_mut().unwrap().extend(claim.as_object().unwrap().clone());
-        volume["capacity"] = json!({"storage": "1Mi"});
-        volume["claimRef"] = json!({"namespace": "default", "name": name});
-        claim["resources"] = json!({"requests": {"storage": "1Mi"}});
-        if self.get(&format!("pv/{name}")).is_null() {
-            for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)] {
-                self.create(&json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}));
-            }
-        }
-        json!({"persistentVolumeClaim": {"claimName": name}})
     }
 
     /// [`Self::claim`] of a directory.
@@ -216,13 +231,23 @@ impl Drop for Scene {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let pods = self.try_kubectl("get pods --all-namespaces", "");
-            for evidence in [pods, self.try_guest("holdover status; holdover events | tail -40")] {
+            let agent =
+                self.is_on().then(|| self.try_guest("holdover status; holdover events | tail -40"));
+            for evidence in [pods, self.try_kubectl("holdover status", "")].into_iter().chain(agent)
+            {
                 eprintln!("{}", evidence.unwrap_or_else(|text| text));
             }
         }
-        let _ =
-            self.try_kubectl("delete statefulsets,jobs,pods --all --force --grace-period=0", "");
-        self.kubectl("uncordon node");
+        let kinds = "statefulsets,replicasets,jobs,pods,resourceclaims,resourceslices";
+        let _ = self.try_kubectl(
+            &format!("delete {kinds} --all --force --grace-period=0 --wait=false"),
+            "",
+        );
+        if !self.is_on() {
+            return self.remove();
+        }
+        self.kubectl(&format!("uncordon {}", self.node()));
+        self.kubectl(&format!("label node/{} {NO_AGENT}-", self.node()));
         self.guest(RESET);
         if self.reinstall.get() {
             self.install(&[]);
@@ -232,6 +257,8 @@ impl Drop for Scene {
         until_true("nothing is held", || {
             self.guest("pkill -KILL -x workload || true");
             self.holds().is_empty()
+                && !self.writers().contains(&self.node().to_owned())
+                && !self.has_taint("holdover/")
         });
         self.guest("rm -f /run/traces/*");
     }

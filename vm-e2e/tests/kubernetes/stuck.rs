@@ -130,3 +130,38 @@ fn a_child_that_outlives_the_main_process_keeps_the_hold() {
     scene.thaw(child, &b);
     b.started();
 }
+
+/// The operator is not run. This applies its rule: a selected node is unhealthy while it has a listed condition.
+#[test]
+fn the_node_health_check_matches_a_stuck_node_and_its_time_survives_a_restart() {
+    let scene = Scene::new();
+    let example = include_str!("../../../deploy/node-health-check.yaml");
+    let check = scene.try_kubectl("label --local -f - checked=yes -o json", example).unwrap();
+    let check = &serde_json::from_str::<Value>(&check).unwrap()["spec"];
+    let (selector, rule) =
+        (&check["selector"]["matchExpressions"][0], &check["unhealthyConditions"][0]);
+    assert_eq!(selector["operator"], "DoesNotExist");
+    let unhealthy_since = || {
+        let node = scene.get(&format!("nodes -l !{}", selector["key"].as_str().unwrap()))["items"]
+            [0]
+        .take();
+        let mut conditions = node["status"]["conditions"].as_array().unwrap().iter();
+        let matched =
+            conditions.find(|one| one["type"] == rule["type"] && one["status"] == rule["status"]);
+        Some(matched?["lastTransitionTime"].as_str()?.to_owned())
+    };
+    until_true("it is healthy", || unhealthy_since().is_none());
+
+    let [a] = scene.run([scene
+        .jammable(Spec::new("a").cpus(1))
+        .with("terminationGracePeriodSeconds", 1.into())]);
+    scene.jam();
+    a.forget();
+    let since = until("it is unhealthy", unhealthy_since);
+    scene.crash_agent();
+    scene.kubectl(r#"patch node/node --subresource=status -p {"status":{"conditions":[{"type":"HoldoverStuck","message":"x"}]}}"#);
+    until_true("the new agent has written it", || node_state(&scene).0["message"] != "x");
+    assert_eq!(unhealthy_since(), Some(since));
+    scene.guest("fsfreeze --unfreeze /mnt/jam");
+    until_true("it is healthy again", || unhealthy_since().is_none());
+}

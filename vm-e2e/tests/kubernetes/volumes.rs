@@ -21,7 +21,7 @@ fn shut_down(scene: &Scene, pod: &Pod) {
 #[test]
 fn core_a_many_writer_nfs_claim_makes_only_a_successor_wait() {
     let scene = Scene::new();
-    let claim = scene.nfs_claim("many", "ReadWriteMany");
+    let claim = scene.export("many", "ReadWriteMany").claim;
     let [old] = scene.run([user("old", &claim).named("web-0")]);
     shut_down(&scene, &old);
     let [newcomer] = scene.run([user("newcomer", &claim)]);
@@ -48,7 +48,7 @@ fn what_a_live_pod_shares_does_not_wait_for_an_orderly_shutdown() {
 #[test]
 fn a_replacement_is_told_of_the_annotation_and_starts_when_its_claim_has_it() {
     let scene = Scene::new();
-    let claim = scene.nfs_claim("handoff", "ReadWriteOnce");
+    let claim = scene.export("handoff", "ReadWriteOnce").claim;
     let [old] = scene.run([user("old", &claim)]);
     shut_down(&scene, &old);
     let new = user("new", &claim).create(&scene);

@@ -10,10 +10,11 @@
 //! | `vfio=GROUP` | Takes the group's device, and keeps only that, registered with io_uring |
 //! | `send=PATH` | Opens it, sends it to the mailbox beside the trace, and closes it |
 //! | `mailbox=HOW` | Makes that mailbox, and keeps what comes as `open`, `map` or `uring` would, or `unread` |
+//! | `append=PATH` | Opens it, adds a byte and closes it, 20 times a second, so that a file server has each write |
 //! | `jam=PATH` | Writes to it for ever, plainly and through a mapping, while it maps and unmaps |
 
 use std::fs::{self, File};
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut, Write};
 use std::mem::forget;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
@@ -43,6 +44,16 @@ pub fn act(how: &str, path: &str, trace: &Trace) {
                 }
             });
             opened.recv().unwrap();
+        }
+        "append" => {
+            let path = path.to_owned();
+            std::thread::spawn(move || {
+                loop {
+                    let file = File::options().create(true).append(true).open(&path);
+                    file.unwrap().write_all(b"x").unwrap();
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+            });
         }
         "vfio" => keep("uring", vfio_device(path)),
         "send" => {
