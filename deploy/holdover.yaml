@@ -52,6 +52,7 @@ data:
     nri_socket = "/run/nri/nri.sock"
     host_paths = []
     ignore_volumes = []
+    self_fencing_drivers = ["pxd.portworx.com"]
     exempt = ["kube-system/*","holdover/holdover-*"]
     retry_annotation = true
     soft_taint = true
@@ -192,7 +193,7 @@ spec:
         app.kubernetes.io/instance: holdover
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        holdover/config: "fb1177ced14bfc60a66ccca168cb1feb012009059c382d2bbeb6a295ddd75358"
+        holdover/config: "2ff8a79c73615379cb1f191b3ca68039c69765c38b51b486c30cec073ceb9b4a"
         # A runtime that requires the plugin must be told to let a pod with this start without it.
         holdover/ungated: "true"
     spec:

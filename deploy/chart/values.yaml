@@ -20,6 +20,9 @@ hostPaths: []
 # Volumes that are not guarded, as globs such as pv/datasets-*.
 ignoreVolumes: []
 
+# CSI drivers that need no attaching, and still keep a single-writer volume to one node. Their volumes get no Leases.
+selfFencingDrivers: [pxd.portworx.com]
+
 # Pods that never wait, and whose open devices keep nobody waiting, as NAMESPACE/NAME globs. The agent's own are added.
 exempt: ["kube-system/*"]
 
@@ -27,7 +30,8 @@ exempt: ["kube-system/*"]
 # This needs `patch` on pods.
 retryAnnotation: true
 
-# Taint a node holdover/draining:PreferNoSchedule while a holdover has its CPUs, devices or ports.
+# Taint a node holdover/draining:PreferNoSchedule while a holdover has its CPUs, devices or ports. In `manage` mode,
+# also have the device plugin report a holdover's device as unhealthy.
 avoidDrainingNodes: true
 
 # Taint a node holdover/stuck:NoSchedule while it has a stuck pod, and at most this many nodes at once.

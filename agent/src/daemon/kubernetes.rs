@@ -81,10 +81,12 @@ impl Kubernetes {
             let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, first_list).await;
             nri::serve(calls).await
         })?;
-        let (objects, held) = (api_server.objects.clone(), api_server.outbox.devices.subscribe());
+        let withholds = mode == Mode::Manage && config.soft_taint;
+        let (objects, held) =
+            (api_server.objects.clone(), withholds.then(|| api_server.outbox.devices.subscribe()));
         tokio::select! {
             failed = gate => failed,
-            () = device_plugin::serve(&scanner, &engine, &inventory, &objects, &held, &health) => Ok(()),
+            () = device_plugin::serve(&scanner, &engine, &inventory, &objects, held.as_ref(), &health) => Ok(()),
             () = api_server.serve(mode, &config, &engine, &health, tried) => Ok(()),
         }
     }

@@ -32,6 +32,9 @@ kubelet_dir = {{ .Values.kubeletDir | toJson }}
 nri_socket = {{ printf "/run/nri/%s" (base .Values.nriSocket) | toJson }}
 host_paths = {{ .Values.hostPaths | toJson }}
 ignore_volumes = {{ .Values.ignoreVolumes | toJson }}
+{{- if hasKey .Values "selfFencingDrivers" }}
+self_fencing_drivers = {{ .Values.selfFencingDrivers | toJson }}
+{{- end }}
 exempt = {{ append .Values.exempt (printf "%s/holdover-*" .Release.Namespace) | toJson }}
 retry_annotation = {{ .Values.retryAnnotation }}
 soft_taint = {{ include "holdover.softTaint" . }}

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::lease::{Lease, Need};
 use super::{
-    ApiRequest, ContainerSpec, Host, LeaseEvent, LeaseRequest, PodManager, PodRecord, PodSpec,
-    Reach, Refusal, Sandbox, Warning, Writer, WriterMount, WriterState, volumes,
+    ApiRequest, Claim, ClaimMount, ContainerSpec, Host, LeaseEvent, LeaseRequest, OtherWriter,
+    PodManager, PodRecord, PodSpec, Reach, Refusal, Sandbox, Warning, Writer, WriterMount,
+    WriterState, volumes,
 };
 use crate::{Hold, HoldId, Ledger, Moment, Sharing, Volume};
 
@@ -44,14 +45,32 @@ impl<H: Host> PodManager<H> {
                 for (uid, lease) in &mut self.leases.all {
                     lease.compare(writers.iter().find(|writer| writer.uid == *uid));
                 }
+                self.reread_unleased_claims();
             }
             LeaseEvent::Changed(volume) => {
                 let waiting = self.leases.all.values_mut().filter(|lease| lease.is_blocked());
                 for lease in waiting.filter(|lease| lease.writer().has(&volume)) {
-                    lease.read_soon(now);
+                    lease.wake(now, self.host.new_id().0);
                 }
             }
         }
+    }
+
+    /// No watch tells of a claim's annotation, or of a right that the agent has since been given.
+    fn reread_unleased_claims(&mut self) {
+        let may_need_lease = |claim: &Claim| match claim.reach {
+            None | Some(Reach::AnyNode) => true,
+            Some(Reach::OneNode) => false,
+            Some(Reach::OnRequest) => volumes::by_access_modes(claim) == Sharing::Shared,
+        };
+        let is_leased = |claim: &Claim| {
+            claim.volume.as_ref().is_some_and(|volume| {
+                self.leases.all.values().any(|lease| lease.writer().has(volume))
+            })
+        };
+        let claims =
+            self.api.claims.iter().filter(|(_, claim)| may_need_lease(claim) && !is_leased(claim));
+        self.requests.push(ApiRequest::ReadClaims(claims.map(|(name, _)| name.clone()).collect()));
     }
 
     /// The persistent volumes whose Leases are worth a watch now.
@@ -75,7 +94,7 @@ impl<H: Host> PodManager<H> {
     /// `None` until its claims and their volumes have been read.
     fn writer_of(&self, uid: &str, spec: &PodSpec) -> Option<Writer> {
         let mut mounts = Vec::new();
-        for (name, sub_path) in &spec.mounts {
+        for ClaimMount { container, claim: name, sub_path } in &spec.mounts {
             let claim = self.api.claims.get(name)?;
             let (volume, reach) = claim.volume.clone().zip(claim.reach)?;
             // A wrong annotation is reported at the gate.
@@ -86,9 +105,13 @@ impl<H: Host> PodManager<H> {
                 Reach::OnRequest => asked == Some(Sharing::Exclusive),
                 Reach::AnyNode => sharing != Sharing::Shared,
             };
-            let (claim, sub_path) = (name.name.clone(), sub_path.clone());
-            let mount =
-                WriterMount { volume, claim, sub_path, exclusive: sharing == Sharing::Exclusive };
+            let (container, sub_path) = (container.clone(), sub_path.clone());
+            let mount = WriterMount {
+                container,
+                volume,
+                sub_path,
+                exclusive: sharing == Sharing::Exclusive,
+            };
             if is_leased && !self.host.is_ignored(&mount.path()) {
                 mounts.push(mount);
             }
@@ -97,51 +120,65 @@ impl<H: Host> PodManager<H> {
         Some(Writer { namespace, name, uid, mounts })
     }
 
-    /// Whether the other nodes let a container have the persistent volumes that are new to its pod.
+    /// Whether the other nodes let a container have the volumes that are new to its pod.
     pub(super) fn check_other_nodes(
         &mut self,
         id: HoldId,
         spec: &ContainerSpec,
         can_wait: bool,
     ) -> Result<(), Refusal> {
-        let (new, sandbox) = (self.new_volumes(id, spec), &spec.sandbox);
-        let lease = self.leases.all.get_mut(&sandbox.uid);
-        let lease = lease.filter(|lease| new.iter().any(|(name, _)| lease.writer().has(name)));
-        let is_concerned = lease.is_some() || new.iter().any(|(_, volume)| may_be_remote(volume));
-        if !is_concerned || sandbox.is_static {
+        let Some(record) = self.pods.get(&id).map(|pod| &pod.record) else { return Ok(()) };
+        let uid = &spec.sandbox.uid;
+        if record.admitted.contains(&spec.name) || !self.may_need_lease(spec) {
             return Ok(());
         }
-        if !self.api.has_bound_claims(sandbox) {
-            return Err(Refusal::NoLease(Some("the API server has yet to show its claims".into())));
+        if !self.api.has_bound_claims(&spec.sandbox) {
+            return Err(Refusal::NoLease(None));
         }
-        let Some(lease) = lease else { return Ok(()) };
-        if !self.api.is_starting(&sandbox.uid) && !self.pods.may_write(id, lease.writer()) {
+        let Some(lease) = self.leases.all.get_mut(uid) else { return Ok(()) };
+        let mounts = &lease.writer().mounts;
+        let written: Vec<_> =
+            mounts.iter().filter(|mount| record.admitted.contains(&mount.container)).collect();
+        let is_new = |mount: &WriterMount| written.iter().all(|old| old.path() != mount.path());
+        if !mounts.iter().any(|mount| mount.container == spec.name && is_new(mount)) {
+            return Ok(());
+        }
+        if written.is_empty() && !self.api.is_starting(uid) {
             return Err(Refusal::Terminating);
         }
         lease.admit(self.host.now(), can_wait)?;
-        let is_overridden = |state: &_| matches!(state, WriterState::Abandoned(_));
-        let overridden = lease.conflicts().filter(|other| is_overridden(&other.state));
-        for other in overridden.cloned().collect::<Vec<_>>() {
+        let is_overridden = |other: &&OtherWriter| matches!(other.state, WriterState::Abandoned(_));
+        for other in lease.conflicts().filter(is_overridden).cloned().collect::<Vec<_>>() {
             self.warn(id, Warning::Abandoned(other));
         }
         Ok(())
     }
 
-    /// The persistent volumes of a container that no container of its sandbox has been given, with their names.
-    fn new_volumes<'a>(&self, id: HoldId, spec: &'a ContainerSpec) -> Vec<(&'a str, &'a Volume)> {
-        let is_known =
-            |name: &str| self.record(id).is_some_and(|pod| pod.persistent_volumes.contains(name));
-        spec.persistent_volumes().filter(|(name, _)| !is_known(name)).collect()
+    /// It errs towards yes while the pod's claims are unread. A static pod can have no claim.
+    pub(super) fn may_need_lease(&self, spec: &ContainerSpec) -> bool {
+        let ContainerSpec { sandbox, name, .. } = spec;
+        let leased =
+            self.leases.all.get(&sandbox.uid).into_iter().flat_map(|lease| &lease.writer().mounts);
+        if sandbox.is_static || self.api.has_bound_claims(sandbox) {
+            return leased.map(|mount| &mount.container).any(|container| container == name);
+        }
+        let claimed = self
+            .api
+            .spec(sandbox)
+            .is_some_and(|pod| pod.mounts.iter().any(|mount| mount.container == *name));
+        // The runtime shows a hostPath volume as any other directory.
+        let is_unrecognised = claimed && spec.volumes.is_empty();
+        is_unrecognised || leased.count() > 0 || spec.volumes.iter().any(may_be_remote)
     }
 
-    /// Notes the persistent volumes of a container that goes ahead. One that was not gated may overlap.
-    pub(super) fn register_volumes(&mut self, id: HoldId, spec: &ContainerSpec, was_gated: bool) {
-        let new = self.new_volumes(id, spec);
-        let Some(pod) = self.pods.get_mut(id).filter(|_| !new.is_empty()) else { return };
-        pod.record.persistent_volumes.extend(new.iter().map(|(name, _)| (*name).to_owned()));
-        self.changed.insert(id);
-        if !was_gated && let Some(lease) = self.leases.all.get_mut(&spec.sandbox.uid) {
-            lease.read_soon(self.host.now());
+    /// Notes that a container goes ahead. One that was not gated may overlap a writer on another node.
+    pub(super) fn note_admitted(&mut self, id: HoldId, spec: &ContainerSpec, was_gated: bool) {
+        let Some(pod) = self.pods.get_mut(id) else { return };
+        if pod.record.admitted.insert(spec.name.clone()) {
+            self.changed.insert(id);
+            if !was_gated && let Some(lease) = self.leases.all.get_mut(&spec.sandbox.uid) {
+                lease.read_soon(self.host.now());
+            }
         }
     }
 
@@ -168,9 +205,12 @@ impl<H: Host> PodManager<H> {
             let holds = || self.pods.of_uid(uid).filter_map(|id| ledger.hold(id));
             lease.is_inherited &= !holds().any(Hold::is_abandoned);
             let may_write = |hold: &&Hold| {
+                let was_admitted = |mount: &WriterMount| {
+                    self.record(hold.id).is_some_and(|pod| pod.admitted.contains(&mount.container))
+                };
                 !hold.is_vacated()
                     && !hold.is_abandoned()
-                    && self.pods.may_write(hold.id, lease.writer())
+                    && lease.writer().mounts.iter().any(was_admitted)
             };
             let writing = holds().find(may_write).map(|hold| hold.id);
             let need = self.need(lease.writer(), writing.is_some());
@@ -200,10 +240,8 @@ impl<H: Host> PodManager<H> {
         let is_informed =
             self.leases.is_listed && self.leases.sandboxes.is_some() && self.api.is_listed();
         let mut next = lease.next(need, is_informed);
-        if lease.is_inherited
-            && let Some((_, LeaseRequest::Delete(uid))) = &next
-        {
-            if lease.kept_until <= now && self.has_unknown_tasks(uid) {
+        if let Some((_, LeaseRequest::Delete(uid))) = &next {
+            if lease.is_inherited && lease.kept_until <= now && self.has_unknown_tasks(uid) {
                 lease.kept_until = now + POLL_PERIOD;
             }
             if lease.kept_until > now {
@@ -243,5 +281,6 @@ impl Leases {
 
 /// A filesystem with no block device of its own has major number 0, as every network filesystem does.
 fn may_be_remote(volume: &Volume) -> bool {
-    volume.extents.first().is_some_and(|extent| extent.filesystem.0 == 0)
+    volume.path.starts_with("pv/")
+        && volume.extents.first().is_some_and(|extent| extent.filesystem.0 == 0)
 }

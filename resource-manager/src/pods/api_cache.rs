@@ -54,9 +54,17 @@ pub struct PodSpec {
     /// Those that start with [`ANNOTATION_PREFIX`](super::ANNOTATION_PREFIX).
     pub annotations: BTreeMap<String, String>,
     pub claims: Vec<ClaimName>,
-    /// The claims that its containers can write to, each with a subPath, which is empty for the whole.
-    pub mounts: BTreeSet<(ClaimName, String)>,
+    pub mounts: Vec<ClaimMount>,
     pub resource_claims: Vec<ClaimName>,
+}
+
+/// A claim that a container can write to.
+#[derive(Clone, Debug)]
+pub struct ClaimMount {
+    pub container: String,
+    pub claim: ClaimName,
+    /// Empty for the whole volume.
+    pub sub_path: String,
 }
 
 #[derive(Clone, Debug)]

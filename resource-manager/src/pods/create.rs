@@ -52,7 +52,8 @@ impl<H: Host> PodManager<H> {
 
         let needs_anything = !spec.needs().is_empty()
             || spec.exclusive_cpus.is_some()
-            || spec.gaps.contains(&Gap::Unread);
+            || spec.gaps.contains(&Gap::Unread)
+            || self.may_need_lease(spec);
         let is_gated = needs_anything && self.is_gated(&spec.sandbox);
         let mut refusal = spec.gaps.contains(&Gap::Unread).then_some(Refusal::Unread);
         if is_gated && let Err(cause) = self.check_volumes(ledger, id, spec, can_wait) {
@@ -180,7 +181,7 @@ impl<H: Host> PodManager<H> {
 
     /// The kubelet never starts an earlier try, and CRI-O does not say when another plugin has failed one.
     fn register_new(&mut self, id: HoldId, spec: &ContainerSpec, was_gated: bool) {
-        self.register_volumes(id, spec, was_gated);
+        self.note_admitted(id, spec, was_gated);
         if let Some(pod) = self.pods.get_mut(id) {
             pod.record.containers.retain(|known| !(known.pending && known.name == spec.name));
         }

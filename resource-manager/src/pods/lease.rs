@@ -1,7 +1,7 @@
 //! One pod's Lease: when it is written, when the other nodes' are read, and when it is deleted.
 //!
 //! A pod writes its own Lease and then reads the others, so of two that race, at least one sees the other.
-//! A pod that has to wait deletes its Lease, and writes it again after a random pause.
+//! A pod that has to wait deletes its Lease. Of those that race, the one with the least UID does that last, and so wins.
 
 use std::time::Duration;
 
@@ -10,11 +10,15 @@ use crate::Moment;
 
 /// How often a waiter reads again. A watch tells it of Leases, but nothing tells it of nodes.
 const READ_PERIOD: Duration = Duration::from_secs(5);
+/// The same for a pod that overlaps another, and reads only to find when that ends.
+const OVERLAP_READ_PERIOD: Duration = Duration::from_secs(300);
 /// For this long, a read that found no other Lease spares the gate a new one.
 const RECENT: Duration = Duration::from_secs(10);
-/// The longest pause after a Lease is deleted, and after the first failure. It doubles with each further one.
-const PAUSE: Duration = Duration::from_millis(250);
-const MAX_DOUBLINGS: u32 = 5;
+/// How long the winner of a race waits for the others to withdraw. It doubles with each race.
+const TIME_TO_WITHDRAW: Duration = Duration::from_secs(2);
+/// The longest pause after a failure or a wake-up. It doubles with each failure in a row, or with each race.
+const PAUSE: Duration = Duration::from_millis(100);
+const MAX_DOUBLINGS: u32 = 6;
 
 /// One is under way for a pod at a time. Each is answered with a [`LeaseEvent::Answered`].
 #[derive(Clone, Debug)]
@@ -97,10 +101,12 @@ pub(super) struct Lease {
     /// No request is sent before this.
     paused_until: Moment,
     failures: u32,
+    /// How often it has written its Lease and then found that it must wait.
+    races: u32,
     error: Option<String>,
     /// An earlier agent wrote it, and may have known of tasks that this one does not.
     pub is_inherited: bool,
-    /// The kernel has shown such tasks, and is not asked again before this.
+    /// It is not deleted before this.
     pub kept_until: Moment,
 }
 
@@ -147,20 +153,25 @@ impl Lease {
         self.read_at = Some(now);
     }
 
+    /// Another Lease has changed. The pause keeps many waiters from all writing at once.
+    pub fn wake(&mut self, now: Moment, random: u64) {
+        self.read_at.get_or_insert(now + pause(self.races, random));
+    }
+
     /// Whether the pod may start to write. With `can_wait`, the caller asks again when a read has come.
     pub fn admit(&mut self, now: Moment, can_wait: bool) -> Result<(), Refusal> {
-        let alone = self.seen.as_ref().filter(|seen| seen.others == 0);
-        let will_do =
-            |seen: &Seen| now.since(seen.at) < RECENT || !can_wait || self.error.is_some();
-        if self.stored != Stored::Current || !alone.is_some_and(will_do) {
-            // A pod that was live at the last read may have been force-deleted since.
-            if !std::mem::replace(&mut self.is_asked, true) {
-                self.read_soon(now);
-            }
-            self.refusal().map_or(Ok(()), Err)?;
+        let alone =
+            self.seen.as_ref().filter(|seen| seen.others == 0 && self.stored == Stored::Current);
+        // Whoever has come since was live beside this pod, so an old read will do where a new one cannot be had.
+        let can_read = can_wait && self.error.is_none();
+        let is_known = alone.is_some_and(|seen| now.since(seen.at) < RECENT || !can_read);
+        // A pod that was live at the last read may have been force-deleted since.
+        if !is_known && !self.is_asked {
+            self.read_soon(now);
         }
-        self.is_asked = false;
-        Ok(())
+        let refusal = self.refusal().filter(|_| !is_known);
+        self.is_asked = refusal.is_some();
+        refusal.map_or(Ok(()), Err)
     }
 
     /// Why the pod may not start to write, going by the reads that have been asked for.
@@ -181,9 +192,16 @@ impl Lease {
                 (None, LeaseRequest::Delete(self.writer.uid.clone()))
             }
             _ if need == Need::Release => return None,
-            _ => (Some(self.read_at?), LeaseRequest::Read(writer())),
+            _ => (Some(self.next_read(need)?), LeaseRequest::Read(writer())),
         };
         Some((at.unwrap_or_default().max(self.paused_until), request))
+    }
+
+    fn next_read(&self, need: Need) -> Option<Moment> {
+        let period = if need == Need::Keep { OVERLAP_READ_PERIOD } else { READ_PERIOD };
+        let periodic =
+            self.seen.as_ref().filter(|_| self.is_blocked()).map(|seen| seen.at + period);
+        periodic.into_iter().chain(self.read_at).min()
     }
 
     pub fn on_sent(&mut self, request: &LeaseRequest) {
@@ -195,29 +213,38 @@ impl Lease {
         }
     }
 
-    /// `random` chooses the pause, so that two nodes do not keep in step.
     pub fn on_answer(&mut self, now: Moment, answer: LeaseAnswer, random: u64) {
-        let pause = |most: Duration| now + most * u32::from(random as u8) / u32::from(u8::MAX);
         let (failures, is_outdated) = (self.failures, std::mem::take(&mut self.is_outdated));
         (self.is_under_way, self.failures, self.error) = (false, 0, None);
         match answer {
             LeaseAnswer::Written | LeaseAnswer::Read(_) if is_outdated => {}
             LeaseAnswer::Written => (self.stored, self.read_at) = (Stored::Current, Some(now)),
-            LeaseAnswer::Read(mut conflicts) => {
-                let others = conflicts.len();
-                conflicts.retain(|other| other.conflict(&self.writer).is_some());
-                self.seen = Some(Seen { at: now, others, conflicts });
-                if self.is_blocked() {
-                    self.read_at.get_or_insert(now + READ_PERIOD);
-                }
-            }
-            LeaseAnswer::Deleted => {
-                (self.stored, self.paused_until) = (Stored::Nothing, pause(PAUSE))
-            }
+            LeaseAnswer::Read(others) => self.on_read(now, others),
+            LeaseAnswer::Deleted => self.stored = Stored::Nothing,
             LeaseAnswer::Failed(error) => {
-                (self.failures, self.error) = (MAX_DOUBLINGS.min(failures + 1), Some(error));
-                (self.paused_until, self.read_at) = (pause(PAUSE * (1 << failures)), Some(now));
+                (self.failures, self.error) = (failures.saturating_add(1), Some(error));
+                (self.paused_until, self.read_at) = (now + pause(self.failures, random), Some(now));
             }
         }
     }
+
+    fn on_read(&mut self, now: Moment, mut conflicts: Vec<OtherWriter>) {
+        let others = conflicts.len();
+        conflicts.retain(|other| other.conflict(&self.writer).is_some());
+        let follows_write = self.seen.replace(Seen { at: now, others, conflicts }).is_none();
+        let yields =
+            |other: &OtherWriter| !other.is_forgotten && other.writer.uid > self.writer.uid;
+        let may_win = self.conflicts().filter(|other| other.counts()).all(yields);
+        if follows_write && self.is_blocked() {
+            self.kept_until = now + TIME_TO_WITHDRAW * (1 << self.races.min(MAX_DOUBLINGS));
+            self.races = self.races.saturating_add(1);
+        }
+        if !may_win {
+            self.kept_until = now;
+        }
+    }
+}
+
+fn pause(doublings: u32, random: u64) -> Duration {
+    PAUSE * (1 << doublings.min(MAX_DOUBLINGS)) * u32::from(random as u8) / u32::from(u8::MAX)
 }

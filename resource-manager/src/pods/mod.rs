@@ -35,7 +35,9 @@ use std::collections::{BTreeSet, VecDeque};
 use self::across_nodes::Leases;
 pub use self::annotations::{ANNOTATION_PREFIX, BadAnnotation, SHARING};
 use self::api_cache::ApiCache;
-pub use self::api_cache::{ApiEvent, ApiPod, Claim, ClaimName, PodContainer, PodSpec, Reach};
+pub use self::api_cache::{
+    ApiEvent, ApiPod, Claim, ClaimMount, ClaimName, PodContainer, PodSpec, Reach,
+};
 pub use self::dra::{Allocation, DraDevice};
 pub use self::host::{ApiRequest, CgroupError, CgroupState, Engine, Host};
 pub use self::lease::{LeaseAnswer, LeaseEvent, LeaseRequest};

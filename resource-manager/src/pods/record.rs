@@ -36,12 +36,12 @@ pub struct PodRecord {
     pub sandbox: Sandbox,
     /// Those that have tasks, or may yet.
     pub containers: Vec<Container>,
+    /// The names of all that have gone ahead, those that have since exited too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub admitted: BTreeSet<String>,
     /// The path of each volume that no container has started on, and the last container to ask for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unused_volumes: BTreeMap<String, String>,
-    /// The names of those that a container has been admitted with.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub persistent_volumes: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Allocation::is_empty")]
     pub allocation: Allocation,
 }
@@ -164,24 +164,11 @@ impl ContainerSpec {
         }
     }
 
-    /// Each of its volumes that is, or is part of, a persistent volume, with that one's name.
-    pub(super) fn persistent_volumes(&self) -> impl Iterator<Item = (&str, &Volume)> {
-        self.volumes.iter().filter_map(|volume| {
-            let block = self.block_volumes.get(&volume.path).map(String::as_str);
-            Some((persistent_volume(&volume.path).or(block)?, volume))
-        })
-    }
-
     pub(super) fn keep_only_cpus(&mut self) {
         self.devices.clear();
         self.volumes.clear();
         self.ports.clear();
     }
-}
-
-/// The `NAME` in `pv/NAME/DIRECTORY`.
-pub(super) fn persistent_volume(path: &str) -> Option<&str> {
-    path.strip_prefix("pv/")?.split('/').next()
 }
 
 /// Why something of a container's is not guarded.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::refusal::Wait;
-use super::{PodRecord, Sandbox, Warning, Writer};
+use super::{PodRecord, Sandbox, Warning};
 use crate::{Grant, HoldId};
 
 pub(super) struct Pod<W> {
@@ -96,14 +96,6 @@ impl<W> PodStore<W> {
 
     pub fn of_uid(&self, uid: &str) -> impl Iterator<Item = HoldId> {
         lookup(&self.by_uid, uid)
-    }
-
-    /// Whether a container of this pod has been admitted with one of a writer's volumes, or may have been.
-    pub fn may_write(&self, id: HoldId, writer: &Writer) -> bool {
-        self.pods.get(&id).is_some_and(|Pod { record, .. }| {
-            record.persistent_volumes.iter().any(|volume| writer.has(volume))
-                || record.containers.iter().any(|container| container.unread)
-        })
     }
 
     pub fn matching(&self, matches: impl Fn(&Sandbox) -> bool) -> Vec<HoldId> {

@@ -142,7 +142,7 @@ impl<H: Host> PodManager<H> {
 
     fn occupy_spec(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         self.complete_spec(id, spec);
-        self.register_volumes(id, spec, false);
+        self.note_admitted(id, spec, false);
         // The pod's later containers have yet to pass the gate with their memory.
         if let Some(known) = self.container_mut(id, &spec.id) {
             known.memory.clone_from(&spec.memory);

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use super::annotations::parse_sharing;
-use super::record::persistent_volume;
 use super::{BadAnnotation, Claim, ClaimName, ContainerSpec, Host, PodManager, SHARING, Sandbox};
 use crate::{Hold, HoldId, Input, Ledger, Sharing, Volume};
 
@@ -16,6 +15,11 @@ pub(super) fn by_access_modes(claim: &Claim) -> Sharing {
     } else {
         Sharing::WhileLive
     }
+}
+
+/// The `NAME` in `pv/NAME/DIRECTORY`.
+fn persistent_volume(path: &str) -> Option<&str> {
+    path.strip_prefix("pv/")?.split('/').next()
 }
 
 /// What the annotation of a claim, or else that of its pod, asks for.

@@ -15,9 +15,9 @@ pub struct Writer {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WriterMount {
+    pub container: String,
     /// The persistent volume's name.
     pub volume: String,
-    pub claim: String,
     /// Empty for the whole volume.
     pub sub_path: String,
     /// Not even a live pod may share it.
@@ -89,8 +89,8 @@ mod tests {
     use super::*;
 
     fn writer(volume: &str, sub_path: &str, exclusive: bool) -> Writer {
-        let (volume, sub_path, claim) = (volume.into(), sub_path.into(), String::new());
-        let mounts = vec![WriterMount { volume, claim, sub_path, exclusive }];
+        let (volume, sub_path, container) = (volume.into(), sub_path.into(), String::new());
+        let mounts = vec![WriterMount { container, volume, sub_path, exclusive }];
         Writer { mounts, ..Writer::default() }
     }
 

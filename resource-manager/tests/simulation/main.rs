@@ -3,7 +3,7 @@
 //! Each seed chooses a mode, some [`world::Feature`]s and up to 160 random steps. [`safety`] is checked after
 //! each step. Then the faults end, and [`liveness`] is checked.
 //!
-//! [`across_nodes`] does the same for three nodes and their Leases.
+//! [`across_nodes`] does the same for several nodes and their Leases.
 //!
 //! `SCHEDULES` is how many seeds to try, and `SEED` replays one. A schedule that fails is cut down to the steps
 //! that it needs, and those are printed.

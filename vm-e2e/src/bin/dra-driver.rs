@@ -83,7 +83,8 @@ async fn main() -> Result<()> {
     let driver = Driver(Device { pool, name: "loop".into(), cdi_names: args.collect() });
     let listen = |path: &str| UnixListener::bind(path).map(UnixListenerStream::new);
     std::fs::create_dir_all(REGISTRY)?;
-    let (claims, registration) = (listen(ENDPOINT)?, listen(&format!("{REGISTRY}/{NAME}.sock"))?);
+    // The kubelet sends the socket's path as the HTTP authority, which is valid only with its slashes before an `@`.
+    let (claims, registration) = (listen(ENDPOINT)?, listen(&format!("{REGISTRY}/driver@{NAME}"))?);
     tokio::try_join!(
         Server::builder().serve_with_incoming(DraPluginServer::new(driver.clone()), claims),
         Server::builder().serve_with_incoming(RegistrationServer::new(driver), registration),

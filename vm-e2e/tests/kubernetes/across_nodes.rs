@@ -126,6 +126,23 @@ fn of_two_successors_that_race_on_two_nodes_one_writes_at_a_time() {
 }
 
 #[test]
+fn a_host_path_on_a_shared_filesystem_has_one_writer_if_its_claim_asks() {
+    let (first, second) = Scene::pair(&[]);
+    let claim =
+        first.bind("lustre", json!({"hostPath": {"path": "/opt"}}), "ReadWriteMany", "Filesystem");
+    first.kubectl("annotate pvc/lustre --overwrite holdover/sharing=exclusive");
+    let user =
+        |name, node: &Scene| Spec::new(name).mount("data", claim.clone(), json!({})).on(node);
+    let [old] = first.run([user("old", &first)]);
+    old.force_delete();
+    let new = user("new", &second).create(&second);
+    new.assert_waits("default/old on node is deleted");
+    old.assert_running();
+    old.finish();
+    new.started();
+}
+
+#[test]
 fn a_partition_from_the_api_server_frees_nothing_on_either_side() {
     let (first, second) = Scene::pair(&[]);
     let export = first.export("once", "ReadWriteOnce");
@@ -225,7 +242,7 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
     };
     let olds = second.run([0, 1].map(|n| user(n, "old").on(&second)));
     let export = first.export("once-pod", "ReadWriteOncePod");
-    let [db, _] = database(&export, &second, &first);
+    let [db, successor] = database(&export, &second, &first);
 
     cut_power(&second);
     olds.iter().for_each(Pod::forget);
@@ -246,11 +263,15 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
     rebooted.assert_waits("node2 is unreachable");
     assert_eq!(db.object()["spec"]["nodeName"], "node2");
 
-    // The taint would end every Lease of the node's, so the pod that is to see the reboot comes again after it.
+    // The taint ends a Lease for good, unless no agent has looked while it was there.
     rebooted.forget();
     first.kubectl(&format!("taint node node2 {OUT_OF_SERVICE}=nodeshutdown:NoExecute"));
     assert_eq!(export.two_writers(&second, &first), Duration::ZERO);
     first.kubectl(&format!("taint node node2 {OUT_OF_SERVICE}-"));
+    first.kubectl("delete statefulset/db --cascade=orphan");
+    successor.finish();
+    successor.forget();
+    first.run([export.writer("after-the-taint").on(&first)]);
     let rebooted = user(1, "later").on(&first).create(&first);
     rebooted.assert_waits("node2 is unreachable");
     first.kubectl("label node/node2 no-agent=");
@@ -261,6 +282,9 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
     rebooted.started();
     second.restore_agent();
     until_true("its agent removes the last boot's Leases", || first.writers() == ["node"; 3]);
+    until_true("the record of the taint goes too", || {
+        first.get("leases -n holdover -l holdover/kind=ended")["items"] == json!([])
+    });
 
     let export = first.export("once", "ReadWriteOnce");
     let old = export.writer("old").on(&second).create(&second);

@@ -51,7 +51,6 @@ fn a_dra_device_is_held_after_kubernetes_has_taken_it_back() {
     await_unallocated(&scene, "first");
     let b = user(&scene, "b", "eager", false).create(&scene);
     b.assert_waits("default/a");
-    eprintln!("{}", scene.guest("cat /var/log/dra-driver.log"));
     until_true("the kubelet has unprepared its claim", || {
         scene.guest("cat /var/log/dra-driver.log").contains("unprepared first")
     });

@@ -145,7 +145,7 @@ impl Fleet {
         cluster: &Cluster,
         labels: &str,
     ) -> Result<Vec<OtherWriter>> {
-        let leases = cluster.leases(&format!("{},{labels}", Kind::Writer.selector())).await?;
+        let leases = cluster.leases(&format!("{},{labels}", writers::selector())).await?;
         let mut leases = leases.unwrap_or_default();
         let named: Vec<_> = leases
             .iter()
@@ -157,10 +157,10 @@ impl Fleet {
         let mut is_shown =
             named.iter().map(|name| name.as_ref().is_ok_and(|name| !hidden.contains(name)));
         leases.retain(|_| is_shown.next() == Some(true));
-        let mut all = writers::describe(&cluster.client, &leases, |_| true).await;
+        let mut all = writers::describe(&cluster.client, &leases, |_| true, usize::MAX).await;
         if all.as_ref().is_err_and(|error| error.is_forbidden()) {
             self.notes.push("you may not read nodes, so a Lease that has ended with its node may still be shown".into());
-            all = writers::describe(&cluster.client, &leases, |_| false).await;
+            all = writers::describe(&cluster.client, &leases, |_| false, 0).await;
         }
         let all = all.map_err(cannot("read the pods that have Leases"))?;
         for other in all.iter().filter(|other| other.is_forgotten && other.counts()) {
@@ -176,7 +176,9 @@ impl Fleet {
                         "unconfirmed"
                     }
                     .into(),
-                    holds: list(writer.mounts.iter().map(|mount| mount.path())),
+                    holds: list(BTreeSet::from_iter(
+                        writer.mounts.iter().map(|mount| mount.path()),
+                    )),
                     ..Holdover::default()
                 };
                 self.holdovers.push(OnNode { node: node.clone(), it });

@@ -13,6 +13,8 @@ use resource_manager::pods::{Claim, ClaimName, Reach, SHARING};
 use tokio::sync::Notify;
 
 use super::client::{Error, backoff, pause, request};
+use super::objects::Objects;
+use crate::config::Kubernetes;
 use crate::kubernetes::Health;
 use crate::util::lock;
 
@@ -44,7 +46,11 @@ impl Queue {
             if unread.is_empty() {
                 pauses = backoff();
             } else {
-                pause(&mut pauses).await;
+                // A new pod does not wait for another's claim.
+                tokio::select! {
+                    () = pause(&mut pauses) => {}
+                    () = self.added.notified() => {}
+                }
                 self.add(unread);
             }
         }
@@ -62,16 +68,16 @@ pub fn unless_forbidden<T: Default>(
 }
 
 pub async fn read(
-    client: &Client,
-    node: &str,
+    objects: &Objects,
+    config: &Kubernetes,
     name: &ClaimName,
     health: &Health,
 ) -> Result<Claim, Error> {
-    let claim = read_claim(client, name).await;
+    let claim = read_claim(&objects.client, name).await;
     let mut claim = unless_forbidden(health, "cannot read the access modes of claims", claim)?;
     if let Some(volume) = &claim.volume {
         let problem = "cannot read persistent volumes, so none is guarded across nodes";
-        claim.reach = unless_forbidden(health, problem, read_reach(client, node, volume).await)?;
+        claim.reach = unless_forbidden(health, problem, read_reach(objects, config, volume).await)?;
     }
     Ok(claim)
 }
@@ -93,13 +99,19 @@ async fn read_claim(
     })
 }
 
-async fn read_reach(client: &Client, node: &str, volume: &str) -> Result<Option<Reach>, Error> {
+async fn read_reach(
+    objects: &Objects,
+    config: &Kubernetes,
+    volume: &str,
+) -> Result<Option<Reach>, Error> {
+    let Objects { client, node, .. } = objects;
     let volume = request(Api::<PersistentVolume>::all(client.clone()).get_opt(volume)).await?;
     let Some(spec) = volume.and_then(|volume| volume.spec) else { return Ok(None) };
-    let driver = match &spec.csi {
-        Some(csi) => request(Api::all(client.clone()).get_opt(&csi.driver)).await?,
-        None => None,
-    };
+    let driver =
+        match spec.csi.as_ref().filter(|csi| !config.self_fencing_drivers.contains(&csi.driver)) {
+            Some(csi) => request(Api::all(client.clone()).get_opt(&csi.driver)).await?,
+            None => None,
+        };
     Ok(Some(reach(&spec, driver.as_ref(), node)))
 }
 

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::client::{Error, connect, request};
 use super::dra;
 use super::node::{CONDITION, DRAINING, STUCK, condition, has_taint, patch_status, set_taints};
-use super::objects::{self, NODE, Objects};
+use super::objects::{self, NODE, Objects, holder};
 
 const PAGE: u32 = 100;
 
@@ -19,8 +19,9 @@ const PAGE: u32 = 100;
 pub async fn clear(name: &str) -> Result<(), Error> {
     let own = Objects::new(connect().await?, name.to_owned());
     unmark(&Api::all(own.client.clone()), name).await?;
-    for lease in objects::list(&own.leases, &own.selector()).await? {
-        objects::delete(&own.leases, &lease).await?;
+    let leases = objects::list(&own.leases, &own.selector()).await?;
+    for lease in leases.iter().filter(|lease| holder(lease) == name) {
+        objects::delete(&own.leases, lease).await?;
     }
     dra::publish(&own, &BTreeSet::new()).await
 }

@@ -12,6 +12,8 @@ use kube::{Api, Client};
 use crate::kubernetes::Health;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// A write that seemed to fail has taken effect by now, if it ever does.
+pub const AFTER_FAILURE: Duration = Duration::from_secs(90);
 /// The API server ends each watch after this long.
 pub const WATCH_SECONDS: u32 = 60;
 /// A watch that is silent for longer than that has lost its connection.
@@ -38,7 +40,7 @@ pub enum Error {
     OtherMachine(String),
     #[error("the agent has yet to read its Node")]
     NodeUnknown,
-    #[error("the Lease {0} is damaged, or of a later version: {1}")]
+    #[error("the Lease {0} is damaged ({1}); delete it if its pod is gone")]
     Unreadable(String, serde_json::Error),
     #[error(transparent)]
     Linux(#[from] crate::linux::Error),

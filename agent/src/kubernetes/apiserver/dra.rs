@@ -1,6 +1,7 @@
 //! Dynamic Resource Allocation: what a ResourceClaim was given, and a DeviceTaintRule for each device of a holdover's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::client::{Error, request, retry};
+use super::client::{AFTER_FAILURE, Error, request, retry};
 use super::node::DRAINING;
 use super::objects::{Objects, label_value};
 use crate::kubernetes::Health;
@@ -69,13 +70,16 @@ pub async fn serve(
     mut held: watch::Receiver<BTreeSet<DraDevice>>,
     health: &Health,
 ) {
+    let mut has_changed = true;
     loop {
         let publish = async || {
             let devices = held.borrow_and_update().clone();
             publish(objects, &devices).await
         };
         retry(health, "cannot taint the DRA devices of holdovers", publish).await;
-        let _ = held.changed().await;
+        // Once more after the last change, for a write that took effect late.
+        let period = if has_changed { AFTER_FAILURE } else { Duration::MAX };
+        has_changed = tokio::time::timeout(period, held.changed()).await.is_ok();
     }
 }
 

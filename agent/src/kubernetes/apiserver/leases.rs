@@ -5,15 +5,18 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::{StreamExt, future};
-use kube::ResourceExt;
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::WatchParams;
-use resource_manager::pods::{LeaseAnswer, LeaseEvent, LeaseRequest, OtherWriter, Writer};
+use kube::{Resource, ResourceExt};
+use resource_manager::pods::{
+    LeaseAnswer, LeaseEvent, LeaseRequest, OtherWriter, Writer, WriterState,
+};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::sleep;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::client::{Error, follow, request, retry};
-use super::objects::{self, Kind, Objects, content, holder, label_value};
+use super::client::{AFTER_FAILURE, Error, follow, request, retry};
+use super::objects::{self, KIND, Kind, Objects, content, holder, label_value};
 use super::writers::{self, Content, POD, UID, lease_name, volume_label};
 use crate::engine::Handle;
 use crate::kubernetes::Health;
@@ -21,8 +24,8 @@ use crate::linux;
 
 const PROBLEM: &str = "cannot use Leases, so a new pod with a single-writer network volume waits";
 const PARALLEL: usize = 32;
-/// A write that seemed to fail has taken effect by now, if it ever does.
-const AFTER_FAILURE: Duration = Duration::from_secs(90);
+/// A pod that waits for this many need not know what has become of the others' nodes.
+const MAX_NAMED: usize = 4;
 const RELIST_PERIOD: Duration = Duration::from_secs(600);
 
 pub struct Leases<'a> {
@@ -84,10 +87,34 @@ impl Leases<'_> {
             BTreeSet::from_iter(writer.mounts.iter().map(|mount| volume_label(&mount.volume)));
         let lists =
             future::try_join_all(labels.iter().map(|label| objects::list(leases, label))).await?;
-        let others = lists.into_iter().flatten().filter(|lease| holder(lease) != node);
-        let by_name: BTreeMap<_, _> = others.map(|lease| (lease.name_any(), lease)).collect();
-        let others = Vec::from_iter(by_name.into_values());
-        writers::describe(client, &others, |other| other.conflict(writer).is_some()).await
+        let is_own = |lease: &Lease| Kind::Writer.is(lease) && holder(lease) == node;
+        let found = lists.into_iter().flatten().filter(|lease| !is_own(lease));
+        let found = Vec::from_iter(
+            BTreeMap::from_iter(found.map(|lease| (lease.name_any(), lease))).into_values(),
+        );
+        let conflicts = |other: &OtherWriter| other.conflict(writer).is_some();
+        let others = writers::describe(client, &found, conflicts, MAX_NAMED).await?;
+        for (other, lease) in others.iter().zip(found.iter().filter(|lease| Kind::Writer.is(lease)))
+        {
+            if other.is_forgotten
+                && other.state == WriterState::OutOfService
+                && !writers::has_ended(lease, &found)
+            {
+                self.record_end(lease, &other.writer.uid).await?;
+            }
+        }
+        Ok(others)
+    }
+
+    /// A remediator takes the taint off again though the node may never return, and only that node can delete its Lease.
+    /// The copy is found by the same labels, and is collected with the original.
+    async fn record_end(&self, original: &Lease, uid: &str) -> Result<(), Error> {
+        let mut copy =
+            self.objects.lease(Kind::Ended, format!("ended-{uid}.{}", self.objects.node))?;
+        *copy.labels_mut() = original.labels().clone();
+        copy.labels_mut().insert(KIND.into(), Kind::Ended.name().into());
+        copy.metadata.owner_references = Some(Vec::from_iter(original.owner_ref(&())));
+        self.objects.write(copy, &content::<Content>(original)?).await.map(drop)
     }
 
     /// Lets the pod policy mend what a late write, or somebody else, has done to this node's Leases.

@@ -66,7 +66,7 @@ impl ApiServer {
         let Objects { client, node, .. } = objects;
         let apply = async |event| engine.send(event).await.unwrap_or_default();
         let read_claim = async |name| {
-            let claim = claims::read(client, node, &name, health).await?;
+            let claim = claims::read(objects, config, &name, health).await?;
             apply(ApiEvent::Claim(name, claim)).await;
             Ok(())
         };

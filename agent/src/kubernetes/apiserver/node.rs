@@ -84,8 +84,9 @@ async fn publish(
     let (soft, hard) = (config.soft_taint && marks.avoid, config.taint && !marks.stuck.is_empty());
     // First, because the scheduler may be about to place a holdover's replacement.
     let had_hard = has_taint(&node, STUCK);
-    let node = set_taints(api, node, soft, hard && had_hard).await?;
-    let node = set_condition(api, node, &marks.stuck).await?;
+    let tainted = set_taints(api, node.clone(), soft, hard && had_hard).await;
+    let node = set_condition(api, tainted.as_ref().cloned().unwrap_or(node), &marks.stuck).await?;
+    tainted?;
     if hard {
         set_taints(api, node, soft, slot.acquire().await?).await?;
     } else if config.taint {

@@ -25,6 +25,8 @@ const CONTENT: &str = "holdover/v1";
 #[derive(Clone, Copy)]
 pub enum Kind {
     Writer,
+    /// A copy of another node's writer, which says that the original has ended.
+    Ended,
     Status,
     Report,
     /// The right to carry the hard taint.
@@ -35,10 +37,15 @@ impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Writer => "writer",
+            Self::Ended => "ended",
             Self::Status => "status",
             Self::Report => "report",
             Self::Taint => "taint",
         }
+    }
+
+    pub fn is(self, lease: &Lease) -> bool {
+        lease.labels().get(KIND).is_some_and(|kind| kind == self.name())
     }
 
     pub fn selector(self) -> String {

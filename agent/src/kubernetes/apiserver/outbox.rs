@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use resource_manager::pods::{ApiRequest, DraDevice, LeaseRequest, Mode, PodManager, Steering};
+use resource_manager::pods::{ApiRequest, DraDevice, LeaseRequest, PodManager, Steering};
 use resource_manager::{Device, Hold, Ledger};
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -34,7 +34,7 @@ pub struct Outbox {
     pub(super) marks: watch::Sender<Marks>,
     pub(super) awaited_volumes: watch::Sender<BTreeSet<String>>,
     pub(super) dra_devices: watch::Sender<BTreeSet<DraDevice>>,
-    /// Those that the device plugin is to withhold.
+    /// Those that the kubelet takes for free.
     pub devices: watch::Sender<BTreeSet<Device>>,
 }
 
@@ -88,9 +88,7 @@ impl Outbox {
         let Steering { avoid_node, dra_devices, devices } = pods.steering(ledger);
         publish(&self.marks, Marks { stuck: printable(stuck.join("; ")), avoid: avoid_node });
         publish(&self.dra_devices, dra_devices);
-        if pods.mode() == Mode::Manage {
-            publish(&self.devices, devices);
-        }
+        publish(&self.devices, devices);
         publish(&self.awaited_volumes, pods.awaited_volumes());
         lock(&self.incidents).follow(pods, ledger);
         self.step.notify_one();

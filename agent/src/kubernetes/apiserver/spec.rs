@@ -1,12 +1,14 @@
 //! The few fields of a pod that the agent reads. The rest is dropped as it is parsed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::PersistentVolumeClaimVolumeSource;
 use kube::api::ObjectMeta;
-use resource_manager::pods::{ANNOTATION_PREFIX, ApiPod, ClaimName, PodContainer, PodSpec};
+use resource_manager::pods::{
+    ANNOTATION_PREFIX, ApiPod, ClaimMount, ClaimName, PodContainer, PodSpec,
+};
 use resource_manager::{Memory, Pages};
 use serde::Deserialize;
 
@@ -184,20 +186,21 @@ impl Pod {
         }
     }
 
-    fn mounts(&self) -> BTreeSet<(ClaimName, String)> {
+    fn mounts(&self) -> Vec<ClaimMount> {
         let RawSpec { init_containers, containers, volumes, node_name, .. } = &self.spec;
-        let all = init_containers.iter().chain(containers);
-        let writable =
-            all.flat_map(|container| container.mounts.writable(&self.metadata, node_name));
-        let of_claim = |(name, sub_path)| {
-            let source = volumes
-                .iter()
-                .find(|volume| volume.name == name)?
-                .persistent_volume_claim
-                .as_ref()?;
-            (source.read_only != Some(true)).then(|| (self.claim(&source.claim_name), sub_path))
-        };
-        writable.filter_map(of_claim).collect()
+        let mut all = Vec::new();
+        for container in init_containers.iter().chain(containers) {
+            for (name, sub_path) in container.mounts.writable(&self.metadata, node_name) {
+                let volume = volumes.iter().find(|volume| volume.name == name);
+                let source = volume.and_then(|volume| volume.persistent_volume_claim.as_ref());
+                if let Some(source) = source.filter(|source| source.read_only != Some(true)) {
+                    let (container, claim) =
+                        (container.name.clone(), self.claim(&source.claim_name));
+                    all.push(ClaimMount { container, claim, sub_path });
+                }
+            }
+        }
+        all
     }
 }
 

@@ -11,7 +11,7 @@ use resource_manager::pods::{OtherWriter, Writer, WriterState};
 use serde::{Deserialize, Serialize};
 
 use super::client::{Error, request};
-use super::objects::{Override, content, holder, label_value};
+use super::objects::{KIND, Kind, Override, content, holder, label_value};
 
 /// The labels with the pod's namespace and name, and with its UID.
 pub const POD: &str = "holdover/pod";
@@ -41,28 +41,45 @@ pub fn volume_label(volume: &str) -> String {
     format!("volume.holdover/{}", label_value(volume))
 }
 
-/// The writers that these Leases name. The nodes are read only for those that `matters` picks.
+/// Selects what [`describe`] takes.
+pub fn selector() -> String {
+    format!("{KIND} in ({},{})", Kind::Writer.name(), Kind::Ended.name())
+}
+
+/// The writers that these Leases name. Nodes are read for those that `matters` picks, until `enough` of them count.
 pub async fn describe(
     client: &Client,
     leases: &[Lease],
     matters: impl Fn(&OtherWriter) -> bool,
+    mut enough: usize,
 ) -> Result<Vec<OtherWriter>, Error> {
-    let contents: Vec<Content> = leases.iter().map(content).collect::<Result<_, _>>()?;
+    let writers = || leases.iter().filter(|lease| Kind::Writer.is(lease));
+    let contents: Vec<Content> = writers().map(content).collect::<Result<_, _>>()?;
     let live = live_pods(client, contents.iter().map(|content| &content.writer)).await?;
     let (mut nodes, mut all) = (BTreeMap::new(), Vec::new());
-    for (lease, Content { writer, boot_id }) in leases.iter().zip(contents) {
+    for (lease, Content { writer, boot_id }) in writers().zip(contents) {
         let (node, is_forgotten) = (holder(lease).to_owned(), !live.contains(&writer.uid));
         let mut other = OtherWriter { writer, node, is_forgotten, state: WriterState::Held };
-        if matters(&other) {
+        if has_ended(lease, leases) {
+            other.state = WriterState::OutOfService;
+        } else if enough > 0 && matters(&other) {
             if !nodes.contains_key(&other.node) {
                 let read = request(Api::all(client.clone()).get_opt(&other.node)).await?;
                 nodes.insert(other.node.clone(), read);
             }
             other.state = state(lease, &boot_id, nodes.get(&other.node).and_then(Option::as_ref));
+            enough -= usize::from(other.counts());
         }
         all.push(other);
     }
     Ok(all)
+}
+
+/// Whether one of `all` is this Lease's [`Kind::Ended`].
+pub fn has_ended(lease: &Lease, all: &[Lease]) -> bool {
+    let mut owners =
+        all.iter().filter(|other| Kind::Ended.is(other)).flat_map(|other| other.owner_references());
+    owners.any(|owner| lease.metadata.uid.as_ref() == Some(&owner.uid))
 }
 
 /// The UIDs of those that Kubernetes has not forgotten.

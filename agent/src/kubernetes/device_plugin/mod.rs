@@ -15,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use futures_util::stream::poll_fn;
 use hyper_util::rt::TokioIo;
 use resource_manager::{ClassName, Device};
@@ -69,7 +70,7 @@ pub async fn serve(
     engine: &Handle,
     inventory: &watch::Receiver<Inventory>,
     objects: &Objects,
-    held: &watch::Receiver<BTreeSet<Device>>,
+    held: Option<&watch::Receiver<BTreeSet<Device>>>,
     health: &Health,
 ) {
     let classes = scanner.classes.get();
@@ -86,7 +87,8 @@ pub async fn serve(
             listeners: watch::Sender::new(0),
         };
         let withholder = Withholder { class, resource, objects, engine, inventory, unhealthy };
-        tokio::join!(keep_registered(plugin, health), withholder.serve(held.clone(), health));
+        let withhold = held.map(|held| withholder.serve(held.clone(), health));
+        tokio::join!(keep_registered(plugin, health), OptionFuture::from(withhold));
     };
     futures_util::future::join_all(classes.resources().map(offer)).await;
     std::future::pending().await

@@ -2,6 +2,7 @@
 //!
 //! The kubelet fails a pod for which it has too few healthy devices, and tells the scheduler only every 10 s.
 //! So the node's allocatable amount is lowered first, and the devices follow when no pod is on its way.
+//! All that waits for `stuck_after`, because a replacement that was placed at the deletion can be slow to be bound.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,9 +17,7 @@ use crate::kubernetes::apiserver::{Error, Objects, allocatable};
 use crate::kubernetes::{Health, Pods};
 use crate::util::publish;
 
-/// Most holdovers are gone sooner, and the kubelet would take longer to offer their devices again.
-const DELAY: Duration = Duration::from_secs(5);
-/// The scheduler has seen a change to the node by then, and has bound what it had chosen before.
+/// The scheduler has seen a change to the node by then, and has bound most of what it had placed before.
 const SETTLE: Duration = Duration::from_secs(1);
 
 pub struct Withholder<'a> {
@@ -35,6 +34,11 @@ impl Withholder<'_> {
     pub async fn serve(&self, mut held: watch::Receiver<BTreeSet<Device>>, health: &Health) {
         let problem = format!("cannot keep the scheduler from a holdover's {}", self.resource);
         loop {
+            let delay = self
+                .engine
+                .query(|engine| engine.ledger().node().stuck_after)
+                .await
+                .unwrap_or_default();
             let members = self.inventory.borrow().get(self.class).cloned().unwrap_or_default();
             let all_held = held.borrow_and_update().clone();
             let is_held =
@@ -45,7 +49,7 @@ impl Withholder<'_> {
             if *self.unhealthy.borrow() == wanted {
                 health.clear(&problem);
                 let _ = held.changed().await;
-            } else if timeout(DELAY, held.changed()).await.is_err() {
+            } else if timeout(delay.max(SETTLE), held.changed()).await.is_err() {
                 tokio::select! {
                     outcome = self.withhold(members.len() - wanted.len(), wanted) => health.record(&problem, &outcome),
                     _ = held.changed() => {}

@@ -6,13 +6,12 @@ use resource_manager::pods::{
     LeaseAnswer, LeaseEvent, LeaseRequest, OtherWriter, Writer, WriterState,
 };
 
-use super::{Cluster, NODES};
+use super::Cluster;
 
-#[derive(Default)]
 pub struct ApiServer {
     /// By the pod's UID.
     pub leases: BTreeMap<String, Lease>,
-    pub nodes: [NodeObject; NODES],
+    pub nodes: Vec<NodeObject>,
     pub requests: Vec<Request>,
     version: u32,
 }
@@ -26,7 +25,7 @@ pub struct Lease {
     is_abandoned: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NodeObject {
     pub boot: u32,
     pub is_out_of_service: bool,
@@ -50,6 +49,17 @@ enum Stage {
     /// With whether each pod is forgotten.
     PodsRead(Vec<(Lease, bool)>),
     Done(LeaseAnswer),
+}
+
+impl ApiServer {
+    pub fn new(nodes: usize) -> Self {
+        Self {
+            leases: BTreeMap::new(),
+            nodes: vec![NodeObject::default(); nodes],
+            requests: Vec::new(),
+            version: 0,
+        }
+    }
 }
 
 impl Request {

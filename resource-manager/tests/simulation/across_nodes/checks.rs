@@ -5,7 +5,7 @@ use std::time::Duration;
 use resource_manager::pods::Refusal;
 
 use super::node::Pod;
-use super::{CLAIMS, Cluster, NODES};
+use super::{CLAIMS, Cluster};
 
 const ONCE: &str = CLAIMS[0];
 const ONCE_POD: &str = CLAIMS[1];
@@ -64,7 +64,7 @@ impl Cluster {
                     && !self.api.leases.contains_key(uid)
             };
             if is_rival(&writer.uid) && others.iter().all(|other| is_rival(&other.writer.uid)) {
-                self.count("two raced, and both withdrew");
+                self.count("two raced");
             }
             let is_cause = |other: &Pod| {
                 other.forgotten_at.is_some()
@@ -94,7 +94,7 @@ impl Cluster {
     pub fn check_liveness(&mut self) {
         trace!("The faults end");
         self.has_faults = false;
-        for node in 0..NODES {
+        for node in 0..self.nodes.len() {
             self.nodes[node].is_cut_off = false;
             self.nodes[node].kernel.borrow_mut().writes_left = None;
             self.power_on(node);
@@ -140,7 +140,7 @@ impl Cluster {
             // An agent lists its Leases again some time after each failure.
             if step % 500 == 0 {
                 self.pass(Duration::from_secs(5));
-                (0..NODES).for_each(|node| self.list_leases(node));
+                (0..self.nodes.len()).for_each(|node| self.list_leases(node));
             }
         }
         panic!("{}", problem(self).unwrap_or_default());

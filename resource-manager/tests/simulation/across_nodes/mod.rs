@@ -1,4 +1,4 @@
-//! Three nodes whose pods want the same network volumes, each with the shipped pod policy.
+//! Nodes whose pods want the same network volumes, each with the shipped pod policy.
 //!
 //! Requests for Leases take several steps, fail, and take effect after they have failed. Agents die and lose their
 //! state, and nodes are cut off from the API server, powered off and rebooted. The runtime fails closed.
@@ -17,7 +17,7 @@ use self::node::{Node, Pod};
 use crate::Counts;
 use crate::schedule::Schedule;
 
-const NODES: usize = 3;
+const MAX_PODS: usize = 16;
 /// Each is named after its access mode, and so is its volume.
 const CLAIMS: [&str; 2] = ["ReadWriteOnce", "ReadWriteOncePod"];
 
@@ -27,7 +27,7 @@ pub const OUTCOMES: [&str; 12] = [
     "refused for a forgotten writer",
     "refused for a live writer",
     "refused without a Lease",
-    "two raced, and both withdrew",
+    "two raced",
     "took effect after its failure",
     "state lost under a writer",
     "ended by a reboot",
@@ -48,17 +48,19 @@ struct Cluster {
 }
 
 pub fn run(schedule: &Schedule) -> Counts {
+    // A few schedules have enough nodes for a crowd of waiters.
+    let count = if schedule.seed % 100 == 1 { 12 } else { 3 };
     let mut cluster = Cluster {
         rng: Rng::new(),
         now: Moment::default(),
         step: 0,
         has_faults: !schedule.seed.is_multiple_of(4),
-        api: ApiServer::default(),
-        nodes: (0..NODES).map(|_| Node::new()).collect(),
+        api: ApiServer::new(count),
+        nodes: (0..count).map(|_| Node::new()).collect(),
         pods: Vec::new(),
         counts: Counts::new(),
     };
-    for node in 0..NODES {
+    for node in 0..count {
         cluster.start_agent(node);
         cluster.synchronize(node);
     }
@@ -77,10 +79,11 @@ pub fn run(schedule: &Schedule) -> Counts {
 impl Cluster {
     /// Something that a user, an operator or a fault does.
     fn disturb(&mut self) -> Option<()> {
-        let (node, pod) = (self.rng.usize(..NODES), self.rng.choice(0..self.pods.len()));
+        let (node, pod) = (self.rng.usize(..self.nodes.len()), self.rng.choice(0..self.pods.len()));
         match self.rng.u8(..40) {
+            0..4 if self.pods.len() >= MAX_PODS => {}
             0..3 => self.add_pod(node),
-            3 => (0..NODES).for_each(|node| self.add_pod(node)),
+            3 => (0..self.nodes.len()).for_each(|node| self.add_pod(node)),
             4..7 => self.force_delete(pod?),
             7 => self.delete(pod?),
             8..11 => self.exit(pod?),
@@ -108,7 +111,7 @@ impl Cluster {
     fn advance(&mut self) {
         self.step += 1;
         self.pass(Duration::from_millis(1));
-        let node = self.rng.usize(..NODES);
+        let node = self.rng.usize(..self.nodes.len());
         match self.rng.u8(..16) {
             0..6 => self.serve_request(),
             6..11 => self.inform_agent(node),
@@ -123,7 +126,7 @@ impl Cluster {
 
     fn pass(&mut self, span: Duration) {
         self.now = self.now + span;
-        for node in 0..NODES {
+        for node in 0..self.nodes.len() {
             self.nodes[node].kernel.borrow_mut().now = self.now;
             self.fire_timers(node);
         }

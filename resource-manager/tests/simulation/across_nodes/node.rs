@@ -152,7 +152,15 @@ impl Pod {
             namespace: "default".into(),
             name: self.uid.clone(),
             claims: self.claims.iter().map(name).collect(),
-            mounts: self.claims.iter().map(|claim| (name(claim), String::new())).collect(),
+            mounts: self
+                .claims
+                .iter()
+                .map(|claim| ClaimMount {
+                    container: "main".into(),
+                    claim: name(claim),
+                    sub_path: String::new(),
+                })
+                .collect(),
             ..PodSpec::default()
         };
         let deleting = self.is_terminating.then_some(std::time::Duration::from_secs(30));
