@@ -52,12 +52,9 @@ data:
     nri_socket = "/run/nri/nri.sock"
     host_paths = []
     ignore_volumes = []
-    self_fencing_drivers = ["pxd.portworx.com"]
     exempt = ["kube-system/*","holdover/holdover-*"]
     retry_annotation = true
-    soft_taint = true
     taint = false
-    max_tainted_nodes = 3
     fail_closed = false
 ---
 # Source: holdover/templates/rbac.yaml
@@ -193,7 +190,7 @@ spec:
         app.kubernetes.io/instance: holdover
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        holdover/config: "2ff8a79c73615379cb1f191b3ca68039c69765c38b51b486c30cec073ceb9b4a"
+        holdover/config: "4389dfeafc1efd06748678d7980a361acdf6db72f36b21f4edd533bee96df527"
         # A runtime that requires the plugin must be told to let a pod with this start without it.
         holdover/ungated: "true"
     spec:

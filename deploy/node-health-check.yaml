@@ -11,7 +11,7 @@ spec:
   unhealthyConditions:
     - {type: HoldoverStuck, status: "True", duration: 30m}
   # When a file server hangs, many nodes are stuck at once, and rebooting them would not help.
-  minHealthy: 80%
+  maxUnhealthy: 2
   remediationTemplate:
     apiVersion: self-node-remediation.medik8s.io/v1alpha1
     kind: SelfNodeRemediationTemplate

@@ -32,15 +32,18 @@ kubelet_dir = {{ .Values.kubeletDir | toJson }}
 nri_socket = {{ printf "/run/nri/%s" (base .Values.nriSocket) | toJson }}
 host_paths = {{ .Values.hostPaths | toJson }}
 ignore_volumes = {{ .Values.ignoreVolumes | toJson }}
-{{- if hasKey .Values "selfFencingDrivers" }}
-self_fencing_drivers = {{ .Values.selfFencingDrivers | toJson }}
-{{- end }}
 exempt = {{ append .Values.exempt (printf "%s/holdover-*" .Release.Namespace) | toJson }}
 retry_annotation = {{ .Values.retryAnnotation }}
-soft_taint = {{ include "holdover.softTaint" . }}
 taint = {{ .Values.taintStuckNodes }}
-{{- with .Values.maxTaintedNodes }}
-max_tainted_nodes = {{ int . }}
+{{- /* An earlier image refuses a key that it does not know, so the later ones are left out at their defaults. */}}
+{{- if ne (dig "selfFencingDrivers" (list "pxd.portworx.com") .Values.AsMap | toJson) `["pxd.portworx.com"]` }}
+self_fencing_drivers = {{ .Values.selfFencingDrivers | toJson }}
+{{- end }}
+{{- if eq (include "holdover.softTaint" .) "false" }}
+soft_taint = false
+{{- end }}
+{{- if ne (.Values.maxTaintedNodes | default 3 | int) 3 }}
+max_tainted_nodes = {{ int .Values.maxTaintedNodes }}
 {{- end }}
 {{- with .Values.handBackAfter }}
 hand_back_after = {{ toJson . }}

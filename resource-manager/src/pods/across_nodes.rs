@@ -146,12 +146,7 @@ impl<H: Host> PodManager<H> {
         if written.is_empty() && !self.api.is_starting(uid) {
             return Err(Refusal::Terminating);
         }
-        lease.admit(self.host.now(), can_wait)?;
-        let is_overridden = |other: &&OtherWriter| matches!(other.state, WriterState::Abandoned(_));
-        for other in lease.conflicts().filter(is_overridden).cloned().collect::<Vec<_>>() {
-            self.warn(id, Warning::Abandoned(other));
-        }
-        Ok(())
+        lease.admit(self.host.now(), can_wait)
     }
 
     /// It errs towards yes while the pod's claims are unread. A static pod can have no claim.
@@ -217,6 +212,13 @@ impl<H: Host> PodManager<H> {
             if let Some((id, cause)) = writing.zip(lease.blockers()) {
                 self.stats.overlap(now, id, cause);
             }
+            let is_overridden =
+                |other: &&OtherWriter| matches!(other.state, WriterState::Abandoned(_));
+            if let Some(other) = lease.conflicts().find(is_overridden)
+                && let Some(id) = self.pods.of_uid(uid).last()
+            {
+                self.warn(id, Warning::Abandoned(other.clone()));
+            }
             self.send_next(lease, need);
             let is_over = self.api.specs.get(uid).is_none_or(|spec| spec.is_finished);
             !(need == Need::Release && is_over && lease.is_absent())
@@ -241,6 +243,10 @@ impl<H: Host> PodManager<H> {
             self.leases.is_listed && self.leases.sandboxes.is_some() && self.api.is_listed();
         let mut next = lease.next(need, is_informed);
         if let Some((_, LeaseRequest::Delete(uid))) = &next {
+            // A pod that is deleted no longer races.
+            if need == Need::Release && !lease.is_inherited {
+                lease.kept_until = now;
+            }
             if lease.is_inherited && lease.kept_until <= now && self.has_unknown_tasks(uid) {
                 lease.kept_until = now + POLL_PERIOD;
             }

@@ -19,6 +19,8 @@ const TIME_TO_WITHDRAW: Duration = Duration::from_secs(2);
 /// The longest pause after a failure or a wake-up. It doubles with each failure in a row, or with each race.
 const PAUSE: Duration = Duration::from_millis(100);
 const MAX_DOUBLINGS: u32 = 6;
+/// A successor is to start within 2 s.
+const MAX_WAKE_DOUBLINGS: u32 = 3;
 
 /// One is under way for a pod at a time. Each is answered with a [`LeaseEvent::Answered`].
 #[derive(Clone, Debug)]
@@ -155,7 +157,7 @@ impl Lease {
 
     /// Another Lease has changed. The pause keeps many waiters from all writing at once.
     pub fn wake(&mut self, now: Moment, random: u64) {
-        self.read_at.get_or_insert(now + pause(self.races, random));
+        self.read_at.get_or_insert(now + pause(self.races.min(MAX_WAKE_DOUBLINGS), random));
     }
 
     /// Whether the pod may start to write. With `can_wait`, the caller asks again when a read has come.
@@ -239,7 +241,7 @@ impl Lease {
             self.kept_until = now + TIME_TO_WITHDRAW * (1 << self.races.min(MAX_DOUBLINGS));
             self.races = self.races.saturating_add(1);
         }
-        if !may_win {
+        if !may_win || !self.is_blocked() {
             self.kept_until = now;
         }
     }

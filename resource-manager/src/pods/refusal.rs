@@ -142,8 +142,8 @@ impl<H: Host> PodManager<H> {
 
     /// Each warning is given once.
     pub(super) fn warn(&mut self, id: HoldId, warning: Warning) {
-        if let Some(pod) = self.pods.get_mut(id)
-            && !pod.warned.contains(&warning)
+        if self.pods.get(&id).is_some_and(|pod| !pod.warned.contains(&warning))
+            && let Some(pod) = self.pods.get_mut(id)
         {
             self.requests.push(ApiRequest::Warn(id, pod.record.sandbox.clone(), warning.clone()));
             pod.warned.truncate(MAX_WARNED - 1);

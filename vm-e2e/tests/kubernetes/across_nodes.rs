@@ -68,6 +68,8 @@ fn a_one_writer_claim_has_two_writers_without_the_agent() {
     until_true("both have written for a second", || {
         export.two_writers(&first, &second) > Duration::from_secs(1)
     });
+    second.restore_agent();
+    until_true("the pod that got in is given its Lease", || first.writers() == ["node2"]);
 }
 
 #[test]
@@ -193,7 +195,6 @@ fn a_lease_outlasts_its_agent_and_the_loss_of_that_agents_state() {
     until_true("it has found the holdover", || {
         old.holds().iter().any(|hold| hold["phase"] == "draining")
     });
-    second.crash_agent();
     assert_handover(&export, (&first, &old), (&second, &new));
 }
 

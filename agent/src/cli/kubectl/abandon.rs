@@ -8,7 +8,7 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 
 use super::cluster::{Cluster, cannot, if_allowed};
-use super::fleet::{Fleet, Gate, OnNode};
+use super::fleet::{Detail, Fleet, OnNode};
 use crate::engine::Abandon;
 use crate::kubernetes::apiserver::abandon::PREFIX;
 use crate::kubernetes::apiserver::client::request;
@@ -37,7 +37,11 @@ pub async fn run(cluster: &Cluster, word: &str, reason: &str) -> Result<Abandone
     if !(1..=most).contains(&reason.chars().count()) {
         refuse!("give a reason of 1 to {most} characters, for the record");
     }
-    let (holdover, is_agent_up) = find(cluster, word).await?;
+    let (mut fleet, holdover) = find(cluster, word).await?;
+    let OnNode { node, it: Holdover { id, uid, .. } } = &holdover;
+    // A live pod can have a holdover of an earlier sandbox, and its Lease must go on counting.
+    let writers = fleet.add_writers(cluster, &format!("{UID}={uid}"), Detail::Forgotten).await?;
+    let has_lease = writers.iter().any(|writer| writer.is_forgotten);
     let review = request(
         Api::all(cluster.client.clone())
             .create(&PostParams::default(), &SelfSubjectReview::default()),
@@ -49,17 +53,13 @@ pub async fn run(cluster: &Cluster, word: &str, reason: &str) -> Result<Abandone
         .and_then(|status| status.user_info?.username);
     let record = Override { by: by.unwrap_or_default(), reason };
 
-    let OnNode { node, it: Holdover { id, uid, .. } } = &holdover;
     let (status, key) = (Kind::Status.of(node), format!("{PREFIX}{id}"));
-    // One that only its Lease tells of has no id but its pod's.
-    let is_published = id != uid;
-    let request_to_agent = is_published.then_some((status.clone(), &*key));
-    for (lease, key) in [(lease_name(uid, node), ABANDONED)].into_iter().chain(request_to_agent) {
+    let for_other_nodes = has_lease.then(|| (lease_name(uid, node), ABANDONED));
+    for (lease, key) in for_other_nodes.into_iter().chain([(status.clone(), &*key)]) {
         let outcome =
             annotate(&cluster.leases, &lease, key, Some(serde_json::to_string(&record)?)).await;
-        let has_no_lease =
-            key == ABANDONED && outcome.as_ref().is_err_and(|error| error.is_not_found());
-        if !has_no_lease && if_allowed("record it", outcome)?.is_none() {
+        let is_gone = outcome.as_ref().is_err_and(|error| error.is_not_found());
+        if !is_gone && if_allowed("record it", outcome)?.is_none() {
             refuse!("you may not abandon a pod: {}", cluster.needs_role("operator"));
         }
     }
@@ -74,14 +74,12 @@ pub async fn run(cluster: &Cluster, word: &str, reason: &str) -> Result<Abandone
         }
         Some(())
     };
-    let confirmed = is_published
-        && is_agent_up
-        && tokio::time::timeout(TIMEOUT, is_taken).await == Ok(Some(()));
+    let confirmed =
+        !fleet.is_silent(node) && tokio::time::timeout(TIMEOUT, is_taken).await == Ok(Some(()));
     Ok(Abandoned { holdover, record, confirmed })
 }
 
-/// With whether its node's agent is up.
-async fn find(cluster: &Cluster, word: &str) -> Result<(OnNode<Holdover>, bool)> {
+async fn find(cluster: &Cluster, word: &str) -> Result<(Fleet, OnNode<Holdover>)> {
     let name = word.strip_prefix("pod/").unwrap_or(word);
     let label =
         if name.contains('/') { name.to_owned() } else { format!("{}/{name}", cluster.namespace) };
@@ -89,23 +87,24 @@ async fn find(cluster: &Cluster, word: &str) -> Result<(OnNode<Holdover>, bool)>
     if fleet.nodes.is_empty() {
         refuse!("you may not abandon a pod: {}", cluster.needs_role("operator"));
     }
-    fleet.add_writers(cluster, &format!("{POD}={}", label_value(&label))).await?;
+    fleet.add_writers_with(cluster, POD, [label_value(&label)].into()).await?;
     fleet.add_writers_with(cluster, UID, [word.to_owned()].into()).await?;
-    let Fleet { nodes, mut holdovers, .. } = fleet.redact(cluster).await?;
-    holdovers.retain(|OnNode { it, .. }| {
-        !it.pod.is_empty() && (it.pod == label || it.id == word || it.uid == word)
-    });
-    match &holdovers[..] {
+    let fleet = fleet.redact(cluster).await?;
+    let is_named = |OnNode { it, .. }: &&OnNode<Holdover>| {
+        it.pod == label || it.id == word || (it.uid == word && !word.is_empty())
+    };
+    let found = match Vec::from_iter(fleet.holdovers.iter().filter(is_named))[..] {
         [] => refuse!(
-            "{word} is no holdover; see kubectl holdover status. A pod that still exists must be force-deleted first"
+            "{word} is no holdover in a namespace whose pods you may list. A pod that still exists must be force-deleted first"
         ),
-        [one] => Ok((
-            one.clone(),
-            nodes.iter().any(|node| node.name == one.node && node.gate == Gate::Up),
-        )),
-        all => {
+        [one] if one.it.pod.is_empty() => {
+            refuse!("{word} is in a namespace whose pods you may not list")
+        }
+        [one] => one.clone(),
+        ref all => {
             let each = list(all.iter().map(|OnNode { node, it }| format!("{} on {node}", it.id)));
             refuse!("{word} is several holdovers; give the id of one: {each}")
         }
-    }
+    };
+    Ok((fleet, found))
 }

@@ -16,7 +16,7 @@ use crate::kubernetes::apiserver::client::{Error, client_for, request};
 use crate::kubernetes::apiserver::objects;
 use crate::util::failure::{Exit, Failure, Result};
 
-const PARALLEL: usize = 16;
+pub const PARALLEL: usize = 16;
 
 pub struct Cluster {
     pub client: Client,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
@@ -9,7 +10,8 @@ use kube::{Api, ResourceExt};
 use resource_manager::pods::{OtherWriter, WriterState};
 use serde::Serialize;
 
-use super::cluster::{Cluster, cannot, if_allowed, is_name};
+use super::cluster::{Cluster, PARALLEL, cannot, if_allowed, is_name};
+use crate::kubernetes::apiserver::abandon::PREFIX;
 use crate::kubernetes::apiserver::client::request;
 use crate::kubernetes::apiserver::objects::{Kind, NODE, content, holder, label_value};
 use crate::kubernetes::apiserver::status::{Holdover, NodeStatus, Waiter};
@@ -55,6 +57,13 @@ pub struct OnNode<T> {
     pub it: T,
 }
 
+/// For which writers the nodes are read, to find whether their Leases still count.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    Forgotten,
+    All,
+}
+
 impl Fleet {
     /// It names every namespace's pods, until [`Self::redact`].
     pub async fn read(cluster: &Cluster) -> Result<Self> {
@@ -94,6 +103,7 @@ impl Fleet {
             fleet.add_status(lease, rows.entry(holder(lease).to_owned()).or_default());
         }
         fleet.nodes = rows.into_iter().map(|(name, row)| NodeRow { name, ..row }).collect();
+        fleet.drop_outdated(cluster).await?;
         let silent = fleet.nodes.iter().filter(|node| node.gate != Gate::Up);
         let silent = silent.map(|node| label_value(&node.name)).collect();
         fleet.add_writers_with(cluster, NODE, silent).await?;
@@ -107,6 +117,28 @@ impl Fleet {
         Ok(fleet)
     }
 
+    pub fn is_silent(&self, node: &str) -> bool {
+        self.nodes.iter().any(|row| row.name == node && row.gate != Gate::Up)
+    }
+
+    /// Nobody waits at a gate that is down, and a node that is out of service runs nothing.
+    async fn drop_outdated(&mut self, cluster: &Cluster) -> Result {
+        let silent: BTreeSet<_> =
+            self.nodes.iter().filter(|row| row.gate != Gate::Up).map(|row| &row.name).collect();
+        self.waiters.retain(|waiter| !silent.contains(&waiter.node));
+        let api = Api::<Node>::all(cluster.client.clone());
+        let read =
+            async |name: &String| if_allowed("read a node", request(api.get_opt(name)).await);
+        let with_holdovers =
+            silent.into_iter().filter(|name| self.holdovers.iter().any(|one| one.node == **name));
+        let nodes: Vec<_> =
+            stream::iter(with_holdovers).map(read).buffer_unordered(PARALLEL).try_collect().await?;
+        for node in nodes.into_iter().flatten().flatten().filter(writers::is_out_of_service) {
+            self.holdovers.retain(|holdover| holdover.node != node.name_any());
+        }
+        Ok(())
+    }
+
     /// [`Self::add_writers`] for those with one of these values in a label.
     pub async fn add_writers_with(
         &mut self,
@@ -117,7 +149,12 @@ impl Fleet {
         let values =
             Vec::from_iter(values.into_iter().filter(|value| is_name(value) && value.len() < 64));
         for values in values.chunks(VALUES_AT_ONCE) {
-            self.add_writers(cluster, &format!("{label} in ({})", values.join(","))).await?;
+            self.add_writers(
+                cluster,
+                &format!("{label} in ({})", values.join(",")),
+                Detail::Forgotten,
+            )
+            .await?;
         }
         Ok(())
     }
@@ -125,7 +162,11 @@ impl Fleet {
     fn add_status(&mut self, lease: &Lease, row: &mut NodeRow) {
         let node = holder(lease);
         match content(lease) {
-            Ok(NodeStatus { version, mode, holdovers, waiters, omitted }) => {
+            Ok(NodeStatus { version, mode, mut holdovers, waiters, omitted }) => {
+                let is_abandoned =
+                    |id: &String| lease.annotations().contains_key(&format!("{PREFIX}{id}"));
+                holdovers
+                    .retain(|holdover| !is_abandoned(&holdover.id) && !is_abandoned(&holdover.uid));
                 (row.version, row.mode) = (version, mode);
                 self.holdovers
                     .extend(holdovers.into_iter().map(|it| OnNode { node: node.into(), it }));
@@ -144,6 +185,7 @@ impl Fleet {
         &mut self,
         cluster: &Cluster,
         labels: &str,
+        detail: Detail,
     ) -> Result<Vec<OtherWriter>> {
         let leases = cluster.leases(&format!("{},{labels}", writers::selector())).await?;
         let mut leases = leases.unwrap_or_default();
@@ -157,10 +199,14 @@ impl Fleet {
         let mut is_shown =
             named.iter().map(|name| name.as_ref().is_ok_and(|name| !hidden.contains(name)));
         leases.retain(|_| is_shown.next() == Some(true));
-        let mut all = writers::describe(&cluster.client, &leases, |_| true, usize::MAX).await;
+        if !hidden.is_empty() {
+            self.note("Leases of pods in namespaces whose pods you may not list are left out");
+        }
+        let matters = |writer: &OtherWriter| writer.is_forgotten || detail == Detail::All;
+        let mut all = writers::describe(&cluster.client, &leases, matters, usize::MAX).await;
         if all.as_ref().is_err_and(|error| error.is_forbidden()) {
-            self.notes.push("you may not read nodes, so a Lease that has ended with its node may still be shown".into());
-            all = writers::describe(&cluster.client, &leases, |_| false, 0).await;
+            self.note("you may not read nodes, so a Lease that has ended with its node may still be shown");
+            all = writers::describe(&cluster.client, &leases, |_| false, usize::MAX).await;
         }
         let all = all.map_err(cannot("read the pods that have Leases"))?;
         for other in all.iter().filter(|other| other.is_forgotten && other.counts()) {
@@ -185,6 +231,12 @@ impl Fleet {
             }
         }
         Ok(all)
+    }
+
+    fn note(&mut self, text: &str) {
+        if !self.notes.iter().any(|note| note == text) {
+            self.notes.push(text.to_owned());
+        }
     }
 
     /// For a caller with no rights in the agents' namespace: what the kubelets say of the caller's own pods.

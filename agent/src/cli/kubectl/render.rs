@@ -88,7 +88,7 @@ pub fn report(screen: &Screen, summary: &Summary) -> Vec<Line> {
     let seen = match overlaps {
         0 => "No pod went ahead on what another still had.".to_owned(),
         _ => format!(
-            "{} went ahead on what another still had. Guarding would have stopped that, and delayed them by {} in all.",
+            "{} went ahead on what another still had. Guarding would have stopped that, unless they are exempt, and delayed them by {} in all.",
             pods(overlaps),
             brief_ms(overlap_ms)
         ),
@@ -97,7 +97,11 @@ pub fn report(screen: &Screen, summary: &Summary) -> Vec<Line> {
         .then(|| format!("Guarding made {} wait, for {} in all.", pods(waits), brief_ms(wait_ms)));
     let mut head = vec![Line::of(
         TITLE,
-        format!("{}, over the last {}", count(summary.nodes, "node"), age(summary.since)),
+        format!(
+            "The cluster's {}, not counting deleted ones, over the last {}",
+            count(summary.nodes, "node"),
+            age(summary.since)
+        ),
     )];
     head.extend(
         [seen]

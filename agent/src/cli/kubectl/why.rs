@@ -6,7 +6,7 @@ use resource_manager::pods::{OtherWriter, WriterState};
 use serde::Serialize;
 
 use super::cluster::{Cluster, cannot, is_name};
-use super::fleet::{Fleet, Gate, OnNode};
+use super::fleet::{Detail, Fleet, OnNode};
 use crate::kubernetes::apiserver::client::request;
 use crate::kubernetes::apiserver::objects::label_value;
 use crate::kubernetes::apiserver::status::{Holdover, Waiter};
@@ -70,17 +70,20 @@ pub async fn ask(cluster: &Cluster, word: &str) -> Result<Answer> {
     if !is_name(namespace) || !is_name(name) {
         refuse!("{word:?} is not a name; write pod/NAME, pvc/NAME or node/NAME");
     }
-    let mut fleet = Fleet::read(cluster).await?;
+    let (mut fleet, mut failure) = (Fleet::read(cluster).await?, None);
     for kind in kinds {
         let found = match kind {
-            Kind::Pod => pod(cluster, &mut fleet, namespace, name).await?,
-            Kind::Claim => claim(cluster, &mut fleet, namespace, name).await?,
-            Kind::Node => node(&fleet, name),
+            Kind::Pod => pod(cluster, &mut fleet, namespace, name).await,
+            Kind::Claim => claim(cluster, &mut fleet, namespace, name).await,
+            Kind::Node => Ok(node(&fleet, name)),
         };
-        if let Some(found) = found {
-            return answer(cluster, fleet, found).await;
+        match found {
+            Ok(Some(found)) => return answer(cluster, fleet, found).await,
+            // The caller may lack the right for one kind, and mean the next.
+            other => failure = failure.or(other.err()),
         }
     }
+    failure.map_or(Ok(()), Err)?;
     let notes: String = fleet.notes.iter().map(|note| format!("; {note}")).collect();
     refuse!("nothing is known as {word}, in the namespace {namespace} or among the nodes{notes}")
 }
@@ -94,7 +97,7 @@ async fn pod(
     let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
     let object = request(api.get_opt(name)).await.map_err(cannot("read the pod"))?;
     let label = format!("{namespace}/{name}");
-    fleet.add_writers(cluster, &format!("{POD}={}", label_value(&label))).await?;
+    fleet.add_writers_with(cluster, POD, [label_value(&label)].into()).await?;
     let holdovers = matching(&fleet.holdovers, |holdover| holdover.it.pod == label);
     let waiters = matching(&fleet.waiters, |waiter| waiter.it.pod == label);
     let summary = match (waiters.first(), holdovers.first(), &object) {
@@ -127,7 +130,7 @@ async fn claim(
     let Some(volume) = claim.spec.and_then(|spec| spec.volume_name) else {
         refuse!("the claim {name} is not bound, so no pod has its volume");
     };
-    let writers = fleet.add_writers(cluster, &volume_label(&volume)).await?;
+    let writers = fleet.add_writers(cluster, &volume_label(&volume), Detail::All).await?;
     let is_named = |text: &str| {
         let mut paths = text
             .split([' ', ',', ';'])
@@ -210,7 +213,7 @@ fn next(fleet: &Fleet, OnNode { node, it }: &OnNode<Holdover>) -> Vec<String> {
         "To free what it holds unconfirmed: kubectl holdover abandon {} --reason TEXT",
         quoted(&it.id)
     );
-    if it.id == it.uid || fleet.nodes.iter().any(|row| row.name == *node && row.gate != Gate::Up) {
+    if it.id == it.uid || fleet.is_silent(node) {
         let taint = format!(
             "kubectl taint node {} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute",
             quoted(node)

@@ -29,6 +29,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 pub enum Error {
     #[error("cannot find the cluster: {}; run in a pod, or set KUBECONFIG", innermost(&**.0))]
     Config(Box<dyn StdError + Send + Sync>),
+    #[error("cannot use the cluster's credentials: {0}")]
+    Credentials(Box<kube::Error>),
     /// With the HTTP status.
     #[error("{1}")]
     Refused(u16, String),
@@ -78,7 +80,7 @@ pub async fn connect() -> Result<Client, Error> {
 }
 
 pub fn client_for(config: kube::Config) -> Result<Client, Error> {
-    Client::try_from(config).map_err(|error| Error::Config(error.into()))
+    Client::try_from(config).map_err(|error| Error::Credentials(error.into()))
 }
 
 pub async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {

@@ -100,10 +100,12 @@ impl Incident {
 }
 
 impl Report {
-    /// An incident that is known already ends, or goes on.
+    /// Adds an incident that begins, or ends one that is known. One that a restart has cut short goes on.
     fn record(&mut self, incident: Incident) {
-        let is_same =
-            |known: &&mut Incident| (known.id, known.stopped) == (incident.id, incident.stopped);
+        let is_same = |known: &&mut Incident| {
+            (known.id, known.stopped) == (incident.id, incident.stopped)
+                && known.ended.is_none_or(|at| at == known.began)
+        };
         match self.incidents.iter_mut().find(is_same) {
             Some(known) => known.ended = incident.ended,
             None => self.incidents.push_back(incident),

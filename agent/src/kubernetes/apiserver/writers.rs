@@ -1,6 +1,7 @@
 //! Reads the Leases of pods that write, and what has become of those pods and their nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -11,6 +12,7 @@ use resource_manager::pods::{OtherWriter, Writer, WriterState};
 use serde::{Deserialize, Serialize};
 
 use super::client::{Error, request};
+use super::node::has_taint;
 use super::objects::{KIND, Kind, Override, content, holder, label_value};
 
 /// The labels with the pod's namespace and name, and with its UID.
@@ -18,7 +20,6 @@ pub const POD: &str = "holdover/pod";
 pub const UID: &str = "holdover/uid";
 /// The annotation with an [`Override`].
 pub const ABANDONED: &str = "holdover/abandoned";
-const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 /// For more pods than this, one list of their namespace replaces a request for each.
 const MAX_BY_NAME: usize = 8;
@@ -56,23 +57,40 @@ pub async fn describe(
     let writers = || leases.iter().filter(|lease| Kind::Writer.is(lease));
     let contents: Vec<Content> = writers().map(content).collect::<Result<_, _>>()?;
     let live = live_pods(client, contents.iter().map(|content| &content.writer)).await?;
-    let (mut nodes, mut all) = (BTreeMap::new(), Vec::new());
+    let (mut all, mut by_node) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (lease, Content { writer, boot_id }) in writers().zip(contents) {
         let (node, is_forgotten) = (holder(lease).to_owned(), !live.contains(&writer.uid));
-        let mut other = OtherWriter { writer, node, is_forgotten, state: WriterState::Held };
-        if has_ended(lease, leases) {
-            other.state = WriterState::OutOfService;
-        } else if enough > 0 && matters(&other) {
-            if !nodes.contains_key(&other.node) {
-                let read = request(Api::all(client.clone()).get_opt(&other.node)).await?;
-                nodes.insert(other.node.clone(), read);
-            }
-            other.state = state(lease, &boot_id, nodes.get(&other.node).and_then(Option::as_ref));
-            enough -= usize::from(other.counts());
+        let state = recorded_end(lease, leases).filter(|_| is_forgotten).unwrap_or_default();
+        let other = OtherWriter { writer, node, is_forgotten, state };
+        if other.counts() && matters(&other) {
+            by_node.entry(holder(lease)).or_default().push((all.len(), lease, boot_id));
         }
         all.push(other);
     }
+    let api = Api::<Node>::all(client.clone());
+    let read = async |(name, leases)| Ok::<_, Error>((request(api.get_opt(name)).await?, leases));
+    let mut nodes = pin!(stream::iter(by_node).map(read).buffered(PARALLEL.min(enough)));
+    while enough > 0
+        && let Some((node, leases)) = nodes.try_next().await?
+    {
+        for (at, lease, boot_id) in leases {
+            all[at].state = state(lease, &boot_id, node.as_ref());
+            enough = enough.saturating_sub(usize::from(all[at].counts()));
+        }
+    }
     Ok(all)
+}
+
+fn recorded_end(lease: &Lease, all: &[Lease]) -> Option<WriterState> {
+    let Some(text) = lease.annotations().get(ABANDONED) else {
+        return has_ended(lease, all).then_some(WriterState::OutOfService);
+    };
+    let known = |Override { by, reason }| format!("{by}: {reason}");
+    Some(WriterState::Abandoned(serde_json::from_str(text).map_or(text.clone(), known)))
+}
+
+pub fn is_out_of_service(node: &Node) -> bool {
+    has_taint(node, "node.kubernetes.io/out-of-service")
 }
 
 /// Whether one of `all` is this Lease's [`Kind::Ended`].
@@ -112,20 +130,15 @@ async fn live_pods(
 
 /// `node` must have been read after `lease`, or a new boot's Lease could pass for an old one's.
 fn state(lease: &Lease, boot_id: &str, node: Option<&Node>) -> WriterState {
-    if let Some(text) = lease.annotations().get(ABANDONED) {
-        let known = |Override { by, reason }| format!("{by}: {reason}");
-        return WriterState::Abandoned(serde_json::from_str(text).map_or(text.clone(), known));
-    }
     let is_owner = |node: &&Node| {
         lease.owner_references().iter().any(|owner| node.uid().as_ref() == Some(&owner.uid))
     };
-    let Some(Node { spec, status, .. }) = node.filter(is_owner) else {
+    let Some(node @ Node { status, .. }) = node.filter(is_owner) else {
         return WriterState::NodeDeleted;
     };
-    let mut taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten());
     let mut boots = status.iter().flat_map(|status| &status.node_info).map(|info| &info.boot_id);
     let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
-    if taints.any(|taint| taint.key == OUT_OF_SERVICE) {
+    if is_out_of_service(node) {
         WriterState::OutOfService
     } else if boots.any(|current| !current.is_empty() && current != boot_id) {
         WriterState::Rebooted
@@ -157,7 +170,10 @@ mod tests {
                 Some(node("u", "", "Unknown", "node.kubernetes.io/unreachable")),
                 WriterState::Unreachable,
             ),
-            (Some(node("u", "b", "Unknown", OUT_OF_SERVICE)), WriterState::OutOfService),
+            (
+                Some(node("u", "b", "Unknown", "node.kubernetes.io/out-of-service")),
+                WriterState::OutOfService,
+            ),
             (Some(node("u", "later", "False", "other")), WriterState::Rebooted),
             (Some(node("successor", "b", "True", "other")), WriterState::NodeDeleted),
             (None, WriterState::NodeDeleted),
@@ -165,6 +181,6 @@ mod tests {
             assert_eq!(state(&lease, "b", node.as_ref()), expected);
         }
         lease.annotations_mut().insert(ABANDONED.into(), r#"{"by":"root","reason":"off"}"#.into());
-        assert_eq!(state(&lease, "b", None), WriterState::Abandoned("root: off".into()));
+        assert_eq!(recorded_end(&lease, &[]), Some(WriterState::Abandoned("root: off".into())));
     }
 }
