@@ -65,7 +65,7 @@ fn clock_offset(node: &Cluster) -> Result<f64> {
 
 /// The agent is installed and removed in turns, so that both meet the same machine.
 fn start(cluster: &Cluster) -> Result<()> {
-    let mut times = [Vec::new(), Vec::new()];
+    let (mut times, export) = ([Vec::new(), Vec::new()], cluster.export("start", "ReadWriteOnce"));
     for turn in 0..4 {
         if turn % 2 == 0 {
             cluster.install(&[])
@@ -74,7 +74,7 @@ fn start(cluster: &Cluster) -> Result<()> {
         }
         for round in 0..ROUNDS {
             let began: f64 = cluster.guest("sleep 2; cut -d' ' -f1 /proc/uptime").parse()?;
-            let pod = Spec::new(&format!("start-{turn}-{round}")).cpus(1).create(cluster);
+            let pod = export.writer(&format!("start-{turn}-{round}")).cpus(1).create(cluster);
             cluster
                 .guest(&format!("until [ -s /run/traces/{}.start ]; do sleep 1; done", pod.name));
             times[turn % 2].push(pod.started().first as f64 / 1e9 - began);
@@ -83,7 +83,7 @@ fn start(cluster: &Cluster) -> Result<()> {
     }
     let [with, without] = times.map(spread);
     println!(
-        "Seconds from creating a pod to its first instruction, with no conflict: least, median, most"
+        "Seconds from creating a pod with a Lease to its first instruction, with no conflict: least, median, most"
     );
     println!("with the agent {with:5.2?}, without {without:5.2?}: {:.2} x", with[1] / without[1]);
     Ok(())

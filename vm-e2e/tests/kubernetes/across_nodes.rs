@@ -247,7 +247,7 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
 
     cut_power(&second);
     olds.iter().for_each(Pod::forget);
-    let [abandoned, rebooted] = [0, 1].map(|n| user(n, "new").on(&first).create(&first));
+    let abandoned = user(0, "new").on(&first).create(&first);
     let message = abandoned.assert_waits("node2 is unreachable");
     for way in [
         "confirms the exit",
@@ -261,11 +261,9 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
     first.kubectl("holdover abandon default/old-abandoned --reason=unplugged");
     abandoned.started();
     assert!(first.await_event(&abandoned, "HoldoverAbandoned").ends_with("admin: unplugged"));
-    rebooted.assert_waits("node2 is unreachable");
     assert_eq!(db.object()["spec"]["nodeName"], "node2");
 
-    // The taint ends a Lease for good, unless no agent has looked while it was there.
-    rebooted.forget();
+    // The taint ends a Lease for good, unless no pod wants its volume meanwhile.
     first.kubectl(&format!("taint node node2 {OUT_OF_SERVICE}=nodeshutdown:NoExecute"));
     assert_eq!(export.two_writers(&second, &first), Duration::ZERO);
     first.kubectl(&format!("taint node node2 {OUT_OF_SERVICE}-"));
@@ -273,7 +271,7 @@ fn the_leases_of_a_node_that_is_off_end_by_override_taint_reboot_or_deletion() {
     successor.finish();
     successor.forget();
     first.run([export.writer("after-the-taint").on(&first)]);
-    let rebooted = user(1, "later").on(&first).create(&first);
+    let rebooted = user(1, "new").on(&first).create(&first);
     rebooted.assert_waits("node2 is unreachable");
     first.kubectl("label node/node2 no-agent=");
     first.kubectl(
