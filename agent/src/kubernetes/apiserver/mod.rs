@@ -105,3 +105,24 @@ impl ApiServer {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn assert_round_trip<T: serde::Serialize + serde::de::DeserializeOwned>(stored: &Value) {
+        assert_eq!(json!(T::deserialize(stored).unwrap()), *stored);
+    }
+
+    #[test]
+    fn leases_of_format_1_open_whole() {
+        let all: Value =
+            serde_json::from_str(include_str!("../../../fixtures/leases-1.json")).unwrap();
+        assert_round_trip::<writers::Content>(&all["writer"]);
+        assert_round_trip::<status::NodeStatus>(&all["status"]);
+        assert_round_trip::<report::Report>(&all["report"]);
+        assert_round_trip::<objects::Override>(&all["override"]);
+    }
+}
