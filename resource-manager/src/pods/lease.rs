@@ -26,7 +26,7 @@ const MAX_WAKE_DOUBLINGS: u32 = 3;
 #[derive(Clone, Debug)]
 pub enum LeaseRequest {
     Write(Writer),
-    /// Find the other nodes' writers of this pod's volumes, as of no earlier than now.
+    /// Find the other nodes' writers of this pod's volumes: the Leases as of no earlier than its own, and their pods as of now.
     Read(Writer),
     /// With the pod's UID. If the request is held up, it must not delete what a later one has written.
     Delete(String),

@@ -71,6 +71,9 @@ fn job(node: &Cluster, other: &Cluster, round: &str, is_guarded: bool) -> f64 {
     );
     println!("$ kubectl delete pod {0}\n$ kubectl delete pod {0} --force", old.name);
     old.force_delete();
+    until_true("the agent has tainted the node", || {
+        !is_guarded || node.get("node/node").to_string().contains("holdover/draining")
+    });
     let spec = Spec::new(&format!("{round}-job")).cpus(4).preferring(node);
     println!("$ kubectl create -f job.yaml    # four CPUs, and on node if it can be");
     node.create(&spec.controller("Job"));

@@ -34,20 +34,16 @@ pub fn run(cluster: &Cluster) -> Result<()> {
         lease["metadata"]["labels"][format!("volume.holdover/{n}")] = "".into();
         lease
     };
-    for range in [0..1, 1..WRITERS] {
-        let count = range.end;
-        create_all(cluster, range.map(writer));
+    create_all(cluster, (0..WRITERS).map(writer));
+    println!("One volume's Leases among {WRITERS}, in the API server's time:");
+    let list = "get --raw /apis/coordination.k8s.io/v1/namespaces/holdover/leases?labelSelector=volume.holdover/0";
+    let cached = "&resourceVersion=1&resourceVersionMatch=NotOlderThan";
+    for (title, query) in
+        [("with no resource version", ""), ("from its cache, as an agent asks", cached)]
+    {
         let before = server_seconds(cluster);
-        median(
-            cluster,
-            "get --raw /apis/coordination.k8s.io/v1/namespaces/holdover/leases?labelSelector=volume.holdover/0",
-        );
-        let each = (server_seconds(cluster) - before) / ROUNDS as f64;
-        println!(
-            "{:44} {:4.1} ms in the API server",
-            format!("one volume's Leases among {count} writers'"),
-            each * 1e3
-        );
+        median(cluster, &format!("{list}{query}"));
+        println!("{title:44} {:4.1} ms", (server_seconds(cluster) - before) / ROUNDS as f64 * 1e3);
     }
     Ok(())
 }

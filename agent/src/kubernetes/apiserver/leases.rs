@@ -1,7 +1,9 @@
 //! Carries out the pod policy's requests for Leases, and wakes it when one that it waits for changes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter;
 use std::pin::pin;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::{StreamExt, future};
@@ -21,6 +23,7 @@ use super::writers::{self, Content, POD, UID, lease_name, volume_label};
 use crate::engine::Handle;
 use crate::kubernetes::Health;
 use crate::linux;
+use crate::util::lock;
 
 const PROBLEM: &str = "cannot use Leases, so a new pod with a single-writer network volume waits";
 const PARALLEL: usize = 32;
@@ -29,12 +32,18 @@ const MAX_NAMED: usize = 4;
 const RELIST_PERIOD: Duration = Duration::from_secs(600);
 
 pub struct Leases<'a> {
-    pub objects: &'a Objects,
-    pub engine: &'a Handle,
-    pub health: &'a Health,
+    objects: &'a Objects,
+    engine: &'a Handle,
+    health: &'a Health,
+    /// The resource version of each pod's Lease, by its UID. A read that is no older has every earlier Lease.
+    written: Mutex<BTreeMap<String, String>>,
 }
 
-impl Leases<'_> {
+impl<'a> Leases<'a> {
+    pub fn new(objects: &'a Objects, engine: &'a Handle, health: &'a Health) -> Self {
+        Self { objects, engine, health, written: Mutex::default() }
+    }
+
     /// Never returns. `awaited` has the volumes that pods wait for.
     pub async fn serve(
         &self,
@@ -67,14 +76,16 @@ impl Leases<'_> {
                     [(POD.into(), label_value(&writer.label())), (UID.into(), writer.uid.clone())];
                 lease.labels_mut().extend(volumes.chain(pod));
                 let content = Content { writer: writer.clone(), boot_id: linux::boot_id()? };
-                self.objects.write(lease, &content).await?;
+                let version = self.objects.write(lease, &content).await?.resource_version();
+                lock(&self.written).extend(version.map(|version| (writer.uid.clone(), version)));
                 Ok(LeaseAnswer::Written)
             }
             LeaseRequest::Read(writer) => self.others(writer).await.map(LeaseAnswer::Read),
-            LeaseRequest::Delete(_) => {
+            LeaseRequest::Delete(uid) => {
                 if let Some(lease) = request(leases.get_opt(&name)).await? {
                     objects::delete(leases, &lease).await?;
                 }
+                lock(&self.written).remove(uid);
                 Ok(LeaseAnswer::Deleted)
             }
         }
@@ -85,8 +96,10 @@ impl Leases<'_> {
         let Objects { client, leases, node, .. } = self.objects;
         let labels =
             BTreeSet::from_iter(writer.mounts.iter().map(|mount| volume_label(&mount.volume)));
+        let version = lock(&self.written).get(&writer.uid).cloned();
         let lists =
-            future::try_join_all(labels.iter().map(|label| objects::list(leases, label))).await?;
+            labels.iter().map(|label| objects::list_cached(leases, label, version.as_deref()));
+        let lists = future::try_join_all(lists).await?;
         let is_own = |lease: &Lease| Kind::Writer.is(lease) && holder(lease) == node;
         let found = lists.into_iter().flatten().filter(|lease| !is_own(lease));
         let found = Vec::from_iter(
@@ -120,9 +133,13 @@ impl Leases<'_> {
     /// Lets the pod policy mend what a late write, or somebody else, has done to this node's Leases.
     async fn relist(&self, failed: &Notify) {
         let selector = format!("{},{}", Kind::Writer.selector(), self.objects.selector());
-        let mut node_uid = self.objects.node_uid.subscribe();
-        loop {
-            let list = async || objects::list(&self.objects.leases, &selector).await;
+        let (leases, mut node_uid) = (&self.objects.leases, self.objects.node_uid.subscribe());
+        // The first must have every Lease that an earlier agent wrote.
+        for is_first in iter::once(true).chain(iter::repeat(false)) {
+            let list = async || match is_first {
+                true => objects::list(leases, &selector).await,
+                false => objects::list_cached(leases, &selector, None).await,
+            };
             let listed = retry(self.health, PROBLEM, list).await;
             // One that is damaged is written again, or deleted.
             let read = |lease| match content::<Content>(lease) {

@@ -91,7 +91,7 @@ impl ApiServer {
                 OptionFuture::from(config.hand_back_after().map(hand_back)),
             )
         });
-        let leases = Leases { objects, engine, health };
+        let leases = Leases::new(objects, engine, health);
         tokio::join!(
             watch::serve(client, node, apply, health, &outbox.relist, tried),
             outbox.claims.serve(read_claim),

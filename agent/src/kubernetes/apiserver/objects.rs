@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, Preconditions};
+use kube::api::{
+    DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, Preconditions, VersionMatch,
+};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -81,6 +83,16 @@ pub fn content<T: DeserializeOwned>(lease: &Lease) -> Result<T, Error> {
 
 pub async fn list(api: &Api<Lease>, selector: &str) -> Result<Vec<Lease>, Error> {
     Ok(request(api.list(&ListParams::default().labels(selector))).await?.items)
+}
+
+/// From the API server's cache, and no older than `version`. Labels have no index, so etcd would send every Lease.
+pub async fn list_cached(
+    api: &Api<Lease>,
+    selector: &str,
+    version: Option<&str>,
+) -> Result<Vec<Lease>, Error> {
+    let params = ListParams::default().labels(selector).at(version.unwrap_or("0"));
+    Ok(request(api.list(&params.matching(VersionMatch::NotOlderThan))).await?.items)
 }
 
 /// Sets an annotation, or with `None` removes it.
