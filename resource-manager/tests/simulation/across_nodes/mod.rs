@@ -51,7 +51,7 @@ pub fn run(schedule: &Schedule) -> Counts {
     // A few schedules have enough nodes for a crowd of waiters.
     let count = if schedule.seed % 100 == 1 { 12 } else { 3 };
     let mut cluster = Cluster {
-        rng: Rng::new(),
+        rng: Rng::with_seed(schedule.seed),
         now: Moment::default(),
         step: 0,
         has_faults: !schedule.seed.is_multiple_of(4),
