@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resource_manager::pods::Refusal;
 
-use super::node::Pod;
+use super::kubelet::Pod;
 use super::{CLAIMS, Cluster};
 
 const ONCE: &str = CLAIMS[0];

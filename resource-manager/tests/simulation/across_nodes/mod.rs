@@ -5,6 +5,7 @@
 
 mod apiserver;
 mod checks;
+mod kubelet;
 mod node;
 
 use std::time::Duration;
@@ -13,7 +14,8 @@ use fastrand::Rng;
 use resource_manager::Moment;
 
 use self::apiserver::ApiServer;
-use self::node::{Node, Pod};
+use self::kubelet::Pod;
+use self::node::Node;
 use crate::Counts;
 use crate::schedule::Schedule;
 
