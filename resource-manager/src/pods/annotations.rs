@@ -44,9 +44,7 @@ impl<H: Host> PodManager<H> {
         if self.mode != Mode::Manage {
             return None;
         }
-        let pending =
-            self.api.specs.values().filter(|spec| spec.awaited.iter().any(|name| name == resource));
-        let strict = pending.filter(|spec| {
+        let strict = self.api.awaiting(resource).filter(|spec| {
             parse_policy(ledger, &spec.annotations).is_ok_and(Policy::insists_on_numa)
         });
         let most =

@@ -141,6 +141,11 @@ impl ApiCache {
         self.spec(sandbox).is_some_and(|spec| spec.claims.iter().all(is_bound))
     }
 
+    /// The pods that ask for an extended resource, and that the kubelet has yet to admit.
+    pub fn awaiting(&self, resource: &str) -> impl Iterator<Item = &PodSpec> {
+        self.specs.values().filter(move |spec| spec.awaited.iter().any(|name| name == resource))
+    }
+
     pub fn is_listed(&self) -> bool {
         self.listed_at.is_some()
     }

@@ -79,7 +79,7 @@ impl<H: Host> PodManager<H> {
 
     /// Whether the kubelet has yet to admit a pod that asks for this extended resource.
     pub fn is_awaited(&self, resource: &str) -> bool {
-        self.api.specs.values().any(|spec| spec.awaited.iter().any(|name| name == resource))
+        self.api.awaiting(resource).next().is_some()
     }
 
     /// The pods that have waited for `limit`, and that their controllers would replace at no cost.

@@ -68,9 +68,7 @@ async fn read(api: &Api<Node>, objects: &Objects, health: &Health) -> Result<Nod
         return Err(Error::OtherMachine(objects.node.clone()));
     }
     crate::util::publish(&objects.node_uid, node.uid());
-    let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
-    let millis = allocatable.and_then(|all| thousandths(&all.get("cpu")?.0)).unwrap_or(0);
-    health.allocatable_cpus.store(usize::try_from(millis / 1000).unwrap_or(0), Ordering::Relaxed);
+    health.allocatable_cpus.store(allocatable(&node, "cpu"), Ordering::Relaxed);
     Ok(node)
 }
 
@@ -111,6 +109,13 @@ async fn set_condition(api: &Api<Node>, node: Node, stuck: &str) -> Result<Node,
         "lastHeartbeatTime": now, "lastTransitionTime": since,
     });
     patch_status(api, &node.name_any(), json!({ "conditions": [condition] })).await
+}
+
+/// The whole units of a resource that the node offers to the scheduler.
+pub fn allocatable(node: &Node, resource: &str) -> usize {
+    let all = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+    let millis = all.and_then(|all| thousandths(&all.get(resource)?.0)).unwrap_or(0);
+    usize::try_from(millis / 1000).unwrap_or(0)
 }
 
 pub fn condition(node: &Node) -> Option<&NodeCondition> {

@@ -18,7 +18,7 @@ use crate::util::deadline::{self, run_with_deadline};
 use crate::util::text::clip;
 use crate::{explain, linux, util};
 
-/// What is over within this time is never written.
+/// The status is read, and so written, at most this often.
 const PERIOD: Duration = Duration::from_secs(1);
 /// These keep a Lease within the 256 KiB that annotations may have.
 const MAX_LISTED: usize = 48;
