@@ -2,6 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["nri/nri.proto", "deviceplugin/v1beta1.proto"], ["proto"])?;
+    let sources = ["nri/nri.proto", "nri/supervisor.proto", "deviceplugin/v1beta1.proto"];
+    let files = protox::compile(sources, ["proto"])?;
     Ok(tonic_prost_build::configure().build_transport(false).btree_map(".").compile_fds(files)?)
 }

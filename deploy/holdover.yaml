@@ -17,7 +17,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   hard: {pods: "100000"}
   scopeSelector:
@@ -33,7 +33,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: holdover/templates/config.yaml
 apiVersion: v1
@@ -44,7 +44,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.toml: |
     [kubernetes]
@@ -55,6 +55,10 @@ data:
     exempt = ["kube-system/*","holdover/holdover-*"]
     retry_annotation = true
     taint = false
+    self_fencing_drivers = ["pxd.portworx.com"]
+    soft_taint = true
+    max_tainted_nodes = 3
+    static_pod_dirs = ["/etc/kubernetes/manifests","/var/lib/rancher/k3s/agent/pod-manifests","/var/lib/rancher/rke2/agent/pod-manifests"]
     fail_closed = false
 ---
 # Source: holdover/templates/rbac.yaml
@@ -65,7 +69,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -81,7 +85,7 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -100,7 +104,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdover}
 subjects:
   - {kind: ServiceAccount, name: holdover, namespace: holdover}
@@ -114,7 +118,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -130,7 +134,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -145,7 +149,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -159,7 +163,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdover}
 subjects:
   - {kind: ServiceAccount, name: holdover, namespace: holdover}
@@ -173,7 +177,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -181,16 +185,16 @@ spec:
       app.kubernetes.io/instance: holdover
   updateStrategy:
     type: RollingUpdate
-    # Two agents on one node would find each other's locks taken.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+    # The new pod takes the connection to the runtime over from the old one.
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   template:
     metadata:
       labels:
         app.kubernetes.io/name: holdover
         app.kubernetes.io/instance: holdover
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
-        holdover/config: "4389dfeafc1efd06748678d7980a361acdf6db72f36b21f4edd533bee96df527"
+        holdover/config: "99254ace0aea83a3ba5f69d1bd0d181cb61fd28a51ea3b42d78fbb9e8209f53d"
         # A runtime that requires the plugin must be told to let a pod with this start without it.
         holdover/ungated: "true"
     spec:
@@ -202,31 +206,39 @@ spec:
       hostPID: true
       # It must not depend on a network plugin, whose pod may be waiting for it.
       hostNetwork: true
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 30
       containers:
         - name: agent
-          image: "localhost/holdover:0.1.0"
-          imagePullPolicy: IfNotPresent
           args:
             - agent
             - --kubernetes=guard
             - --config=/etc/holdover/config.toml
             - --node-name=$(NODE_NAME)
             - --metrics-address=0.0.0.0:9477
-          env:
-            - name: NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-          ports:
-            - {name: metrics, containerPort: 9477}
+          # The port is not declared, or the scheduler would not put the new pod beside the old one.
+          # Until this succeeds, it is the old pod that answers there.
+          startupProbe:
+            exec: {command: [/holdover, probe, started, --config=/etc/holdover/config.toml]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1800
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: 9477}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: 9477}
             failureThreshold: 6
             periodSeconds: 10
             timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              exec: {command: [/holdover, probe, replaced, --config=/etc/holdover/config.toml]}
+          image: "localhost/holdover:0.2.0"
+          imagePullPolicy: IfNotPresent
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources: {}
           securityContext:
             privileged: true
@@ -258,7 +270,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConditions:
@@ -314,7 +326,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConditions:
@@ -357,7 +369,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: holdover-confine-agent
   validationActions: [Deny]
@@ -371,7 +383,7 @@ metadata:
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: holdover-confine-objects
   validationActions: [Deny]

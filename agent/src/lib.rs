@@ -17,5 +17,6 @@ mod linux;
 mod server;
 mod state;
 mod util;
+mod volumes;
 
 pub use crate::cli::main;

@@ -27,6 +27,12 @@ groups:
         annotations:
           summary: "The agent on {{ or $labels.node $labels.instance }} does not answer, or its runtime does not ask it, so new jobs and pods may be refused or unguarded. See the agent's log"
           runbook: "docs/troubleshooting.md#holdovergatedown"
+      - alert: HoldoverRestarts
+        expr: increase(holdover_agent_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ or $labels.node $labels.instance }} has crashed or hung, and was started again. See its log"
+          runbook: "docs/troubleshooting.md#holdoverrestarts"
       - alert: HoldoverApiAway
         expr: holdover_api_connected == 0
         for: 15m

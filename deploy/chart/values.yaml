@@ -10,9 +10,16 @@ image:
 # the kubelet, whose cpuManagerPolicy must be none: see docs/manage.md.
 mode: guard
 
-# Paths on the node.
+# Paths on the node. For k0s and MicroK8s, see docs/kubernetes.md.
 kubeletDir: /var/lib/kubelet
 nriSocket: /var/run/nri/nri.sock
+
+# Where static pods' manifests are. One that the kubelet has rejected for something that can pass is retried.
+# This needs `list` on events. Empty it to turn that off.
+staticPodDirs:
+  - /etc/kubernetes/manifests
+  - /var/lib/rancher/k3s/agent/pod-manifests
+  - /var/lib/rancher/rke2/agent/pod-manifests
 
 # Host directories that are guarded as volumes are, with all beneath them.
 hostPaths: []
@@ -42,7 +49,8 @@ maxTaintedNodes: 3
 # go elsewhere. A Job's pod is never deleted. This needs `delete` on pods.
 handBackAfter: ""
 
-# Refuse containers while the agent is down. The runtime must be set up for it: see docs/kubernetes.md.
+# Refuse containers for as long as the agent is down, and not just for two minutes. With the runtime set up for it,
+# also while the supervisor is: see docs/supervisor.md.
 failClosed: false
 
 # More of the agent's config, as TOML: device classes, the allow-list, stuck_after, reserved_cpus, the policy.
@@ -80,6 +88,7 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
+# How many nodes are upgraded at once. Each has two pods meanwhile, and none is unguarded.
 maxUnavailable: 10%
 nodeSelector:
   kubernetes.io/os: linux

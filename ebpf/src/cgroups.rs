@@ -14,6 +14,8 @@ pub enum CgroupEvent {
     /// Its subtree lost its last task.
     Emptied(CgroupId),
     Removed(CgroupId),
+    /// Some process, with this pid, was moved from one cgroup to another.
+    Moved(u32),
     /// The ring was full this many times since the last read. Any watched cgroup may have changed.
     Lost(u64),
 }
@@ -32,12 +34,13 @@ impl CgroupProbe {
     pub fn attach(probes: &mut Probes) -> Result<Self, Error> {
         let populated = probes.attach_tracepoint("cgroup_populated", "cgroup_notify_populated")?;
         let removed = probes.attach_tracepoint("cgroup_removed", "cgroup_rmdir")?;
+        let moved = probes.attach_tracepoint("process_moved", "cgroup_attach_task")?;
         Ok(Self {
             watched: probes.take_map("WATCHED")?,
             ring: probes.take_map("EVENTS")?,
             lost: probes.take_map("LOST")?,
             lost_seen: 0,
-            _links: Box::new((populated, removed)),
+            _links: Box::new((populated, removed, moved)),
         })
     }
 
@@ -83,6 +86,7 @@ fn decode(bytes: &[u8]) -> Option<CgroupEvent> {
         abi::POPULATED => Some(CgroupEvent::Populated(cgroup)),
         abi::EMPTIED => Some(CgroupEvent::Emptied(cgroup)),
         abi::REMOVED => Some(CgroupEvent::Removed(cgroup)),
+        abi::MOVED => Some(CgroupEvent::Moved(record.subject as u32)),
         _ => None,
     }
 }

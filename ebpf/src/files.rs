@@ -1,23 +1,17 @@
 //! The kernel's own list of the open files of chosen devices.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use aya::Ebpf;
 use aya::maps::{HashMap, MapData, MapError, RingBuf};
-use aya::programs::links::{FdLink, PinnedLink};
-use aya::programs::{FEntry, ProgramFd, ProgramInfo};
 
-use crate::object::program;
-use crate::pins::Pins;
+use crate::hooks::{FileHooks, comm};
 use crate::{CgroupId, DeviceNumber, Error, Probes, abi, during};
 
-/// Each program, its hook, and what a missed run of it means. Releases are watched before any open is.
-const HOOKS: [(&str, &str, Doubt); 2] = [
-    ("file_freed", "security_file_free", Doubt::MissedClose),
-    ("file_opened", "security_file_open", Doubt::MissedOpen),
-];
+pub(crate) const PROGRAMS: [&str; 2] = ["file_freed", "file_opened"];
+/// What a missed run of each means.
+const MISSES: [Doubt; 2] = [Doubt::MissedClose, Doubt::MissedOpen];
 
 // SAFETY: it is `repr(C)` with no padding, and any bytes are valid for its integers.
 unsafe impl aya::Pod for abi::OpenFile {}
@@ -57,15 +51,11 @@ pub struct OpenFile {
 
 /// Keeps the list. It attaches nothing until it has a node to follow.
 pub struct FileProbe {
-    ebpf: Ebpf,
-    pins: Option<Pins>,
+    hooks: FileHooks,
     followed: HashMap<MapData, u64, u64>,
     files: HashMap<MapData, u64, abi::OpenFile>,
     /// Each node's doubts, and under 0 and 1 the missed runs of each hook that they account for.
     notes: HashMap<MapData, u64, u64>,
-    /// The programs that are attached, in the order of [`HOOKS`].
-    attached: Vec<ProgramFd>,
-    links: Vec<FdLink>,
 }
 
 /// Reports each final release of a file. Its descriptor is readable when there is one.
@@ -73,51 +63,24 @@ pub struct Closes(RingBuf<MapData>);
 
 impl FileProbe {
     /// Takes over the probes that an earlier agent pinned, or loads new ones.
-    pub fn load(mut probes: Probes) -> Result<(Self, Closes), Error> {
-        let (mut attached, mut links) = (Vec::new(), Vec::new());
-        for (name, hook, _) in HOOKS {
-            match probes.pins.as_ref().filter(|pins| pins.are_whole()) {
-                Some(pins) => {
-                    let pinned = ProgramInfo::from_pin(pins.path(name)).and_then(|info| info.fd());
-                    attached.push(pinned.map_err(during("opening a pinned program"))?);
-                    // Else removing the pins would detach the probes, and their list would stay empty.
-                    let link = PinnedLink::from_pin(pins.link(name));
-                    links.push(link.map_err(during("opening a pinned link"))?.into());
-                }
-                None => {
-                    let program: &mut FEntry = program(&mut probes.ebpf, name)?;
-                    program.load(hook, &probes.btf).map_err(during("loading an fentry program"))?;
-                }
-            }
-        }
-        let closes = Closes(probes.take_map("CLOSES")?);
-        let followed = probes.take_map("FOLLOWED")?;
-        let files = probes.take_map("FILES")?;
-        let notes = probes.take_map("NOTES")?;
-        let Probes { ebpf, pins, .. } = probes;
-        Ok((Self { ebpf, pins, followed, files, notes, attached, links }, closes))
+    pub fn load(probes: &mut Probes) -> Result<(Self, Closes), Error> {
+        let pins = probes.file_pins.take();
+        let probe = Self {
+            hooks: FileHooks::load(probes, PROGRAMS, pins)?,
+            followed: probes.take_map("FOLLOWED")?,
+            files: probes.take_map("FILES")?,
+            notes: probes.take_map("NOTES")?,
+        };
+        Ok((probe, Closes(probes.take_map("CLOSES")?)))
     }
 
     /// Whether the list is kept up while no agent runs.
     pub fn is_pinned(&self) -> bool {
-        self.pins.is_some()
+        self.hooks.is_pinned()
     }
 
     pub fn attach(&mut self) -> Result<(), Error> {
-        for (name, ..) in HOOKS.into_iter().skip(self.attached.len()) {
-            let program: &mut FEntry = program(&mut self.ebpf, name)?;
-            let link = program.attach().and_then(|id| program.take_link(id));
-            let mut link = FdLink::from(link.map_err(during("attaching an fentry program"))?);
-            if let Some(pins) = &self.pins {
-                let _ = std::fs::remove_file(pins.path(name));
-                program.pin(pins.path(name)).map_err(during("pinning a program"))?;
-                link = link.pin(pins.link(name)).map_err(during("pinning a link"))?.into();
-            }
-            let fd = program.fd().map_err(during("keeping a program"))?;
-            self.attached.push(fd.try_clone().map_err(during("keeping a program"))?);
-            self.links.push(link);
-        }
-        Ok(())
+        self.hooks.attach()
     }
 
     /// Starts to list a node's files, with [`Doubt::Unchecked`]. Does nothing if it has started.
@@ -151,11 +114,10 @@ impl FileProbe {
                 Err(MapError::KeyNotFound) => continue,
                 entry => entry.map_err(during("listing open files"))?.1,
             };
-            let comm = open.comm.split(|byte| *byte == 0).next().unwrap_or_default();
             files.push(OpenFile {
                 node: DeviceNumber::from_key(open.node),
                 pid: open.pid as u32,
-                comm: String::from_utf8_lossy(comm).into_owned(),
+                comm: comm(&open.comm),
                 job: CgroupId(open.job),
                 at: Duration::from_nanos(open.at),
             });
@@ -181,8 +143,7 @@ impl FileProbe {
 
     /// Raises a doubt about every node if a probe has missed a run since the last call.
     pub fn count_misses(&mut self) -> Result<(), Error> {
-        let counts: Vec<_> = self.attached.iter().map(missed_runs).collect::<Result<_, _>>()?;
-        for ((count, (.., doubt)), key) in counts.into_iter().zip(HOOKS).zip(0..) {
+        for ((count, doubt), key) in self.hooks.missed_runs()?.into_iter().zip(MISSES).zip(0..) {
             if count != self.notes.get(&key, 0).unwrap_or(0) {
                 for node in self.nodes()? {
                     self.set_doubt(node, doubt, true)?;
@@ -192,15 +153,6 @@ impl FileProbe {
         }
         Ok(())
     }
-}
-
-/// aya does not pass on this part of a program's statistics.
-fn missed_runs(program: &ProgramFd) -> Result<u64, Error> {
-    let step = "counting missed runs";
-    let path = format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd());
-    let info = std::fs::read_to_string(path).map_err(during(step))?;
-    let count = info.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
-    count.unwrap_or_default().trim().parse().map_err(during(step))
 }
 
 impl Closes {

@@ -8,15 +8,21 @@ mod abi;
 mod btf;
 mod cgroups;
 mod devices;
+mod fence;
 mod files;
+mod hooks;
 mod object;
 mod pins;
+mod syscall;
+mod writes;
 
 pub use cgroups::{CgroupEvent, CgroupProbe};
 pub use devices::{DeviceFilter, DeviceNumber};
+pub use fence::{DeviceFence, FenceRules};
 pub use files::{Closes, Doubt, FileProbe, OpenFile};
 pub use object::{Probes, Settings};
-pub use pins::{unpin, unpin_unattached};
+pub use pins::{PinDirs, unpin, unpin_unattached};
+pub use writes::{Filesystem, WriteProbe, WrittenFile};
 
 /// A cgroup v2 directory's inode number. It is not used again before a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,5 +45,16 @@ fn during<E: std::error::Error + 'static>(step: &'static str) -> impl FnOnce(E) 
             cause = source;
         }
         Error::Refused { step, cause: cause.to_string() }
+    }
+}
+
+/// Removes a map's other keys.
+fn retain<V: aya::Pod>(
+    map: &mut aya::maps::HashMap<aya::maps::MapData, u64, V>,
+    keep: impl Fn(u64) -> bool,
+) {
+    for key in Vec::from_iter(map.keys().flatten().filter(|key| !keep(*key))) {
+        // A probe may have removed it meanwhile.
+        let _ = map.remove(&key);
     }
 }

@@ -8,21 +8,30 @@ use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 
 use crate::btf::Types;
 use crate::pins::Pins;
-use crate::{Error, during};
+use crate::{Error, PinDirs, during, fence, files, writes};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes/probes.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
-/// The file probes' maps, which outlast the agent.
-const PINNED_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
+/// The maps that outlast the agent, by their directory.
+const FILE_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
+const WRITE_MAPS: [&str; 3] = ["FILESYSTEMS", "HOLDS", "WRITTEN"];
+const FENCE_MAPS: [&str; 3] = ["FENCED", "OCCUPIED", "ADMITTED"];
 
 /// Each global of the probes, and the struct and field whose offset it is.
-const OFFSETS: [(&str, &str, &str); 5] = [
+const OFFSETS: [(&str, &str, &str); 12] = [
     ("CGROUP_KN", "cgroup", "kn"),
     ("KERNFS_NODE_ID", "kernfs_node", "id"),
     ("FILE_INODE", "file", "f_inode"),
     ("INODE_MODE", "inode", "i_mode"),
     ("INODE_RDEV", "inode", "i_rdev"),
+    ("FILE_MODE", "file", "f_mode"),
+    ("INODE_SB", "inode", "i_sb"),
+    ("INODE_INO", "inode", "i_ino"),
+    ("SB_DEV", "super_block", "s_dev"),
+    ("TASK_TGID", "task_struct", "tgid"),
+    ("TASK_LEADER", "task_struct", "group_leader"),
+    ("TASK_START", "task_struct", "start_time"),
 ];
 
 /// The sizes of the probes' maps, and where they belong.
@@ -33,12 +42,12 @@ pub struct Settings {
     pub device_nodes: u32,
     /// Bytes in the ring buffer, rounded up to a power of two pages. An event takes 24.
     pub ring_bytes: u32,
-    /// Open files of followed nodes.
+    /// Open files of followed nodes, and again of followed filesystems.
     pub open_files: u32,
     /// How deep a job's cgroup is, the top being 0.
     pub job_level: u32,
-    /// A directory in bpffs for the file probes. Those already in it are taken over, with their sizes.
-    pub pins: Option<PathBuf>,
+    /// What is in them already is taken over, with its sizes.
+    pub pins: PinDirs,
 }
 
 /// The maps, created, and the programs, not yet in the kernel.
@@ -47,7 +56,9 @@ pub struct Settings {
 pub struct Probes {
     pub(crate) ebpf: Ebpf,
     pub(crate) btf: Btf,
-    pub(crate) pins: Option<Pins>,
+    pub(crate) file_pins: Option<Pins>,
+    pub(crate) write_pins: Option<Pins>,
+    pub(crate) fence_pins: Option<Pins>,
 }
 
 impl Probes {
@@ -56,7 +67,10 @@ impl Probes {
             |cause: &dyn std::fmt::Display| Error::Btf(format!("{KERNEL_BTF}: {cause}"));
         let blob = std::fs::read(KERNEL_BTF).map_err(|error| unreadable(&error))?;
         let types = Types::parse(&blob).ok_or_else(|| unreadable(&"unknown format"))?;
-        let mut globals = vec![("JOB_LEVEL", u64::from(settings.job_level))];
+        let mut globals = vec![
+            ("JOB_LEVEL", u64::from(settings.job_level)),
+            ("AGENT_PID", std::process::id().into()),
+        ];
         for (global, name, field) in OFFSETS {
             let missing = || unreadable(&format!("struct {name} has no field {field}"));
             globals.push((global, types.offset(name, field).ok_or_else(missing)?));
@@ -72,17 +86,29 @@ impl Probes {
         loader.map_max_entries("FOLLOWED", settings.device_nodes);
         loader.map_max_entries("NOTES", settings.device_nodes.saturating_add(2));
         loader.map_max_entries("FILES", settings.open_files);
-        let pins = settings.pins.as_deref().map(Pins::prepare).transpose()?;
-        if let Some(pins) = &pins {
-            for name in PINNED_MAPS {
+        loader.map_max_entries("FILESYSTEMS", settings.cgroups);
+        loader.map_max_entries("HOLDS", settings.cgroups);
+        loader.map_max_entries("WRITTEN", settings.open_files);
+        let PinDirs { files, writes, fence } = &settings.pins;
+        for name in FENCE_MAPS.iter().filter(|_| fence.is_some()) {
+            loader.map_max_entries(name, settings.cgroups);
+        }
+        let mut pin = |dir: &Option<PathBuf>, last, maps: &[&'static str]| {
+            let Some(dir) = dir else { return Ok(None) };
+            let pins = Pins::prepare(dir, last)?;
+            for name in maps {
                 loader.map_pin_path(name, pins.path(name));
             }
-        }
+            Ok(Some(pins))
+        };
+        let file_pins = pin(files, files::PROGRAMS[1], &FILE_MAPS)?;
+        let write_pins = pin(writes, writes::PROGRAMS[1], &WRITE_MAPS)?;
+        let fence_pins = pin(fence, fence::FILTER, &FENCE_MAPS)?;
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
         // The loader has its own copy of the BTF.
         drop(loader);
         let btf = Btf::parse(&blob, Endianness::default()).map_err(|error| unreadable(&error))?;
-        Ok(Self { ebpf, btf, pins })
+        Ok(Self { ebpf, btf, file_pins, write_pins, fence_pins })
     }
 
     pub(crate) fn take_map<M>(&mut self, name: &'static str) -> Result<M, Error>

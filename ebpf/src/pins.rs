@@ -1,4 +1,4 @@
-//! The directory in bpffs that keeps the file probes attached while no agent runs.
+//! The directories in bpffs that keep programs attached while no agent runs.
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -8,40 +8,57 @@ use crate::{Error, during};
 
 /// The layout and meaning of what is pinned.
 const PIN_FORMAT: &str = "v1";
-/// Pinned last, so if it exists, all the others do.
-const LAST: &str = "file_opened_link";
+const LINK: &str = "_link";
 
-pub(crate) struct Pins(PathBuf);
+/// A directory for each set of programs. One that has none ends with the agent.
+#[derive(Clone, Debug, Default)]
+pub struct PinDirs {
+    pub files: Option<PathBuf>,
+    pub writes: Option<PathBuf>,
+    pub fence: Option<PathBuf>,
+}
+
+impl PinDirs {
+    pub fn iter(&self) -> impl Iterator<Item = &Path> {
+        [&self.files, &self.writes, &self.fence].into_iter().filter_map(Option::as_deref)
+    }
+}
+
+pub(crate) struct Pins {
+    dir: PathBuf,
+    /// The program whose link is pinned last, so that if that exists, all else does.
+    last: &'static str,
+}
 
 impl Pins {
     /// Keeps a whole set of this format that is in `dir`, and clears anything else.
-    pub fn prepare(dir: &Path) -> Result<Self, Error> {
-        let pins = Self(dir.join(PIN_FORMAT));
+    pub fn prepare(dir: &Path, last: &'static str) -> Result<Self, Error> {
+        let pins = Self { dir: dir.join(PIN_FORMAT), last };
         if !pins.are_whole() {
             unpin(dir);
-            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&pins.0);
+            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&pins.dir);
             created.map_err(during("making a directory in bpffs"))?;
         }
         Ok(pins)
     }
 
     pub fn are_whole(&self) -> bool {
-        self.path(LAST).exists()
+        self.link(self.last).exists()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.dir.join(name)
     }
 
     /// Where the link that attaches a program is.
     pub fn link(&self, program: &str) -> PathBuf {
-        self.path(&format!("{program}_link"))
+        self.path(&format!("{program}{LINK}"))
     }
 }
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        if let Some(dir) = self.0.parent() {
+        if let Some(dir) = self.dir.parent() {
             unpin_unattached(dir);
         }
     }
@@ -49,7 +66,8 @@ impl Drop for Pins {
 
 /// Removes what is pinned in `dir` if that is maps without programs, which are of no use to the next agent.
 pub fn unpin_unattached(dir: &Path) {
-    if !dir.join(PIN_FORMAT).join(LAST).exists() {
+    let mut pinned = fs::read_dir(dir.join(PIN_FORMAT)).into_iter().flatten().flatten();
+    if !pinned.any(|entry| entry.file_name().to_string_lossy().ends_with(LINK)) {
         unpin(dir);
     }
 }

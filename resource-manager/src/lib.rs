@@ -18,8 +18,8 @@
 //! - **Intent** ([`Input::Submit`], [`Input::Started`], [`Input::Drain`]) says what workloads want.
 //!   It can start a drain. It never ends one.
 //! - **Evidence** ([`Input::Vacated`], [`Input::Scanned`]) says what the kernel shows. A draining hold
-//!   loses all but its devices when its tasks are gone. It loses each device when a [`Scan`] that
-//!   began after that finds nobody using it.
+//!   loses all but its devices and volumes when its tasks are gone. It loses each of those when a [`Scan`]
+//!   that began after that finds nobody left on it.
 //!
 //! A job's resources are chosen here, in a queue. A pod's are chosen by the kubelet: [`Input::Assign`]
 //! takes the place of `Submit`, and the ledger only keeps the pod off what an earlier hold still has.

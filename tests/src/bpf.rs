@@ -63,6 +63,30 @@ pub fn unwatch(pid: u32, cgroup: &str) {
     unsafe { bpf(MAP_DELETE, &[map.as_raw_fd() as u64, &raw const key as u64]) }.unwrap();
 }
 
+/// Takes away an agent's inotify watch on a cgroup's `cgroup.events`, behind its back.
+pub fn unwatch_file(pid: u32, cgroup: &str) {
+    let inode = std::fs::metadata(format!("{cgroup}/cgroup.events")).unwrap().ino();
+    let mut all = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    let (fd, watch) = all
+        .find_map(|entry| {
+            let info = std::fs::read_to_string(entry.path()).ok()?;
+            let line = info.lines().find(|line| line.contains(&format!(" ino:{inode:x} ")))?;
+            let watch =
+                i32::from_str_radix(line.strip_prefix("inotify wd:")?.split(' ').next()?, 16);
+            Some((entry.file_name().to_str()?.parse::<i32>().ok()?, watch.ok()?))
+        })
+        .expect("no such watch");
+    // SAFETY: the calls take only integers, and the first two each give a new descriptor.
+    unsafe {
+        let process = OwnedFd::from_raw_fd(libc::syscall(libc::SYS_pidfd_open, pid, 0) as i32);
+        let copy =
+            OwnedFd::from_raw_fd(
+                libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) as i32
+            );
+        assert_eq!(libc::inotify_rm_watch(copy.as_raw_fd(), watch), 0);
+    }
+}
+
 /// Keeps a cgroup from devices with this minor number, as systemd's `DevicePolicy` would.
 pub fn deny_minor(cgroup: &str, minor: u64) {
     // r2 = the minor; r0 = 1; if r2 != minor, skip one; r0 = 0; exit.

@@ -346,7 +346,9 @@ impl Drop for Node {
             }
         }
         drop(self.agent.take().map(Reaped));
-        let _ = fs::remove_dir_all(self.pins());
+        for kind in ["holdover", "holdover-writes", "holdover-fence"] {
+            let _ = fs::remove_dir_all(format!("/sys/fs/bpf/{kind}:{}", self.cgroup_root()));
+        }
         for _ in 0..1000 {
             let named = |suffix| self.cgroup_dirs(&format!("{}{suffix}", self.cgroup_root()));
             let roots = ["", ".resets", ".spare"].map(named).concat();

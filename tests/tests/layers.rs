@@ -5,13 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Lowest first. Each may use only itself and those before it.
-const AGENT: [&str; 13] = [
+const AGENT: [&str; 14] = [
     "util",
     "linux",
     "config",
     "explain",
     "enforce",
     "devices",
+    "volumes",
     "state",
     "engine",
     "batch",

@@ -4,14 +4,16 @@
 #   build.sh base DIR                 QEMU, and the guest's disk
 #   build.sh node DIR                 another disk, with containerd, systemd and Slurm
 #   build.sh kernel DIR BASE SUITE    that suite's kernel, its modules and an initramfs
+#   build.sh containerd DIR BASE      the programs of containerd 2, from Debian's next release
 #
 # HOLDOVER_DEBIAN_MIRROR replaces mmdebstrap's mirror.
 set -euo pipefail
 
 SUITE=trixie
+NEXT_SUITE=forky
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 GUEST_PACKAGES=busybox-static,debian-archive-keyring,e2fsprogs,fdisk,iproute2,kmod,mount,procps,psmisc,strace
-NODE_PACKAGES=containerd,containernetworking-plugins,crun,dbus,iptables,nfs-kernel-server,runc,systemd
+NODE_PACKAGES=conmon,containerd,containernetworking-plugins,crun,dbus,iptables,nfs-kernel-server,runc,skopeo,systemd
 BATCH_PACKAGES=man-db,munge,slurm-client,slurmctld,slurmd
 
 here=$(dirname "$(realpath "$0")")
@@ -43,12 +45,25 @@ private_apt() {
         -o Dir::Etc::PreferencesParts=/dev/null -o APT::Sandbox::User=root -o APT::Architecture=amd64 "${@:2}"
 }
 
-kernel() {
-    local base=$1 suite=$2 mirror packages version
+use_suite() {
+    local base=$1 suite=$2 mirror
     mirror=$(grep -om1 '[a-z]*://[^ ]*' "$base/sources.list")
     mkdir -p apt/lists/partial
     echo "deb [signed-by=$base/$(basename $KEYRING)] $mirror $suite main" >apt/sources.list
     private_apt apt-get update
+}
+
+containerd() {
+    use_suite "$1" $NEXT_SUITE
+    private_apt apt-get download containerd
+    dpkg-deb -x ./*.deb tree
+    mv tree/usr/bin/* .
+    rm -rf apt tree ./*.deb
+}
+
+kernel() {
+    local base=$1 packages version
+    use_suite "$base" "$2"
     # Newer kernels come as several packages.
     mapfile -t packages < <(private_apt apt-cache depends --recurse --important linux-image-amd64 |
         grep -E '^linux-(base|image|binary|modules)-[0-9].*-amd64$')
@@ -76,6 +91,7 @@ case $1 in
 base) base ;;
 node) disk 6G $GUEST_PACKAGES,$NODE_PACKAGES,$BATCH_PACKAGES ;;
 kernel) kernel "$3" "$4" ;;
+containerd) containerd "$3" ;;
 *) echo "build.sh: no part $1" >&2 && exit 2 ;;
 esac
 chown -hR --reference="$(dirname "$dir")" .

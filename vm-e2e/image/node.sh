@@ -2,32 +2,64 @@
 # Makes the guest a Kubernetes node.
 #
 #   node up cgroupfs|systemd NAME IP  sets it up, with that cgroup driver
-#   node start|stop containerd|kubelet
+#   node start|stop runtime|kubelet
+#   node import ARCHIVE               gives the runtime an image
+#   node require plugin|nothing       restarts the runtime with stdin added to its config, or without that again
 #   node policy static|none           gives the kubelet that CPU policy
 #   node nfs                          serves /export over NFS 4, to itself and as 10.0.2.1 to both nodes
 set -euo pipefail
 
+# The harness puts another runtime than the disk's first on the PATH.
+if command -v crio >/dev/null; then runtime=crio; else runtime=containerd; fi
+cri=/run/$runtime/$runtime.sock
+
 start() {
-    local args=()
+    local program=${1/runtime/$runtime} args=()
     [ "$1" != kubelet ] || args=(--config /etc/kubernetes/kubelet.yaml --kubeconfig /share/kubeconfig
         --node-ip "$(cat /etc/kubernetes/address)")
+    ! pgrep -x "$program" >/dev/null || return 0
     local detach=(setsid --fork) log=/var/log/$1.log
     # As in containerd's own unit. systemd turns the cpuset controller on only for a service that asks.
     [ ! -d /run/systemd/system ] || detach=(systemd-run --quiet --collect --setenv=PATH
         --property={Delegate=yes,KillMode=process,StandardOutput=append:"$log"})
     # The host has fewer CPUs than the guest, and Go's idle threads spin.
-    "${detach[@]}" env GOMAXPROCS=2 "$1" "${args[@]}" >>"$log" 2>&1
+    "${detach[@]}" env GOMAXPROCS=2 "$program" "${args[@]}" >>"$log" 2>&1
     local check=(ctr version)
-    [ "$1" != kubelet ] || check=(busybox wget -qO- http://127.0.0.1:10248/healthz)
+    [ "$program" != crio ] || check=(crio status info)
+    [ "$program" != kubelet ] || check=(busybox wget -qO- http://127.0.0.1:10248/healthz)
     until "${check[@]}" >/dev/null 2>&1; do
         sleep 0.5
-        pgrep -f "^(env .*)?$1( |$)" >/dev/null || { tail "$log" && return 1; }
+        pgrep -f "^(env .*)?$program( |$)" >/dev/null || { tail "$log" && return 1; }
     done
 }
 
 stop() {
-    pkill -x "$1" || true
-    while pgrep -x "$1" >/dev/null; do sleep 0.1; done
+    local program=${1/runtime/$runtime}
+    pkill -x "$program" || true
+    while pgrep -x "$program" >/dev/null; do sleep 0.1; done
+}
+
+import() {
+    if [ $runtime = containerd ]; then
+        ctr --namespace k8s.io images import "$1" >/dev/null
+    else
+        local name
+        name=$(tar -xOf "$1" manifest.json | cut -d'"' -f8)
+        skopeo --insecure-policy copy --quiet "oci-archive:$1" "containers-storage:$name"
+    fi
+}
+
+require() {
+    local config=/etc/containerd/config.toml
+    [ $runtime = containerd ] || config=/etc/crio/crio.conf
+    if [ "$1" = nothing ]; then
+        mv $config.usual $config 2>/dev/null || return 0
+    else
+        cp $config $config.usual
+        cat >>$config
+    fi
+    stop runtime
+    start runtime
 }
 
 policy() {
@@ -64,6 +96,26 @@ version = 2
 [plugins."io.containerd.nri.v1.nri"]
   disable = false
 EOF
+}
+
+configure_crio() {
+    cat >/etc/crio/crio.conf <<EOF
+[crio.runtime]
+cgroup_manager = "$1"
+conmon_cgroup = "pod"
+default_runtime = "crun"
+pinns_path = "$(command -v pinns)"
+[crio.runtime.runtimes.crun]
+runtime_path = "/usr/bin/crun"
+[crio.image]
+pause_image = "localhost/workload:1"
+pause_command = ""
+[crio.network]
+plugin_dirs = ["/usr/lib/cni"]
+EOF
+}
+
+configure_network() {
     cat >/etc/cni/net.d/10-bridge.conflist <<EOF
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
   "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.88.0.0/24"}]]}}]}
@@ -75,6 +127,7 @@ configure_kubelet() {
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 cgroupDriver: $1
+containerRuntimeEndpoint: unix://$cri
 cpuManagerPolicy: static
 reservedSystemCPUs: 0-1
 staticPodPath: /etc/kubernetes/manifests
@@ -108,7 +161,7 @@ EOF
 up() {
     [ "$1" != systemd ] || until systemctl is-active --quiet dbus 2>/dev/null; do sleep 0.2; done
     mount --make-rshared /
-    mkdir -p /dev/shm /run/traces /etc/{containerd,cdi,cni/net.d,kubernetes/manifests}
+    mkdir -p /dev/shm /run/traces /etc/{containerd,crio,cdi,cni/net.d,kubernetes/manifests}
     modprobe -a virtio_net overlay
     echo 16 >/proc/sys/vm/nr_hugepages
     echo "$2" >/proc/sys/kernel/hostname
@@ -119,12 +172,14 @@ up() {
     ip link set eth0 up
     ip address add "$3/24" dev eth0
     ip route add default via 10.0.2.1
-    configure_containerd "$1"
+    "configure_$runtime" "$1"
+    configure_network
+    ln -s "$cri" /run/cri.sock
     configure_kubelet "$1"
     truncate -s 1M /var/lib/shared.img
     offer_devices "$2"
-    start containerd
-    for image in /share/*.tar; do ctr --namespace k8s.io images import "$image" >/dev/null; done
+    start runtime
+    for image in /share/*.tar; do import "$image"; done
     start kubelet
 }
 

@@ -103,6 +103,12 @@ impl Image {
         };
         Ok(Self { role, base, disk, kernel: dir.join(suite), _turn: turn })
     }
+
+    /// A directory with the programs of Debian's containerd 2.
+    pub fn containerd_2(&self) -> Result<PathBuf> {
+        let dir = self.base.with_file_name("containerd");
+        build("containerd", &dir, &[self.base.as_ref()]).map(|()| dir)
+    }
 }
 
 pub(crate) fn cache() -> Result<PathBuf> {

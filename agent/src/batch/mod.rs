@@ -5,5 +5,5 @@ pub mod run;
 
 use std::time::Duration;
 
-/// How often to check a draining hold of whose end an event should tell. The kernel can skip a probe silently.
+/// How often to check a draining hold of whose end an event should tell.
 const RECHECK_PERIOD: Duration = Duration::from_secs(2);

@@ -148,6 +148,25 @@ pub enum Command {
         /// The directory
         dir: PathBuf,
     },
+    /// Ask which pod's supervisor has the connection to the runtime, as the chart has the kubelet do
+    #[command(hide = true, after_help = "Example:\n  holdover probe started")]
+    Probe(ProbeArgs),
+}
+
+#[derive(Args)]
+pub struct ProbeArgs {
+    /// What to ask
+    pub probe: Probe,
+    #[command(flatten)]
+    pub node: NodeArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Probe {
+    /// Fail unless it is this container's
+    Started,
+    /// Wait a while for it to be another's
+    Replaced,
 }
 
 #[derive(Args)]

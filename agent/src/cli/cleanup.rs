@@ -10,14 +10,14 @@ use resource_manager::pods::{Container, Cpus, PodRecord};
 
 use super::{CleanupArgs, Failure, Output, Result, print};
 use crate::batch::external;
-use crate::daemon::{Paths, bpf, load_config, resets_cgroup, stopped};
+use crate::daemon::{Paths, bpf, load_config, resets_cgroup, stopped, supervisor};
 use crate::enforce::{cpuset, limits};
 use crate::kubernetes::apiserver;
 use crate::kubernetes::kubelet::NodeFiles;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::{self, partition, topology};
-use crate::server::metrics::Monitor;
+use crate::server::metrics::{Backend, Monitor};
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
 use crate::state::{Owner, Record};
@@ -35,8 +35,14 @@ pub async fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> 
         return print_clean();
     }
     let mut config = load_config(&args.node, "cleanup")?;
-    let shared = NodeFiles::new(1).shared_pool(&config.kubernetes);
-    clean(&Paths::new(&args.node, socket, &mut config), shared)?;
+    let paths = Paths::new(&args.node, socket, &mut config);
+    if supervisor::owner(&paths.state_dir).await.is_some() {
+        refuse!(
+            "an agent's supervisor is running on the state in {}; stop it first",
+            paths.state_dir.display()
+        );
+    }
+    clean(&paths, NodeFiles::new(1).shared_pool(&config.kubernetes))?;
     if let Some(name) = &args.node.node_name {
         let failed =
             |cause| Failure::cannot("remove the node's condition, taints and Leases", cause);
@@ -51,7 +57,7 @@ pub async fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> 
         (stopped()?, args.node.metrics_address.map(Monitor::bind).transpose()?);
     tokio::select! {
         () = stopped => Ok(()),
-        Some(failed) = OptionFuture::from(monitor.map(|monitor| monitor.serve(None))) => failed,
+        Some(failed) = OptionFuture::from(monitor.map(|monitor| monitor.serve(Backend::Idle))) => failed,
     }
 }
 
@@ -101,7 +107,8 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
     root.all_acquired()?.into_iter().for_each(|id| root.acquired(id).remove_if_unused());
     root.copies()?.iter().rev().for_each(limits::remove);
     root.remove_if_unused();
-    bpf::pins(root_name).as_deref().into_iter().for_each(holdover_ebpf::unpin);
+    bpf::pins(root_name).iter().for_each(holdover_ebpf::unpin);
+    let _ = std::fs::remove_file(state_dir.join(supervisor::SOCKET));
     if std::fs::metadata(socket).is_ok_and(|file| file.file_type().is_socket()) {
         let _ = std::fs::remove_file(socket);
     }

@@ -7,12 +7,20 @@ use serde::Deserialize;
 
 use super::{AbsolutePath, Parsed, PodGlob, Timeout};
 
+/// Those of kubeadm and most others, of k3s, and of RKE2.
+const STATIC_POD_DIRS: [&str; 3] = [
+    "/etc/kubernetes/manifests",
+    "/var/lib/rancher/k3s/agent/pod-manifests",
+    "/var/lib/rancher/rke2/agent/pod-manifests",
+];
+
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
     pub nri_socket: AbsolutePath,
     pub kubelet_dir: AbsolutePath,
     pub host_paths: Vec<AbsolutePath>,
+    pub static_pod_dirs: Vec<AbsolutePath>,
     exempt: Vec<PodGlob>,
     ignore_volumes: Vec<Parsed<Pattern>>,
     pub self_fencing_drivers: Vec<String>,
@@ -30,6 +38,7 @@ impl Default for Kubernetes {
             nri_socket: AbsolutePath("/var/run/nri/nri.sock".into()),
             kubelet_dir: AbsolutePath("/var/lib/kubelet".into()),
             host_paths: Vec::new(),
+            static_pod_dirs: STATIC_POD_DIRS.map(|dir| AbsolutePath(dir.into())).into(),
             exempt: Pattern::new("kube-system/*").into_iter().map(PodGlob).collect(),
             ignore_volumes: Vec::new(),
             self_fencing_drivers: vec!["pxd.portworx.com".into()],

@@ -44,6 +44,9 @@ pub struct AgentArgs {
     /// How to write the log, which goes to stderr [default: text, or what -o says]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<Output>,
+    /// A supervisor is at the other end of stdin, and has restarted the agent this many times
+    #[arg(long, hide = true, requires = "kubernetes", value_name = "RESTARTS")]
+    pub supervised: Option<u64>,
 }
 
 fn mode_parser() -> impl TypedValueParser<Value = Mode> {

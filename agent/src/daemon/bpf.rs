@@ -1,9 +1,12 @@
 //! What this kernel lets the agent do with BPF, and what is lost where it does not.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use holdover_ebpf::{CgroupProbe, Closes, DeviceFilter, FileProbe, Probes, Settings};
+use holdover_ebpf::{
+    CgroupProbe, Closes, DeviceFence, DeviceFilter, FileProbe, PinDirs, Probes, Settings,
+    WriteProbe,
+};
 use resource_manager::MAX_HOLDS;
 
 use crate::linux::cgroups::RootName;
@@ -15,7 +18,9 @@ const BPFFS: &str = "/sys/fs/bpf";
 pub const WITHOUT_TASK_PROBE: &str =
     "cgroup.events reports exits instead, as safely but up to 20 ms later";
 pub const WITHOUT_DEVICE_FILTER: &str = "a job can open a device that it does not hold";
-pub const WITHOUT_FILE_PROBES: &str = "open files are found through procfs, which misses a descriptor in a socket queue or in io_uring";
+pub const WITHOUT_FILE_PROBES: &str = "open files are found through procfs, which misses a descriptor in a socket queue or in io_uring, and a volume's file that was sent to an older process";
+const WITHOUT_FENCE: &str =
+    "a container that starts while the supervisor is down can open a holdover's device";
 pub const WITHOUT_PINS: &str = "the file probes forget what is open when the agent restarts";
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -31,12 +36,14 @@ pub struct Abilities {
     pub tasks: Result<CgroupProbe, Unavailable>,
     /// Not tried where the v1 controller does its job.
     pub filter: Option<Result<DeviceFilter, Unavailable>>,
-    pub files: Result<(FileProbe, Closes), Unavailable>,
+    pub files: Result<(FileProbe, Closes, WriteProbe), Unavailable>,
+    /// Tried only where it has a directory in bpffs.
+    pub fence: Option<Result<DeviceFence, Unavailable>>,
 }
 
 impl Abilities {
-    /// The file probes are pinned in `pins`, or taken over from there.
-    pub fn load(hierarchy: &Hierarchy, root: &RootName, files: u32, pins: Option<PathBuf>) -> Self {
+    /// What outlasts the agent is pinned in `pins`, or taken over from there.
+    pub fn load(hierarchy: &Hierarchy, root: &RootName, files: u32, pins: PinDirs) -> Self {
         let settings = Settings {
             cgroups: MAX_HOLDS as u32,
             device_nodes: 8192,
@@ -53,15 +60,19 @@ impl Abilities {
         let tasks = CgroupProbe::attach(&mut probes).map_err(refused);
         let load_filter = || DeviceFilter::load(&mut probes).map_err(refused);
         let filter = hierarchy.devices_v1.is_none().then(load_filter);
-        Self { tasks, filter, files: FileProbe::load(probes).map_err(refused) }
+        let files = FileProbe::load(&mut probes)
+            .and_then(|(devices, closes)| Ok((devices, closes, WriteProbe::load(&mut probes)?)));
+        let fence = DeviceFence::load(&mut probes).map_err(refused).transpose();
+        Self { tasks, filter, files: files.map_err(refused), fence }
     }
 
     pub fn none(hierarchy: &Hierarchy, cause: Unavailable) -> Self {
         let filter = hierarchy.devices_v1.is_none().then(|| Err(cause.clone()));
-        Self { tasks: Err(cause.clone()), filter, files: Err(cause) }
+        Self { tasks: Err(cause.clone()), filter, files: Err(cause), fence: None }
     }
 
-    pub fn caveats(&self) -> Vec<String> {
+    /// `guards_pods` says that the fence is wanted.
+    pub fn caveats(&self, guards_pods: bool) -> Vec<String> {
         let mut caveats = Vec::new();
         if let Err(cause) = &self.tasks {
             caveats.push(format!("no eBPF ({cause}): {WITHOUT_TASK_PROBE}"));
@@ -71,18 +82,28 @@ impl Abilities {
         }
         match &self.files {
             Err(cause) => caveats.push(format!("no file probes ({cause}): {WITHOUT_FILE_PROBES}")),
-            Ok((probe, _)) if probe.is_pinned() => {}
+            Ok((probe, ..)) if probe.is_pinned() => {}
             Ok(_) => caveats.push(format!("no bpffs on {BPFFS}: {WITHOUT_PINS}")),
+        }
+        match &self.fence {
+            Some(Err(cause)) if guards_pods => {
+                caveats.push(format!("no device fence ({cause}): {WITHOUT_FENCE}"))
+            }
+            None if guards_pods => {
+                caveats.push(format!("no device fence (it takes eBPF and bpffs): {WITHOUT_FENCE}"))
+            }
+            _ => {}
         }
         caveats
     }
 }
 
 /// Where the agent of this root pins its probes, if bpffs is mounted.
-pub fn pins(root: &RootName) -> Option<PathBuf> {
+pub fn pins(root: &RootName) -> PinDirs {
     let mounted =
         rustix::fs::statfs(BPFFS).is_ok_and(|fs| fs.f_type as u32 == libc::BPF_FS_MAGIC as u32);
     // bpffs allows no dot in a name.
-    let name = format!("holdover:{root}").replace('/', ":").replace('.', ",");
-    mounted.then(|| Path::new(BPFFS).join(name))
+    let root = root.to_string().replace('/', ":").replace('.', ",");
+    let dir = |kind| mounted.then(|| Path::new(BPFFS).join(format!("{kind}:{root}")));
+    PinDirs { files: dir("holdover"), writes: dir("holdover-writes"), fence: dir("holdover-fence") }
 }

@@ -1,8 +1,11 @@
 //! Sets up the pods, their two sources, and the device plugin.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdover_ebpf::DeviceFence;
 use resource_manager::pods::Mode;
 use tokio::sync::{oneshot, watch};
 
@@ -17,7 +20,8 @@ use crate::linux::cgroups::Cgroup;
 use crate::linux::task_watch::TaskWatch;
 use crate::linux::{self, host};
 use crate::util::Current;
-use crate::util::failure::{Result, refuse};
+use crate::util::failure::{Failure, Result, refuse};
+use crate::util::text::reason;
 use crate::util::threads::aside;
 
 /// The gate waits this long for the first list of pods, so as to tell a holdover from a pod that shares.
@@ -29,11 +33,21 @@ pub struct Kubernetes {
     config: Arc<config::Kubernetes>,
     health: Arc<Health>,
     api_server: ApiServer,
+    /// The link to the supervisor.
+    link: OwnedFd,
+    /// The metrics port, which the supervisor has bound.
+    pub port: Option<OwnedFd>,
 }
 
 impl Kubernetes {
     /// Changes nothing on the node, so that a mistake leaves nothing behind.
-    pub async fn prepare(mode: Mode, node: Option<String>, config: &mut Config) -> Result<Self> {
+    pub async fn prepare(
+        mode: Mode,
+        restarts: u64,
+        node: Option<String>,
+        config: &mut Config,
+    ) -> Result<Self> {
+        let (link, port) = join_supervisor().await.map_err(no_supervisor)?;
         host::use_init_mounts()?;
         let node = match node {
             Some(name) => name,
@@ -49,23 +63,30 @@ impl Kubernetes {
                 "the kubelet's cpuManagerPolicy is {policy_name}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
             );
         }
-        Ok(Self { mode, config, health: Arc::default(), api_server: ApiServer::new(node).await? })
+        let (health, api_server) = (Health::new(restarts).into(), ApiServer::new(node).await?);
+        Ok(Self { mode, config, health, api_server, link, port })
     }
 
-    pub fn pods(&self, root: &Cgroup, watch: TaskWatch, settings: Current<Settings>) -> Pods {
+    pub fn pods(
+        &self,
+        root: &Cgroup,
+        watch: TaskWatch,
+        fence: Option<DeviceFence>,
+        settings: Current<Settings>,
+    ) -> Pods {
         let (hierarchy, config) = (root.hierarchy().clone(), self.config.clone());
         let host = NodeHost { hierarchy, watch, config, settings };
-        Pods::new(self.mode, host, self.health.clone(), self.api_server.outbox.clone())
+        Pods::new(self.mode, host, fence, self.health.clone(), self.api_server.outbox.clone())
     }
 
-    /// Returns only on an error.
+    /// Returns on an error, or when the supervisor has closed the link.
     pub async fn serve(
         self,
         engine: Handle,
         inventory: watch::Receiver<Inventory>,
         scanner: Arc<Scanner>,
     ) -> Result {
-        let Self { mode, config, health, api_server } = self;
+        let Self { mode, config, health, api_server, link, .. } = self;
         let (tried, first_list) = oneshot::channel();
         let calls = nri::Calls {
             mode,
@@ -79,15 +100,28 @@ impl Kubernetes {
         // The runtime has to be answered in time even if the engine's thread hangs in the kernel.
         let gate = aside("gate", async {
             let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, first_list).await;
-            nri::serve(calls).await
+            let _ = nri::serve(nri::Link::from_fd(link).map_err(no_supervisor)?, calls).await;
+            Ok(())
         })?;
         let withholds = mode == Mode::Manage && config.soft_taint;
         let (objects, held) =
             (api_server.objects.clone(), withholds.then(|| api_server.outbox.devices.subscribe()));
         tokio::select! {
-            failed = gate => failed,
+            ended = gate => ended,
             () = device_plugin::serve(&scanner, &engine, &inventory, &objects, held.as_ref(), &health) => Ok(()),
             () = api_server.serve(mode, &config, &engine, &health, tried) => Ok(()),
         }
     }
+}
+
+/// The link, and the metrics port.
+async fn join_supervisor() -> io::Result<(OwnedFd, Option<OwnedFd>)> {
+    // The kernel has named the process after /proc/self/exe.
+    nix::sys::prctl::set_name(c"holdover")?;
+    let stdin = || io::stdin().as_fd().try_clone_to_owned();
+    Ok((stdin()?, nri::Link::from_fd(stdin()?)?.receive_fd().await?))
+}
+
+fn no_supervisor(error: io::Error) -> Failure {
+    Failure::cannot("reach the supervisor", reason(&error))
 }

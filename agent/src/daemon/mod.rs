@@ -7,6 +7,7 @@ mod log;
 mod pools;
 mod reload;
 mod settings;
+pub mod supervisor;
 mod workloads;
 
 use std::num::NonZeroU32;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 use holdover_api::DEFAULT_SOCKET;
 use holdover_api::v1::{Enforcement, Mechanism};
+use holdover_ebpf::PinDirs;
 use resource_manager::MAX_HOLDS;
 use resource_manager::pods::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
@@ -45,7 +47,7 @@ use crate::linux::hotplug::Hotplug;
 use crate::linux::malloc::trim;
 use crate::linux::task_watch::TaskWatch;
 use crate::server::grpc::{self, DESCRIPTORS, Limits, Listener, Service};
-use crate::server::metrics::Monitor;
+use crate::server::metrics::{Backend, Monitor};
 use crate::state::Owner;
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
@@ -53,6 +55,7 @@ use crate::util::failure::{Failure, Result, refuse};
 use crate::util::text::reason;
 use crate::util::threads::{self, aside};
 use crate::util::{Current, Output};
+use crate::volumes::{WriteTracker, Writers};
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
 
@@ -108,18 +111,21 @@ pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
 pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result {
     let config = load_config(&args.node, "the agent")?;
     let max_files = make_room_for_descriptors();
+    // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
+    umask(rustix::fs::Mode::from_raw_mode(0o022));
     let asked = args.log_format.or((output == Output::Json).then_some(output));
     let _flushed_on_drop =
         log::start(asked.or(config.log_format.as_ref().map(|format| format.0)).unwrap_or(output));
-    threads::block_on(serve(args, socket, config, max_files))
+    match (args.kubernetes, args.supervised) {
+        (Some(mode), None) => threads::block_on(supervisor::run(mode, args, socket, config)),
+        _ => threads::block_on(serve(args, socket, config, max_files)),
+    }
 }
 
 async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, files: u64) -> Result {
     let stopped = stopped()?;
     let hangups = catch(SignalKind::hangup())?;
     threads::keep_a_worker();
-    // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
-    umask(rustix::fs::Mode::from_raw_mode(0o022));
     let flags = Flags { cpu_pool: args.cpu_pool, mode: args.kubernetes };
     if flags.mode == Some(Mode::Observe) {
         config.only_observe();
@@ -127,8 +133,10 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let fixed = Fixed::of(&config);
     let Paths { socket, state_dir, history_dir, root_name } =
         Paths::new(&args.node, socket, &mut config);
-    let kubernetes = match args.kubernetes {
-        Some(mode) => Some(Kubernetes::prepare(mode, args.node.node_name, &mut config).await?),
+    let mut kubernetes = match args.kubernetes.zip(args.supervised) {
+        Some((mode, restarts)) => {
+            Some(Kubernetes::prepare(mode, restarts, args.node.node_name, &mut config).await?)
+        }
         None => None,
     };
     let pools = Pools::new(&flags, &mut config)?;
@@ -138,19 +146,25 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
         Journal::open(&state_dir, boot.clone(), root_name.to_string())?;
     let listener = Listener::bind(&socket, config.group.as_ref().map(|group| group.0))?;
     let configured_address = config.metrics_address.take().map(|address| address.0);
-    let monitor =
-        args.node.metrics_address.or(configured_address).map(Monitor::bind).transpose()?;
+    let monitor = match &mut kubernetes {
+        Some(kubernetes) => kubernetes.port.take().map(Monitor::from),
+        None => args.node.metrics_address.or(configured_address).map(Monitor::bind).transpose()?,
+    };
     let (root, _root_lock) = claim_root(&root_name)?;
     pools.fit(&root).inspect_err(|_| root.remove_if_unused())?;
     external::merge_xattrs(&root, &mut records)?;
     let survivors = Survivors::start_reading(root.clone(), &records).await;
-    let abilities = abilities(&config, &root, &root_name);
+    let guards_pods = flags.mode.is_some_and(|mode| mode != Mode::Observe);
+    let abilities = abilities(&config, &root, &root_name, guards_pods);
     let Loaded { engine, settings, caveats, .. } = Loaded::new(config, &flags, pools, &root);
     let (Configure { node, classes, allow, require }, config_lacks) = (engine, caveats);
-    let kernel_lacks = abilities.caveats();
+    let kernel_lacks = abilities.caveats(guards_pods);
     let (settings, classes) = (Current::new(settings), Current::new(classes));
 
-    let (probe, closes) = abilities.files.ok().unzip();
+    let (probe, closes, writes) = match abilities.files {
+        Ok((probe, closes, writes)) => (Some(probe), Some(closes), Some(WriteTracker::new(writes))),
+        Err(_) => (None, None, None),
+    };
     let scanner = Arc::new(Scanner {
         classes: classes.clone(),
         users: Users::new(allow, root.clone(), probe.map(Tracker::new)),
@@ -175,11 +189,14 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let hotplug =
         Hotplug::listen().map_err(|error| Failure::cannot("listen for hotplug", error))?;
     let history = History::new(HistoryLog::open(history_dir)?, grpc::log_event);
-    let scans = ScanLoop::new(scanner.clone(), closes).await;
+    let scans =
+        ScanLoop::new(scanner.clone(), Writers::new(writes, scanner.users.clone()), closes).await;
     let (handle, inbox) = Handle::new();
 
     let rules = DeviceRules::new(guard);
-    let pods = |of: &Kubernetes| of.pods(&root, watch.clone(), settings.clone());
+    let pods = |of: &Kubernetes| {
+        of.pods(&root, watch.clone(), abilities.fence.and_then(Result::ok), settings.clone())
+    };
     let kinds = Kinds {
         jobs: Jobs::new(root.clone(), handle.clone(), watch.clone(), rules, scans.inventory()),
         external: ExternalHolds::new(root.clone(), handle.clone(), watch.clone()),
@@ -206,7 +223,8 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     };
     let limits = Limits::new(settings, files);
     let api = aside("accept", listener.server(service.clone(), limits))?;
-    let monitor = monitor.map(|monitor| aside("monitor", monitor.serve(Some(service.clone()))));
+    let backend = Backend::Agent(service.clone().into());
+    let monitor = monitor.map(|monitor| aside("monitor", monitor.serve(backend)));
     let (monitor, caveats) = (monitor.transpose()?, [kernel_lacks, config_lacks]);
     let mut reloader =
         Reloader { hangups, listener, service, state_dir, root, flags, fixed, caveats };
@@ -228,9 +246,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     engine.shutdown();
     scanner.resets.end_all();
     // Other threads have the probes until the process ends, so nothing drops them.
-    if let Some(pins) = bpf::pins(&root_name) {
-        holdover_ebpf::unpin_unattached(&pins);
-    }
+    bpf::pins(&root_name).iter().for_each(holdover_ebpf::unpin_unattached);
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().unsorted().len());
     outcome
 }
@@ -268,11 +284,14 @@ fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File)> {
 }
 
 /// What the kernel allows and the config wants of BPF.
-fn abilities(config: &Config, root: &Cgroup, name: &RootName) -> Abilities {
+fn abilities(config: &Config, root: &Cgroup, name: &RootName, guards_pods: bool) -> Abilities {
     let (ebpf, files) = (config.ebpf.unwrap_or(true), config.file_probes.unwrap_or(true));
     let mut pins = bpf::pins(name);
-    if let Some(unused) = pins.take_if(|_| !(ebpf && files)) {
-        holdover_ebpf::unpin(&unused);
+    let PinDirs { files: of_devices, writes, fence } = &mut pins;
+    for (dir, is_used) in [(of_devices, files), (writes, files), (fence, guards_pods)] {
+        if let Some(unused) = dir.take_if(|_| !(ebpf && is_used)) {
+            holdover_ebpf::unpin(&unused);
+        }
     }
     if !ebpf {
         return Abilities::none(root.hierarchy(), Unavailable::TurnedOff);

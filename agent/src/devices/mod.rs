@@ -76,8 +76,8 @@ impl ScanContext {
         self.jobs.entry(cgroup).or_default().push((hold.id, devices));
     }
 
-    /// Whether a hold's processes may have a device open without keeping it from the next owner.
-    fn is_excused(&self, id: HoldId) -> bool {
+    /// Whether a hold's processes may have a device or a volume open without keeping it from the next owner.
+    pub fn is_excused(&self, id: HoldId) -> bool {
         self.waiting.contains(&id) || self.live_pods.contains(&id)
     }
 
@@ -132,7 +132,10 @@ impl Scanner {
         let wanted = request.devices(&inventory);
         let (states, is_from_probes) =
             self.states(wanted, &inventory, context, Purpose::Allocate).await;
-        Report { scan: Scan { id: request.id, inventory, states, unmet }, is_from_probes }
+        Report {
+            scan: Scan { id: request.id, inventory, states, unmet, ..Scan::default() },
+            is_from_probes,
+        }
     }
 
     /// Who or what uses each device. It starts no reset.

@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
 use holdover_ebpf::{CgroupId, OpenFile};
 use resource_manager::{Device, DeviceNode, DeviceUser, HoldId};
@@ -15,8 +13,9 @@ use crate::linux;
 use crate::linux::accounts::user_name;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::devices::{from_number, present_nodes};
-use crate::linux::openers::{Openers, Position, ProcScan};
+use crate::linux::openers::{Openers, ProcScan};
 use crate::linux::process::{Membership, comm, real_user, started_by};
+use crate::linux::stalls::{Position, Stalled, Stalls};
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::text::list;
 use crate::util::{Current, lock};
@@ -26,10 +25,8 @@ type Found = BTreeMap<Device, Result<Vec<DeviceUser>, Unknown>>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Unknown {
-    #[error("procfs does not answer for pid {}", list(.0))]
-    Hung(BTreeSet<u32>),
-    #[error("the scan of procfs does not end")]
-    Overdue,
+    #[error(transparent)]
+    Stalled(#[from] Stalled),
     #[error("processes start faster than procfs can be scanned")]
     Outrun,
     #[error(transparent)]
@@ -37,10 +34,6 @@ pub enum Unknown {
     #[error(transparent)]
     Probes(#[from] Arc<holdover_ebpf::Error>),
 }
-
-/// A scan that makes no step for this long hangs on the process that it has come to.
-const STALL: Duration = Duration::from_secs(1);
-const MAX_HUNG: usize = 32;
 
 pub(super) struct Query {
     pub wanted: BTreeSet<Device>,
@@ -54,16 +47,15 @@ pub struct Users {
     pub allow: Current<AllowList>,
     root: Cgroup,
     tracker: Option<Tracker>,
-    /// Where each hung scan stands, for as long as it hangs.
-    hung: Mutex<Vec<Weak<Position>>>,
+    stalls: Stalls,
     /// The processes that the last scan was not allowed to inspect.
     hidden: Mutex<BTreeSet<u32>>,
 }
 
 impl Users {
     pub fn new(allow: AllowList, root: Cgroup, tracker: Option<Tracker>) -> Arc<Self> {
-        let (hung, hidden) = Default::default();
-        Arc::new(Self { allow: Current::new(allow), root, tracker, hung, hidden })
+        let (stalls, hidden) = Default::default();
+        Arc::new(Self { allow: Current::new(allow), root, tracker, stalls, hidden })
     }
 
     pub fn hold_of(&self, pid: u32, context: &ScanContext) -> Option<HoldId> {
@@ -100,25 +92,11 @@ impl Users {
             return (Found::new(), false);
         }
         let query = Arc::new(query);
-        let cause = loop {
-            lock(&self.hung).retain(|scan| scan.strong_count() > 0);
-            let hung: Vec<_> = lock(&self.hung).iter().filter_map(Weak::upgrade).collect();
-            let skip: BTreeSet<_> = hung.iter().map(|at| at.pid.load(Ordering::Relaxed)).collect();
-            if hung.len() >= MAX_HUNG {
-                break Unknown::Hung(skip);
-            }
-            let (this, query, position) = (self.clone(), query.clone(), Arc::<Position>::default());
-            let (watched, subject) = (Arc::downgrade(&position), format!("{skip:?}"));
-            let scan = move || this.scan(&query, &skip, &position);
-            tokio::select! {
-                outcome = run_with_deadline(Kind::ProcScan, subject, scan) => match outcome {
-                    Ok(Ok(found)) => return found,
-                    Ok(Err(cause)) => break cause,
-                    Err(_) => break Unknown::Overdue,
-                },
-                // The next scan skips that process.
-                () = stalls(&watched) => lock(&self.hung).push(watched),
-            }
+        let (this, asked) = (self.clone(), query.clone());
+        let scan = move |skip: &_, position: &_| this.scan(&asked, skip, position);
+        let cause = match self.stalls.run("devices", scan).await.map_err(Unknown::from).flatten() {
+            Ok(found) => return found,
+            Err(cause) => cause,
         };
         (query.wanted.iter().map(|device| (device.clone(), Err(cause.clone()))).collect(), false)
     }
@@ -160,7 +138,7 @@ impl Users {
         let launchers = context.launchers.keys().copied().collect();
         let scan = ProcScan { wanted: &nodes, launchers: &launchers, skip, position };
         let openers = scan.run().map_err(|error| Unknown::Procfs(error.into()))?;
-        position.pid.store(0, Ordering::Relaxed);
+        position.enter(0);
         lock(&self.hidden).clone_from(&openers.hidden);
         let mut users = BTreeMap::new();
         for node in nodes {
@@ -211,7 +189,7 @@ impl Users {
             let is_exempt =
                 self.hold_of(pid, context).is_some_and(|id| context.exempt.contains(&id));
             if !(is_exempt || is_member && Membership::of(pid).is_ok_and(is_confined)) {
-                return Err(Unknown::Hung([pid].into()));
+                return Err(Stalled::Hung([pid].into()).into());
             }
         }
         if scan.outrun { Err(Unknown::Outrun) } else { Ok(()) }
@@ -307,18 +285,5 @@ impl Users {
         let membership = Membership::of(pid).ok()?;
         let path = Path::new(membership.unified()?).strip_prefix("/").ok()?;
         Some(self.root.child_towards(path).unwrap_or(CgroupId(0)))
-    }
-}
-
-/// Returns when a scan has made no step on one process for [`STALL`].
-async fn stalls(scan: &Weak<Position>) {
-    let read =
-        |at: Arc<Position>| (at.pid.load(Ordering::Relaxed), at.steps.load(Ordering::Relaxed));
-    loop {
-        let before = scan.upgrade().map(read).filter(|(pid, _)| *pid != 0);
-        tokio::time::sleep(STALL).await;
-        if before.is_some() && scan.upgrade().map(read) == before {
-            return;
-        }
     }
 }

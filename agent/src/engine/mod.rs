@@ -17,6 +17,7 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use holdover_ebpf::CgroupId;
 use resource_manager::{
     Change, Effect, Grant, Hold, HoldId, Input, Ledger, Moment, Node, Obstacle,
 };
@@ -34,7 +35,7 @@ pub use self::waits::Waits;
 pub use self::workload::{Clearance, Details, Hotplugged, Workload};
 use crate::devices::ScanContext;
 use crate::linux::hotplug::Hotplug;
-use crate::linux::task_watch::TaskWatch;
+use crate::linux::task_watch::{TaskWatch, Woken};
 use crate::linux::{malloc, now, topology};
 use crate::state::Record;
 use crate::state::history::Source;
@@ -85,6 +86,11 @@ impl Engine {
                 engine.io.scans.mark_dirty(hold);
             }
         }
+        if let Some(tracker) = engine.io.scans.write_tracker() {
+            let engine = &engine;
+            tracker
+                .resume(engine.ledger.granted().map(|hold| (hold, || engine.cgroup_id(hold.id))));
+        }
         engine.for_each_workload(Workload::resume);
         engine.carry_out(effects);
         engine.settle();
@@ -100,7 +106,7 @@ impl Engine {
             let deadline = deadlines.chain(timers).flatten().min();
             tokio::select! {
                 Some(event) = self.io.inbox.events.recv() => event(self),
-                ids = self.io.watch.next() => self.check_cgroups(ids),
+                woken = self.io.watch.next() => self.check_cgroups(woken),
                 Some((id, volumes)) = self.preflight.next() => self.on_volumes_resolved(id, volumes),
                 (input, source) = self.io.scans.next() => {
                     self.source = source;
@@ -221,18 +227,25 @@ impl Engine {
         }
     }
 
-    fn check_cgroups(&mut self, ids: Vec<HoldId>) {
+    fn check_cgroups(&mut self, Woken { by_probe, by_file, moved }: Woken) {
+        for pid in moved {
+            self.for_each_workload(|workload, _| workload.on_moved(pid));
+        }
         // A job's signal must be known of before the exit that it causes.
         while let Ok(event) = self.io.inbox.events.try_recv() {
             event(self);
         }
-        self.source = self.task_evidence();
-        for id in ids {
-            if let Some(workload) = owner(&mut self.workloads, id) {
-                workload.check_cgroups(&self.ledger, id);
+        for (ids, source) in [(by_probe, Source::Ebpf), (by_file, Source::Cgroupfs)] {
+            for &id in &ids {
+                if let Some(workload) = owner(&mut self.workloads, id) {
+                    workload.check_cgroups(&self.ledger, id);
+                }
+            }
+            if !ids.is_empty() {
+                self.source = source;
+                self.settle();
             }
         }
-        self.settle();
     }
 
     fn tick(&mut self) {
@@ -329,6 +342,7 @@ impl Engine {
             Effect::Finished(hold, _) => {
                 self.io.journal.remove(hold.id);
                 self.preflight.forget(hold.id);
+                self.io.scans.write_tracker().inspect(|tracker| tracker.forget(hold.id));
             }
             _ => {}
         }
@@ -339,7 +353,14 @@ impl Engine {
             && let Some(owner) = self.workloads.iter().find_map(|workload| workload.save(hold))
         {
             self.io.journal.put(Record { hold: hold.clone(), owner });
+            if let Some(tracker) = self.io.scans.write_tracker() {
+                tracker.follow(hold, || self.cgroup_id(id));
+            }
         }
+    }
+
+    fn cgroup_id(&self, id: HoldId) -> Option<CgroupId> {
+        self.workloads.iter().find_map(|workload| workload.cgroup(id))?.id().ok()
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use holdover_ebpf::Closes;
 use resource_manager::{
     DeviceKind, DeviceNode, DeviceState, Hold, Input, Ledger, Moment, Obstacle, ScanRequest,
+    VolumeUse,
 };
 use tokio::io::Interest;
 use tokio::sync::{Notify, watch};
@@ -22,6 +23,7 @@ use crate::linux::readiness::Readiness;
 use crate::linux::wakeups::{Interests, Sources, Wakeups};
 use crate::state::history::Source;
 use crate::util::deadline::{Kind, run_with_deadline};
+use crate::volumes::{WriteTracker, Writers};
 
 /// Some changes, such as free disk, come with no event. While one is awaited, scan this often.
 const BACKSTOP: Duration = Duration::from_secs(1);
@@ -33,6 +35,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct ScanLoop {
     scanner: Arc<Scanner>,
+    writers: Arc<Writers>,
     inventory: Inventory,
     /// The same, for other tasks.
     changes: watch::Sender<Inventory>,
@@ -52,7 +55,7 @@ pub struct ScanLoop {
 }
 
 impl ScanLoop {
-    pub async fn new(scanner: Arc<Scanner>, closes: Option<Closes>) -> Self {
+    pub async fn new(scanner: Arc<Scanner>, writers: Arc<Writers>, closes: Option<Closes>) -> Self {
         let readiness =
             closes.as_ref().and_then(|ring| Readiness::new(ring, Interest::READABLE).ok());
         let inventory = scanner.classes.get().inventory().await.unwrap_or_default();
@@ -62,6 +65,7 @@ impl ScanLoop {
             changes: watch::Sender::new(inventory.clone()),
             inventory,
             scanner,
+            writers,
             closes: closes.zip(readiness),
             running: JoinSet::new(),
             last: Default::default(),
@@ -91,6 +95,10 @@ impl ScanLoop {
         &self.scanner.resets
     }
 
+    pub(super) fn write_tracker(&self) -> Option<&WriteTracker> {
+        self.writers.tracker.as_ref()
+    }
+
     /// The members of each class, now and as they change.
     pub fn inventory(&self) -> watch::Receiver<Inventory> {
         self.changes.subscribe()
@@ -105,7 +113,20 @@ impl ScanLoop {
 
     pub(super) fn start(&mut self, request: ScanRequest, context: ScanContext) {
         (self.last.0, self.woken) = (now(), false);
-        self.running.spawn(self.scanner.clone().scan(request, self.inventory.clone(), context));
+        let for_volumes =
+            if request.volumes.is_empty() { ScanContext::default() } else { context.clone() };
+        let volumes = self.writers.clone().find(request.volumes.clone(), for_volumes);
+        let has_volumes = !request.volumes.is_empty();
+        let devices = self.scanner.clone().scan(request, self.inventory.clone(), context);
+        self.running.spawn(async move {
+            let (mut report, (volumes, is_from_probes)) = tokio::join!(devices, volumes);
+            if has_volumes {
+                report.is_from_probes =
+                    is_from_probes && (report.is_from_probes || report.scan.states.is_empty());
+            }
+            report.scan.volumes = volumes;
+            report
+        });
     }
 
     /// Listens for what the ledger's holds now wait on, and for nothing else.
@@ -128,6 +149,13 @@ impl ScanLoop {
         let mut nodes = BTreeSet::new();
         let requires_links = !self.scanner.require.get().links.is_empty();
         for hold in ledger.holds() {
+            for volume in hold.kept_volumes() {
+                if let Some(VolumeUse::Written(writers)) = ledger.volume_use(hold.id, volume) {
+                    interests
+                        .exiting
+                        .extend(writers.iter().filter(|one| !one.unseen).map(|one| one.pid));
+                }
+            }
             let mut devices: Vec<_> = hold.kept_devices().iter().collect();
             for obstacle in ledger.obstacles(hold.id) {
                 match obstacle {

@@ -20,6 +20,8 @@ pub trait Workload: Any {
     fn save(&self, hold: &Hold) -> Option<Owner>;
     /// What `status` shows of a hold, if it is of this kind.
     fn describe(&self, ledger: &Ledger, id: HoldId) -> Option<Details>;
+    /// The cgroup that all of a hold's tasks start in or below, if it is of this kind.
+    fn cgroup(&self, id: HoldId) -> Option<Cgroup>;
     /// Adds what a scan needs to tell whose an open file is.
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext);
 
@@ -39,6 +41,8 @@ pub trait Workload: Any {
     fn reconcile(&mut self, _: &Ledger) {}
     /// A hold of any kind now waits for these.
     fn on_wait(&mut self, _: &[Obstacle]) {}
+    /// Some process of the node has been moved to another cgroup.
+    fn on_moved(&mut self, _pid: u32) {}
     fn on_hotplug(&mut self, _: &Ledger, _: Hotplugged) {}
     fn shutdown(&mut self, _: &Ledger) {}
     /// Each way in which the guarantee is weaker now.
@@ -84,6 +88,8 @@ pub struct Details {
     /// A job's main process and command.
     pub pid: Option<u32>,
     pub command: Vec<String>,
+    /// A job's processes that have left its cgroup.
+    pub strays: Vec<u32>,
     /// Slurm or systemd runs it.
     pub is_external: bool,
     pub sandbox: Option<Sandbox>,

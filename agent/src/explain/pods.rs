@@ -64,7 +64,7 @@ pub fn warning(ledger: &Ledger, id: HoldId, warning: &Warning) -> String {
         }
         Warning::Overlap(obstacle) => {
             let cause = refusal(ledger, id, &Refusal::Obstacles(vec![obstacle.clone()]));
-            format!("it overlaps a deleted pod: {cause}")
+            format!("it went ahead without the gate: {cause}")
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use bytesize::ByteSize;
 use resource_manager::{
-    Condition, DeviceState, DeviceUser, Fits, Hold, HoldId, HolderState, KernelUse, Ledger,
-    NotReset, Obstacle, Phase, Resource, Suspension,
+    Condition, DeviceState, DeviceUser, FileWriter, Fits, Hold, HoldId, HolderState, KernelUse,
+    Ledger, NotReset, Obstacle, Phase, Resource, Suspension, VolumeUse,
 };
 
 use super::{Viewer, cpu_count, was_given_up};
@@ -28,13 +28,51 @@ fn label_of(ledger: &Ledger, viewer: &Viewer, id: HoldId) -> String {
     }
 }
 
-/// What a hold waits for: to start, or to be rid of its devices.
+/// What a hold waits for: to start, or to be rid of its devices and volumes.
 pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
     let kept = hold.kept_devices().iter().filter_map(|device| {
         let path = viewer.device(Some(hold), &device.path);
         device_state(ledger, viewer, &path, ledger.device_state(device)?)
     });
-    reasons(ledger, viewer, hold, ledger.obstacles(hold.id)).into_iter().chain(kept).collect()
+    let written = hold.kept_volumes().iter().filter_map(|volume| {
+        Some(volume_use(
+            &viewer.volume(Some(hold), &volume.path),
+            ledger.volume_use(hold.id, volume)?,
+        ))
+    });
+    reasons(ledger, viewer, hold, ledger.obstacles(hold.id))
+        .into_iter()
+        .chain(kept)
+        .chain(written)
+        .collect()
+}
+
+fn volume_use(path: &str, found: &VolumeUse) -> Reason {
+    let name = |FileWriter { pid, comm, .. }: &FileWriter| format!("pid {pid} ({comm})");
+    let (text, remedy) = match found {
+        VolumeUse::Written(all) if let Some(first) = all.iter().find(|one| !one.unseen) => {
+            let seen = Vec::from_iter(all.iter().filter(|one| !one.unseen).cloned());
+            (
+                format!("a file in {path} is open for writing in {}", some_of(&seen, name)),
+                format!(
+                    "end {} or have it close its files in {path}; if it may write beside any job, put it in [allow] in the config",
+                    name(first)
+                ),
+            )
+        }
+        VolumeUse::Written(all) => (
+            format!(
+                "a file that {} opened for writing is still open where no process shows it, as in a socket's queue or io_uring",
+                some_of(all, name)
+            ),
+            "end the process to which the file was sent, and which has yet to take it".to_owned(),
+        ),
+        VolumeUse::Unknown(cause) => (
+            format!("{path} may be written to: {cause}"),
+            "see holdover doctor and dmesg for what hangs".to_owned(),
+        ),
+    };
+    Reason { text, holder: None, remedy: Some(remedy) }
 }
 
 /// Obstacles that the ledger need not have kept, in one line.

@@ -20,21 +20,21 @@ pub struct Gate {
 
 pub struct Health {
     pub gate: Mutex<Option<Gate>>,
+    /// How often the supervisor has had to start the agent again.
+    pub restarts: u64,
     /// The whole CPUs that the node offers to the scheduler, once that is known.
     pub allocatable_cpus: AtomicUsize,
     /// Each thing that is wrong, with its cause.
     problems: Mutex<BTreeMap<String, String>>,
 }
 
-impl Default for Health {
-    fn default() -> Self {
+impl Health {
+    pub fn new(restarts: u64) -> Self {
         let problems = [(GATE, "it has yet to connect"), (WATCH, "it has yet to answer")];
         let problems = Mutex::new(problems.map(|(what, cause)| (what.into(), cause.into())).into());
-        Self { gate: Mutex::new(None), allocatable_cpus: AtomicUsize::new(0), problems }
+        Self { gate: Mutex::new(None), restarts, allocatable_cpus: AtomicUsize::new(0), problems }
     }
-}
 
-impl Health {
     /// Records that `problem` is so, and why. A cause that is new is logged.
     pub fn fail(&self, problem: &str, cause: impl Display) {
         let cause = cause.to_string();

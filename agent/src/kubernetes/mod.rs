@@ -2,11 +2,13 @@
 
 pub mod apiserver;
 pub mod device_plugin;
+mod fence;
 mod health;
 mod host;
 pub mod kubelet;
 pub mod nri;
 mod pods;
+mod static_pods;
 
 pub use health::{Gate, Health};
 pub use host::NodeHost;

@@ -4,15 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use holdover_ebpf::DeviceFence;
 use resource_manager::pods::{self, ApiEvent, Call, LeaseEvent, Mode, PodManager, Response};
 use resource_manager::{CpuSet, Effect, Grant, Hold, HoldId, Input, Ledger, Moment, Obstacle};
 use tokio::sync::watch;
 
 use super::apiserver::Outbox;
+use super::fence::KernelFence;
 use super::{Health, NodeHost};
 use crate::devices::ScanContext;
 use crate::engine::{Command, Details, Engine, Hotplugged, Workload};
 use crate::explain;
+use crate::linux::cgroups::Cgroup;
 use crate::state::Owner;
 use crate::util::lock;
 
@@ -20,15 +23,22 @@ pub struct Pods {
     pub manager: PodManager<NodeHost>,
     pub health: Arc<Health>,
     host: NodeHost,
+    fence: Option<KernelFence>,
     pub outbox: Arc<Outbox>,
     /// Marks each step of the engine, for a call that waits for a scan.
     steps: watch::Sender<()>,
 }
 
 impl Pods {
-    pub fn new(mode: Mode, host: NodeHost, health: Arc<Health>, outbox: Arc<Outbox>) -> Self {
+    pub fn new(
+        mode: Mode,
+        host: NodeHost,
+        fence: Option<DeviceFence>,
+        health: Arc<Health>,
+        outbox: Arc<Outbox>,
+    ) -> Self {
         let (manager, steps) = (PodManager::new(host.clone(), mode), watch::Sender::new(()));
-        Self { manager, health, host, outbox, steps }
+        Self { manager, health, host, fence: fence.map(KernelFence::new), outbox, steps }
     }
 }
 
@@ -120,6 +130,10 @@ impl Workload for Pods {
         })
     }
 
+    fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
+        Some(self.host.cgroup(self.manager.record(id)?.sandbox.cgroup.as_ref()?))
+    }
+
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
         context.passive = self.manager.mode() == Mode::Observe || lock(&self.health.gate).is_none();
         for (id, record) in self.manager.records() {
@@ -164,6 +178,11 @@ impl Workload for Pods {
         self.manager.reconcile(ledger);
         for request in self.manager.take_requests() {
             self.outbox.send(ledger, request);
+        }
+        if let Some(fence) = &mut self.fence
+            && let Some(written) = fence.set(&self.host, self.manager.fence(ledger))
+        {
+            self.health.record("the device fence is out of date", &written);
         }
         self.outbox.follow(&self.manager, ledger);
         self.steps.send_replace(());

@@ -340,11 +340,15 @@ impl Cgroup {
         })
     }
 
+    pub fn id(&self) -> Result<CgroupId> {
+        let dir = self.unified();
+        Ok(CgroupId(fs::metadata(&dir).during("stat", &dir)?.ino()))
+    }
+
     pub fn occupancy(&self) -> Result<Occupancy> {
-        let (dir, path) = (self.unified(), self.unified().join("cgroup.events"));
+        let path = self.unified().join("cgroup.events");
         let events = File::open(&path).during("open", &path)?;
-        let id = CgroupId(fs::metadata(&dir).during("stat", &dir)?.ino());
-        Ok(Occupancy { id, path, events, cpuset_v1: self.cpuset_v1() })
+        Ok(Occupancy { id: self.id()?, path, events, cpuset_v1: self.cpuset_v1() })
     }
 }
 

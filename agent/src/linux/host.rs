@@ -34,7 +34,7 @@ pub fn use_init_mounts() -> Result<(), PrivateNamespace> {
 }
 
 /// The inode number of one of a process's namespaces.
-pub(super) fn namespace(process: &str, kind: &str) -> std::io::Result<u64> {
+pub fn namespace(process: &str, kind: &str) -> std::io::Result<u64> {
     Ok(fs::metadata(format!("/proc/{process}/ns/{kind}"))?.ino())
 }
 

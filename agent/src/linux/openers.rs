@@ -6,15 +6,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind::{OutOfMemory, PermissionDenied};
 use std::io::{self, BufRead, BufReader};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use resource_manager::DeviceNode;
 
 use super::devices::node_at;
+use super::stalls::Position;
 use super::{During, Result, field, is_gone};
 
 /// A holder can fork and exit behind the scan, so new processes are scanned until none appears.
-const MAX_ROUNDS: usize = 16;
+pub const MAX_ROUNDS: usize = 16;
 const KCMP_FILES: libc::c_int = 2;
 
 #[derive(Debug, Default)]
@@ -39,19 +39,6 @@ pub struct ProcScan<'a> {
     pub position: &'a Position,
 }
 
-/// How far a scan has come, so that a hang can be told from a long scan, and explained.
-#[derive(Default)]
-pub struct Position {
-    pub pid: AtomicU32,
-    pub steps: AtomicU32,
-}
-
-impl Position {
-    pub fn step(&self) {
-        self.steps.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
 type Nodes = BTreeSet<DeviceNode>;
 /// What each mapped file is, by the device and inode columns of `maps`.
 type MappedFiles = HashMap<(Vec<u8>, Vec<u8>), Option<DeviceNode>>;
@@ -72,8 +59,7 @@ impl ProcScan<'_> {
                     openers.unread.insert(pid);
                     continue;
                 }
-                self.position.pid.store(pid, Ordering::Relaxed);
-                self.position.step();
+                self.position.enter(pid);
                 let mut nodes = BTreeSet::new();
                 match none_if_gone(self.inspect(pid, &mut files, &mut nodes)) {
                     Err(error) if error.kind() == PermissionDenied => {

@@ -11,6 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::ClockId;
 use procfs::process::Stat;
 use procfs::{FromRead, ProcError};
+use resource_manager::Moment;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -119,7 +120,7 @@ fn started(pid: u32) -> Option<u64> {
 }
 
 /// The first word of a field of `/proc/PID/status`. Unlike `stat`, that waits for no exec.
-fn status_field(pid: u32, key: &str) -> Option<String> {
+pub(super) fn status_field(pid: u32, key: &str) -> Option<String> {
     let status = read(format!("/proc/{pid}/status")).ok()?;
     field(&status, key)?.split_whitespace().next().map(str::to_owned)
 }
@@ -155,6 +156,14 @@ fn since_boot(ticks: u64) -> Duration {
 /// Whether the process that has this pid had it already at a time on `CLOCK_BOOTTIME`. Can block.
 pub fn started_by(pid: u32, time: Duration) -> bool {
     stat(pid).is_ok_and(|stat| since_boot(stat.starttime) <= time && stat.state != 'Z')
+}
+
+/// Whether a process was started in the clock tick of `moment`, or later. Can block.
+pub fn born_since(pid: u32, moment: Moment) -> bool {
+    // Unlike a moment, its start counts the time for which the machine was suspended.
+    let uptime = ClockId::CLOCK_BOOTTIME.now().map_or(Duration::ZERO, Duration::from);
+    let then = uptime.saturating_sub(super::now().since(moment));
+    started(pid).is_some_and(|ticks| since_boot(ticks + 1) > then)
 }
 
 /// Whether a process has exited with status 0. Once it has been reaped, that is not known. Can block.

@@ -1,11 +1,15 @@
-//! Wakes the engine when a cgroup may have lost its last task.
+//! Wakes the engine when a cgroup may have lost its last task, or a process has changed its cgroup.
+//!
+//! The probe is quick, but a kernel can skip its tracepoint and count no miss. So each cgroup's `cgroup.events` is
+//! watched too, whose notifications the kernel delays by up to 20 ms.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
-use holdover_ebpf::CgroupEvent::{Emptied, Lost, Populated, Removed};
+use futures_util::future::OptionFuture;
+use holdover_ebpf::CgroupEvent::{Emptied, Lost, Moved, Populated, Removed};
 use holdover_ebpf::{CgroupId, CgroupProbe};
 use nix::sys::inotify::{AddWatchFlags, Inotify, WatchDescriptor};
 use resource_manager::HoldId;
@@ -15,12 +19,6 @@ use super::cgroups::Occupancy;
 use super::readiness::{Readiness, inotify};
 use crate::util::lock;
 
-enum Channel {
-    Probe(Box<CgroupProbe>),
-    /// Notifications on `cgroup.events`, which the kernel delays by up to 20 ms.
-    Files(Inotify),
-}
-
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
     Cgroup(CgroupId),
@@ -28,7 +26,8 @@ enum Key {
 }
 
 struct State {
-    channel: Channel,
+    probe: Option<CgroupProbe>,
+    files: Inotify,
     /// A unit that is restarted can have one cgroup for an old hold and a new one.
     holds: HashMap<Key, Vec<HoldId>>,
     lost: u64,
@@ -38,50 +37,52 @@ struct State {
 #[derive(Clone)]
 pub struct TaskWatch {
     state: Arc<Mutex<State>>,
-    readiness: Arc<Readiness>,
+    /// Of the files, and of the probe.
+    readiness: Arc<(Readiness, Option<Readiness>)>,
+}
+
+#[derive(Default)]
+pub struct Woken {
+    /// The holds whose cgroups may have become empty, by the probe's word.
+    pub by_probe: Vec<HoldId>,
+    /// The same, by `cgroup.events`. After a lost event, all of them.
+    pub by_file: Vec<HoldId>,
+    pub moved: BTreeSet<u32>,
 }
 
 /// A cgroup that is watched until this is dropped.
 pub struct Watched {
     pub occupancy: Occupancy,
     id: HoldId,
-    key: Option<Key>,
+    keys: Vec<Key>,
     state: Arc<Mutex<State>>,
 }
 
 impl Watched {
     /// Whether an event will tell when it is empty. If not, it has to be polled.
     pub fn has_events(&self) -> bool {
-        self.key.is_some()
+        !self.keys.is_empty()
     }
 }
 
 impl Drop for Watched {
     fn drop(&mut self) {
-        if let Some(key) = self.key {
-            lock(&self.state).remove(self.id, key);
-        }
+        let mut state = lock(&self.state);
+        self.keys.iter().for_each(|key| state.remove(self.id, *key));
     }
 }
 
 impl TaskWatch {
-    /// Uses the probe if there is one, else `cgroup.events`.
     pub fn new(probe: Option<CgroupProbe>) -> io::Result<Self> {
-        let channel = match probe {
-            Some(probe) => Channel::Probe(probe.into()),
-            None => Channel::Files(inotify()?),
-        };
-        let fd = match &channel {
-            Channel::Probe(probe) => probe.as_fd(),
-            Channel::Files(files) => files.as_fd(),
-        };
-        let readiness = Readiness::new(fd, Interest::READABLE)?.into();
-        let state = State { channel, holds: HashMap::new(), lost: 0 };
+        let (files, register) = (inotify()?, |fd| Readiness::new(fd, Interest::READABLE));
+        let of_probe = probe.as_ref().map(|probe| register(probe.as_fd())).transpose()?;
+        let readiness = (register(files.as_fd())?, of_probe).into();
+        let state = State { probe, files, holds: HashMap::new(), lost: 0 };
         Ok(Self { state: Mutex::new(state).into(), readiness })
     }
 
     pub fn uses_probe(&self) -> bool {
-        matches!(lock(&self.state).channel, Channel::Probe(_))
+        self.readiness.1.is_some()
     }
 
     /// How many events the kernel has dropped.
@@ -92,30 +93,28 @@ impl TaskWatch {
     /// Has the hold `id` woken when a cgroup may have become empty.
     pub fn watch(&self, id: HoldId, occupancy: Occupancy) -> Watched {
         let state = &mut *lock(&self.state);
-        let (cgroup, path) = (occupancy.id, &occupancy.path);
-        let key = match &mut state.channel {
-            Channel::Probe(probe) => {
-                probe.watch(cgroup).map(|()| Key::Cgroup(cgroup)).map_err(io::Error::other)
-            }
-            Channel::Files(files) => {
-                files.add_watch(path, AddWatchFlags::IN_MODIFY).map(Key::File).map_err(Into::into)
-            }
-        };
-        match &key {
-            Ok(key) => state.holds.entry(*key).or_default().push(id),
-            Err(error) => tracing::warn!("{id} will be polled while it drains: {error}"),
+        let by_probe = state.probe.as_mut().and_then(|probe| probe.watch(occupancy.id).ok());
+        let by_file = state.files.add_watch(&occupancy.path, AddWatchFlags::IN_MODIFY);
+        if let (None, Err(error)) = (by_probe, by_file) {
+            tracing::warn!("{id} will be polled while it drains: {error}");
         }
-        Watched { occupancy, id, key: key.ok(), state: self.state.clone() }
+        let keys = [by_probe.map(|()| Key::Cgroup(occupancy.id)), by_file.ok().map(Key::File)];
+        let keys: Vec<_> = keys.into_iter().flatten().collect();
+        keys.iter().for_each(|key| state.holds.entry(*key).or_default().push(id));
+        Watched { occupancy, id, keys, state: self.state.clone() }
     }
 
-    /// The holds whose cgroups may have become empty. After a lost event, all of them.
-    pub async fn next(&self) -> Vec<HoldId> {
-        self.readiness.edge().await;
+    pub async fn next(&self) -> Woken {
+        let (files, probe) = &*self.readiness;
+        tokio::select! {
+            Some(()) = OptionFuture::from(probe.as_ref().map(Readiness::edge)) => {}
+            () = files.edge() => {}
+        }
         self.take()
     }
 
     /// [`Self::next`] without waiting. A ring that has an unread event sends no more wake-ups.
-    pub fn take(&self) -> Vec<HoldId> {
+    pub fn take(&self) -> Woken {
         lock(&self.state).read()
     }
 }
@@ -130,36 +129,33 @@ impl State {
             return;
         }
         self.holds.remove(&key);
-        match (&mut self.channel, key) {
-            (Channel::Probe(probe), Key::Cgroup(cgroup)) => probe.unwatch(cgroup),
-            (Channel::Files(files), Key::File(watch)) => drop(files.rm_watch(watch)),
-            _ => {}
+        match key {
+            Key::Cgroup(cgroup) => self.probe.iter_mut().for_each(|probe| probe.unwatch(cgroup)),
+            Key::File(watch) => drop(self.files.rm_watch(watch)),
         }
     }
 
-    fn read(&mut self) -> Vec<HoldId> {
-        let (mut keys, mut lost) = (Vec::new(), 0);
-        match &mut self.channel {
-            Channel::Probe(probe) => {
-                for event in probe.read() {
-                    match event {
-                        Emptied(id) | Removed(id) => keys.push(Key::Cgroup(id)),
-                        Populated(_) => {}
-                        Lost(count) => lost += count,
-                    }
-                }
-            }
-            Channel::Files(files) => {
-                for event in std::iter::from_fn(|| files.read_events().ok()).flatten() {
-                    lost += u64::from(event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW));
-                    keys.push(Key::File(event.wd));
-                }
+    fn read(&mut self) -> Woken {
+        let (mut woken, mut lost) = (Woken::default(), 0);
+        let holds = |key| self.holds.get(&key).into_iter().flatten();
+        // The files first: the probe has spoken by the time that they do.
+        for event in std::iter::from_fn(|| self.files.read_events().ok()).flatten() {
+            lost += u64::from(event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW));
+            woken.by_file.extend(holds(Key::File(event.wd)));
+        }
+        for event in self.probe.iter_mut().flat_map(CgroupProbe::read) {
+            match event {
+                Emptied(id) | Removed(id) => woken.by_probe.extend(holds(Key::Cgroup(id))),
+                Moved(pid) => drop(woken.moved.insert(pid)),
+                Populated(_) => {}
+                Lost(count) => lost += count,
             }
         }
         self.lost += lost;
         if lost > 0 {
-            return self.holds.values().flatten().copied().collect();
+            woken.by_file =
+                Vec::from_iter(BTreeSet::from_iter(self.holds.values().flatten().copied()));
         }
-        keys.iter().filter_map(|key| self.holds.get(key)).flatten().copied().collect()
+        woken
     }
 }

@@ -26,7 +26,7 @@ pub struct Interests {
     pub appearing: BTreeSet<PathBuf>,
     pub links: bool,
     pub mounts: bool,
-    /// Processes that keep a device until they exit, at the latest.
+    /// Processes that keep a device or a volume until they exit, at the latest.
     pub exiting: BTreeSet<u32>,
 }
 

@@ -57,7 +57,7 @@ impl Journal {
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
         let bytes = read_own(&path);
         let (records, is_whole) =
-            bytes.as_ref().map_or((Vec::new(), true), |bytes| replay(bytes, &header));
+            bytes.as_ref().map_or((Vec::new(), true), |bytes| replay(bytes, &header.boot));
         if let Ok(bytes) = &bytes
             && let Some(Header { cgroup_root: root, .. }) = header_of(bytes)
             && root != header.cgroup_root
@@ -171,6 +171,14 @@ impl Journal {
     }
 }
 
+/// What the journal in `dir` has of this boot, and whether that is all. It takes no lock, and changes nothing.
+pub fn peek(dir: &Path) -> (Vec<Record>, bool) {
+    match (read_own(&dir.join(JOURNAL)), linux::boot_id()) {
+        (Ok(bytes), Ok(boot)) => replay(&bytes, &boot),
+        _ => (Vec::new(), false),
+    }
+}
+
 /// With a full disk there is no lock, and that on the cgroup root has to do.
 fn lock(dir: &Path) -> Result<Option<File>> {
     let (opened, dir) =
@@ -189,12 +197,12 @@ fn lock(dir: &Path) -> Result<Option<File>> {
 }
 
 /// The records that a journal ends with, as far as it can be read, and whether that is to its end.
-fn replay(journal: &[u8], ours: &Header) -> (Vec<Record>, bool) {
+fn replay(journal: &[u8], boot: &str) -> (Vec<Record>, bool) {
     let lines = journal.split_inclusive(|byte| *byte == b'\n').skip(1);
     match header_of(journal) {
-        Some(header) if header.boot == ours.boot && header.format == FORMAT => {}
+        Some(header) if header.boot == boot && header.format == FORMAT => {}
         // No process outlives a boot.
-        header => return (Vec::new(), header.is_some_and(|header| header.boot != ours.boot)),
+        header => return (Vec::new(), header.is_some_and(|header| header.boot != boot)),
     }
     let (mut records, mut damaged) = (BTreeMap::new(), false);
     for line in lines {
@@ -210,7 +218,7 @@ fn replay(journal: &[u8], ours: &Header) -> (Vec<Record>, bool) {
 /// What an agent of a journal's own boot would take from it.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn records_in(journal: &[u8]) -> Vec<Record> {
-    header_of(journal).map(|header| replay(journal, &header).0).unwrap_or_default()
+    header_of(journal).map(|header| replay(journal, &header.boot).0).unwrap_or_default()
 }
 
 fn header_of(journal: &[u8]) -> Option<Header> {

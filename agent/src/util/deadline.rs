@@ -33,6 +33,8 @@ pub enum Kind {
     /// Part of a scan of devices and conditions.
     Scan,
     Gate,
+    /// Reads or writes static pods' manifests.
+    Manifests,
     ProcScan,
 }
 
@@ -40,7 +42,7 @@ impl Kind {
     fn limit(self) -> Duration {
         Duration::from_secs(match self {
             Self::Caller(_) | Self::Process | Self::ProcessInfo | Self::Scan | Self::Gate => 2,
-            Self::Path(_) => 10,
+            Self::Path(_) | Self::Manifests => 10,
             Self::ProcScan => 60,
         })
     }

@@ -35,15 +35,11 @@ ignore_volumes = {{ .Values.ignoreVolumes | toJson }}
 exempt = {{ append .Values.exempt (printf "%s/holdover-*" .Release.Namespace) | toJson }}
 retry_annotation = {{ .Values.retryAnnotation }}
 taint = {{ .Values.taintStuckNodes }}
-{{- /* An earlier image refuses a key that it does not know, so the later ones are left out at their defaults. */}}
-{{- if ne (dig "selfFencingDrivers" (list "pxd.portworx.com") .Values.AsMap | toJson) `["pxd.portworx.com"]` }}
-self_fencing_drivers = {{ .Values.selfFencingDrivers | toJson }}
-{{- end }}
-{{- if eq (include "holdover.softTaint" .) "false" }}
-soft_taint = false
-{{- end }}
-{{- if ne (.Values.maxTaintedNodes | default 3 | int) 3 }}
-max_tainted_nodes = {{ int .Values.maxTaintedNodes }}
+self_fencing_drivers = {{ dig "selfFencingDrivers" (list "pxd.portworx.com") .Values.AsMap | toJson }}
+soft_taint = {{ include "holdover.softTaint" . }}
+max_tainted_nodes = {{ .Values.maxTaintedNodes | default 3 | int }}
+{{- if hasKey .Values "staticPodDirs" }}
+static_pod_dirs = {{ .Values.staticPodDirs | toJson }}
 {{- end }}
 {{- with .Values.handBackAfter }}
 hand_back_after = {{ toJson . }}

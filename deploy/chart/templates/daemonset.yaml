@@ -1,3 +1,26 @@
+{{- define "holdover.container" -}}
+image: {{ include "holdover.image" . }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+env:
+  - name: NODE_NAME
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+resources: {{ toJson .Values.resources }}
+securityContext:
+  privileged: true
+  readOnlyRootFilesystem: true
+# The default is under /dev, which is the node's.
+terminationMessagePath: /termination-log
+terminationMessagePolicy: FallbackToLogsOnError
+# A private mount would pin whatever was mounted beneath it when the agent started.
+volumeMounts:
+  - {name: config, mountPath: /etc/holdover, readOnly: true}
+  - {name: run, mountPath: /run/holdover, mountPropagation: HostToContainer}
+  - {name: nri, mountPath: /run/nri, mountPropagation: HostToContainer}
+  - {name: cgroup, mountPath: /sys/fs/cgroup, mountPropagation: HostToContainer}
+  - {name: bpf, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+  - {name: dev, mountPath: /dev, mountPropagation: HostToContainer}
+{{- end -}}
+{{- $config := "--config=/etc/holdover/config.toml" -}}
 {{- $address := .Values.metrics.address -}}
 {{- $host := has $address (list "0.0.0.0" "::") | ternary "" (printf ", host: %q" $address) -}}
 {{- if and .Values.failClosed (or .Values.cleanup (eq .Values.mode "observe")) }}
@@ -11,8 +34,13 @@ spec:
     matchLabels: {{- include "holdover.selector" . | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
-    # Two agents on one node would find each other's locks taken.
+    {{- if .Values.cleanup }}
+    # The agent has to be gone first.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
+    {{- else }}
+    # The new pod takes the connection to the runtime over from the old one.
+    rollingUpdate: {maxSurge: {{ .Values.maxUnavailable }}, maxUnavailable: 0}
+    {{- end }}
   template:
     metadata:
       labels: {{- include "holdover.labels" . | nindent 8 }}
@@ -37,48 +65,43 @@ spec:
       hostPID: true
       # It must not depend on a network plugin, whose pod may be waiting for it.
       hostNetwork: true
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 30
+      {{- if .Values.cleanup }}
+      # The pod is ready once this has succeeded.
+      initContainers:
+        - name: cleanup
+          args: [cleanup, {{ $config }}, --node-name=$(NODE_NAME)]
+          {{- include "holdover.container" . | nindent 10 }}
+      {{- end }}
       containers:
         - name: agent
-          image: {{ include "holdover.image" . }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- if .Values.cleanup }}
+          args: [cleanup, --stay, {{ $config }}]
+          {{- else }}
           args:
-            {{- if .Values.cleanup }}
-            - cleanup
-            - --stay
-            {{- else }}
             - agent
             - --kubernetes={{ .Values.mode }}
-            {{- end }}
-            - --config=/etc/holdover/config.toml
+            - {{ $config }}
             - --node-name=$(NODE_NAME)
             - --metrics-address={{ contains ":" $address | ternary (printf "[%s]" $address) $address }}:{{ .Values.metrics.port }}
-          env:
-            - name: NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-          ports:
-            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          # The port is not declared, or the scheduler would not put the new pod beside the old one.
+          # Until this succeeds, it is the old pod that answers there.
+          startupProbe:
+            exec: {command: [/holdover, probe, started, {{ $config }}]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1800
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics{{ $host }}}
+            httpGet: {path: /readyz, port: {{ .Values.metrics.port }}{{ $host }}}
             {{- toYaml .Values.readinessProbe | nindent 12 }}
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics{{ $host }}}
+            httpGet: {path: /healthz, port: {{ .Values.metrics.port }}{{ $host }}}
             {{- toYaml .Values.livenessProbe | nindent 12 }}
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            privileged: true
-            readOnlyRootFilesystem: true
-          # The default is under /dev, which is the node's.
-          terminationMessagePath: /termination-log
-          terminationMessagePolicy: FallbackToLogsOnError
-          # A private mount would pin whatever was mounted beneath it when the agent started.
-          volumeMounts:
-            - {name: config, mountPath: /etc/holdover, readOnly: true}
-            - {name: run, mountPath: /run/holdover, mountPropagation: HostToContainer}
-            - {name: nri, mountPath: /run/nri, mountPropagation: HostToContainer}
-            - {name: cgroup, mountPath: /sys/fs/cgroup, mountPropagation: HostToContainer}
-            - {name: bpf, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
-            - {name: dev, mountPath: /dev, mountPropagation: HostToContainer}
+          lifecycle:
+            preStop:
+              exec: {command: [/holdover, probe, replaced, {{ $config }}]}
+          {{- end }}
+          {{- include "holdover.container" . | nindent 10 }}
       volumes:
         - {name: config, configMap: {name: holdover}}
         - {name: run, hostPath: {path: /run/holdover, type: DirectoryOrCreate}}

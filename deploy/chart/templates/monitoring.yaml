@@ -8,8 +8,10 @@ spec:
   selector:
     matchLabels: {{- include "holdover.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - port: metrics
-      relabelings:
+    # The pod declares no port, so its target has none until this adds it.
+    - relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.metrics.port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.metrics.port }}"}
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
         - {targetLabel: job, replacement: holdover}
 {{- end }}

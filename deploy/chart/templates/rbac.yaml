@@ -24,7 +24,7 @@ rules:
   {{- if $guards }}
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create{{ if dig "staticPodDirs" true .Values.AsMap }}, list{{ end }}]
   {{- end }}
   {{- if or $guards .Values.cleanup }}
   - apiGroups: [""]

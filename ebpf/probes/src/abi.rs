@@ -7,6 +7,8 @@ pub const EMPTIED: u64 = 0;
 pub const POPULATED: u64 = 1;
 /// The cgroup was removed.
 pub const REMOVED: u64 = 2;
+/// A process was moved to another cgroup. The subject is its pid.
+pub const MOVED: u64 = 3;
 
 /// One record in the ring buffer.
 #[repr(C)]
@@ -32,6 +34,31 @@ pub struct OpenFile {
     pub pid: u64,
     /// The opener's command name, padded with NULs.
     pub comm: [u8; 16],
+}
+
+/// A regular file that is open for writing, on a followed filesystem.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct WrittenFile {
+    /// The kernel's `dev_t`.
+    pub filesystem: u64,
+    pub inode: u64,
+    /// The hold in whose cgroup it was opened, or 0.
+    pub hold: u64,
+    /// When the opener was started, on `CLOCK_MONOTONIC`.
+    pub born: u64,
+    pub pid: u64,
+    pub comm: [u8; 16],
+}
+
+/// A device that is closed to later containers.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Fenced {
+    /// Cgroup ids rise, and those up to this one are let through.
+    pub newest: u64,
+    /// The cgroups that have the device, padded with zeros. It is open to all when none has a task.
+    pub holders: [u64; 7],
 }
 
 /// `BPF_DEVCG_DEV_BLOCK`.

@@ -1,17 +1,15 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 //! The device cgroup on cgroup v2: a job may open an owned device only if it is the owner.
 
-use aya_ebpf::helpers::generated::bpf_get_current_ancestor_cgroup_id;
 use aya_ebpf::macros::{cgroup_device, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::DeviceContext;
 
 use crate::abi::device_key;
+use crate::ancestors::find_in_ancestors;
 
-const ALLOW: i32 = 1;
-const DENY: i32 = 0;
-/// A job's cgroup is no deeper than this; its tasks may be.
-const MAX_DEPTH: i32 = 16;
+pub const ALLOW: i32 = 1;
+pub const DENY: i32 = 0;
 
 /// From a device node to the id of the cgroup that may open it. The loader sets the size.
 #[map]
@@ -27,11 +25,5 @@ fn guard_devices(ctx: DeviceContext) -> i32 {
     };
     // SAFETY: map values stay readable for as long as this program runs.
     let owner = unsafe { *owner };
-    for level in 1..=MAX_DEPTH {
-        // SAFETY: the helper takes any level, and gives 0 for one below the task's cgroup.
-        if unsafe { bpf_get_current_ancestor_cgroup_id(level) } == owner {
-            return ALLOW;
-        }
-    }
-    DENY
+    find_in_ancestors(|id| (id == owner).then_some(ALLOW)).unwrap_or(DENY)
 }

@@ -13,15 +13,15 @@ use aya_ebpf::programs::FEntryContext;
 use crate::abi::{BLOCK, CHAR, OpenFile, device_key};
 use crate::field::field;
 
-const S_IFMT: u16 = 0o170_000;
+pub const S_IFMT: u16 = 0o170_000;
 const S_IFBLK: u16 = 0o060_000;
 const S_IFCHR: u16 = 0o020_000;
 
 /// Offsets of `file.f_inode`, `inode.i_mode` and `inode.i_rdev`.
 #[unsafe(no_mangle)]
-static FILE_INODE: Global<u64> = Global::new(0);
+pub static FILE_INODE: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
-static INODE_MODE: Global<u64> = Global::new(0);
+pub static INODE_MODE: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static INODE_RDEV: Global<u64> = Global::new(0);
 /// How deep a job's cgroup is.

@@ -5,11 +5,14 @@
 #![no_main]
 
 mod abi;
+mod ancestors;
 mod cgroups;
 mod devices;
+mod fence;
 mod field;
 mod files;
 mod report;
+mod writes;
 
 /// The kernel lends `bpf_probe_read_kernel` only to GPL-compatible programs.
 #[unsafe(link_section = "license")]

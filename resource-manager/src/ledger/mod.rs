@@ -15,7 +15,7 @@ use crate::model::{Holds, Scans};
 use crate::{
     Allocator, Cause, Change, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
     HoldId, Input, Inventory, Memory, Moment, Node, Obstacle, Outcome, Phase, Request, Scan, Stage,
-    Suspension, Volume,
+    Suspension, Volume, VolumeUse,
 };
 
 /// Zero grace is not force: every workload gets this long to stop.
@@ -210,10 +210,16 @@ impl Ledger {
         self.scans.latest.states.get(device)
     }
 
-    /// Whether some hold waits on a device or a condition, so that [`Input::Rescan`] is due when that changes.
+    /// What the last scan found on a volume that a hold keeps, if that is not free.
+    pub fn volume_use(&self, hold: HoldId, volume: &Volume) -> Option<&VolumeUse> {
+        self.scans.volume_use(hold, volume)
+    }
+
+    /// Whether some hold waits on a device, a writer or a condition, so that [`Input::Rescan`] is due when that changes.
     pub fn needs_rescan(&self) -> bool {
-        self.holds.resource_holders().any(|hold| !hold.kept_devices().is_empty())
-            || self.reasons.any_needs_rescan()
+        let keeps =
+            |hold: &Hold| !(hold.kept_devices().is_empty() && hold.kept_volumes().is_empty());
+        self.holds.resource_holders().any(keeps) || self.reasons.any_needs_rescan()
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
@@ -242,8 +248,10 @@ impl Ledger {
     }
 
     fn start(&mut self, id: HoldId) {
-        if let Some(Hold { phase: Phase::Reserved(grant), .. }) = self.holds.get(&id) {
-            self.enter(id, Phase::Running(grant.clone()), Change::Running);
+        if let Some(Hold { phase: Phase::Reserved(grant), started, .. }) = self.holds.get_mut(&id) {
+            *started = Some(self.now);
+            let phase = Phase::Running(take(grant));
+            self.enter(id, phase, Change::Running);
         }
     }
 
@@ -341,18 +349,20 @@ impl Ledger {
     fn vacate(&mut self, id: HoldId, in_files: &Memory) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
         let Phase::Draining(grant, drain) = &mut hold.phase else { return };
-        let freed =
+        let mut freed =
             Grant { devices: Vec::new(), memory: grant.memory.minus(in_files), ..grant.clone() };
+        // One that never ran has left no writer.
+        freed.volumes.retain(|_| hold.started.is_none());
         if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
             drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
-            self.scans.is_due |= !grant.devices.is_empty();
+            self.scans.is_due |= !grant.devices.is_empty() || grant.volumes != freed.volumes;
         } else if freed.is_empty() {
             return;
         }
         self.free(id, freed);
     }
 
-    /// Frees the devices that the scan shows unused. Returns whether it was the one requested.
+    /// Frees the devices and volumes that the scan shows unused. Returns whether it was the one requested.
     fn scanned(&mut self, scan: Scan) -> bool {
         let is_first = self.inventory().is_empty();
         let Some(pending) = self.scans.accept(scan) else { return false };
@@ -364,8 +374,10 @@ impl Ledger {
             let is_unused = |state: &DeviceState| state.is_unused(|user| self.ignores(hold, user));
             let mut devices = hold.kept_devices().to_vec();
             devices.retain(|device| self.device_state(device).is_some_and(is_unused));
-            if !devices.is_empty() {
-                self.free(id, Grant { devices, ..Grant::default() });
+            let mut volumes = hold.kept_volumes().to_vec();
+            volumes.retain(|volume| self.volume_use(id, volume).is_none());
+            if !(devices.is_empty() && volumes.is_empty()) {
+                self.free(id, Grant { devices, volumes, ..Grant::default() });
             }
         }
         true

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::{
-    Allocator, CpuAssignment, CpuRequest, CpuSet, Device, Grant, Moment, Rejection, Request,
+    Allocator, CpuAssignment, CpuRequest, CpuSet, Device, Grant, Moment, Rejection, Request, Volume,
 };
 
 /// One incarnation of one workload. The agent chooses it and never uses it twice.
@@ -55,6 +55,9 @@ pub struct Hold {
     pub submitted: Moment,
     /// When it entered its phase.
     pub since: Moment,
+    /// When it was let run, if it has been.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<Moment>,
     pub phase: Phase,
 }
 
@@ -125,9 +128,9 @@ pub enum Stage {
     Killed { stuck_at: Moment },
     /// Killed long ago and still there.
     Stuck,
-    /// Its tasks are gone. Only devices, or memory that outlasts them, are left.
+    /// Its tasks are gone. Only devices, volumes, or memory that outlasts them, are left.
     Vacated { leaked_at: Moment },
-    /// Its tasks went long ago, and its devices are still not free.
+    /// Its tasks went long ago, and its devices or volumes are still not free.
     Leaked,
     /// An operator has taken its resources, though it may still have tasks. It ends when they have gone.
     Abandoned,
@@ -144,7 +147,7 @@ pub enum HolderState {
     Draining,
     /// It has the resource and will not die.
     Stuck,
-    /// Its tasks are gone, but something else still uses its device.
+    /// Its tasks are gone, but something else still uses its device or writes to its volume.
     Leaked,
     /// It came first and could use the resource.
     Ahead,
@@ -167,7 +170,16 @@ pub enum Outcome {
 impl Hold {
     pub fn new(id: HoldId, seq: u64, request: Request, now: Moment) -> Self {
         let phase = Phase::Waiting;
-        Self { id, seq, request, forgotten: false, submitted: now, since: now, phase }
+        Self {
+            id,
+            seq,
+            request,
+            forgotten: false,
+            submitted: now,
+            since: now,
+            started: None,
+            phase,
+        }
     }
 
     pub fn grant(&self) -> Option<&Grant> {
@@ -225,6 +237,11 @@ impl Hold {
     /// The devices that it keeps although its tasks are gone.
     pub fn kept_devices(&self) -> &[Device] {
         if self.is_vacated() { self.devices() } else { &[] }
+    }
+
+    /// The same for its volumes.
+    pub fn kept_volumes(&self) -> &[Volume] {
+        self.grant().filter(|_| self.is_vacated()).map_or(&[], |grant| &grant.volumes)
     }
 
     pub fn devices(&self) -> &[Device] {

@@ -21,6 +21,7 @@ pub use rejection::{MAX_DEVICES, MAX_HOLDS, MAX_VOLUMES, Rejection};
 pub use request::{Allocator, BadName, CpuRequest, DeviceRequest, Name, Request, UserId};
 pub(crate) use scan::Scans;
 pub use scan::{
-    Condition, DeviceState, DeviceUser, KernelUse, NotReset, Scan, ScanId, ScanRequest,
+    Condition, DeviceState, DeviceUser, FileWriter, KeptVolume, KernelUse, NotReset, Scan, ScanId,
+    ScanRequest, VolumeUse,
 };
 pub use time::Moment;

@@ -1,4 +1,4 @@
-//! What is known of the node outside the ledger: who has devices open, which devices exist, and
+//! What is known of the node outside the ledger: who has devices open or writes to volumes, which devices exist, and
 //! whether its conditions are met.
 //!
 //! A scan can block, so the agent runs it on request and answers later. A device that is found in use counts as
@@ -7,7 +7,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{ClassName, Device, Hold, HoldId, HolderState, Inventory, Memory, Phase, Stage};
+use crate::{
+    ClassName, Device, Hold, HoldId, HolderState, Inventory, Memory, Moment, Phase, Sharing, Stage,
+    Volume,
+};
 
 /// Pairs a scan with its request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,10 +22,38 @@ pub struct ScanRequest {
     /// To be returned with the answer.
     pub id: ScanId,
     pub conditions: bool,
+    pub volumes: Vec<KeptVolume>,
     devices: BTreeSet<Device>,
     classes: BTreeSet<ClassName>,
     /// Devices of holds that may still have tasks. A scan could disturb those tasks, and would free nothing.
     occupied: Vec<Device>,
+}
+
+/// A volume whose holder has no task left. It stays held while a file in it is open for writing that the holder
+/// opened, or a process did that was born since the holder started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeptVolume {
+    pub hold: HoldId,
+    pub volume: Volume,
+    pub started: Moment,
+    /// It is meant for many writers, so only the holder's own files count.
+    pub is_shared: bool,
+}
+
+/// Why a [`KeptVolume`] is not free.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum VolumeUse {
+    Written(Vec<FileWriter>),
+    /// The scan failed, for this reason.
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileWriter {
+    pub pid: u32,
+    pub comm: String,
+    /// It opened the file, which is still open where no process shows it.
+    pub unseen: bool,
 }
 
 impl ScanRequest {
@@ -41,6 +72,8 @@ pub struct Scan {
     pub inventory: Inventory,
     /// What the kernel shows for each of [`ScanRequest::devices`].
     pub states: BTreeMap<Device, DeviceState>,
+    /// Those of [`ScanRequest::volumes`] that are not free, by their holder and their path.
+    pub volumes: BTreeMap<(HoldId, String), VolumeUse>,
     pub unmet: Vec<Condition>,
 }
 
@@ -158,12 +191,18 @@ impl Scans {
     pub fn state(&self, hold: &Hold, ignored: impl Fn(HoldId) -> bool) -> HolderState {
         let mut states = hold.kept_devices().iter().filter_map(|kept| self.latest.states.get(kept));
         let is_leak = |state: &DeviceState| !state.is_transient() && !state.is_unused(&ignored);
+        let is_written =
+            hold.kept_volumes().iter().any(|kept| self.volume_use(hold.id, kept).is_some());
         match hold.stage() {
             None => HolderState::Live,
             Some(Stage::Stuck) => HolderState::Stuck,
-            Some(_) if states.any(is_leak) => HolderState::Leaked,
+            Some(_) if is_written || states.any(is_leak) => HolderState::Leaked,
             Some(_) => HolderState::Draining,
         }
+    }
+
+    pub fn volume_use(&self, hold: HoldId, volume: &Volume) -> Option<&VolumeUse> {
+        self.latest.volumes.get(&(hold, volume.path.clone()))
     }
 
     /// Requests a scan, if one is due and none is under way.
@@ -190,6 +229,12 @@ impl Scans {
             } else if hold.is_vacated() {
                 vacated.insert(hold.id);
                 request.devices.extend(held.cloned());
+                request.volumes.extend(hold.kept_volumes().iter().map(|volume| KeptVolume {
+                    hold: hold.id,
+                    volume: volume.clone(),
+                    started: hold.started.unwrap_or(hold.submitted),
+                    is_shared: hold.request.sharing.get(&volume.path) == Some(&Sharing::Shared),
+                }));
             } else {
                 request.occupied.extend(held.cloned());
             }

@@ -203,7 +203,7 @@ impl<H: Host> PodManager<H> {
                 let was_admitted = |mount: &WriterMount| {
                     self.record(hold.id).is_some_and(|pod| pod.admitted.contains(&mount.container))
                 };
-                !hold.is_vacated()
+                (!hold.is_vacated() || !hold.kept_volumes().is_empty())
                     && !hold.is_abandoned()
                     && lease.writer().mounts.iter().any(was_admitted)
             };

@@ -182,7 +182,7 @@ impl<H: Host> PodManager<H> {
     }
 
     /// Moves a container from its exclusive CPUs to the shared ones. Returns whether it has moved.
-    fn move_to_shared(&mut self, ledger: &Ledger, id: HoldId, container: &str) -> bool {
+    pub(super) fn move_to_shared(&mut self, ledger: &Ledger, id: HoldId, container: &str) -> bool {
         let Some(Container { cgroup: Some(cgroup), .. }) = self.container(id, container) else {
             return false;
         };

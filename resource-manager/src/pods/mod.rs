@@ -4,6 +4,7 @@
 //! container's cgroup, read through a [`Host`]. Nothing here signals a pod: that is the kubelet's job.
 //! Start at `nri.rs`, which hands each call to `create.rs`, `update.rs` or `synchronize.rs`.
 
+mod absence;
 mod across_nodes;
 mod annotations;
 mod api_cache;
@@ -17,6 +18,7 @@ mod lease;
 mod lifecycle;
 mod memory;
 mod nri;
+mod overlap;
 mod record;
 mod reflector;
 mod refusal;
@@ -32,6 +34,7 @@ mod writer;
 
 use std::collections::{BTreeSet, VecDeque};
 
+pub use self::absence::LastKnown;
 use self::across_nodes::Leases;
 pub use self::annotations::{ANNOTATION_PREFIX, BadAnnotation, SHARING};
 use self::api_cache::ApiCache;
@@ -42,6 +45,7 @@ pub use self::dra::{Allocation, DraDevice};
 pub use self::host::{ApiRequest, CgroupError, CgroupState, Engine, Host};
 pub use self::lease::{LeaseAnswer, LeaseEvent, LeaseRequest};
 pub use self::nri::{Call, Reply, Resources, Response};
+pub use self::overlap::Fence;
 pub use self::record::{Container, ContainerSpec, Cpus, Gap, PodRecord, Sandbox};
 pub use self::reflector::{Reflector, WatchFailure};
 pub use self::refusal::{Refusal, Waiter, Warning};
@@ -159,6 +163,9 @@ impl<H: Host> PodManager<H> {
                 }
             }
             Effect::Overlap(id, obstacles) => {
+                if let Some(first) = obstacles.first() {
+                    self.warn(id, Warning::Overlap(first.clone()));
+                }
                 self.stats.overlap(self.host.now(), id, Refusal::Obstacles(obstacles));
             }
             Effect::Finished(hold, _) => self.pods.remove(hold.id),
@@ -171,6 +178,7 @@ impl<H: Host> PodManager<H> {
         self.reconcile_leases(ledger);
         self.reconcile_waits(ledger);
         self.reconcile_shared_pool(ledger);
+        self.end_cpu_overlaps(ledger);
         if self.mode == Mode::Manage {
             self.reconcile_exclusive(ledger);
         }

@@ -65,6 +65,9 @@ pub struct Container {
     /// It was taken on before its volumes could be read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unread: bool,
+    /// It was there already when the agent first heard of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ungated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -80,7 +80,7 @@ pub enum Warning {
     Partition(PartitionFallback),
     /// A cgroup could not be written, with the kernel's error.
     Cgroup(String),
-    /// It was not gated, and shares its exclusive CPUs.
+    /// It was not gated, and is on something that another still has.
     Overlap(Obstacle),
     /// It does not wait for this pod, because an operator has overridden that one's Lease.
     Abandoned(OtherWriter),

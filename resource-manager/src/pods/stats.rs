@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Gap, Host, PodManager, Refusal};
-use crate::{HoldId, Ledger, Moment};
+use crate::{HoldId, Ledger, Moment, Obstacle, Resource};
 
 /// Since the agent's start.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +27,19 @@ struct Overlap {
     holders: BTreeSet<HoldId>,
     /// What the gate would have said.
     cause: Refusal,
+}
+
+impl Overlap {
+    /// Whether `holder` had the newcomer's CPUs, and now has nothing of the newcomer's.
+    fn has_left(&self, ledger: &Ledger, newcomer: HoldId, holder: HoldId) -> bool {
+        let had_cpus = |one: &_| matches!(one, Obstacle::Hold { resource: Resource::Cpus(_), by, .. } if *by == holder);
+        let conflicts = || {
+            let hold = ledger.hold(newcomer)?;
+            Some(ledger.conflicts(hold, hold.grant()?))
+        };
+        self.cause.obstacles().iter().any(had_cpus)
+            && conflicts().into_iter().flatten().all(|one| one.holder() != Some(holder))
+    }
 }
 
 impl Stats {
@@ -52,8 +65,8 @@ impl<H: Host> PodManager<H> {
         let has_tasks = |id: &HoldId| ledger.hold(*id).is_some_and(|hold| !hold.is_vacated());
         let mut ongoing = std::mem::take(&mut self.stats.ongoing);
         let is_over = |id: &HoldId, overlap: &mut Overlap| {
-            !has_tasks(id)
-                || !(overlap.holders.iter().any(has_tasks) || self.overlaps_other_node(*id))
+            let is_on = |holder| has_tasks(holder) && !overlap.has_left(ledger, *id, *holder);
+            !has_tasks(id) || !(overlap.holders.iter().any(is_on) || self.overlaps_other_node(*id))
         };
         let ended =
             ongoing.extract_if(.., is_over).map(|(_, one)| self.host.now().since(one.since));

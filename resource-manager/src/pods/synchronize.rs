@@ -84,7 +84,11 @@ impl<H: Host> PodManager<H> {
             self.drop_assignment(ledger, id, &spec.name);
         }
         // Register the container first: a deleted pod's hold is released as soon as it has none.
+        let is_new = self.container(id, &spec.id).is_none();
         self.register(id, spec);
+        if is_new && let Some(known) = self.container_mut(id, &spec.id) {
+            known.ungated = true;
+        }
         self.apply_api_state_to_new(ledger, id);
         id
     }

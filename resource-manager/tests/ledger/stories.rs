@@ -288,6 +288,7 @@ fn partitions_conflict_with_their_disk_and_not_with_each_other() {
 #[test]
 fn a_full_node_rejects_a_job_and_still_takes_a_pod() {
     let waiter = |n: u64| Hold {
+        started: None,
         id: HoldId(n),
         seq: n,
         request: request(&n.to_string(), count(1)),
@@ -361,4 +362,35 @@ fn a_repeated_request_is_told_of_a_waiter_that_came_in_between() {
         });
     assert_eq!(world.in_the_way(first), [(holder, HolderState::Live)]);
     assert_eq!(world.in_the_way(again), [(holder, HolderState::Live), (inner, HolderState::Ahead)]);
+}
+
+#[test]
+fn a_volume_outlasts_its_holders_tasks_for_as_long_as_it_is_written_to() {
+    let mut world = World::new(node("2-3"));
+    let with_data = |name, cpus| Request { volumes: vec![volume("/data")], ..request(name, cpus) };
+    let a = world.run(with_data("a", count(2)));
+    world.written.insert("/data".into());
+    world.exit(a);
+    let (b, on_cpus) =
+        (world.run(with_data("b", CpuRequest::Shared)), world.run(request("c", count(2))));
+    world.restart();
+    assert!(!world.is_running(b) && world.is_running(on_cpus));
+    assert_eq!(world.in_the_way(b), [(a, HolderState::Leaked)]);
+    world.pass(STUCK_AFTER);
+    assert_eq!(world.stage(a), Stage::Leaked);
+
+    world.written.clear();
+    assert!(world.ledger.needs_rescan());
+    world.apply(Input::Rescan);
+    assert!(world.is_running(b));
+}
+
+#[test]
+fn a_hold_that_never_ran_gives_its_volume_back_whoever_writes() {
+    let mut world = World::new(node("2-3"));
+    world.written.insert("/data".into());
+    let a = world.submit(Request { volumes: vec![volume("/data")], ..request("a", count(1)) });
+    world.answer_scan();
+    world.exit(a);
+    assert_eq!(world.outcomes[&a], Outcome::Released(Cause::Exited));
 }

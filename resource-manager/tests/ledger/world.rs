@@ -68,6 +68,8 @@ pub struct World {
     pub alive: BTreeMap<HoldId, Tasks>,
     /// Devices open in a process outside every hold, and the dead workload that leaked each, if any.
     pub open: BTreeMap<Device, Option<HoldId>>,
+    /// Volumes that a process outside every hold writes to.
+    pub written: BTreeSet<String>,
     pub unplugged: BTreeSet<Device>,
     /// The NUMA node of each member of `gpu`, as far as it goes.
     pub attached: Vec<u32>,
@@ -88,6 +90,7 @@ impl World {
             now: Moment(0),
             alive: BTreeMap::new(),
             open: BTreeMap::new(),
+            written: BTreeSet::new(),
             unplugged: BTreeSet::new(),
             attached: Vec::new(),
             disk_full: false,
@@ -165,7 +168,12 @@ impl World {
         let states = request.devices(&inventory).into_iter().map(device_state).collect();
         let unmet = request.conditions && self.disk_full && self.ledger.node().has_conditions;
         let unmet = unmet.then(|| Condition::DiskPercent("/".into(), 5)).into_iter().collect();
-        Scan { id: request.id, inventory, states, unmet }
+        let written =
+            request.volumes.iter().filter(|kept| self.written.contains(&kept.volume.path));
+        let writer = FileWriter { pid: 1, comm: "daemon".into(), unseen: false };
+        let in_use = VolumeUse::Written(vec![writer]);
+        let volumes = written.map(|kept| ((kept.hold, kept.volume.path.clone()), in_use.clone()));
+        Scan { id: request.id, inventory, states, volumes: volumes.collect(), unmet }
     }
 
     pub fn new_id(&mut self) -> HoldId {

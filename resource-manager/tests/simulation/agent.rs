@@ -313,7 +313,7 @@ impl World {
             (device, state)
         });
         let states = states.collect();
-        self.agent().scan = Some(Scan { id: request.id, inventory, states, unmet: Vec::new() });
+        self.agent().scan = Some(Scan { id: request.id, inventory, states, ..Scan::default() });
     }
 
     fn device_state(&self, device: &Device) -> DeviceState {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use resource_manager::pods::{
-    Call, ContainerSpec, Cpus, Gap, Mode, Refusal, Reply, Resources, Response,
+    Call, ContainerSpec, Cpus, Gap, LastKnown, Mode, Refusal, Reply, Resources, Response,
 };
 use resource_manager::{CpuSet, Memory, Obstacle};
 
@@ -13,8 +13,8 @@ use crate::trace::brief;
 use crate::world::{Feature, Leak, World};
 
 /// Some schedule must have each.
-pub const OUTCOMES: [&str; 7] =
-    ["admitted", "refused", "ungated", "updated", "reply lost", "unread", "crash"];
+pub const OUTCOMES: [&str; 8] =
+    ["admitted", "harmless", "refused", "ungated", "updated", "reply lost", "unread", "crash"];
 
 /// How a call went, for the runtime.
 enum Answer {
@@ -24,6 +24,8 @@ enum Answer {
     TimedOut,
     /// It goes on without the agent's say.
     Ungated,
+    /// The same, by the supervisor's, with this adjustment.
+    Passed(Option<Resources>),
 }
 
 impl World {
@@ -186,12 +188,31 @@ impl World {
         self.agent.is_some()
     }
 
+    /// What the supervisor answers or, if that is gone too, what the runtime does.
+    fn without_agent(&mut self, call: &Call, is_gated: bool) -> Answer {
+        let (Call::CreateContainer { spec, .. } | Call::UpdateContainer { spec, .. }) = call else {
+            return Answer::Ungated;
+        };
+        let is_create = matches!(call, Call::CreateContainer { .. });
+        if !self.has_supervisor {
+            return if is_create && self.fails_closed { Answer::Refused } else { Answer::Ungated };
+        }
+        let stored = self.journal.values().map(|(hold, record)| (hold, record.as_ref()));
+        let known = LastKnown::new(self.mode, self.kernel().online.clone(), stored, true);
+        match (is_create, is_gated) {
+            (true, true) if known.is_harmless(spec) => self.count("harmless"),
+            (_, true) => return Answer::Refused,
+            (true, false) => {}
+            (false, false) => return Answer::Ungated,
+        }
+        Answer::Passed(known.adjustment(spec))
+    }
+
     /// A call that is refused if it is late comes with the call that undoes it.
     fn send(&mut self, call: Call, undo: Option<Call>) -> Answer {
         let is_create = matches!(call, Call::CreateContainer { .. });
-        let absent = if is_create && self.fails_closed { Answer::Refused } else { Answer::Ungated };
         if !self.is_connected() {
-            return absent;
+            return self.without_agent(&call, undo.is_some());
         }
         let odds = if self.agent().backlog.is_empty() { 5 } else { 2 };
         if self.strikes(Feature::LateReplies, odds) {
@@ -206,8 +227,8 @@ impl World {
             return Answer::TimedOut;
         }
         self.drain_backlog();
-        match self.handle(call) {
-            None => absent,
+        match self.handle(call.clone()) {
+            None => self.without_agent(&call, undo.is_some()),
             Some(Response::Refuse(id, refusal)) => {
                 trace!("    refused: {refusal:?}");
                 let sandbox = self.agent().pods.record(id).map(|record| record.sandbox.id.clone());
@@ -344,6 +365,17 @@ impl World {
                 self.count("admitted");
                 reply.adjustment
             }
+            Answer::Passed(adjustment) => {
+                trace!("    the supervisor lets it through");
+                let cpus = adjustment.as_ref().map_or(&container.recorded, |new| &new.cpus);
+                self.check_passed(pod, &container, cpus);
+                // The agent takes the runtime's record for what the kubelet has asked for.
+                if self.mode == Mode::Guard && adjustment.is_some() {
+                    container.due = &container.due & cpus;
+                }
+                container.is_ungated = true;
+                adjustment
+            }
             _ => {
                 trace!("    it goes ahead without the gate");
                 self.count("ungated");
@@ -405,7 +437,7 @@ impl World {
                 return;
             }
             Answer::Admitted(reply) => (reply.adjustment, true),
-            Answer::Ungated => (None, false),
+            Answer::Ungated | Answer::Passed(_) => (None, false),
         };
         self.count("updated");
         let is_ungated = !is_checked || !self.is_gated(pod);

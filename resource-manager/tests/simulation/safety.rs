@@ -276,6 +276,34 @@ impl World {
         }
     }
 
+    /// A container that the supervisor lets through on `cpus` is on nobody's own, and unless it is exempt it claims nothing.
+    pub fn check_passed(&self, pod: usize, container: &Container, cpus: &CpuSet) {
+        let claims = &container.declared.claims;
+        assert!(
+            !self.is_gated(pod) || claims.is_empty(),
+            "{} passes with {}",
+            container.id,
+            brief(claims)
+        );
+        let online = self.kernel().online.clone();
+        let cpus = if cpus.is_empty() { &online } else { cpus };
+        let looks_exclusive =
+            self.mode == Mode::Guard && container.declared.count == Some(container.recorded.len());
+        let held =
+            self.journal.values().fold(CpuSet::default(), |held, (hold, _)| &held | &hold.cpus());
+        if self.mode == Mode::Observe || looks_exclusive || online.is_subset(&held) {
+            return;
+        }
+        for user in self.users().iter().filter(|user| !user.is_astray) {
+            assert!(
+                !user.owned.intersects(cpus),
+                "{} passes on the CPUs of {}",
+                container.id,
+                user.name()
+            );
+        }
+    }
+
     pub fn check_job_start(&self, index: usize) {
         let job = &self.jobs[index];
         for device in &job.grant.as_ref().unwrap().devices {

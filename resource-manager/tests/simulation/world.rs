@@ -101,6 +101,8 @@ pub struct World {
     pub step: u32,
     pub mode: Mode,
     pub fails_closed: bool,
+    /// It answers the runtime while the agent is down. Without it, each crash takes both.
+    pub has_supervisor: bool,
     pub features: Vec<Feature>,
     /// The agent's config.
     pub config: Node,
@@ -137,12 +139,16 @@ impl World {
             ..Node::default()
         };
         let fails_closed = rng.bool() && mode != Mode::Observe;
-        trace!("{mode:?}, fails closed: {fails_closed}, {features:?}");
+        let has_supervisor = rng.bool();
+        trace!(
+            "{mode:?}, fails closed: {fails_closed}, supervised: {has_supervisor}, {features:?}"
+        );
         Self {
             rng,
             step: 0,
             mode,
             fails_closed,
+            has_supervisor,
             features,
             config,
             kernel: Rc::new(RefCell::new(Kernel::new())),

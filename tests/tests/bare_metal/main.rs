@@ -25,3 +25,4 @@ mod state;
 mod upkeep;
 mod volumes;
 mod waiting;
+mod writers;

@@ -34,6 +34,7 @@ fn an_exit_that_a_full_ring_drops_is_found() {
     let node = Node::start();
     let (noisy, (a, b)) = (node.running("noisy", "", ""), holdover_and_waiter(&node));
     let (inside, outside) = (node.job_cgroup(&noisy), node.spare_cgroup(None));
+    bpf::unwatch_file(node.agent_pid(), &node.job_cgroup(&a));
     stop(&node);
     let pid = noisy.started().pid.to_string();
     for dir in [&outside, &inside].into_iter().cycle().take(RING_EVENTS.next_multiple_of(2) + 2) {
@@ -50,23 +51,35 @@ fn an_exit_that_a_full_ring_drops_is_found() {
 }
 
 #[test]
-fn an_exit_of_which_the_kernel_says_nothing_is_found() {
+fn an_exit_for_which_the_kernel_skips_the_probe_is_announced_by_the_file() {
     let node = Node::start();
     let (a, b) = holdover_and_waiter(&node);
     bpf::unwatch(node.agent_pid(), &node.job_cgroup(&a));
     a.finish();
     assert_eq!(overlap(&a, &b), Duration::ZERO);
     assert_eq!(node.event(&a.started().id, "released").unwrap()["via"], "cgroupfs");
+    assert!(!node.log().contains("before any event"), "only the sweep found it");
 }
 
 #[test]
-fn a_job_that_does_not_fit_in_the_probes_map_is_polled() {
+fn an_exit_of_which_the_kernel_says_nothing_is_found() {
+    let node = Node::start();
+    let (a, b) = holdover_and_waiter(&node);
+    bpf::unwatch(node.agent_pid(), &node.job_cgroup(&a));
+    bpf::unwatch_file(node.agent_pid(), &node.job_cgroup(&a));
+    a.finish();
+    assert_eq!(overlap(&a, &b), Duration::ZERO);
+    until_true("the log says so", || node.log().contains("before any event"));
+}
+
+#[test]
+fn a_job_that_does_not_fit_in_the_probes_map_is_watched_by_the_file() {
     let node = Node::start();
     bpf::fill_watched(node.agent_pid());
     let (a, b) = holdover_and_waiter(&node);
-    until_true("the log says so", || node.log().contains("will be polled"));
     a.finish();
     assert_eq!(overlap(&a, &b), Duration::ZERO);
+    assert_eq!(node.event(&a.started().id, "released").unwrap()["via"], "cgroupfs");
     node.assert_nothing_left();
 }
 

@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     else {
         bail!("write: reconcile CONTAINER CPUS");
     };
-    let runtime = Endpoint::from_static("unix:///run/containerd/containerd.sock").connect().await?;
+    let runtime = Endpoint::from_static("unix:///run/cri.sock").connect().await?;
     let update = Update { container_id, linux: Some(Resources { cpuset_cpus }) };
     RuntimeServiceClient::new(runtime).update_container_resources(update).await?;
     Ok(())

@@ -123,7 +123,7 @@ fn handover(cluster: &Cluster) -> Result<()> {
         medians.push(created[1]);
     }
     println!("The annotation is {:.0} x faster.", medians[1] / medians[0]);
-    println!("{}", cluster.guest("grep VmRSS /proc/$(pgrep -f '^/holdover agent')/status"));
+    println!("{}", cluster.guest("ps -C holdover -o rss,args"));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use holdover_tests::{run, until, until_true};
@@ -17,7 +17,7 @@ use crate::workspace;
 
 #[derive(Clone)]
 pub struct Cluster {
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     /// The node on which scripts run.
     member: Member,
     /// What [`Self::install`] installs.
@@ -143,6 +143,10 @@ impl Cluster {
 
     /// Installs or upgrades the chart, with each of `values` as a `--set-json`.
     pub fn helm(&self, values: &[&str]) {
+        self.helm_from(workspace().as_ref(), values);
+    }
+
+    pub(super) fn helm_from(&self, tree: &Path, values: &[&str]) {
         let mut helm = Command::new("helm");
         helm.args([
             "upgrade",
@@ -152,8 +156,8 @@ impl Cluster {
             "--create-namespace",
             "--reset-values",
         ]);
-        helm.arg(workspace().join("deploy/chart"));
-        helm.arg("--values").arg(workspace().join("vm-e2e/values.yaml"));
+        helm.arg(tree.join("deploy/chart"));
+        helm.arg("--values").arg(tree.join("vm-e2e/values.yaml"));
         helm.args((self.mode == Mode::Manage).then_some(r#"--set-json=mode="manage""#));
         run(helm.args(values.iter().flat_map(|value| ["--set-json", value])));
     }
@@ -180,6 +184,7 @@ impl Cluster {
                     .iter()
                     .all(|count| status[count] == status["desiredNumberScheduled"])
         });
+        until_true("the earlier pod is gone", || self.agent_pods().len() <= 1);
     }
 
     pub fn uninstall(&self) {
@@ -188,8 +193,16 @@ impl Cluster {
     }
 
     pub fn agent_pod(&self) -> Value {
+        self.agent_pods().pop().unwrap_or_default()
+    }
+
+    /// The DaemonSet's pods on this node, the oldest first.
+    pub fn agent_pods(&self) -> Vec<Value> {
         let here = format!("--field-selector=spec.nodeName={}", self.node());
-        self.get(&format!("--namespace=holdover pods {here}"))["items"][0].clone()
+        let ours =
+            "--selector=app.kubernetes.io/name=holdover --sort-by=.metadata.creationTimestamp";
+        let pods = self.get(&format!("--namespace=holdover pods {here} {ours}"));
+        pods["items"].as_array().cloned().unwrap_or_default()
     }
 
     pub fn await_gate(&self) {

@@ -14,6 +14,7 @@ mod nfs;
 mod node;
 mod pod;
 mod power;
+mod release;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -57,15 +58,15 @@ pub struct Options {
     mode: Mode,
     #[arg(long, default_value = "6.12")]
     kernel: Kernel,
-    /// The cgroup driver of the kubelet and of containerd
+    /// The cgroup driver of the kubelet and of the runtime
     #[arg(long, default_value = "cgroupfs")]
     driver: Driver,
     /// Has the Kubernetes binaries, etcd and helm [default: conda-forge's, through micromamba]
     #[arg(long, env = "HOLDOVER_KUBERNETES", value_name = "DIR")]
     binaries: Option<PathBuf>,
-    /// Has containerd, its shim and ctr [default: Debian's]
-    #[arg(long, env = "HOLDOVER_CONTAINERD", value_name = "DIR")]
-    containerd: Option<PathBuf>,
+    /// Debian's containerd-1.7 or containerd-2, or a directory with containerd, its shim and ctr, or with crio and pinns
+    #[arg(long, default_value = "containerd-1.7")]
+    runtime: PathBuf,
 }
 
 #[derive(clap::Subcommand)]
@@ -93,13 +94,13 @@ pub fn run(options: &Options, task: &Task) -> Result<()> {
         return Ok(());
     }
     match std::env::var_os(DIR) {
-        None => prepare(options),
+        None => prepare(options, task),
         Some(dir) => bring_up(options, task, dir.into()),
     }
 }
 
 /// Fetches and builds all that needs the network, then runs this program again without one.
-fn prepare(options: &Options) -> Result<()> {
+fn prepare(options: &Options, task: &Task) -> Result<()> {
     let dir = TempDir::with_prefix("holdover-cluster-")?;
     let binaries = binaries::find(options.binaries.as_deref())?;
     let programs = programs::build(&[
@@ -111,7 +112,19 @@ fn prepare(options: &Options) -> Result<()> {
         "reconcile",
         "pest",
     ])?;
-    let busybox = Image::get(options.kernel, Role::Node(Member::First))?.base.join("busybox");
+    let image = Image::get(options.kernel, Role::Node(Member::First))?;
+    let (busybox, runtime) = (image.base.join("busybox"), dir.path().join(node::RUNTIME));
+    match options.runtime.to_str() {
+        Some("containerd-1.7") => fs::create_dir(runtime)?,
+        Some("containerd-2") => symlink(image.containerd_2()?, runtime)?,
+        _ => symlink(options.runtime.canonicalize().context("finding --runtime")?, runtime)?,
+    }
+    drop(image);
+    // It takes minutes to build, and only one test needs it.
+    let wants = |filter: &String| release::TEST.contains(filter);
+    if matches!(task, Task::Test { filters } if filters.is_empty() || filters.iter().any(wants)) {
+        release::stage(dir.path())?;
+    }
     symlink(binaries, dir.path().join("bin"))?;
     for (name, file) in programs {
         // They are copied through an emulated machine, where symbols are only weight.

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Result, anyhow};
 use holdover_tests::run;
 
-use super::{Driver, Options};
+use super::{Driver, Options, release};
 use crate::image::{Image, Member, Role};
 use crate::{Guest, workspace};
 
@@ -18,6 +18,10 @@ pub const GATEWAY: &str = "10.0.2.1";
 /// In the cluster's directory: what a kubelet reaches the API server with, and the cluster's [`Options`].
 pub const KUBECONFIG: &str = "node-kubeconfig";
 pub const OPTIONS: &str = "options.json";
+/// A directory there, with those of these programs that are to replace the disk's runtime.
+pub const RUNTIME: &str = "runtime";
+const RUNTIME_PROGRAMS: [&str; 5] =
+    ["containerd", "containerd-shim-runc-v2", "ctr", "crio", "pinns"];
 const IMAGES: [&str; 2] = ["holdover.tar", "workload.tar"];
 const SAVE_LOGS: &str = "cp -rL /var/log/*.log /var/log/pods /share/logs/; ps axwo pid,stat,wchan:20,args >/share/logs/ps";
 
@@ -26,12 +30,7 @@ pub fn pack_images(dir: &Path, busybox: &Path) -> Result<()> {
     if std::env::var_os("HOLDOVER_STATIC_BIN").is_some() {
         run(Command::new(workspace().join("deploy/image.sh")).arg(dir.join(IMAGES[0])));
     } else {
-        let root = root_with(dir, "holdover", "")?;
-        let (name, config) = (
-            concat!("localhost/holdover:", env!("CARGO_PKG_VERSION")),
-            r#"{"Env":["PATH=/"],"Entrypoint":["/holdover"]}"#,
-        );
-        pack(&root, name, config, &dir.join(IMAGES[0]));
+        pack_agent(dir, env!("CARGO_PKG_VERSION"))?;
     }
 
     let root = root_with(dir, "workload", "bin")?;
@@ -41,6 +40,14 @@ pub fn pack_images(dir: &Path, busybox: &Path) -> Result<()> {
     }
     let config = r#"{"Env":["PATH=/bin"],"Cmd":["sleep","99999999"]}"#;
     pack(&root, "localhost/workload:1", config, &dir.join(IMAGES[1]));
+    Ok(())
+}
+
+/// Packs the `holdover` in `dir`, which need not be static, as an image there.
+pub fn pack_agent(dir: &Path, version: &str) -> Result<()> {
+    let (root, config) =
+        (root_with(dir, "holdover", "")?, r#"{"Env":["PATH=/"],"Entrypoint":["/holdover"]}"#);
+    pack(&root, &format!("localhost/holdover:{version}"), config, &dir.join(IMAGES[0]));
     Ok(())
 }
 
@@ -85,11 +92,8 @@ impl Node {
             ("pest", dir.join("pest")),
             ("workload", dir.join("workload")),
         ];
-        if let Some(dir) = &options.containerd {
-            programs.extend(
-                ["containerd", "containerd-shim-runc-v2", "ctr"].map(|name| (name, dir.join(name))),
-            );
-        }
+        let of_runtime = RUNTIME_PROGRAMS.map(|name| (name, dir.join(RUNTIME).join(name)));
+        programs.extend(of_runtime.into_iter().filter(|(_, file)| file.exists()));
         let (driver, args) = match options.driver {
             Driver::Cgroupfs => ("cgroupfs", ""),
             Driver::Systemd => ("systemd", "holdover.systemd systemd.mask=systemd-logind.service"),
@@ -99,6 +103,10 @@ impl Node {
         fs::copy(dir.join(KUBECONFIG), guest.share().join("kubeconfig"))?;
         for image in IMAGES {
             fs::copy(dir.join(image), guest.share().join(image))?;
+        }
+        if dir.join(release::IMAGE).exists() {
+            fs::create_dir(guest.share().join("release"))?;
+            fs::copy(dir.join(release::IMAGE), guest.share().join(release::IMAGE))?;
         }
         // Tests freeze filesystems under running pods, for longer than the kernel would think wise.
         let (name, address) = (member.name(), member.address());

@@ -237,6 +237,12 @@ impl Pod {
         self.cluster.kubectl(&format!("delete pod/{} --force --grace-period=0", self.name));
     }
 
+    /// Has the kubelet try it again now, and not in its own time.
+    pub fn nudge(&self) {
+        let now = holdover_tests::now();
+        self.cluster.kubectl(&format!("annotate pod/{} --overwrite nudged={now}", self.name));
+    }
+
     /// Tells it to exit with status 0.
     pub fn finish(&self) {
         self.cluster.guest(&format!("kill -USR1 {}", self.pid().expect("it is not running")));

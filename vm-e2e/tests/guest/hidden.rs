@@ -272,3 +272,27 @@ fn a_file_that_a_job_opened_is_a_leak_in_a_service_too() {
     assert!(node.job_cgroup(&a).contains("/limits-"));
     held_until_the_keeper_ends(&node, &disk, &mut a, &keeper, "(workload) of ");
 }
+
+#[test]
+fn a_volumes_file_that_a_job_has_sent_to_an_older_process_keeps_the_volume() {
+    for (how, reason) in [
+        ("open", "is open for writing in pid"),
+        ("unread", "where no process shows it"),
+        ("uring", "where no process shows it"),
+    ] {
+        let node = node("", "");
+        let (data, keeper) =
+            (node.directory("data"), node.stranger("keeper", &format!("mailbox={how}")));
+        let mut a = node.running("a", &format!("--volume {data}"), &format!("lend={data}/file"));
+        until_true("the keeper has it", || {
+            how == "unread" || !fs::exists(node.path("mailbox")).unwrap()
+        });
+        a.finish();
+        let b = node.submit("b", &format!("--volume {data}"), "brief");
+        b.assert_waits(reason);
+        keeper.finish();
+        assert_eq!(overlap(&keeper, &b), Duration::ZERO);
+        assert!(a.returned().success());
+        assert_eq!(node.event(&a.started().id, "released").unwrap()["via"], "ebpf");
+    }
+}

@@ -55,6 +55,11 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
         assert_eq!(scene.metric("holdover_overlaps_seen_total"), 1.0);
         let event = scene.guest("holdover events | grep ' overlap '");
         assert!(event.contains("default/ungated") && event.contains("default/lives"), "{event}");
+        assert_eq!((ungated.cpus(), lives.cpus()), (vec![4, 5, 6, 7], vec![0, 1, 2, 3]));
+        assert!(scene.await_event(&ungated, "HoldoverWeakened").contains("default/lives"));
+        let lasted = scene.metric("holdover_overlap_seconds_total");
+        println!("the overlap ended {lasted} s after the agent had seen it");
+        assert_eq!(scene.metric("holdover_overlap_seconds_total"), lasted, "it has not ended");
     }
 
     lives.finish();
@@ -110,7 +115,7 @@ fn restarts_and_an_upgrade_disturb_no_running_pod() {
     let (check, id) = (undisturbed(&pods[..2]), pods[0].holds().remove(0)["id"].take());
     scene.guest("node stop kubelet; node start kubelet");
     check();
-    scene.guest("node stop containerd");
+    scene.guest("node stop runtime");
     until_true("the gate is down", || scene.metric("holdover_gate_connected") == 0.0);
     assert!(
         scene
@@ -118,7 +123,7 @@ fn restarts_and_an_upgrade_disturb_no_running_pod() {
             .unwrap_err()
             .contains("503")
     );
-    scene.guest("busybox wget -qO- http://10.0.2.15:9477/healthz; node start containerd");
+    scene.guest("busybox wget -qO- http://10.0.2.15:9477/healthz; node start runtime");
     scene.await_gate();
     check();
     scene.crash_agent();
@@ -187,29 +192,22 @@ fn a_deletion_that_the_agent_has_not_heard_of_still_keeps_a_volume() {
 
 #[test]
 fn the_gate_fails_closed_only_where_the_runtime_is_set_up_for_it() {
-    const VALIDATOR: &str = r#"[plugins."io.containerd.nri.v1.nri".default_validator]
-        enable = true
-        required_plugins = ["holdover"]
-        tolerate_missing_plugins_annotation = "holdover/ungated""#;
+    let manual = include_str!("../../../docs/supervisor.md");
+    let configs = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();
     let scene = Scene::with(&["failClosed=true"]);
     let status = scene.status()["kubernetes"].take();
     assert_eq!(status["fails_closed"], false);
     if caveats(&scene).contains("cannot fail closed") {
-        let note = format!(
-            "NOT TESTED: failing closed, which {} lacks; set HOLDOVER_CONTAINERD",
-            status["runtime"]
-        );
+        let note =
+            format!("NOT TESTED: failing closed, which {} lacks; set RUNTIME", status["runtime"]);
         std::io::Write::write_all(&mut std::io::stderr(), format!("\n{note}\n").as_bytes())
             .unwrap();
         return;
     }
     assert!(caveats(&scene).contains("does not have its validator require"));
-    let reconfigure = |step: &str| {
-        scene.guest(&format!(
-            "cd /etc/containerd; {step}; node stop containerd; node start containerd"
-        ))
-    };
-    reconfigure(&format!("cp config.toml usual; echo '{VALIDATOR}' >>config.toml"));
+    let (containerd, crio) = configs.split_once("# CRI-O").unwrap();
+    let config = if status["runtime"].to_string().contains("CRI-O") { crio } else { containerd };
+    scene.guest(&format!("echo '{config}' | node require plugin"));
     scene.await_gate();
     assert_eq!(scene.metric("holdover_gate_fails_closed"), 1.0);
 

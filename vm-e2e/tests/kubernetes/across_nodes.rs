@@ -184,6 +184,7 @@ fn a_lease_outlasts_its_agent_and_the_loss_of_that_agents_state() {
     old.force_delete();
     let new = export.writer("new").on(&second).create(&second);
     new.assert_waits("default/old on node is deleted");
+    second.crash_agent();
     let status = first.plugin("status");
     assert_eq!(
         (&status["nodes"][0]["gate"], &status["holdovers"][0]["pod"]),

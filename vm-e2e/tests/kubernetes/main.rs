@@ -1,9 +1,10 @@
-//! The chart on a real kubelet and containerd. `make test` runs the tests with `core_` in their names.
+//! The chart on a real kubelet and runtime. `make test` runs the tests with `core_` in their names.
 
 mod absence;
 mod across_nodes;
 mod across_nodes_steering;
 mod chart;
+mod churn;
 mod devices;
 mod dra;
 mod handover;
@@ -15,5 +16,7 @@ mod manage_devices;
 mod overload;
 mod scene;
 mod sharing;
+mod static_pods;
 mod stuck;
+mod supervisor;
 mod volumes;

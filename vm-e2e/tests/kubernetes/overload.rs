@@ -38,15 +38,10 @@ fn holdover(scene: &Scene) -> Pod {
     a
 }
 
-/// By the runtime's own log.
-fn times_dropped(scene: &Scene) -> String {
-    scene.guest("grep -c 'closing plugin 90-holdover' /var/log/containerd.log || true")
-}
-
 #[test]
 fn while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
     let scene = Scene::new();
-    let (a, before) = (holdover(&scene), times_dropped(&scene));
+    let (a, before) = (holdover(&scene), scene.connection());
     let hang = hang_engine(&scene);
     let b = Spec::new("b").cpus(4).create(&scene);
     b.assert_waits("too busy");
@@ -54,7 +49,7 @@ fn while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
 
     b.assert_waits("default/a");
     assert_handover(&a, &b);
-    assert_eq!(times_dropped(&scene), before);
+    assert_eq!(scene.connection(), before);
 }
 
 #[test]
@@ -80,7 +75,7 @@ fn a_resize_that_was_refused_while_the_engine_hung_has_not_happened() {
 #[test]
 fn no_flood_of_the_socket_or_the_metrics_port_makes_a_reply_late() {
     let scene = Scene::new();
-    let (a, before) = (holdover(&scene), times_dropped(&scene));
+    let (a, before) = (holdover(&scene), scene.connection());
     // One at a time, the heaviest last: a first answer queues behind the same user's other calls.
     let pests = ["half 500", "deaf Events 60", "flood Why 200", "flood Status 2000", "junk"];
     let pests = Vec::from_iter(pests.iter().enumerate().map(|(before, words)| {
@@ -102,28 +97,28 @@ fn no_flood_of_the_socket_or_the_metrics_port_makes_a_reply_late() {
     assert_handover(&a, &b);
     assert_eq!(scene.guest("pgrep -cx pest"), "5");
     drop((pests, scrapes));
-    assert_eq!(times_dropped(&scene), before);
+    assert_eq!(scene.connection(), before);
 }
 
 #[test]
-fn a_stopped_agent_is_dropped_by_the_runtime_and_catches_up_when_it_goes_on() {
+fn a_stopped_supervisor_is_dropped_by_the_runtime_and_catches_up_when_it_goes_on() {
     let scene = Scene::new();
-    let (a, before, agent) = (holdover(&scene), times_dropped(&scene), scene.agent_pid());
-    scene.guest(&format!("kill -STOP {agent}"));
+    let (a, before, supervisor) = (holdover(&scene), scene.connection(), scene.supervisor_pid());
+    scene.guest(&format!("kill -STOP {supervisor}"));
     a.finish();
     until_true("it has ended", || a.pid().is_none());
     let [ungated] = scene.run([Spec::new("ungated").cpus(4)]);
-    scene.guest(&format!("kill -CONT {agent}"));
-    assert_ne!(times_dropped(&scene), before);
+    scene.guest(&format!("kill -CONT {supervisor}"));
 
     until_true(
         "only the newcomer is held",
         || matches!(&scene.holds()[..], [hold] if hold["pod"]["name"] == "ungated" && hold["cpus"] == "4-7"),
     );
     scene.await_gate();
+    assert_ne!(scene.connection(), before);
     ungated.force_delete();
     let b = Spec::new("b").cpus(4).create(&scene);
     b.assert_waits("default/ungated");
     assert_handover(&ungated, &b);
-    assert_eq!(scene.agent_pid(), agent);
+    assert_eq!(scene.supervisor_pid(), supervisor);
 }

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 /// The test cluster's values keep the agent off a node with this label.
 const NO_AGENT: &str = "no-agent";
+/// Matches its command line, and not its supervisor's.
+pub const AGENT: &str = "^/holdover agent.* --supervised";
 const RESET: &str = r#"
     set +e
     ip route del unreachable 10.0.2.1 2>/dev/null
@@ -19,9 +21,10 @@ const RESET: &str = r#"
     pkill -KILL -x workload
     umount /var/lib/kubelet/pods/*/volumes/*/huge/busy 2>/dev/null
     echo 1 >/sys/devices/system/cpu/cpu3/online
-    mv /etc/containerd/{usual,config.toml} 2>/dev/null && node stop containerd
-    pgrep -x containerd >/dev/null || node start containerd
-    pgrep -x kubelet >/dev/null || node start kubelet
+    pkill -KILL -f '^flock -F /run/holdover|^sleep 9999$'
+    node require nothing
+    node start runtime
+    node start kubelet
     true"#;
 
 /// The node has the chart's usual values and no test pod, before and after. Its mode stays until a test needs the other.
@@ -131,12 +134,24 @@ impl Scene {
     }
 
     pub fn agent_pid(&self) -> String {
-        self.guest("pgrep -f '^/holdover agent'")
+        self.guest(&format!("pgrep -f '{AGENT}'"))
     }
 
-    /// Kills this node's agent, and keeps it down until [`Self::restore_agent`].
+    pub fn supervisor_pid(&self) -> String {
+        self.guest(&format!("ps -o ppid= {}", self.agent_pid())).trim().to_owned()
+    }
+
+    /// The sockets of the runtime's connection to its plugin, by the kernel's numbers. A new connection has others.
+    pub fn connection(&self) -> String {
+        let sockets =
+            self.guest("ss -xH state established src '*/nri.sock' | awk '{print $(NF-2), $NF}'");
+        assert_eq!(sockets.lines().count(), 1, "{sockets}");
+        sockets
+    }
+
+    /// Kills this node's agent and its supervisor, and keeps them down until [`Self::restore_agent`].
     pub fn remove_agent(&self) {
-        let pid = self.agent_pid();
+        let pid = format!("{} {}", self.supervisor_pid(), self.agent_pid());
         self.guest(&format!("kill -STOP {pid}"));
         self.kubectl(&format!("label node/{} {NO_AGENT}=", self.node()));
         self.guest(&format!("kill -KILL {pid}"));
@@ -168,7 +183,7 @@ impl Scene {
         self.get(&format!("node/{}", self.node()))["spec"]["taints"].to_string().contains(key)
     }
 
-    /// Kills the agent, and waits until the kubelet has started it again.
+    /// Kills the agent, and waits until its supervisor has started it again.
     pub fn crash_agent(&self) {
         self.guest(&format!("kill -KILL {}", self.agent_pid()));
         self.await_gate();

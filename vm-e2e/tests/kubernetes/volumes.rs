@@ -98,3 +98,26 @@ fn a_pod_is_not_told_the_names_and_paths_of_another_namespace() {
     }
     assert_handover(&holder, &waiter);
 }
+
+#[test]
+fn a_writer_that_came_during_a_pods_life_keeps_its_volume_and_an_older_one_does_not() {
+    let scene = Scene::new();
+    let data = scene.directory_claim("data");
+    let spec = |name| Spec::new(name).mount("data", data.clone(), json!({}));
+    let on_node = |name: &str| {
+        let workload = format!("workload /run/traces/{name} slow write=/srv/claims/data/{name}");
+        scene.guest(&format!("setsid {workload} </dev/null >/dev/null 2>&1 &"));
+        let process = Spec::new(name).handle(&scene);
+        process.started();
+        process
+    };
+    let older = on_node("older");
+    let [a] = scene.run([spec("a")]);
+    let writer = on_node("writer");
+    a.force_delete();
+    a.finish();
+    let b = spec("b").create(&scene);
+    b.assert_waits(&format!("is open for writing in pid {} (workload)", writer.pid().unwrap()));
+    assert_handover(&writer, &b);
+    older.assert_running();
+}

@@ -110,6 +110,10 @@ impl Workload for ExternalHolds {
         Some(Details { progress, cgroups, is_external: true, ..Details::default() })
     }
 
+    fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
+        Some(bound::cgroup(self.bound(id)?, self.root.hierarchy()))
+    }
+
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
         for hold in self.entries.keys().filter_map(|id| ledger.hold(*id)) {
             context.add_devices(hold);

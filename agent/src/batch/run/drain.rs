@@ -1,14 +1,15 @@
 //! Signals a draining job, and confirms with the kernel that its tasks are gone.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use resource_manager::enforcement::{self, Cpuset};
-use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages, Partition};
+use resource_manager::{Cause, Hold, HoldId, Input, Ledger, Pages, Partition, Stage};
 use rustix::process::Signal;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use super::{Event, Job, Jobs, RETRY};
+use super::{Event, Job, Jobs, RETRY, strays};
 use crate::batch::RECHECK_PERIOD;
 use crate::enforce::cpuset;
 use crate::explain;
@@ -42,6 +43,9 @@ impl Jobs {
                 return true;
             } else if !matches!(tasks, Ok(Tasks::None)) {
                 self.deferred.retries.add(id, RETRY);
+                return true;
+            } else if job.has_strays(id, &self.engine) {
+                self.deferred.rechecks.add(id, RECHECK_PERIOD);
                 return true;
             }
         }
@@ -77,15 +81,24 @@ impl Jobs {
         let job = self.jobs.get(&id).filter(|job| occupied && !job.record.terminated);
         let Some(job) = job else { return };
         let (cgroup, main, engine) = (job.cgroup.clone(), job.main.clone(), self.engine.clone());
+        let (root, tops) = (self.root.clone(), job.tops());
         spawn_blocking(move || {
-            let others = cgroup.processes().map(|pids| without(pids, main.as_deref()));
+            let listed = cgroup.processes();
+            let mut strays =
+                strays::find(&root, &tops, listed.as_ref().unwrap_or(&BTreeSet::new()));
+            strays.retain(|stray| main.as_ref().is_none_or(|main| main.pid() != stray.pid()));
+            engine.notify((id, Event::Strays(strays.clone())));
+            let all = listed.map(|pids| {
+                pids.into_iter().chain(strays.iter().map(|stray| stray.pid())).collect()
+            });
+            let others = all.map(|pids| without(pids, main.as_deref()));
             if !others.as_ref().is_ok_and(Vec::is_empty) {
                 let name = |pid: &u32| format!("pid {pid} ({})", comm(*pid));
                 let named = explain::some_of(&others.unwrap_or_default(), name);
                 engine.notify((id, Event::LeftBehind(named)));
             }
             // A stopped process acts on SIGTERM only once it goes on.
-            match signal_all(&cgroup, main.as_deref(), &[Signal::TERM, Signal::CONT]) {
+            match signal_all(&cgroup, main.as_deref(), &strays, &[Signal::TERM, Signal::CONT]) {
                 Ok(()) => engine.notify((id, Event::Terminated)),
                 Err(error) => warn!("{error}"),
             }
@@ -96,9 +109,13 @@ impl Jobs {
         let occupied = self.check(ledger, id);
         let (true, Some(job)) = (occupied, self.jobs.get(&id)) else { return };
         let (cgroup, main) = (job.cgroup.clone(), job.main.clone());
+        let (root, tops) = (self.root.clone(), job.tops());
         spawn_blocking(move || {
+            let strays = strays::find(&root, &tops, &BTreeSet::new());
             // The signals reach a process that has left the v2 cgroup.
-            for killed in [cgroup.kill(), signal_all(&cgroup, main.as_deref(), &[Signal::KILL])] {
+            for killed in
+                [cgroup.kill(), signal_all(&cgroup, main.as_deref(), &strays, &[Signal::KILL])]
+            {
                 unless_gone(killed).unwrap_or_else(|error| warn!("{error}"));
             }
         });
@@ -126,17 +143,27 @@ impl Job {
     }
 }
 
+/// Whether its grace period is over.
+pub(super) fn is_killed(hold: &Hold) -> bool {
+    hold.drain().is_some_and(|drain| !matches!(drain.stage, Stage::Terminating { .. }))
+}
+
 fn without(pids: BTreeSet<u32>, main: Option<&Process>) -> Vec<u32> {
     pids.into_iter().filter(|pid| main.is_none_or(|main| main.pid() != *pid)).collect()
 }
 
 /// A pid is signalled only if the cgroup still lists it after its pidfd was opened.
-fn signal_all(cgroup: &Cgroup, main: Option<&Process>, signals: &[Signal]) -> linux::Result<()> {
+fn signal_all(
+    cgroup: &Cgroup,
+    main: Option<&Process>,
+    strays: &[Arc<Process>],
+    signals: &[Signal],
+) -> linux::Result<()> {
     let send = |process: &Process| signals.iter().for_each(|signal| process.signal(*signal));
     // Listed before any signal, so that what a handler starts to clean up is left alone.
     let pids = cgroup.processes();
     let main = main.filter(|main| !main.has_exited() && !main.is_unverified);
-    main.into_iter().for_each(send);
+    main.into_iter().chain(strays.iter().map(Arc::as_ref)).for_each(send);
     for batch in without(pids?, main).chunks(BATCH) {
         let opened: Vec<_> = batch.iter().filter_map(|pid| Process::open(*pid).ok()).collect();
         let listed = cgroup.processes()?;

@@ -10,6 +10,7 @@ mod drain;
 mod memory;
 mod recovery;
 mod start;
+mod strays;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -49,6 +50,9 @@ type Placed = linux::Result<Box<(Cgroup, Occupancy)>>;
 enum Event {
     LauncherExited,
     MainExited,
+    /// These processes of it were found outside its cgroup.
+    Strays(Vec<Arc<Process>>),
+    StrayExited,
     Placed(Placed),
     /// These processes were still there when the main one had gone.
     LeftBehind(String),
@@ -64,6 +68,7 @@ struct Job {
     /// A finished job is kept for as long as its launcher could still ask about it.
     launcher_lives: bool,
     main: Option<Arc<Process>>,
+    strays: Vec<Arc<Process>>,
     placing: Option<JoinHandle<Cgroup>>,
     /// The engine has checked its grant, and it may start.
     cleared: bool,
@@ -143,6 +148,12 @@ impl Jobs {
                 self.inputs.push_back(Input::drain(id, Cause::Exited));
                 self.check(ledger, id);
             }
+            Event::Strays(found) => job.add_strays(id, found, &self.engine),
+            // No kill of a cgroup reaches the children that it has left.
+            Event::StrayExited if ledger.hold(id).is_some_and(drain::is_killed) => {
+                self.kill(ledger, id)
+            }
+            Event::StrayExited => drop(self.check(ledger, id)),
             Event::Placed(placed) => self.placed(ledger, id, placed),
             Event::LeftBehind(processes) => {
                 job.record.untidy = true;
@@ -170,6 +181,7 @@ impl Jobs {
             reporter: Reporter::new(),
             launcher_lives: launcher.is_some(),
             main: None,
+            strays: Vec::new(),
             placing: None,
             cleared: false,
             watched: None,
@@ -248,8 +260,18 @@ impl Workload for Jobs {
             progress: Some(job.reporter.subscribe()),
             pid: job.live_main().map(Process::pid),
             command: job.record.command.clone(),
+            strays: job
+                .strays
+                .iter()
+                .filter(|stray| !stray.has_exited())
+                .map(|stray| stray.pid())
+                .collect(),
             ..Details::default()
         })
+    }
+
+    fn cgroup(&self, id: HoldId) -> Option<Cgroup> {
+        Some(self.jobs.get(&id)?.cgroup.clone())
     }
 
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
@@ -344,6 +366,10 @@ impl Workload for Jobs {
     fn reconcile(&mut self, ledger: &Ledger) {
         self.deferred.cleanup.end_step();
         self.apply_device_rules(ledger);
+    }
+
+    fn on_moved(&mut self, pid: u32) {
+        self.follow_move(pid);
     }
 
     fn on_hotplug(&mut self, ledger: &Ledger, what: Hotplugged) {

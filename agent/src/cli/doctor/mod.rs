@@ -140,7 +140,8 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
 
 fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
     let root = RootName::default();
-    let Abilities { tasks, filter, files } = Abilities::load(hierarchy, &root, 1, None);
+    let Abilities { tasks, filter, files, .. } =
+        Abilities::load(hierarchy, &root, 1, Default::default());
     let allow_bpf = "give the agent CAP_BPF and CAP_SYS_ADMIN, on a kernel with CONFIG_DEBUG_INFO_BTF and no lockdown";
     let tasks = match tasks {
         Ok(_) => ok("tasks", "a probe reports the moment a job's last task is gone"),
@@ -153,15 +154,17 @@ fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
             weak("devices", format!("{} ({cause})", bpf::WITHOUT_DEVICE_FILTER), allow_bpf)
         }
     };
-    let files = match files.and_then(|(mut probe, _)| Ok(probe.attach().map_err(Arc::new)?)) {
-        Ok(()) => ok("files", "probes follow each open file of a device to its last release"),
+    let files = match files.and_then(|(mut probe, ..)| Ok(probe.attach().map_err(Arc::new)?)) {
+        Ok(()) => {
+            ok("files", "probes follow each open file of a device or a volume to its last release")
+        }
         Err(cause) => weak(
             "files",
             format!("{} ({cause})", bpf::WITHOUT_FILE_PROBES),
             "use a kernel that allows fentry: CONFIG_FUNCTION_TRACER, CONFIG_SECURITY, and no policy against it",
         ),
     };
-    let pins = match bpf::pins(&root) {
+    let pins = match bpf::pins(&root).files {
         Some(_) => ok("pins", "bpffs keeps the file probes going while the agent restarts"),
         None => weak("pins", bpf::WITHOUT_PINS, "mount -t bpf bpf /sys/fs/bpf"),
     };

@@ -4,8 +4,10 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, c_int};
+use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpgid, getpid};
 use rustix::process::{WaitId, WaitIdOptions, WaitIdStatus, waitid};
 use tokio::io::Interest;
@@ -15,6 +17,7 @@ use super::group::Groups;
 use super::helpers::{GroupSignals, Helper};
 use super::{cannot_launch, signals};
 use crate::cli::Result;
+use crate::linux::family::children;
 use crate::linux::process::is_stopped;
 use crate::linux::readiness::Readiness;
 
@@ -64,6 +67,10 @@ impl MainProcess {
         let readiness = Readiness::new(&signals, Interest::READABLE).map_err(cannot_launch)?;
         let groups = Groups::separate(pid).map_err(cannot_launch)?;
         let link = Some(super::to_async(link)?);
+        // The agent finds what has left the job's cgroup among the launcher's descendants.
+        if children(std::process::id()).is_some() {
+            set_child_subreaper(true).map_err(cannot_launch)?;
+        }
         Ok(Self { pid, groups, group_signals: None, signals, readiness, link, started: None })
     }
 
@@ -76,7 +83,20 @@ impl MainProcess {
     /// The next pending signal that the launcher did not cause itself.
     fn pending(&self) -> Option<siginfo> {
         let mut all = std::iter::from_fn(|| self.signals.read_signal().ok()?);
-        all.find(|info| info.ssi_pid.cast_signed() != getpid().as_raw())
+        let info = all.find(|info| info.ssi_pid.cast_signed() != getpid().as_raw())?;
+        if info.ssi_signo.cast_signed() == SIGCHLD {
+            self.reap_orphans();
+        }
+        Some(info)
+    }
+
+    fn reap_orphans(&self) {
+        let all = children(std::process::id())
+            .into_iter()
+            .flatten()
+            .map(|pid| Pid::from_raw(pid.cast_signed()));
+        all.filter(|pid| *pid != self.pid)
+            .for_each(|pid| _ = waitpid(pid, Some(WaitPidFlag::WNOHANG)));
     }
 
     /// Forwards signals, and stops whenever the child does, until the child has ended.

@@ -44,6 +44,8 @@ pub enum Error {
     NodeUnknown,
     #[error("the Lease {0} is damaged ({1}); delete it if its pod is gone")]
     Unreadable(String, serde_json::Error),
+    #[error("the node's files do not answer")]
+    DiskHangs,
     #[error(transparent)]
     Linux(#[from] crate::linux::Error),
 }

@@ -167,7 +167,7 @@ mod tests {
             )
         });
         let (client, health, relist) =
-            (Client::new(server, "default"), Health::default(), Notify::new());
+            (Client::new(server, "default"), Health::new(0), Notify::new());
         let first = async {
             let mut first = Vec::new();
             while first.len() < 4 {

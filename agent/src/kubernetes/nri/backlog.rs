@@ -3,8 +3,8 @@
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 
-/// Beyond this the connection is dropped, and the runtime's list makes up for what was missed.
-pub const MAX_CALLS: usize = 1024;
+/// Beyond this the agent stops answering, and the supervisor's list makes up for what it misses.
+const MAX_CALLS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Backlog(mpsc::Sender<BoxFuture<'static, ()>>);
@@ -18,10 +18,6 @@ impl Backlog {
             }
         });
         Self(backlog)
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.0.capacity() == 0
     }
 
     /// Waits only for room.

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use prost::Message;
-use resource_manager::pods::{Call, ContainerSpec, Gap, Mode, Reply, Resources, Response};
+use resource_manager::pods::{Call, ContainerSpec, Gap, Mode, Response};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::api::{self, Event};
 use super::load::limit;
 use super::reading::{Reading, cgroup_of, sandbox};
+use super::reply::{Answer, encode, refusal};
 use crate::config::Kubernetes;
 use crate::devices::{Classes, Inventory};
 use crate::engine::Handle;
@@ -19,18 +19,11 @@ use crate::kubernetes::kubelet::NodeFiles;
 use crate::kubernetes::pods::Decided;
 use crate::util::Current;
 use crate::util::deadline::{Kind, run_with_deadline};
-use crate::util::text::{clip, printable};
 
-/// gRPC's status code. Others would make the runtime or the kubelet act on it.
-const UNKNOWN: i32 = 2;
-/// A refusal goes into the pod's status, and the logs of the runtime and the kubelet.
-const MAX_REFUSAL_CHARS: usize = 4096;
-const NO_QUOTA: i64 = -1;
 const MIN_SHARES: u64 = 2;
 /// Between tries to read the node for a container that was taken on without that, and the time for each.
 const REREAD_PERIOD: Duration = Duration::from_secs(2);
 
-pub type Answer = Result<Vec<u8>, api::Status>;
 /// A container, with its pod.
 pub type Subject = (Arc<api::Pod>, api::Container);
 
@@ -105,17 +98,13 @@ impl Calls {
         }
     }
 
-    /// What to answer if the engine has not in time. Silence would let the container through.
-    pub fn fallback(&self, event: Event, subject: &api::Subject) -> Answer {
+    fn is_refused_if_late(&self, event: Event, subject: &api::Subject) -> bool {
         let is_exempt = subject.pod.iter().any(|pod| self.config.exempts(&sandbox(pod).label()));
         let is_gated = self.mode != Mode::Observe && !is_exempt;
-        if is_gated && matches!(event, Event::CreateContainer | Event::UpdateContainer) {
-            return Err(refusal("the agent is too busy to decide now; the kubelet tries again"));
-        }
-        Ok(Vec::new())
+        is_gated && matches!(event, Event::CreateContainer | Event::UpdateContainer)
     }
 
-    /// If `answer` is closed, the runtime has had the [`Self::fallback`], and what that refused has not happened.
+    /// If `answer` is closed, the supervisor has answered the runtime, and what it refused has not happened.
     pub async fn act(
         &self,
         event: Event,
@@ -123,7 +112,7 @@ impl Calls {
         time: Duration,
         answer: oneshot::Sender<Answer>,
     ) {
-        let is_refused_if_late = self.fallback(event, &subject).is_err();
+        let is_refused_if_late = self.is_refused_if_late(event, &subject);
         if answer.is_closed() && is_refused_if_late {
             return;
         }
@@ -213,7 +202,7 @@ impl Calls {
 }
 
 /// A container's CPUs after an update, which has only what changes. Its volumes and devices stay, and are left out.
-fn updated(container: &api::Container, update: api::Resources) -> api::Container {
+pub fn updated(container: &api::Container, update: api::Resources) -> api::Container {
     let mut container = api::Container { mounts: Vec::new(), env: Vec::new(), ..container.clone() };
     let linux = container.linux.get_or_insert_default();
     linux.devices.clear();
@@ -224,42 +213,4 @@ fn updated(container: &api::Container, update: api::Resources) -> api::Container
     cpu.shares = new.shares.filter(|shares| shares.value > least).or(cpu.shares);
     cpu.cpus = new.cpus;
     container
-}
-
-fn encode(event: Event, id: &String, Reply { adjustment, updates }: &Reply) -> Vec<u8> {
-    let update = |id: &String, new| api::Update {
-        container_id: id.clone(),
-        linux: Some(api::LinuxUpdate { resources: Some(resources(new)) }),
-        // It may have exited meanwhile, which is no reason to fail another.
-        ignore_failure: true,
-    };
-    let mut all: Vec<_> = updates.iter().map(|(id, new)| update(id, new)).collect();
-    match event {
-        Event::CreateContainer => {
-            let adjust = |new| api::Adjustment {
-                linux: Some(api::LinuxAdjustment { resources: Some(resources(new)) }),
-            };
-            api::Created { adjust: adjustment.as_ref().map(adjust), update: all }.encode_to_vec()
-        }
-        Event::UpdateContainer | Event::StopContainer => {
-            all.extend(adjustment.as_ref().map(|new| update(id, new)));
-            api::Updates { update: all, more: false }.encode_to_vec()
-        }
-        _ => Vec::new(),
-    }
-}
-
-pub fn refusal(why: impl std::fmt::Display) -> api::Status {
-    let message = format!("holdover: {}", clip(&printable(why), MAX_REFUSAL_CHARS));
-    api::Status { code: UNKNOWN, message }
-}
-
-fn resources(Resources { cpus, mems, exclusive }: &Resources) -> api::Resources {
-    let cpu = api::Cpu {
-        shares: None,
-        quota: exclusive.then_some(api::Signed { value: NO_QUOTA }),
-        cpus: cpus.to_string(),
-        mems: crate::linux::topology::list(mems),
-    };
-    api::Resources { cpu: Some(cpu), ..api::Resources::default() }
 }

@@ -1,6 +1,7 @@
-//! The container runtime at the other end, and whether it refuses containers while the agent is down.
+//! The container runtime at the other end, and whether it refuses containers while no plugin is connected.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use toml::{Table, Value};
 use tracing::warn;
@@ -9,6 +10,8 @@ use super::api;
 use crate::linux;
 
 pub const PLUGIN_NAME: &str = "holdover";
+/// For each reply. Past it the runtime lets the container through, and drops the plugin.
+pub const USUAL_DEADLINE: Duration = Duration::from_secs(2);
 const VALIDATOR: &str = "default_validator";
 
 #[derive(Clone)]
@@ -101,7 +104,7 @@ mod tests {
 
     #[test]
     fn the_manuals_config_requires_the_plugin_unless_a_later_file_undoes_that() {
-        let page = include_str!("../../../../docs/kubernetes.md");
+        let page = include_str!("../../../../docs/supervisor.md");
         let both = page.split("```toml").nth(1).unwrap().split("```").next().unwrap();
         for is_crio in [false, true] {
             let requires = |later: String| {

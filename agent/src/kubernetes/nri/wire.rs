@@ -10,7 +10,7 @@
 use std::io;
 
 use prost::Message as _;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::api;
 
@@ -19,7 +19,9 @@ const PLUGIN: u32 = 1;
 const RUNTIME: u32 = 2;
 const REQUEST: u8 = 1;
 const RESPONSE: u8 = 2;
+const FRAME_HEADER: usize = 8;
 const HEADER: usize = 10;
+const READ_SIZE: usize = 8192;
 /// ttrpc's own limit.
 const MAX_MESSAGE: usize = 4 << 20;
 /// The runtime drops a connection whose frame does not fit its read buffer.
@@ -33,37 +35,61 @@ pub enum Incoming {
 }
 
 pub struct Wire<S> {
-    socket: BufReader<S>,
-    /// What has come on each connection and is not yet a whole message.
-    pending: [Vec<u8>; 2],
+    pub socket: S,
+    pub unread: Unread,
+}
+
+/// What has been taken from the socket, and is not yet a whole message.
+#[derive(Clone, Default)]
+pub struct Unread {
+    pub frames: Vec<u8>,
+    pub plugin: Vec<u8>,
+    pub runtime: Vec<u8>,
+}
+
+impl Unread {
+    /// Moves the first frame to its connection, if all of it has come.
+    fn take_frame(&mut self) -> io::Result<bool> {
+        let Some(&[a, b, c, d, e, f, g, h]) = self.frames.first_chunk() else { return Ok(false) };
+        let len = u32::from_be_bytes([e, f, g, h]) as usize;
+        let pending = match u32::from_be_bytes([a, b, c, d]) {
+            _ if len > HEADER + MAX_MESSAGE => {
+                return Err(invalid(format!("a frame of {len} bytes")));
+            }
+            PLUGIN => &mut self.plugin,
+            RUNTIME => &mut self.runtime,
+            other => return Err(invalid(format!("a frame for connection {other}"))),
+        };
+        let Some(body) = self.frames.get(FRAME_HEADER..FRAME_HEADER + len) else {
+            return Ok(false);
+        };
+        pending.extend_from_slice(body);
+        self.frames = self.frames.split_off(FRAME_HEADER + len);
+        Ok(true)
+    }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
     pub fn new(socket: S) -> Self {
-        Self { socket: BufReader::new(socket), pending: Default::default() }
+        Self { socket, unread: Unread::default() }
     }
 
+    /// It can be cancelled, and loses nothing.
     pub async fn receive(&mut self) -> io::Result<Incoming> {
+        let Self { socket, unread } = self;
         loop {
-            if let Some((stream, bytes)) = take_message(&mut self.pending[0], REQUEST)? {
+            if let Some((stream, bytes)) = take_message(&mut unread.plugin, REQUEST)? {
                 return Ok(Incoming::Call(stream, api::Call::decode(&bytes[..])?));
             }
-            if let Some((_, bytes)) = take_message(&mut self.pending[1], RESPONSE)? {
+            if let Some((_, bytes)) = take_message(&mut unread.runtime, RESPONSE)? {
                 return Ok(Incoming::Reply(api::Reply::decode(&bytes[..])?));
             }
-            let (connection, len) =
-                (self.socket.read_u32().await?, self.socket.read_u32().await? as usize);
-            let pending = match connection {
-                _ if len > HEADER + MAX_MESSAGE => {
-                    return Err(invalid(format!("a frame of {len} bytes")));
+            if !unread.take_frame()? {
+                unread.frames.reserve(READ_SIZE);
+                if socket.read_buf(&mut unread.frames).await? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
                 }
-                PLUGIN => &mut self.pending[0],
-                RUNTIME => &mut self.pending[1],
-                _ => return Err(invalid(format!("a frame for connection {connection}"))),
-            };
-            let start = pending.len();
-            pending.resize(start + len, 0);
-            self.socket.read_exact(&mut pending[start..]).await?;
+            }
         }
     }
 

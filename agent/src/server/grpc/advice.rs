@@ -100,6 +100,9 @@ fn course(hold: &Hold) -> String {
         _ if hold.phase() == Phase::Resetting => {
             format!("nothing: each device of {who} is released when its reset has succeeded")
         }
+        _ if hold.devices.is_empty() && !hold.volumes.is_empty() => {
+            format!("each volume of {who} is released as soon as nothing writes to it")
+        }
         _ if hold.devices.is_empty() => {
             nothing("is released when the kubelet has removed its files in memory")
         }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdover_api::v1;
 use resource_manager::pods::{Gap, Sandbox};
-use resource_manager::{ClassName, CpuSet, Device, DeviceState, Grant, Hold, Memory, Phase, Stage};
+use resource_manager::{
+    ClassName, CpuSet, Device, DeviceState, Grant, Hold, Memory, Phase, Stage, VolumeUse,
+};
 use tokio::task::JoinSet;
 
 use super::convert;
@@ -79,6 +81,7 @@ fn kubernetes(pods: &Pods) -> v1::Kubernetes {
         gate_connected,
         runtime,
         fails_closed,
+        restarts: pods.health.restarts,
         api_connected: pods.health.is_watching(),
         overlaps_stopped: stats.overlaps_stopped,
         overlaps_seen: stats.overlaps_seen,
@@ -171,7 +174,12 @@ pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
     if let (Stage::Terminating { kill_at }, false) = (drain.stage, shown.acquired) {
         shown.kill_in_ms = Some(millis(kill_at.since(now)));
     }
-    let mut pids = Vec::from_iter(shown.pid);
+    let mut pids = Vec::from_iter(shown.pid.into_iter().chain(details.strays));
+    for volume in hold.kept_volumes() {
+        if let Some(VolumeUse::Written(writers)) = ledger.volume_use(hold.id, volume) {
+            pids.extend(writers.iter().filter(|writer| !writer.unseen).map(|writer| writer.pid));
+        }
+    }
     for device in hold.kept_devices() {
         if let Some(DeviceState::Used(users)) = ledger.device_state(device) {
             let users = explain::in_the_way(ledger, users).into_iter();

@@ -5,6 +5,7 @@ mod page;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,27 @@ const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=
 
 pub struct Monitor(std::net::TcpListener);
 
+/// What the pages speak for.
+pub enum Backend {
+    Agent(Box<Service>),
+    /// A supervisor whose agent is down.
+    Absent,
+    /// `cleanup --stay`.
+    Idle,
+}
+
+impl From<OwnedFd> for Monitor {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Monitor {
     pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
         std::net::TcpListener::bind(address).map(Self).map_err(|error| {
@@ -37,11 +59,15 @@ impl Monitor {
         })
     }
 
-    /// Returns only on an error. With no agent behind it, it only says that all is well.
-    pub async fn serve(self, agent: Option<Service>) -> Result<(), Failure> {
+    pub fn try_clone(&self) -> Result<Self, Failure> {
+        self.0.try_clone().map(Self).map_err(|error| Failure::cannot("listen", reason(&error)))
+    }
+
+    /// Returns only on an error.
+    pub async fn serve(self, backend: Backend) -> Result<(), Failure> {
         let socket = self.0.set_nonblocking(true).and_then(|()| TcpListener::from_std(self.0));
         let socket = socket.map_err(|error| Failure::cannot("listen", reason(&error)))?;
-        let (agent, mut open) = (agent.map(Arc::new), VecDeque::<JoinHandle<()>>::new());
+        let (backend, mut open) = (Arc::new(backend), VecDeque::<JoinHandle<()>>::new());
         loop {
             match socket.accept().await {
                 Ok((socket, _)) => {
@@ -50,7 +76,7 @@ impl Monitor {
                     if open.len() == MAX_CONNECTIONS {
                         open.pop_front().iter().for_each(JoinHandle::abort);
                     }
-                    open.push_back(tokio::spawn(respond(socket, agent.clone())));
+                    open.push_back(tokio::spawn(respond(socket, backend.clone())));
                 }
                 Err(error) => {
                     warn!("cannot accept a connection: {}", reason(&error));
@@ -61,10 +87,10 @@ impl Monitor {
     }
 }
 
-async fn respond(socket: TcpStream, agent: Option<Arc<Service>>) {
-    let agent = agent.as_deref();
+async fn respond(socket: TcpStream, backend: Arc<Backend>) {
+    let backend = &*backend;
     let service = service_fn(|request: Request<_>| async move {
-        let (status, kind, text) = page(request.uri().path(), agent).await;
+        let (status, kind, text) = page(request.uri().path(), backend).await;
         let mut response = Response::new(text);
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
@@ -76,19 +102,22 @@ async fn respond(socket: TcpStream, agent: Option<Arc<Service>>) {
     let _ = tokio::time::timeout(TIMEOUT, connection).await;
 }
 
-async fn page(path: &str, agent: Option<&Service>) -> (StatusCode, &'static str, String) {
+async fn page(path: &str, backend: &Backend) -> (StatusCode, &'static str, String) {
     let plain = |status, text: &str| (status, "text/plain; charset=utf-8", format!("{text}\n"));
     let unavailable = |why| plain(StatusCode::SERVICE_UNAVAILABLE, why);
-    match (path, agent) {
-        ("/healthz" | "/readyz", None) => plain(StatusCode::OK, "ok"),
-        ("/healthz" | "/readyz", Some(agent)) => match agent.engine.send(IsReady).await {
+    match (path, backend) {
+        ("/healthz", Backend::Absent) | ("/healthz" | "/readyz", Backend::Idle) => {
+            plain(StatusCode::OK, "ok")
+        }
+        ("/readyz" | "/metrics", Backend::Absent) => unavailable("the agent is down; see its log"),
+        ("/healthz" | "/readyz", Backend::Agent(agent)) => match agent.engine.send(IsReady).await {
             None => unavailable("the agent is stopping"),
             Some(false) if path == "/readyz" => {
                 unavailable("the gate is not synchronised with the runtime")
             }
             Some(_) => plain(StatusCode::OK, "ok"),
         },
-        ("/metrics", Some(agent)) => match page::render(agent).await {
+        ("/metrics", Backend::Agent(agent)) => match page::render(agent).await {
             Some(page) => (StatusCode::OK, OPENMETRICS, page),
             None => unavailable("the agent is stopping"),
         },

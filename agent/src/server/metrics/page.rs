@@ -81,10 +81,15 @@ impl Page {
         flag("gate_connected", "1 while the runtime asks before it creates a container", is_up);
         flag(
             "gate_fails_closed",
-            "1 if the runtime refuses containers while the agent is down",
+            "1 if the runtime refuses containers while the supervisor is down too",
             is_closed,
         );
         flag("api_connected", "1 while the watch on the node's pods is on", status.api_connected);
+        self.counter(
+            "agent_restarts",
+            "Starts of the agent after a crash or a hang",
+            status.restarts,
+        );
         let (stopped, seen) = (status.overlaps_stopped, status.overlaps_seen);
         self.counter("overlaps_stopped", "Waits of a pod for what was in use", stopped);
         self.counter("overlaps_seen", "Pods that went ahead on what another still had", seen);

@@ -69,7 +69,17 @@ impl Node {
             self.save(effect.hold().unwrap());
         }
         let Agent { ledger, pods, .. } = self.agent.as_mut().unwrap();
-        effects.into_iter().for_each(|effect| pods.on_effect(ledger, effect));
+        let mut scan = None;
+        for effect in effects {
+            match effect {
+                // No file here outlives its pod's tasks.
+                Effect::Scan(request) => scan = Some(request.id),
+                _ => pods.on_effect(ledger, effect),
+            }
+        }
+        if let Some(id) = scan {
+            self.apply(Input::Scanned(resource_manager::Scan { id, ..Default::default() }));
+        }
     }
 
     fn apply(&mut self, input: Input) {

@@ -3,6 +3,9 @@
 //! | Word | It |
 //! | --- | --- |
 //! | `open=PATH` | Keeps the file open |
+//! | `write=PATH` | Keeps it open for writing, and makes it if need be |
+//! | `share=PATH` | Keeps it mapped shared and writable, and closes it |
+//! | `lend=PATH` | As `send`, open for writing |
 //! | `thread=PATH` | Keeps it open in a thread with a descriptor table of its own |
 //! | `map=PATH` | Keeps it mapped, and closes it |
 //! | `uring=PATH` | Keeps it registered with io_uring, and closes it |
@@ -56,8 +59,17 @@ pub fn act(how: &str, path: &str, trace: &Trace) {
             });
         }
         "vfio" => keep("uring", vfio_device(path)),
-        "send" => {
-            let (socket, file) = (UnixDatagram::unbound().unwrap(), File::open(path).unwrap());
+        "write" => forget(writable(path)),
+        // SAFETY: the kernel chooses the address, and the mapping is never used.
+        "share" => drop(
+            unsafe {
+                mmap(None, PAGE, ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, writable(path), 0)
+            }
+            .unwrap(),
+        ),
+        "send" | "lend" => {
+            let file = if how == "send" { File::open(path).unwrap() } else { writable(path) };
+            let socket = UnixDatagram::unbound().unwrap();
             socket.connect(mailbox).unwrap();
             let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
             sendmsg::<()>(
@@ -83,6 +95,10 @@ pub fn act(how: &str, path: &str, trace: &Trace) {
         "jam" => jam(path),
         _ => keep(how, File::open(path).unwrap()),
     }
+}
+
+fn writable(path: &str) -> File {
+    File::options().read(true).write(true).create(true).truncate(false).open(path).unwrap()
 }
 
 fn keep(how: &str, file: File) {
@@ -145,9 +161,7 @@ fn vfio_device(group: &str) -> File {
 
 /// On a frozen filesystem this leaves threads in D state, one of them with the address space locked.
 fn jam(path: &str) {
-    let open =
-        || File::options().read(true).write(true).create(true).truncate(false).open(path).unwrap();
-    let (plain, mapped) = (open(), open());
+    let (plain, mapped) = (writable(path), writable(path));
     plain.set_len(PAGE.get() as u64).unwrap();
     let forever = |work: Box<dyn Fn() + Send>| {
         std::thread::spawn(move || {

@@ -1,0 +1,227 @@
+//! The supervisor's part of the gate. It keeps the connection to the runtime, whatever becomes of the agent.
+//!
+//! The runtime waits for each reply under a node-wide lock. Past its deadline, or with no connection, it lets the
+//! container through. So each call is answered in time: by the agent if it can be, and else by the [`Fallback`].
+
+mod agent;
+mod connection;
+mod fallback;
+pub mod handover;
+mod list;
+#[cfg(test)]
+mod tests;
+
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::future::{Fuse, FusedFuture, FutureExt, OptionFuture};
+use tokio::sync::{Mutex, Notify, mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+pub use self::agent::Lost;
+use self::agent::Question;
+pub use self::connection::Connection;
+use self::connection::{Call, Disconnected, View, next_call};
+use self::fallback::Absence;
+pub use self::fallback::Fallback;
+use super::api::{self, Event};
+use super::reply::{Answer, LATE};
+
+/// For how long containers are refused while the agent decides on none.
+pub const MAX_ABSENCE: Duration = Duration::from_secs(120);
+/// For this long after the agent has gone, each call waits a little for the next one.
+const RESTART_TIME: Duration = Duration::from_secs(5);
+
+/// Containers pass ungated between tries, and a try costs one system call, so the pauses are short.
+const RECONNECT: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(Duration::from_millis(250))
+    .without_max_times();
+/// After a runtime has turned the plugin down. Each registration holds up its containers.
+const AFTER_REFUSAL: ExponentialBuilder = RECONNECT.with_max_delay(Duration::from_secs(10));
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    /// The agent knows all that the supervisor does, and takes calls.
+    Up,
+    Away {
+        since: Instant,
+    },
+}
+
+pub struct Relay {
+    fallback: Fallback,
+    /// Or why there is no connection.
+    view: RefCell<Result<View, String>>,
+    /// The view has changed in a way of which the agent has not heard.
+    is_stale: Cell<bool>,
+    changed: Notify,
+    /// Whether a first try to connect has ended, well or not.
+    has_tried: watch::Sender<bool>,
+    presence: watch::Sender<Presence>,
+    /// When an agent last did its work, if none has since.
+    down_since: Cell<Option<Instant>>,
+    questions: mpsc::UnboundedSender<Question>,
+    unanswered: Mutex<mpsc::UnboundedReceiver<Question>>,
+}
+
+impl Relay {
+    pub fn new(fallback: Fallback) -> Self {
+        let (questions, unanswered) = mpsc::unbounded_channel();
+        Self {
+            fallback,
+            view: RefCell::new(Err("it has yet to connect".to_owned())),
+            is_stale: Cell::new(false),
+            changed: Notify::new(),
+            has_tried: watch::Sender::new(false),
+            presence: watch::Sender::new(Presence::Away { since: Instant::now() }),
+            down_since: Cell::new(None),
+            questions,
+            unanswered: Mutex::new(unanswered),
+        }
+    }
+
+    /// Answers the runtime for as long as `work` runs. It stops between two calls, and gives the connection back.
+    pub async fn serve<T>(
+        &self,
+        inherited: Option<Connection>,
+        work: impl Future<Output = T>,
+    ) -> (T, Option<Connection>) {
+        self.down_since.set(Some(Instant::now()));
+        let done = Notify::new();
+        let work = work.inspect(|_| done.notify_one());
+        tokio::join!(work, self.answer_until(inherited, &done))
+    }
+
+    /// Returns once the runtime is connected, or a first try has failed.
+    pub async fn first_try(&self) {
+        let _ = self.has_tried.subscribe().wait_for(|has_tried| *has_tried).await;
+    }
+
+    /// Returns when the agent takes calls or, with `false`, when it does not.
+    pub async fn agent_is_up(&self, is_up: bool) {
+        let _ = self.presence.subscribe().wait_for(|now| (*now == Presence::Up) == is_up).await;
+    }
+
+    /// Whether no agent has done its work for [`MAX_ABSENCE`].
+    pub fn is_overdue(&self) -> bool {
+        self.down_since.get().is_some_and(|since| since.elapsed() > MAX_ABSENCE)
+    }
+
+    async fn answer_until(&self, mut new: Option<Connection>, done: &Notify) -> Option<Connection> {
+        let (mut wire, mut opening) = (None, pin!(Fuse::terminated()));
+        self.has_tried.send_replace(false);
+        loop {
+            if let Some(connection) = new.take() {
+                wire = Some(connection.wire);
+                self.set_view(Ok(connection.view));
+            }
+            // One with other subscriptions serves until its replacement is synchronised.
+            let is_current = |view: &View| view.is_current(self.fallback.config.fail_closed);
+            if !self.view.borrow().as_ref().is_ok_and(is_current) && opening.is_terminated() {
+                opening.set(self.open().fuse());
+            }
+            let failed = tokio::select! {
+                biased;
+                () = done.notified() => break,
+                Some(next) = OptionFuture::from(wire.as_mut().map(next_call)) => match (next, &mut wire) {
+                    (Ok((stream, call)), Some(wire)) => {
+                        let reply = self.answer(&call).await.into();
+                        wire.reply(stream, &reply).await.err().map(Disconnected::from)
+                    }
+                    (next, _) => next.err(),
+                },
+                connection = &mut opening => {
+                    new = Some(connection);
+                    None
+                }
+            };
+            if let Some(cause) = failed {
+                wire = None;
+                self.set_view(Err(cause.to_string()));
+            }
+        }
+        let view = self.view.replace(Err("it has yet to connect".to_owned()));
+        Some(Connection { wire: wire?, view: view.ok()? })
+    }
+
+    /// Tries until it succeeds.
+    async fn open(&self) -> Connection {
+        let config = &self.fallback.config;
+        let (mut pauses, mut long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
+        loop {
+            let cause = match Connection::open(&config.nri_socket.0, config.fail_closed).await {
+                Ok(connection) => return connection,
+                Err(cause) => cause,
+            };
+            let text = cause.to_string();
+            if self.view.borrow().as_ref().is_err_and(|last| *last != text) {
+                self.set_view(Err(text));
+            }
+            let is_absent = matches!(cause, Disconnected::Connect(..));
+            sleep(if is_absent { pauses.next() } else { long_pauses.next() }.unwrap_or_default())
+                .await;
+        }
+    }
+
+    fn set_view(&self, view: Result<View, String>) {
+        *self.view.borrow_mut() = view;
+        self.has_tried.send_replace(true);
+        self.mark_stale();
+    }
+
+    /// The agent takes no call until it has been told the view again.
+    fn mark_stale(&self) {
+        self.is_stale.set(true);
+        self.changed.notify_one();
+        if *self.presence.borrow() == Presence::Up {
+            self.presence.send_replace(Presence::Away { since: Instant::now() });
+        }
+    }
+
+    fn mark_away(&self) {
+        self.mark_stale();
+        self.down_since.set(self.down_since.get().or(Some(Instant::now())));
+    }
+
+    async fn answer(&self, call: &api::Call) -> Answer {
+        let call = match Call::of(call) {
+            Ok(call) => call,
+            Err(answer) => return answer,
+        };
+        let reply = match self.ask(&call).await {
+            Some(Err(status)) if status.code == LATE => self.fallback.answer(&call, Absence::Late),
+            Some(answer) => {
+                if call.event == Event::CreateContainer {
+                    self.down_since.set(None);
+                }
+                answer
+            }
+            None => {
+                self.mark_away();
+                let is_overdue = self.is_overdue() && !self.fallback.config.fail_closed;
+                self.fallback
+                    .answer(&call, if is_overdue { Absence::Overdue } else { Absence::Down })
+            }
+        }?;
+        if let Ok(view) = &mut *self.view.borrow_mut() {
+            view.list.apply(call, &reply);
+        }
+        Ok(reply)
+    }
+
+    /// `None` if the agent is away, or does not answer in time. It takes three quarters of what is left.
+    async fn ask(&self, call: &Call) -> Option<Answer> {
+        let (arrived, presence) = (Instant::now(), *self.presence.borrow());
+        if let Presence::Away { since } = presence {
+            let wait = if since.elapsed() < RESTART_TIME { call.allowed / 4 } else { return None };
+            timeout(wait, self.agent_is_up(true)).await.ok()?;
+        }
+        let (answer, answered) = oneshot::channel();
+        let (subject, deadline) = (call.subject.clone(), arrived + call.allowed);
+        self.questions.send(Question { event: call.event, subject, deadline, answer }).ok()?;
+        timeout_at(deadline - call.allowed / 8, answered).await.ok()?.ok()
+    }
+}

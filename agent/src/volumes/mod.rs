@@ -1,0 +1,54 @@
+//! Finds who still writes to a volume whose holder has no task left.
+
+mod search;
+mod tracker;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use resource_manager::{HoldId, KeptVolume, VolumeUse};
+
+use self::search::Search;
+pub use self::tracker::WriteTracker;
+use crate::devices::{ScanContext, Users};
+use crate::linux::stalls::Stalls;
+
+pub struct Writers {
+    pub tracker: Option<WriteTracker>,
+    users: Arc<Users>,
+    stalls: Stalls,
+}
+
+impl Writers {
+    pub fn new(tracker: Option<WriteTracker>, users: Arc<Users>) -> Arc<Self> {
+        Arc::new(Self { tracker, users, stalls: Stalls::default() })
+    }
+
+    /// Those of the volumes that are not free, and whether the probes knew every written file of them all.
+    pub async fn find(
+        self: Arc<Self>,
+        volumes: Vec<KeptVolume>,
+        context: ScanContext,
+    ) -> (BTreeMap<(HoldId, String), VolumeUse>, bool) {
+        if volumes.is_empty() {
+            return (BTreeMap::new(), true);
+        }
+        let (this, asked) = (self.clone(), Arc::new((volumes, context)));
+        let names =
+            Vec::from_iter(asked.0.iter().map(|kept| (kept.hold, kept.volume.path.clone())));
+        let scan = move |hung: &_, position: &_| {
+            let (volumes, context) = &*asked;
+            let mut search = Search::new(&this.users, context, hung, position);
+            let listed = this.tracker.as_ref().and_then(|tracker| tracker.files(volumes));
+            let (files, are_whole) = listed.unwrap_or_default();
+            let uses = volumes.iter().map(|kept| search.writers(kept, &files, are_whole));
+            (Vec::from_iter(uses), are_whole)
+        };
+        let (uses, is_from_probes) =
+            self.stalls.run("volumes", scan).await.unwrap_or_else(|cause| {
+                (vec![Some(VolumeUse::Unknown(cause.to_string())); names.len()], false)
+            });
+        let in_use = names.into_iter().zip(uses).filter_map(|(name, found)| Some((name, found?)));
+        (in_use.collect(), is_from_probes)
+    }
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+//! Follows each file that is opened for writing on a filesystem with a held volume, to its last release.
+//!
+//! These maps are pinned. A change to their layout or meaning needs a new `PIN_FORMAT`.
+
+use aya_ebpf::Global;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_ktime_get_ns};
+use aya_ebpf::helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid};
+use aya_ebpf::macros::{fentry, map};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::FEntryContext;
+
+use crate::abi::WrittenFile;
+use crate::ancestors::find_in_ancestors;
+use crate::field::field;
+use crate::files::{FILE_INODE, INODE_MODE, S_IFMT};
+
+const FMODE_WRITE: u32 = 2;
+const S_IFREG: u16 = 0o100_000;
+
+/// Offsets of `file.f_mode`, `inode.i_sb`, `inode.i_ino`, `super_block.s_dev`, and a task's `group_leader` and `start_time`.
+#[unsafe(no_mangle)]
+static FILE_MODE: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static INODE_SB: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static INODE_INO: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static SB_DEV: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static TASK_LEADER: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static TASK_START: Global<u64> = Global::new(0);
+
+/// The filesystems to follow, each with the time since which none of its files has been left out.
+#[map]
+static FILESYSTEMS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
+/// From a cgroup's id to its hold's.
+#[map]
+static HOLDS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
+/// By the address of the `struct file`. Never an LRU: it is the proof.
+#[map]
+static WRITTEN: HashMap<u64, WrittenFile> = HashMap::with_max_entries(1, 0);
+
+#[fentry(function = "security_file_open")]
+fn write_opened(ctx: FEntryContext) -> i32 {
+    let _ = opened(ctx.arg(0));
+    0
+}
+
+#[inline(always)]
+fn opened(file: u64) -> Option<()> {
+    field::<u32>(file, &FILE_MODE).filter(|mode| mode & FMODE_WRITE != 0)?;
+    let inode: u64 = field(file, &FILE_INODE)?;
+    field::<u16>(inode, &INODE_MODE).filter(|mode| mode & S_IFMT == S_IFREG)?;
+    let filesystem = u64::from(field::<u32>(field(inode, &INODE_SB)?, &SB_DEV)?);
+    let whole_since = FILESYSTEMS.get_ptr_mut(filesystem)?;
+    let hold = find_in_ancestors(|id| HOLDS.get_ptr(id));
+    // SAFETY: map values stay valid for as long as this program runs, and the helper takes nothing.
+    let (hold, task) = unsafe { (hold.map_or(0, |hold| *hold), bpf_get_current_task()) };
+    let written = WrittenFile {
+        filesystem,
+        inode: field(inode, &INODE_INO)?,
+        hold,
+        born: field(field(task, &TASK_LEADER)?, &TASK_START)?,
+        pid: bpf_get_current_pid_tgid() >> 32,
+        comm: bpf_get_current_comm().unwrap_or_default(),
+    };
+    if WRITTEN.insert(file, written, 0).is_err() {
+        // SAFETY: as above.
+        unsafe { *whole_since = bpf_ktime_get_ns() };
+    }
+    Some(())
+}
+
+/// A mapping keeps its file, so this runs after the last is gone too.
+#[fentry(function = "security_file_free")]
+fn write_freed(ctx: FEntryContext) -> i32 {
+    let file: u64 = ctx.arg(0);
+    // A lookup takes no lock, and nearly every file ends with that.
+    if WRITTEN.get_ptr(file).is_some() {
+        let _ = WRITTEN.remove(file);
+    }
+    0
+}
