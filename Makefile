@@ -5,11 +5,15 @@ AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 KERNEL ?= 6.12
 DRIVER ?= cgroupfs
 MODE ?= guard
+RUNTIME ?= containerd-1.7
+SHARD ?= 1/1
 CHURN ?= 10000,200
+KILLS ?= 200
+UPGRADES ?= 10
 # One package alone has other features, and its dependencies would be compiled again.
 ALL := --locked --workspace
 VM := $(TARGET)/debug/vm-e2e
-CLUSTER := $(VM) cluster --kernel $(KERNEL)
+CLUSTER := $(VM) cluster --kernel $(KERNEL) --runtime $(RUNTIME)
 
 # Tests run the debug binary. With SHIPPED=1 they run the static, optimised one, as benchmarks always do.
 STATIC := HOLDOVER_BIN=$(TARGET)/holdover HOLDOVER_STATIC_BIN=$(TARGET)/holdover
@@ -17,7 +21,7 @@ TESTED := $(if $(SHIPPED),$(STATIC))
 
 .PHONY: build programs dist image manifest demo demo-kubernetes check clippy unit-test host-test browser-test test
 .PHONY: test-full vm-test vm-shell harness-test cluster-test batch-test install-test cluster-shell sabotage simulate
-.PHONY: policy-test churn fuzz bench bench-host bench-vm bench-kubernetes lint probes probes-test
+.PHONY: policy-test churn cluster-churn fuzz bench bench-host bench-vm bench-kubernetes lint probes probes-test
 
 build:
 	@command -v cc >/dev/null || scripts/need.sh gcc libc6-dev
@@ -75,12 +79,8 @@ test: unit-test host-test browser-test
 	$(TESTED) $(VM) test --kernel $(KERNEL) --scenarios
 	$(TESTED) $(CLUSTER) test core_
 
-test-full: test probes-test harness-test install-test sabotage simulate fuzz
-	$(MAKE) SHIPPED=1 host-test browser-test batch-test churn
-	$(STATIC) $(VM) test
-	$(STATIC) $(CLUSTER) --driver cgroupfs test
-	$(STATIC) $(CLUSTER) --driver systemd test
-	$(STATIC) $(CLUSTER) --driver systemd --mode manage test
+test-full:
+	scripts/test-full.sh $(PARTS)
 
 vm-test: programs
 	$(TESTED) $(VM) test --kernel $(KERNEL) $(TESTS)
@@ -98,7 +98,7 @@ install-test: programs
 	scripts/install-test.sh $(SUDO)
 
 cluster-test: programs
-	$(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) test $(TESTS)
+	$(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) test --shard $(SHARD) $(TESTS)
 
 cluster-shell: programs
 	$(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) exec
@@ -109,12 +109,15 @@ simulate:
 churn: programs
 	CHURN=$(CHURN) $(TESTED) cargo test $(ALL) $(AS_ROOT) --test bare_metal -- churn:: --nocapture
 
+cluster-churn: programs
+	CLUSTER_CHURN=$(KILLS),$(UPGRADES) $(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) test churn::
+
 fuzz:
 	fuzz/run.sh $(or $(FUZZ_SECONDS),60) $(TESTS)
 
 # Takes each protection out of a copy of the source, and checks that its tests then fail.
 sabotage: programs
-	$(TARGET)/debug/sabotage
+	SHARD=$(SHARD) $(TARGET)/debug/sabotage
 
 # PARTS= picks among the host's parts.
 bench: bench-host bench-vm bench-kubernetes

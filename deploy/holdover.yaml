@@ -7,22 +7,18 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
-# Source: holdover/templates/quota.yaml
-# Some clusters, GKE's among them, admit critical pods only to a namespace that has a quota for them.
-apiVersion: v1
-kind: ResourceQuota
+# Source: holdover/templates/priority.yaml
+# The highest that is not the system's own. A critical pod would evict another from a full node at each upgrade.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
 metadata:
   name: holdover
-  namespace: holdover
   labels:
     app.kubernetes.io/name: holdover
     app.kubernetes.io/instance: holdover
     app.kubernetes.io/version: "0.2.0"
-spec:
-  hard: {pods: "100000"}
-  scopeSelector:
-    matchExpressions:
-      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+value: 1000000000
+preemptionPolicy: Never
 ---
 # Source: holdover/templates/rbac.yaml
 apiVersion: v1
@@ -199,7 +195,7 @@ spec:
         holdover/ungated: "true"
     spec:
       serviceAccountName: holdover
-      priorityClassName: system-node-critical
+      priorityClassName: holdover
       tolerations:
         - operator: Exists
       nodeSelector: {"kubernetes.io/os":"linux"}
@@ -216,14 +212,8 @@ spec:
             - --node-name=$(NODE_NAME)
             - --metrics-address=0.0.0.0:9477
           # The port is not declared, or the scheduler would not put the new pod beside the old one.
-          # Until this succeeds, it is the old pod that answers there.
-          startupProbe:
-            exec: {command: [/holdover, probe, started, --config=/etc/holdover/config.toml]}
-            periodSeconds: 2
-            timeoutSeconds: 10
-            failureThreshold: 1800
           readinessProbe:
-            httpGet: {path: /readyz, port: 9477}
+            exec: {command: [/holdover, probe, ready]}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
@@ -248,7 +238,8 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           # A private mount would pin whatever was mounted beneath it when the agent started.
           volumeMounts:
-            - {name: config, mountPath: /etc/holdover, readOnly: true}
+            # As a subPath it is not updated, so a pod that is being replaced keeps the config that it can read.
+            - {name: config, mountPath: /etc/holdover/config.toml, subPath: config.toml, readOnly: true}
             - {name: run, mountPath: /run/holdover, mountPropagation: HostToContainer}
             - {name: nri, mountPath: /run/nri, mountPropagation: HostToContainer}
             - {name: cgroup, mountPath: /sys/fs/cgroup, mountPropagation: HostToContainer}

@@ -11,9 +11,9 @@ config: |
   [devices.vfio]
   resource = "holdover.test/edu"
 hostPaths: [/srv/guarded]
-# So that an emulated node is seen to be ready soon, and is never taken for dead.
+# So that an emulated node is never taken for dead.
 readinessProbe:
-  periodSeconds: 1
+  timeoutSeconds: 20
 livenessProbe:
   failureThreshold: 30
 # A test takes one node's agent away with this label.

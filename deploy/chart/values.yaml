@@ -78,8 +78,8 @@ admission:
   # Warns that `terminationGracePeriodSeconds: 0` makes every delete a force delete.
   warnOnZeroGrace: false
 
-# None, because a critical pod's request evicts others from a full node, and a pod that asks for a whole node
-# no longer fits. Where nodes have room, request 100m of CPU, so that a busy node cannot slow the gate down.
+# None, so that the agent fits on a full node, and beside it a pod that asks for a whole node
+# still does. Where nodes have room, request 100m of CPU, so that a busy node cannot slow the gate down.
 resources: {}
 readinessProbe:
   periodSeconds: 5
@@ -88,8 +88,10 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
-# How many nodes are upgraded at once. Each has two pods meanwhile, and none is unguarded.
+# How many nodes are upgraded at once.
 maxUnavailable: 10%
+# Start a node's new pod before the old one is stopped, so that the node stays guarded. It waits on a node that has no room for it.
+surge: true
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}

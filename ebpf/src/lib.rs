@@ -22,7 +22,7 @@ pub use fence::{DeviceFence, FenceRules};
 pub use files::{Closes, Doubt, FileProbe, OpenFile};
 pub use object::{Probes, Settings};
 pub use pins::{PinDirs, unpin, unpin_unattached};
-pub use writes::{Filesystem, WriteProbe, WrittenFile};
+pub use writes::{Filesystem, WriteProbe, WrittenFile, WrittenFiles};
 
 /// A cgroup v2 directory's inode number. It is not used again before a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

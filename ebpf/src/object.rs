@@ -19,7 +19,7 @@ const WRITE_MAPS: [&str; 3] = ["FILESYSTEMS", "HOLDS", "WRITTEN"];
 const FENCE_MAPS: [&str; 3] = ["FENCED", "OCCUPIED", "ADMITTED"];
 
 /// Each global of the probes, and the struct and field whose offset it is.
-const OFFSETS: [(&str, &str, &str); 12] = [
+const OFFSETS: [(&str, &str, &str); 14] = [
     ("CGROUP_KN", "cgroup", "kn"),
     ("KERNFS_NODE_ID", "kernfs_node", "id"),
     ("FILE_INODE", "file", "f_inode"),
@@ -32,6 +32,13 @@ const OFFSETS: [(&str, &str, &str); 12] = [
     ("TASK_TGID", "task_struct", "tgid"),
     ("TASK_LEADER", "task_struct", "group_leader"),
     ("TASK_START", "task_struct", "start_time"),
+    ("SB_MAGIC", "super_block", "s_magic"),
+    ("DENTRY_PARENT", "dentry", "d_parent"),
+];
+/// The same for a field of a struct that is itself a field.
+const NESTED_OFFSETS: [(&str, [(&str, &str); 2]); 2] = [
+    ("FILE_DENTRY", [("file", "f_path"), ("path", "dentry")]),
+    ("DENTRY_NAME", [("dentry", "d_name"), ("qstr", "name")]),
 ];
 
 /// The sizes of the probes' maps, and where they belong.
@@ -71,9 +78,16 @@ impl Probes {
             ("JOB_LEVEL", u64::from(settings.job_level)),
             ("AGENT_PID", std::process::id().into()),
         ];
+        let offset = |(name, field)| {
+            types
+                .offset(name, field)
+                .ok_or_else(|| unreadable(&format!("struct {name} has no field {field}")))
+        };
         for (global, name, field) in OFFSETS {
-            let missing = || unreadable(&format!("struct {name} has no field {field}"));
-            globals.push((global, types.offset(name, field).ok_or_else(missing)?));
+            globals.push((global, offset((name, field))?));
+        }
+        for (global, [outer, inner]) in NESTED_OFFSETS {
+            globals.push((global, offset(outer)? + offset(inner)?));
         }
 
         let mut loader = EbpfLoader::new();

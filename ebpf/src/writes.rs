@@ -1,6 +1,8 @@
 //! The kernel's own list of the files that are open for writing on chosen filesystems.
 
 use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use aya::maps::{HashMap, MapData, MapError};
 
@@ -33,35 +35,59 @@ pub struct WrittenFile {
     pub comm: String,
     /// When the opener was started.
     pub born: u64,
+    above: abi::Names,
 }
+
+impl WrittenFile {
+    /// Whether it can be at or below `root`, a path within its filesystem. Only a no is certain.
+    pub fn may_be_in(&self, root: &Path) -> bool {
+        let mut names = self.above;
+        // A name that was not UTF-8 has been changed.
+        for name in root
+            .iter()
+            .skip(1)
+            .filter(|name| !name.to_string_lossy().contains(char::REPLACEMENT_CHARACTER))
+        {
+            let byte =
+                |at: usize| name.as_bytes().get(at).copied().filter(|_| at < 31).unwrap_or(0);
+            names.add(
+                &[0, 8, 16, 24]
+                    .map(|word| u64::from_ne_bytes(std::array::from_fn(|at| byte(word + at)))),
+            );
+        }
+        self.above == abi::Names::ANY || names == self.above
+    }
+}
+
+/// Reads the list, which can be long, without holding up what keeps it.
+pub struct WrittenFiles(HashMap<MapData, u64, abi::WrittenFile>);
 
 /// Keeps the list. It attaches nothing until it has a filesystem to follow.
 pub struct WriteProbe {
     hooks: FileHooks,
     filesystems: HashMap<MapData, u64, u64>,
     holds: HashMap<MapData, u64, u64>,
-    written: HashMap<MapData, u64, abi::WrittenFile>,
 }
 
 impl WriteProbe {
     /// Takes over the probes that an earlier agent pinned, or loads new ones.
-    pub fn load(probes: &mut Probes) -> Result<Self, Error> {
+    pub fn load(probes: &mut Probes) -> Result<(Self, WrittenFiles), Error> {
         let pins = probes.write_pins.take();
-        Ok(Self {
+        let probe = Self {
             hooks: FileHooks::load(probes, PROGRAMS, pins)?,
             filesystems: probes.take_map("FILESYSTEMS")?,
             holds: probes.take_map("HOLDS")?,
-            written: probes.take_map("WRITTEN")?,
-        })
+        };
+        Ok((probe, WrittenFiles(probes.take_map("WRITTEN")?)))
     }
 
     /// Starts to list a filesystem's files, unless it has started. None that matters was opened before `since`.
-    pub fn follow(&mut self, filesystem: Filesystem, since: u64) -> Result<(), Error> {
+    pub fn follow(&mut self, filesystem: Filesystem, since: u64, now: u64) -> Result<(), Error> {
         self.hooks.attach()?;
         if self.filesystems.get(&key(filesystem), 0).is_ok() {
             return Ok(());
         }
-        self.count_misses(since)?;
+        self.count_misses(now)?;
         self.filesystems.insert(key(filesystem), since, 0).map_err(during("following a filesystem"))
     }
 
@@ -89,21 +115,6 @@ impl WriteProbe {
         crate::retain(&mut self.holds, |id| cgroups.contains(&CgroupId(id)));
     }
 
-    pub fn files(&self) -> Result<Vec<WrittenFile>, Error> {
-        // The key is missing if the file was released between two calls.
-        let entries =
-            self.written.iter().filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)));
-        let file = |(_, file): (u64, abi::WrittenFile)| WrittenFile {
-            filesystem: (file.filesystem as u32 >> 20, file.filesystem as u32 & 0xf_ffff),
-            inode: file.inode,
-            hold: (file.hold != 0).then_some(file.hold),
-            pid: file.pid as u32,
-            comm: comm(&file.comm),
-            born: file.born,
-        };
-        entries.map(|entry| entry.map(file).map_err(during("listing open files"))).collect()
-    }
-
     /// Since when the list has been right about a filesystem, as of the last [`Self::count_misses`].
     pub fn right_since(&self, filesystem: Filesystem) -> Option<u64> {
         self.filesystems.get(&key(filesystem), 0).ok()
@@ -119,5 +130,22 @@ impl WriteProbe {
             }
         }
         Ok(())
+    }
+}
+
+impl WrittenFiles {
+    pub fn read(&self) -> Result<Vec<WrittenFile>, Error> {
+        // The key is missing if the file was released between two calls.
+        let entries = self.0.iter().filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)));
+        let file = |(_, file): (u64, abi::WrittenFile)| WrittenFile {
+            filesystem: (file.filesystem as u32 >> 20, file.filesystem as u32 & 0xf_ffff),
+            inode: file.inode,
+            hold: (file.hold != 0).then_some(file.hold),
+            pid: file.pid as u32,
+            comm: comm(&file.comm),
+            born: file.born,
+            above: file.above,
+        };
+        entries.map(|entry| entry.map(file).map_err(during("listing open files"))).collect()
     }
 }

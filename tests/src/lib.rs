@@ -11,6 +11,7 @@ mod job;
 mod mount;
 mod node;
 pub mod sabotage;
+pub mod shard;
 mod terminal;
 mod trace;
 mod user;

@@ -148,8 +148,8 @@ pub enum Command {
         /// The directory
         dir: PathBuf,
     },
-    /// Ask which pod's supervisor has the connection to the runtime, as the chart has the kubelet do
-    #[command(hide = true, after_help = "Example:\n  holdover probe started")]
+    /// Ask about this container's supervisor, as the chart has the kubelet do
+    #[command(hide = true, after_help = "Example:\n  holdover probe ready")]
     Probe(ProbeArgs),
 }
 
@@ -163,9 +163,9 @@ pub struct ProbeArgs {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Probe {
-    /// Fail unless it is this container's
-    Started,
-    /// Wait a while for it to be another's
+    /// Fail unless it has a working agent, or stands by for another
+    Ready,
+    /// Wait a while for another to take over. In an uninstall, remove the device fence
     Replaced,
 }
 
@@ -332,7 +332,8 @@ mod tests {
             let start = format!("`holdover {} ", command.get_name());
             let synopsis = page.split(&start).nth(1).unwrap_or_else(|| panic!("no {start}"));
             let synopsis = synopsis.split('`').next().unwrap();
-            let own = command.get_arguments().filter(|arg| !arg.is_global_set());
+            let own =
+                command.get_arguments().filter(|arg| !arg.is_global_set() && !arg.is_hide_set());
             for flag in own.filter_map(|arg| arg.get_long()).filter(|flag| *flag != "help") {
                 flags += 1;
                 assert!(synopsis.contains(&format!("--{flag}")), "{start}lacks --{flag}");

@@ -10,7 +10,8 @@ use resource_manager::pods::{Container, Cpus, PodRecord};
 
 use super::{CleanupArgs, Failure, Output, Result, print};
 use crate::batch::external;
-use crate::daemon::{Paths, bpf, load_config, resets_cgroup, stopped, supervisor};
+use crate::daemon::supervisor::Peers;
+use crate::daemon::{Paths, bpf, load_config, resets_cgroup, stopped};
 use crate::enforce::{cpuset, limits};
 use crate::kubernetes::apiserver;
 use crate::kubernetes::kubelet::NodeFiles;
@@ -35,14 +36,8 @@ pub async fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> 
         return print_clean();
     }
     let mut config = load_config(&args.node, "cleanup")?;
-    let paths = Paths::new(&args.node, socket, &mut config);
-    if supervisor::owner(&paths.state_dir).await.is_some() {
-        refuse!(
-            "an agent's supervisor is running on the state in {}; stop it first",
-            paths.state_dir.display()
-        );
-    }
-    clean(&paths, NodeFiles::new(1).shared_pool(&config.kubernetes))?;
+    let shared = NodeFiles::new(1).shared_pool(&config.kubernetes);
+    clean(&Paths::new(&args.node, socket, &mut config), shared)?;
     if let Some(name) = &args.node.node_name {
         let failed =
             |cause| Failure::cannot("remove the node's condition, taints and Leases", cause);
@@ -66,6 +61,13 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
     let Paths { socket, state_dir, history_dir, root_name } = paths;
     if std::os::unix::net::UnixStream::connect(socket).is_ok() {
         refuse!("an agent is listening on {}; stop it first", socket.display());
+    }
+    let supervisors = Peers::in_dir(state_dir);
+    if supervisors.has_owner() {
+        refuse!(
+            "an agent's supervisor is running on the state in {}; stop it first",
+            state_dir.display()
+        );
     }
     let hierarchy = Hierarchy::discover()?;
     let root = Cgroup::root(hierarchy.clone(), root_name);
@@ -108,7 +110,7 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
     root.copies()?.iter().rev().for_each(limits::remove);
     root.remove_if_unused();
     bpf::pins(root_name).iter().for_each(holdover_ebpf::unpin);
-    let _ = std::fs::remove_file(state_dir.join(supervisor::SOCKET));
+    supervisors.remove_socket();
     if std::fs::metadata(socket).is_ok_and(|file| file.file_type().is_socket()) {
         let _ = std::fs::remove_file(socket);
     }

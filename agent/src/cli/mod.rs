@@ -56,7 +56,7 @@ fn dispatch(Cli { socket, output, command }: Cli) -> Result {
     match command {
         Command::Agent(args) => crate::daemon::run(args, socket, output),
         Command::Cleanup(args) => block_on(cleanup::run(args, socket, output)),
-        Command::Probe(args) => block_on(probe::run(args, socket)),
+        Command::Probe(args) => block_on(probe::run(args)),
         Command::Run(args) => match launcher::run(client, &args)? {},
         Command::Delete(args) => block_on(commands::delete(client, args, output)),
         Command::Acquire(args) => block_on(acquire::run(client, args, output)),

@@ -1,31 +1,37 @@
-//! `holdover probe`: what the kubelet runs in the agent's pod. Two such pods share a node's port during an upgrade.
+//! `holdover probe`: what the kubelet runs in the agent's pod.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Probe, ProbeArgs, Result};
-use crate::daemon::supervisor::{Owner, owner};
-use crate::daemon::{Paths, load_config};
+use crate::daemon::supervisor::readiness::{self, Readiness};
+use crate::daemon::{Paths, bpf, load_config};
+use crate::kubernetes::apiserver;
 use crate::util::failure::refuse;
 
-/// How long a pod that is deleted waits for its replacement. In an uninstall none comes.
+/// How long a pod that is deleted waits for its replacement.
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 
-pub async fn run(ProbeArgs { probe, node }: ProbeArgs, socket: Option<PathBuf>) -> Result {
-    let Paths { state_dir, .. } = Paths::new(&node, socket, &mut load_config(&node, "a probe")?);
+pub async fn run(ProbeArgs { probe, node }: ProbeArgs) -> Result {
     match probe {
-        Probe::Started if owner(&state_dir).await != Some(Owner::ThisContainer) => {
-            refuse!("this container's supervisor has yet to take over")
+        Probe::Ready if readiness::ask().await? == Readiness::NotReady => {
+            refuse!("the agent is down, or is not connected to the runtime; see its log")
         }
-        Probe::Started => {}
+        Probe::Ready => {}
         Probe::Replaced => {
             let replaced = async {
-                while owner(&state_dir).await == Some(Owner::ThisContainer) {
+                while readiness::ask().await.is_ok_and(|now| now != Readiness::StandingBy) {
                     tokio::time::sleep(POLL).await;
                 }
             };
-            let _ = tokio::time::timeout(REPLACEMENT_TIMEOUT, replaced).await;
+            // Any other stop, such as an eviction, is what the fence is for.
+            if tokio::time::timeout(REPLACEMENT_TIMEOUT, replaced).await.is_err()
+                && apiserver::is_uninstalled().await
+            {
+                let Paths { root_name, .. } =
+                    Paths::new(&node, None, &mut load_config(&node, "a probe")?);
+                bpf::pins(&root_name).fence.as_deref().into_iter().for_each(holdover_ebpf::unpin);
+            }
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use holdover_ebpf::{
     CgroupProbe, Closes, DeviceFence, DeviceFilter, FileProbe, PinDirs, Probes, Settings,
-    WriteProbe,
+    WriteProbe, WrittenFiles,
 };
 use resource_manager::MAX_HOLDS;
 
@@ -36,7 +36,7 @@ pub struct Abilities {
     pub tasks: Result<CgroupProbe, Unavailable>,
     /// Not tried where the v1 controller does its job.
     pub filter: Option<Result<DeviceFilter, Unavailable>>,
-    pub files: Result<(FileProbe, Closes, WriteProbe), Unavailable>,
+    pub files: Result<(FileProbe, Closes, (WriteProbe, WrittenFiles)), Unavailable>,
     /// Tried only where it has a directory in bpffs.
     pub fence: Option<Result<DeviceFence, Unavailable>>,
 }

@@ -15,7 +15,7 @@ use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
 use crate::kubernetes::apiserver::ApiServer;
 use crate::kubernetes::kubelet::{CpuManagerState, NodeFiles};
-use crate::kubernetes::{Health, NodeHost, Pods, device_plugin, nri};
+use crate::kubernetes::{Health, NodeHost, Pods, StaticPods, device_plugin, nri};
 use crate::linux::cgroups::Cgroup;
 use crate::linux::task_watch::TaskWatch;
 use crate::linux::{self, host};
@@ -48,21 +48,12 @@ impl Kubernetes {
         config: &mut Config,
     ) -> Result<Self> {
         let (link, port) = join_supervisor().await.map_err(no_supervisor)?;
-        host::use_init_mounts()?;
+        check(mode, &config.kubernetes)?;
         let node = match node {
             Some(name) => name,
             None => parse_node_name(&linux::host_name()?)?,
         };
         let config = Arc::new(std::mem::take(&mut config.kubernetes));
-        if mode == Mode::Manage
-            && let Some(CpuManagerState { policy_name, .. }) =
-                NodeFiles::new(1).cpu_manager(&config)
-            && policy_name != "none"
-        {
-            refuse!(
-                "the kubelet's cpuManagerPolicy is {policy_name}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
-            );
-        }
         let (health, api_server) = (Health::new(restarts).into(), ApiServer::new(node).await?);
         Ok(Self { mode, config, health, api_server, link, port })
     }
@@ -106,8 +97,17 @@ impl Kubernetes {
         let withholds = mode == Mode::Manage && config.soft_taint;
         let (objects, held) =
             (api_server.objects.clone(), withholds.then(|| api_server.outbox.devices.subscribe()));
+        let notices = &api_server.outbox.notices.clone();
+        let static_pods = StaticPods {
+            config: &config,
+            objects: &objects,
+            engine: &engine,
+            notices,
+            health: &health,
+        };
         tokio::select! {
             ended = gate => ended,
+            never = static_pods.serve(), if mode != Mode::Observe => match never {},
             () = device_plugin::serve(&scanner, &engine, &inventory, &objects, held.as_ref(), &health) => Ok(()),
             () = api_server.serve(mode, &config, &engine, &health, tried) => Ok(()),
         }
@@ -124,4 +124,18 @@ async fn join_supervisor() -> io::Result<(OwnedFd, Option<OwnedFd>)> {
 
 fn no_supervisor(error: io::Error) -> Failure {
     Failure::cannot("reach the supervisor", reason(&error))
+}
+
+/// Fails if the agent cannot work on this node in this mode. From then on, the node's files are those of its first process.
+pub fn check(mode: Mode, config: &config::Kubernetes) -> Result {
+    host::use_init_mounts()?;
+    if mode == Mode::Manage
+        && let Some(CpuManagerState { policy_name, .. }) = NodeFiles::new(1).cpu_manager(config)
+        && policy_name != "none"
+    {
+        refuse!(
+            "the kubelet's cpuManagerPolicy is {policy_name}, and two allocators would fight over the CPUs; set it to none, or use --kubernetes guard"
+        );
+    }
+    Ok(())
 }

@@ -39,6 +39,7 @@ pub struct ScanContext {
     jobs: BTreeMap<CgroupId, Vec<(HoldId, Vec<Device>)>>,
     /// The cgroups of pods' containers and of acquired holds, from the top of the hierarchy.
     pub containers: BTreeMap<PathBuf, HoldId>,
+    pub pods: BTreeSet<HoldId>,
     /// Pods that are not deleted. What they have open is in no other pod's way.
     pub live_pods: BTreeSet<HoldId>,
     /// Live pods that count as on the allow-list, and abandoned holds.
@@ -76,8 +77,8 @@ impl ScanContext {
         self.jobs.entry(cgroup).or_default().push((hold.id, devices));
     }
 
-    /// Whether a hold's processes may have a device or a volume open without keeping it from the next owner.
-    pub fn is_excused(&self, id: HoldId) -> bool {
+    /// Whether a hold's processes may have a device open without keeping it from the next owner.
+    fn is_excused(&self, id: HoldId) -> bool {
         self.waiting.contains(&id) || self.live_pods.contains(&id)
     }
 

@@ -225,7 +225,7 @@ mod tests {
     fn it_is_bounded_and_a_reader_that_falls_behind_is_told() {
         let volumes = vec![Volume::new("/long".repeat(1000), Vec::new())];
         let hold = Hold {
-            started: None,
+            granted: None,
             id: HoldId(1),
             seq: 0,
             request: Request::new("a".parse().unwrap(), UserId(1), Duration::ZERO),

@@ -13,7 +13,7 @@ use crate::linux::devices::number;
 
 pub struct KernelFence {
     fence: DeviceFence,
-    /// What was last asked for. At first it is whatever an earlier agent has left.
+    /// What the kernel has, if that is known.
     wanted: Option<Fence>,
 }
 
@@ -28,7 +28,7 @@ impl KernelFence {
             return None;
         }
         let written = self.write(host, &wanted);
-        self.wanted = Some(wanted);
+        self.wanted = written.is_ok().then_some(wanted);
         Some(written)
     }
 

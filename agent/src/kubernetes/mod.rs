@@ -13,3 +13,4 @@ mod static_pods;
 pub use health::{Gate, Health};
 pub use host::NodeHost;
 pub use pods::{IsReady, Pods};
+pub use static_pods::StaticPods;

@@ -139,6 +139,7 @@ impl Workload for Pods {
         for (id, record) in self.manager.records() {
             let Some(hold) = ledger.hold(id) else { continue };
             context.add_devices(hold);
+            context.pods.insert(id);
             let cgroups = record.containers.iter().filter_map(|container| container.cgroup.clone());
             context.containers.extend(cgroups.map(|cgroup| (cgroup, id)));
             if hold.is_live_pod() {

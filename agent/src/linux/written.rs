@@ -63,12 +63,6 @@ pub fn files_of(pid: u32, with_mappings: bool, position: &Position) -> Vec<Writt
     named.iter().map(|file| Written { inode: file.inode, place: place(file, &tables) }).collect()
 }
 
-/// Whether a process's stdin or stdout is a pipe.
-pub fn is_piped(pid: u32) -> bool {
-    let target = |fd| fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok();
-    (0..2).filter_map(target).any(|target| target.as_os_str().as_bytes().starts_with(b"pipe:"))
-}
-
 fn descriptor(tid: u32, fd: u32) -> Option<Named> {
     let link = format!("/proc/{tid}/fd/{fd}");
     // The link's own mode says how its file was opened.

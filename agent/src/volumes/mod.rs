@@ -1,5 +1,6 @@
 //! Finds who still writes to a volume whose holder has no task left.
 
+mod pipelines;
 mod search;
 mod tracker;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use resource_manager::{HoldId, KeptVolume, VolumeUse};
+use tracing::warn;
 
 use self::search::Search;
 pub use self::tracker::WriteTracker;
@@ -39,10 +41,17 @@ impl Writers {
         let scan = move |hung: &_, position: &_| {
             let (volumes, context) = &*asked;
             let mut search = Search::new(&this.users, context, hung, position);
-            let listed = this.tracker.as_ref().and_then(|tracker| tracker.files(volumes));
-            let (files, are_whole) = listed.unwrap_or_default();
-            let uses = volumes.iter().map(|kept| search.writers(kept, &files, are_whole));
-            (Vec::from_iter(uses), are_whole)
+            let listed = this.tracker.as_ref().and_then(|tracker| {
+                let files = tracker
+                    .files()
+                    .inspect_err(|error| warn!("procfs decides who writes: {error}"));
+                Some((tracker, files.ok()?))
+            });
+            let files = listed.as_ref().map_or(&[][..], |(_, files)| files);
+            let is_trusted =
+                |kept| listed.as_ref().is_some_and(|(tracker, _)| tracker.is_trusted(kept));
+            let uses = volumes.iter().map(|kept| search.writers(kept, files, is_trusted(kept)));
+            (Vec::from_iter(uses), volumes.iter().all(is_trusted))
         };
         let (uses, is_from_probes) =
             self.stalls.run("volumes", scan).await.unwrap_or_else(|cause| {

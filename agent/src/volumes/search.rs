@@ -3,18 +3,21 @@
 //! The probes say who opened each file, and procfs says where the file lies and who has it now.
 //! Procfs alone cannot tell that an older process has been sent a file.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use holdover_ebpf::WrittenFile;
-use resource_manager::{FileWriter, KeptVolume, VolumeUse};
+use resource_manager::{Extent, FileWriter, KeptVolume, VolumeUse};
 
+use super::pipelines::{self, slurm_job};
 use crate::devices::{ScanContext, Users};
-use crate::linux::family::{descendants, lineage};
+use crate::linux::family::lineage;
 use crate::linux::openers::{MAX_ROUNDS, numbered};
 use crate::linux::process::{Membership, born_since, comm};
 use crate::linux::stalls::Position;
-use crate::linux::written::{Place, Written, files_of, is_piped};
+use crate::linux::written::{Place, Written, files_of};
 use crate::linux::{self, During};
 
 pub struct Search<'a> {
@@ -24,6 +27,17 @@ pub struct Search<'a> {
     hung: &'a BTreeSet<u32>,
     position: &'a Position,
     files: HashMap<u32, Rc<[Written]>>,
+    /// The processes, and the Slurm jobs, that wait for any command of holdover's.
+    waiting: OnceCell<(BTreeSet<u32>, BTreeSet<PathBuf>)>,
+}
+
+/// What procfs shows of a file on the probes' list. A later kind says more than an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Shown {
+    Nowhere,
+    OutsideVolume,
+    /// This process has it.
+    InVolume(u32),
 }
 
 impl<'a> Search<'a> {
@@ -33,28 +47,27 @@ impl<'a> Search<'a> {
         hung: &'a BTreeSet<u32>,
         position: &'a Position,
     ) -> Self {
-        Self { users, context, hung, position, files: HashMap::new() }
+        Self { users, context, hung, position, files: HashMap::new(), waiting: OnceCell::new() }
     }
 
-    /// `listed` is the probes' list. If that is whole, only the processes on it are looked at.
+    /// `listed` is the probes' list. If that is trusted, only the processes on it are looked at.
     pub fn writers(
         &mut self,
         kept: &KeptVolume,
         listed: &[WrittenFile],
-        is_whole: bool,
+        is_trusted: bool,
     ) -> Option<VolumeUse> {
         let mut search = || -> linux::Result<_> {
             let mut writers = BTreeSet::new();
             for file in listed {
                 // After a missed release, a file that no process shows may be closed.
                 writers.extend(
-                    self.writer_of(kept, file)?.filter(|writer| is_whole || !writer.unseen),
+                    self.writer_of(kept, file)?.filter(|writer| is_trusted || !writer.unseen),
                 );
             }
-            if !is_whole && !kept.is_shared {
-                self.each_process(|search, pid| {
-                    writers.extend(search.is_young_writer(kept, pid).then(|| seen(pid)));
-                    false
+            if !is_trusted && !kept.is_shared {
+                each_process(|pid| {
+                    writers.extend(self.is_young_writer(kept, pid).then(|| seen(pid)))
                 })?;
             }
             Ok(writers)
@@ -73,41 +86,38 @@ impl<'a> Search<'a> {
         file: &WrittenFile,
     ) -> linux::Result<Option<FileWriter>> {
         let is_holders = file.hold == Some(kept.hold.0);
-        let is_young = !kept.is_shared && file.born >= kept.started.0;
-        let is_near = kept.volume.extents.iter().any(|tree| tree.filesystem == file.filesystem);
-        if !is_near || !(is_holders || is_young && !self.is_allowed(file.pid)) {
+        let is_young = !kept.is_shared && file.born >= kept.granted.0;
+        let may_have =
+            |tree: &Extent| tree.filesystem == file.filesystem && file.may_be_in(&tree.root);
+        if !kept.volume.extents.iter().any(may_have)
+            || !(is_holders || is_young && !self.is_allowed(file.pid))
+        {
             return Ok(None);
         }
-        let (mut is_shown, mut writer) = (false, None);
-        let mut look = |search: &mut Self, pid| {
-            let files = search.files(pid);
-            let is_it = |own: &&Written| {
-                own.inode == file.inode
-                    && !matches!(&own.place, Place::At(at) if at.filesystem != file.filesystem)
-            };
-            let counts = |own: &Written| {
-                own.is_in(&kept.volume) || (is_holders && own.place == Place::Unknown)
-            };
-            is_shown |= files.iter().any(|own| is_it(&own));
-            writer = files.iter().filter(is_it).any(counts).then_some(pid);
-            is_shown
-        };
-        if !look(self, file.pid) {
-            self.each_process(look)?;
+        let mut shown = self.look(kept, file, file.pid);
+        if shown == Shown::Nowhere {
+            each_process(|pid| shown = shown.max(self.look(kept, file, pid)))?;
         }
-        Ok(match writer {
-            // What the holder opened is a leak, whoever has it now.
-            Some(pid) if is_holders => Some(seen(pid)),
-            Some(pid) => {
-                let is_excused = [file.pid, pid].into_iter().any(|pid| self.is_excused(kept, pid));
-                (!is_excused).then(|| seen(pid))
-            }
-            None => (is_holders && !is_shown).then(|| FileWriter {
-                pid: file.pid,
-                comm: file.comm.clone(),
-                unseen: true,
-            }),
-        })
+        let writer = match shown {
+            Shown::OutsideVolume => return Ok(None),
+            Shown::InVolume(pid) => seen(pid),
+            Shown::Nowhere => FileWriter { pid: file.pid, comm: file.comm.clone(), unseen: true },
+        };
+        // What the holder opened is a leak, whoever has it now.
+        let is_excused =
+            !is_holders && [file.pid, writer.pid].into_iter().any(|pid| self.is_excused(pid));
+        Ok((!is_excused).then_some(writer))
+    }
+
+    fn look(&mut self, kept: &KeptVolume, file: &WrittenFile, pid: u32) -> Shown {
+        let shown = |own: &Written| match &own.place {
+            _ if own.inode != file.inode => Shown::Nowhere,
+            Place::At(at) if at.filesystem != file.filesystem => Shown::Nowhere,
+            Place::At(_) if own.is_in(&kept.volume) => Shown::InVolume(pid),
+            Place::Unknown => Shown::InVolume(pid),
+            Place::At(_) | Place::Unlinked => Shown::OutsideVolume,
+        };
+        self.files(pid).iter().map(shown).max().unwrap_or(Shown::Nowhere)
     }
 
     /// By procfs alone. A file that a process shares with its parent counts as the parent's.
@@ -117,39 +127,45 @@ impl<'a> Search<'a> {
         }
         self.files(pid).iter().filter(|file| file.is_in(&kept.volume)).any(|file| {
             let opener = lineage(pid).take_while(|pid| self.files(*pid).contains(file)).last();
-            opener
-                .is_some_and(|opener| self.is_young(kept, opener) && !self.is_excused(kept, opener))
+            opener.is_some_and(|opener| self.is_young(kept, opener) && !self.is_excused(opener))
         })
     }
 
     fn is_young(&self, kept: &KeptVolume, pid: u32) -> bool {
         self.position.enter(pid);
-        self.hung.contains(&pid) || born_since(pid, kept.started)
+        self.hung.contains(&pid) || born_since(pid, kept.granted)
     }
 
-    fn is_excused(&self, kept: &KeptVolume, pid: u32) -> bool {
-        self.is_allowed(pid) || self.waits_for_holdover(kept, pid)
+    fn is_excused(&self, pid: u32) -> bool {
+        self.is_allowed(pid) || self.waits_for_holdover(pid)
     }
 
-    /// Whether it is the agent, is on the allow-list, or belongs to a live pod or a waiter.
+    /// Whether it is the agent, is on the allow-list, or belongs to a waiter or to a pod, which holds its own volumes.
     fn is_allowed(&self, pid: u32) -> bool {
         self.position.enter(pid);
+        let is_excused = |id| self.context.waiting.contains(&id) || self.context.pods.contains(&id);
         pid == std::process::id()
-            || self.users.hold_of(pid, self.context).is_some_and(|id| self.context.is_excused(id))
+            || self.users.hold_of(pid, self.context).is_some_and(is_excused)
             || (!self.hung.contains(&pid)
                 && self.users.allow.get().has(pid, Membership::of(pid).ok().as_ref()))
     }
 
-    /// Whether it is a command of holdover's, has started one, or is in a pipeline with one. It would end
-    /// only after that command, which may be waiting for the volume.
-    fn waits_for_holdover(&self, kept: &KeptVolume, pid: u32) -> bool {
-        let is_ours = |pid: u32| {
-            self.context.launchers.contains_key(&pid) || comm(pid) == env!("CARGO_PKG_NAME")
-        };
-        let lineage = Vec::from_iter(lineage(pid));
-        let young = lineage.windows(2).take_while(|pair| self.is_young(kept, pair[0]));
-        let shell = young.filter(|pair| is_piped(pair[0])).last().map(|pair| pair[1]);
-        descendants(&[shell.unwrap_or(pid)]).inspect(|_| self.position.step()).any(is_ours)
+    fn waits_for_holdover(&self, pid: u32) -> bool {
+        self.position.enter(0);
+        // The usual pipeline has two stages, and needs no look at the node's other processes.
+        let launchers = self.context.launchers.keys().copied().collect();
+        if pipelines::around(&launchers, [pid].into_iter()).contains(&pid) {
+            return true;
+        }
+        let (processes, jobs) = self.waiting.get_or_init(|| {
+            let all = numbered("/proc").unwrap_or_default();
+            let commands = all.iter().copied().filter(|pid| comm(*pid) == env!("CARGO_PKG_NAME"));
+            let commands =
+                commands.chain(launchers).filter(|pid| *pid != std::process::id()).collect();
+            let processes = pipelines::around(&commands, all.into_iter());
+            (processes, commands.into_iter().filter_map(slurm_job).collect())
+        });
+        processes.contains(&pid) || slurm_job(pid).is_some_and(|job| jobs.contains(&job))
     }
 
     fn files(&mut self, pid: u32) -> Rc<[Written]> {
@@ -157,22 +173,20 @@ impl<'a> Search<'a> {
         let read = || files_of(pid, !self.hung.contains(&pid), self.position).into();
         self.files.entry(pid).or_insert_with(read).clone()
     }
+}
 
-    /// Until `is_done` says so. A writer can fork and exit behind the search, so new processes are looked at too.
-    fn each_process(
-        &mut self,
-        mut is_done: impl FnMut(&mut Self, u32) -> bool,
-    ) -> linux::Result<()> {
-        let mut seen = HashSet::new();
-        for _ in 0..MAX_ROUNDS {
-            let mut fresh = numbered("/proc").during("list", "/proc")?;
-            fresh.retain(|pid| seen.insert(*pid));
-            if fresh.is_empty() || fresh.into_iter().any(|pid| is_done(self, pid)) {
-                break;
-            }
+/// A writer can fork and exit behind the search, so processes that appear meanwhile are visited too.
+fn each_process(mut visit: impl FnMut(u32)) -> linux::Result<()> {
+    let mut seen = HashSet::new();
+    for _ in 0..MAX_ROUNDS {
+        let mut fresh = numbered("/proc").during("list", "/proc")?;
+        fresh.retain(|pid| seen.insert(*pid));
+        if fresh.is_empty() {
+            break;
         }
-        Ok(())
+        fresh.into_iter().for_each(&mut visit);
     }
+    Ok(())
 }
 
 fn seen(pid: u32) -> FileWriter {

@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use holdover_ebpf::{CgroupId, Error, Filesystem, WriteProbe, WrittenFile};
+use holdover_ebpf::{CgroupId, Error, Filesystem, WriteProbe, WrittenFile, WrittenFiles};
 use resource_manager::{Hold, HoldId, KeptVolume, Moment, Volume};
 use tracing::warn;
 
 use crate::linux::now;
 use crate::util::lock;
 
-pub struct WriteTracker(Mutex<State>);
+pub struct WriteTracker {
+    state: Mutex<State>,
+    files: WrittenFiles,
+}
 
 struct State {
     probe: WriteProbe,
@@ -28,15 +31,13 @@ fn filesystems(volume: &Volume) -> impl Iterator<Item = Filesystem> {
 }
 
 impl WriteTracker {
-    pub fn new(probe: WriteProbe) -> Self {
-        Self(Mutex::new(State { probe, holds: BTreeMap::new() }))
+    pub fn new((probe, files): (WriteProbe, WrittenFiles)) -> Self {
+        Self { state: Mutex::new(State { probe, holds: BTreeMap::new() }), files }
     }
 
     /// Call whenever a hold has changed, and before it runs on a new volume. `cgroup` has all of its tasks.
     pub fn follow(&self, hold: &Hold, cgroup: impl FnOnce() -> Option<CgroupId>) {
-        if let Some(started) = hold.started {
-            lock(&self.0).follow(hold, started, cgroup);
-        }
+        lock(&self.state).follow(hold, hold.granted_at(), cgroup);
     }
 
     /// The same for the holds that an earlier agent has left, which have run meanwhile.
@@ -44,8 +45,8 @@ impl WriteTracker {
         &self,
         holds: impl Iterator<Item = (&'a Hold, impl FnOnce() -> Option<CgroupId>)>,
     ) {
-        let state = &mut *lock(&self.0);
-        for (hold, cgroup) in holds.filter(|(hold, _)| hold.started.is_some()) {
+        let state = &mut *lock(&self.state);
+        for (hold, cgroup) in holds {
             state.follow(hold, now(), cgroup);
         }
         let filesystems = state.holds.values().flat_map(|hold| hold.filesystems.clone()).collect();
@@ -55,7 +56,7 @@ impl WriteTracker {
     }
 
     pub fn forget(&self, id: HoldId) {
-        let State { probe, holds } = &mut *lock(&self.0);
+        let State { probe, holds } = &mut *lock(&self.state);
         let Some(Followed { cgroup, filesystems }) = holds.remove(&id) else { return };
         cgroup.into_iter().for_each(|cgroup| probe.disown(cgroup, id.0));
         for filesystem in filesystems {
@@ -65,19 +66,18 @@ impl WriteTracker {
         }
     }
 
-    /// The files on the probes' list, and whether that has been right for these volumes since their holders started.
-    pub(super) fn files(&self, volumes: &[KeptVolume]) -> Option<(Vec<WrittenFile>, bool)> {
-        let probe = &mut lock(&self.0).probe;
+    /// The files on the probes' list.
+    pub(super) fn files(&self) -> Result<Vec<WrittenFile>, Error> {
         // The list first: a run that was missed while it was read then still counts against it.
-        let files = probe.files().and_then(|files| probe.count_misses(now().0).map(|()| files));
-        let files = files
-            .inspect_err(|error| warn!("procfs decides who writes to volumes: {error}"))
-            .ok()?;
-        let is_right = |kept: &KeptVolume| {
-            filesystems(&kept.volume)
-                .all(|one| probe.right_since(one).is_some_and(|at| at <= kept.started.0))
-        };
-        Some((files, volumes.iter().all(is_right)))
+        let files = self.files.read()?;
+        lock(&self.state).probe.count_misses(now().0).map(|()| files)
+    }
+
+    /// Whether that list has been right about a volume ever since it was granted.
+    pub(super) fn is_trusted(&self, kept: &KeptVolume) -> bool {
+        let probe = &lock(&self.state).probe;
+        filesystems(&kept.volume)
+            .all(|one| probe.right_since(one).is_some_and(|at| at <= kept.granted.0))
     }
 }
 
@@ -89,8 +89,10 @@ impl State {
         };
         let (probe, followed) = (&mut self.probe, self.holds.entry(hold.id).or_default());
         let mut outcome: Result<(), Error> = Ok(());
-        if followed.cgroup.is_none()
-            && !hold.is_vacated()
+        if hold.is_vacated() {
+            // Whatever is in its cgroup from now on is another's.
+            followed.cgroup.take().into_iter().for_each(|cgroup| probe.disown(cgroup, hold.id.0));
+        } else if followed.cgroup.is_none()
             && let Some(cgroup) = cgroup()
         {
             followed.cgroup = Some(cgroup);
@@ -98,7 +100,7 @@ impl State {
         }
         for filesystem in volumes.iter().flat_map(filesystems) {
             if followed.filesystems.insert(filesystem) {
-                outcome = outcome.and(probe.follow(filesystem, since.0));
+                outcome = outcome.and(probe.follow(filesystem, since.0, now().0));
             }
         }
         outcome.unwrap_or_else(|error| {

@@ -13,7 +13,8 @@ terminationMessagePath: /termination-log
 terminationMessagePolicy: FallbackToLogsOnError
 # A private mount would pin whatever was mounted beneath it when the agent started.
 volumeMounts:
-  - {name: config, mountPath: /etc/holdover, readOnly: true}
+  # As a subPath it is not updated, so a pod that is being replaced keeps the config that it can read.
+  - {name: config, mountPath: /etc/holdover/config.toml, subPath: config.toml, readOnly: true}
   - {name: run, mountPath: /run/holdover, mountPropagation: HostToContainer}
   - {name: nri, mountPath: /run/nri, mountPropagation: HostToContainer}
   - {name: cgroup, mountPath: /sys/fs/cgroup, mountPropagation: HostToContainer}
@@ -34,8 +35,7 @@ spec:
     matchLabels: {{- include "holdover.selector" . | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
-    {{- if .Values.cleanup }}
-    # The agent has to be gone first.
+    {{- if or .Values.cleanup (not (dig "surge" true .Values.AsMap)) }}
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
     {{- else }}
     # The new pod takes the connection to the runtime over from the old one.
@@ -52,7 +52,7 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: holdover
-      priorityClassName: system-node-critical
+      priorityClassName: holdover
       tolerations:
         - operator: Exists
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -85,14 +85,8 @@ spec:
             - --node-name=$(NODE_NAME)
             - --metrics-address={{ contains ":" $address | ternary (printf "[%s]" $address) $address }}:{{ .Values.metrics.port }}
           # The port is not declared, or the scheduler would not put the new pod beside the old one.
-          # Until this succeeds, it is the old pod that answers there.
-          startupProbe:
-            exec: {command: [/holdover, probe, started, {{ $config }}]}
-            periodSeconds: 2
-            timeoutSeconds: 10
-            failureThreshold: 1800
           readinessProbe:
-            httpGet: {path: /readyz, port: {{ .Values.metrics.port }}{{ $host }}}
+            exec: {command: [/holdover, probe, ready]}
             {{- toYaml .Values.readinessProbe | nindent 12 }}
           livenessProbe:
             httpGet: {path: /healthz, port: {{ .Values.metrics.port }}{{ $host }}}

@@ -49,6 +49,32 @@ pub struct WrittenFile {
     pub born: u64,
     pub pid: u64,
     pub comm: [u8; 16],
+    /// The directories above it, within its filesystem.
+    pub above: Names,
+}
+
+/// A Bloom filter of file names. It can have names that were not added, and lacks none that was.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Names(pub [u64; 4]);
+
+impl Names {
+    pub const ANY: Self = Self([u64::MAX; 4]);
+
+    /// `name` is its first 31 bytes, padded with NULs.
+    #[inline(always)]
+    pub fn add(&mut self, name: &[u64; 4]) {
+        let mix = |hash: u64, word: &u64| {
+            (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let hash = mix(name.iter().fold(0, mix), &0);
+        for bit in [hash >> 56, hash >> 48 & 0xff] {
+            // No index is computed, which the verifier would have to bound.
+            for (at, word) in (0..).zip(&mut self.0) {
+                *word |= (((bit >> 6 ^ at).wrapping_sub(1)) >> 63) << (bit & 63);
+            }
+        }
+    }
 }
 
 /// A device that is closed to later containers.

@@ -4,21 +4,26 @@
 //! These maps are pinned. A change to their layout or meaning needs a new `PIN_FORMAT`.
 
 use aya_ebpf::Global;
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_ktime_get_ns, bpf_probe_read_kernel_str,
+};
 use aya_ebpf::helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid};
 use aya_ebpf::macros::{fentry, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::FEntryContext;
 
-use crate::abi::WrittenFile;
+use crate::abi::{Names, WrittenFile};
 use crate::ancestors::find_in_ancestors;
 use crate::field::field;
 use crate::files::{FILE_INODE, INODE_MODE, S_IFMT};
 
 const FMODE_WRITE: u32 = 2;
 const S_IFREG: u16 = 0o100_000;
+/// NFS and Lustre, whose volumes are known by their paths on the server.
+const REMOTE: [u64; 2] = [0x6969, 0x0bd0_0bd0];
+const MAX_DEPTH: usize = 32;
 
-/// Offsets of `file.f_mode`, `inode.i_sb`, `inode.i_ino`, `super_block.s_dev`, and a task's `group_leader` and `start_time`.
+/// Offsets of the kernel's fields, which the loader sets.
 #[unsafe(no_mangle)]
 static FILE_MODE: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
@@ -31,6 +36,14 @@ static SB_DEV: Global<u64> = Global::new(0);
 static TASK_LEADER: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static TASK_START: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static SB_MAGIC: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static FILE_DENTRY: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static DENTRY_PARENT: Global<u64> = Global::new(0);
+#[unsafe(no_mangle)]
+static DENTRY_NAME: Global<u64> = Global::new(0);
 
 /// The filesystems to follow, each with the time since which none of its files has been left out.
 #[map]
@@ -53,11 +66,13 @@ fn opened(file: u64) -> Option<()> {
     field::<u32>(file, &FILE_MODE).filter(|mode| mode & FMODE_WRITE != 0)?;
     let inode: u64 = field(file, &FILE_INODE)?;
     field::<u16>(inode, &INODE_MODE).filter(|mode| mode & S_IFMT == S_IFREG)?;
-    let filesystem = u64::from(field::<u32>(field(inode, &INODE_SB)?, &SB_DEV)?);
+    let superblock = field(inode, &INODE_SB)?;
+    let filesystem = u64::from(field::<u32>(superblock, &SB_DEV)?);
     let whole_since = FILESYSTEMS.get_ptr_mut(filesystem)?;
     let hold = find_in_ancestors(|id| HOLDS.get_ptr(id));
     // SAFETY: map values stay valid for as long as this program runs, and the helper takes nothing.
     let (hold, task) = unsafe { (hold.map_or(0, |hold| *hold), bpf_get_current_task()) };
+    let is_remote = REMOTE.contains(&field(superblock, &SB_MAGIC)?);
     let written = WrittenFile {
         filesystem,
         inode: field(inode, &INODE_INO)?,
@@ -65,12 +80,37 @@ fn opened(file: u64) -> Option<()> {
         born: field(field(task, &TASK_LEADER)?, &TASK_START)?,
         pid: bpf_get_current_pid_tgid() >> 32,
         comm: bpf_get_current_comm().unwrap_or_default(),
+        above: if is_remote { Names::ANY } else { names_above(file).unwrap_or(Names::ANY) },
     };
     if WRITTEN.insert(file, written, 0).is_err() {
         // SAFETY: as above.
         unsafe { *whole_since = bpf_ktime_get_ns() };
     }
     Some(())
+}
+
+/// Its own name is among them, since a volume can be one file.
+#[inline(always)]
+fn names_above(file: u64) -> Option<Names> {
+    let (mut names, mut dentry) = (Names::default(), field::<u64>(file, &FILE_DENTRY)?);
+    for _ in 0..MAX_DEPTH {
+        let parent = field(dentry, &DENTRY_PARENT)?;
+        if parent == dentry {
+            return Some(names);
+        }
+        let (mut name, text) = ([0_u64; 4], field::<u64>(dentry, &DENTRY_NAME)?);
+        // SAFETY: the helper checks the address, and writes no more than the array's size.
+        unsafe {
+            bpf_probe_read_kernel_str(
+                (&raw mut name).cast(),
+                size_of_val(&name) as u32,
+                text as *const _,
+            )
+        };
+        names.add(&name);
+        dentry = parent;
+    }
+    None
 }
 
 /// A mapping keeps its file, so this runs after the last is gone too.

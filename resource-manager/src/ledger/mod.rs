@@ -248,10 +248,8 @@ impl Ledger {
     }
 
     fn start(&mut self, id: HoldId) {
-        if let Some(Hold { phase: Phase::Reserved(grant), started, .. }) = self.holds.get_mut(&id) {
-            *started = Some(self.now);
-            let phase = Phase::Running(take(grant));
-            self.enter(id, phase, Change::Running);
+        if let Some(Hold { phase: Phase::Reserved(grant), .. }) = self.holds.get(&id) {
+            self.enter(id, Phase::Running(grant.clone()), Change::Running);
         }
     }
 
@@ -349,13 +347,11 @@ impl Ledger {
     fn vacate(&mut self, id: HoldId, in_files: &Memory) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
         let Phase::Draining(grant, drain) = &mut hold.phase else { return };
-        let mut freed =
-            Grant { devices: Vec::new(), memory: grant.memory.minus(in_files), ..grant.clone() };
-        // One that never ran has left no writer.
-        freed.volumes.retain(|_| hold.started.is_none());
+        let (cpus, ports) = (grant.cpus.clone(), grant.ports.clone());
+        let freed = Grant { cpus, ports, memory: grant.memory.minus(in_files), ..Grant::default() };
         if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
             drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
-            self.scans.is_due |= !grant.devices.is_empty() || grant.volumes != freed.volumes;
+            self.scans.is_due |= !(grant.devices.is_empty() && grant.volumes.is_empty());
         } else if freed.is_empty() {
             return;
         }
@@ -420,6 +416,9 @@ impl Ledger {
 
     pub(crate) fn enter(&mut self, id: HoldId, phase: Phase, change: Change) {
         if let Some(hold) = self.holds.get_mut(&id) {
+            if matches!(phase, Phase::Reserved(_)) {
+                hold.granted = Some(self.now);
+            }
             (hold.phase, hold.since) = (phase, self.now);
             self.effects.push(Effect::Changed(id, change));
         }

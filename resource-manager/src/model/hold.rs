@@ -55,9 +55,9 @@ pub struct Hold {
     pub submitted: Moment,
     /// When it entered its phase.
     pub since: Moment,
-    /// When it was let run, if it has been.
+    /// When it was last granted. Release 0.1.0 did not store this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub started: Option<Moment>,
+    pub granted: Option<Moment>,
     pub phase: Phase,
 }
 
@@ -177,7 +177,7 @@ impl Hold {
             forgotten: false,
             submitted: now,
             since: now,
-            started: None,
+            granted: None,
             phase,
         }
     }
@@ -187,6 +187,11 @@ impl Hold {
             Phase::Waiting => None,
             Phase::Reserved(held) | Phase::Running(held) | Phase::Draining(held, _) => Some(held),
         }
+    }
+
+    /// No process that is older than this is its own, or has been started for it.
+    pub fn granted_at(&self) -> Moment {
+        self.granted.unwrap_or(self.submitted)
     }
 
     /// The CPUs that it has to itself now.

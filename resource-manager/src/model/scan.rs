@@ -30,12 +30,12 @@ pub struct ScanRequest {
 }
 
 /// A volume whose holder has no task left. It stays held while a file in it is open for writing that the holder
-/// opened, or a process did that was born since the holder started.
+/// opened, or a process did that was born since the holder was granted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeptVolume {
     pub hold: HoldId,
     pub volume: Volume,
-    pub started: Moment,
+    pub granted: Moment,
     /// It is meant for many writers, so only the holder's own files count.
     pub is_shared: bool,
 }
@@ -232,7 +232,7 @@ impl Scans {
                 request.volumes.extend(hold.kept_volumes().iter().map(|volume| KeptVolume {
                     hold: hold.id,
                     volume: volume.clone(),
-                    started: hold.started.unwrap_or(hold.submitted),
+                    granted: hold.granted_at(),
                     is_shared: hold.request.sharing.get(&volume.path) == Some(&Sharing::Shared),
                 }));
             } else {

@@ -68,6 +68,7 @@ fn live_holds_share_and_a_holdover_blocks_only_newcomers() {
     // The device is open, as it should be: b has it.
     world.open.insert(device(0), None);
     world.apply(Input::Vacated(a));
+    world.answer_scan();
     assert!(world.has_all(c) && world.ledger.hold(a).is_none());
 }
 

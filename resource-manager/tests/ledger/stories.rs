@@ -288,7 +288,7 @@ fn partitions_conflict_with_their_disk_and_not_with_each_other() {
 #[test]
 fn a_full_node_rejects_a_job_and_still_takes_a_pod() {
     let waiter = |n: u64| Hold {
-        started: None,
+        granted: None,
         id: HoldId(n),
         seq: n,
         request: request(&n.to_string(), count(1)),
@@ -383,14 +383,4 @@ fn a_volume_outlasts_its_holders_tasks_for_as_long_as_it_is_written_to() {
     assert!(world.ledger.needs_rescan());
     world.apply(Input::Rescan);
     assert!(world.is_running(b));
-}
-
-#[test]
-fn a_hold_that_never_ran_gives_its_volume_back_whoever_writes() {
-    let mut world = World::new(node("2-3"));
-    world.written.insert("/data".into());
-    let a = world.submit(Request { volumes: vec![volume("/data")], ..request("a", count(1)) });
-    world.answer_scan();
-    world.exit(a);
-    assert_eq!(world.outcomes[&a], Outcome::Released(Cause::Exited));
 }

@@ -2,6 +2,7 @@
 //! expects every test that is listed for it to notice.
 //!
 //! `$ONLY` picks the entries whose description has that text, or one of several that are joined with `|`.
+//! `$SHARD` picks a share of those.
 
 use std::fs;
 use std::path::Path;
@@ -9,6 +10,7 @@ use std::process::{Command, ExitCode};
 
 use holdover_tests::run;
 use holdover_tests::sabotage::{self, Place, Sabotage};
+use holdover_tests::shard::Shard;
 
 fn main() -> ExitCode {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
@@ -33,6 +35,10 @@ fn main() -> ExitCode {
     let (mut sabotage, sources) = (sabotage::all(), sabotage::sources(source));
     let only = std::env::var("ONLY").unwrap_or_default();
     sabotage.retain(|case| only.split('|').any(|text| case.without.contains(text)));
+    // So that each shard gets its share of the slow ones.
+    sabotage.sort_by_key(|case| case.on as u8);
+    let shard: Shard = std::env::var("SHARD").as_deref().unwrap_or("1/1").parse().unwrap();
+    let sabotage = shard.of(sabotage);
 
     for on in [Place::Host, Place::Policy, Place::Vm, Place::Batch, Place::Cluster] {
         let tests: Vec<_> = sabotage
@@ -66,6 +72,7 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     suite
         .current_dir(copy)
         .env_remove("CARGO_TARGET_DIR")
+        .arg("SHARD=1/1")
         .arg(format!("TESTS={}", tests.join(" ")));
     suite.arg(match on {
         Place::Host => "host-test",

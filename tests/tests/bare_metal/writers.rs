@@ -16,6 +16,7 @@ fn with_and_without_probes(story: impl Fn(&Node, &str)) {
 /// Ends the holder, and checks that its successor waits for the writer alone, by name.
 #[track_caller]
 fn assert_held_by(node: &Node, data: &str, holder: &mut Job, writer: &Job) {
+    writer.started();
     holder.finish();
     let next = node.submit("next", &format!("--volume {data}"), "brief");
     next.assert_waits(&format!("is open for writing in pid {} (workload)", writer.started().pid));
@@ -94,6 +95,7 @@ fn a_launchers_own_pipeline_blocks_neither_its_job_nor_the_one_before() {
             format!("{run} 2>&1 | cat | (cat; true) >{data}/log"),
             format!("{run} > >(tee {data}/log) 2>&1; wait"),
             format!("exec >{data}/log; ({run}; true); true"),
+            format!("mkfifo fifo; tee {data}/log <fifo & {run} >fifo 2>&1; wait; rm fifo"),
             format!("yes | tee {data}/in | {run} >{data}/log"),
         ] {
             let mut holder = node.running("holder", &format!("--volume {data}"), "");
@@ -113,6 +115,37 @@ fn a_launchers_own_pipeline_blocks_neither_its_job_nor_the_one_before() {
             std::fs::remove_file(node.path("holder.start")).unwrap();
         }
     });
+}
+
+#[test]
+fn a_pipe_to_something_else_excuses_no_writer() {
+    with_and_without_probes(|node, data| {
+        let mut holder = node.running("holder", &format!("--cpus 1 --volume {data}"), "");
+        let mut shell = node.shell(r#"true | "$@" | cat"#);
+        shell.arg("bash");
+        let writer = Job::spawn(shell, node.trace("writer"), &format!("write={data}/file"));
+        assert_held_by(node, data, &mut holder, &writer);
+    });
+}
+
+#[test]
+fn what_the_launchers_caller_has_left_it_is_not_the_jobs() {
+    let node = Node::start();
+    let (monitor, program) = (node.trace("monitor"), workload());
+    let daemonise = format!(
+        "until [ -e a.start ]; do sleep 0.01; done; {} {} daemon",
+        program.display(),
+        monitor.0.display()
+    );
+    let mut shell = node.shell(&format!(r#"({daemonise}) & exec $H run -- "$@""#));
+    shell.arg("bash");
+    let mut a = Job::spawn(shell, node.trace("a"), "");
+    let parent = || holdover_tests::proc_status(monitor.started().pid, "PPid");
+    until_true("the launcher has inherited it", || parent() == Some(a.launcher().to_string()));
+    a.finish();
+    assert!(a.returned().success());
+    monitor.assert_running();
+    assert_eq!(monitor.signals(), [""; 0]);
 }
 
 /// A job whose main process has a child in a cgroup that is not the job's, started through `how`.

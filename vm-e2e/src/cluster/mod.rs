@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use holdover_tests::shard::Shard;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -73,6 +74,9 @@ pub struct Options {
 pub enum Task {
     /// Run the Kubernetes suite
     Test {
+        /// Run only this share of them
+        #[arg(long, value_name = "I/N", default_value = "1/1")]
+        shard: Shard,
         /// Run only the tests whose names have one of these in them
         filters: Vec<String>,
     },
@@ -122,7 +126,8 @@ fn prepare(options: &Options, task: &Task) -> Result<()> {
     drop(image);
     // It takes minutes to build, and only one test needs it.
     let wants = |filter: &String| release::TEST.contains(filter);
-    if matches!(task, Task::Test { filters } if filters.is_empty() || filters.iter().any(wants)) {
+    if matches!(task, Task::Test { filters, .. } if filters.is_empty() || filters.iter().any(wants))
+    {
         release::stage(dir.path())?;
     }
     symlink(binaries, dir.path().join("bin"))?;
@@ -182,10 +187,14 @@ fn carry_out(task: &Task, dir: &Path) -> Result<()> {
         Task::Demo => return demo::play(&cluster),
         Task::Bench => return bench::run(&cluster),
         Task::Fleet | Task::Guest { .. } => unreachable!("it boots no node"),
-        Task::Test { filters } => {
-            let mut suite = Command::new(dir.join("kubernetes"));
+        Task::Test { shard, filters } => {
+            let program = dir.join("kubernetes");
+            let listed = holdover_tests::run(Command::new(&program).arg("--list").args(filters));
+            let tests = shard.of(listed.lines().filter_map(|line| line.strip_suffix(": test")));
+            ensure!(!tests.is_empty(), "no test matches");
+            let mut suite = Command::new(program);
             // The tests share the cluster, so they take turns.
-            suite.args(["--test-threads", "1"]).args(filters);
+            suite.args(["--test-threads", "1", "--exact"]).args(tests);
             suite
         }
         Task::Exec { command } => {

@@ -7,7 +7,7 @@ use holdover_tests::{until, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec};
 use serde_json::json;
 
-use crate::scene::{Scene, assert_handover};
+use crate::scene::{AGENT, Scene, assert_handover};
 
 /// The waiter needs the holdover's device as well as its CPUs, so it waits in `manage` mode too.
 fn holdover_and_waiter(scene: &Scene) -> (Pod, Pod) {
@@ -137,7 +137,7 @@ fn while_something_drains_and_the_agent_is_down_no_container_is_harmless() {
 }
 
 #[test]
-fn an_upgrade_a_failed_one_and_a_deleted_pod_keep_the_one_connection() {
+fn an_upgrade_and_a_deleted_pod_keep_the_one_connection() {
     let scene = Scene::new();
     let (a, b) = holdover_and_waiter(&scene);
     let connection = scene.connection();
@@ -150,16 +150,52 @@ fn an_upgrade_a_failed_one_and_a_deleted_pod_keep_the_one_connection() {
         scene.kubectl("--namespace=holdover delete pods --all --wait=false");
         await_other_agent(&scene, &pid);
         scene.await_rollout();
+    });
+    assert_handover(&a, &b);
+    assert_eq!(scene.connection(), connection);
+}
 
-        // Only the agent finds this out, after its supervisor has taken over.
-        let pid = scene.supervisor_pid();
-        scene.helm(&[r#"config="cpu_pool = '900-901'""#]);
-        until_true("the new pod has failed", || container_restarts(&scene).as_u64() > Some(0));
-        until_true("the earlier one goes on", || {
+#[test]
+fn an_upgrade_whose_agent_refuses_to_start_or_keeps_dying_leaves_the_old_pod_in_charge() {
+    let scene = Scene::new();
+    let (a, b) = holdover_and_waiter(&scene);
+    let (connection, pid, pod) =
+        (scene.connection(), scene.supervisor_pid(), scene.agent_pod()["metadata"]["name"].take());
+    let assert_old_pod_goes_on = |failures| {
+        until_true("the new pod has failed", || {
+            container_restarts(&scene).as_u64() >= Some(failures)
+        });
+        until_true("the old one has an agent", || {
             scene.try_guest(&format!("pgrep -P {pid} && holdover status")).is_ok()
         });
-        scene.install(&[]);
+        let old = scene.agent_pods().remove(0)["metadata"].take();
+        assert!(old["name"] == pod && old["deletionTimestamp"].is_null(), "{old}");
+    };
+    // Only the agent finds this out, after its supervisor has taken over.
+    scene.changed().helm(&[r#"config="socket = '/proc/none/socket'""#]);
+    while_nudging(&b, || assert_old_pod_goes_on(2));
+
+    let kills = format!(
+        "while sleep 0.5; do for one in $(pgrep -f '{AGENT}'); do grep -qx 'PPid:.{pid}' /proc/$one/status || kill -KILL $one || true; done; done"
+    );
+    let killer = scene.guest(&format!("({kills}) </dev/null >/dev/null 2>&1 & echo $!"));
+    let failed = scene.agent_pod()["metadata"]["name"].take();
+    scene.helm(&[r#"podLabels={"dies":"yes"}"#]);
+    let starts = || {
+        scene.try_guest(&format!(
+            "cat /var/log/pods/holdover_{}_*/agent/*.log | grep -c 'is started again'",
+            scene.agent_pod()["metadata"]["name"].as_str().unwrap()
+        ))
+    };
+    until_true("it has been tried often", || {
+        scene.agent_pod()["metadata"]["name"] != failed
+            && starts().is_ok_and(|count| count.parse::<u32>().unwrap() > 20)
     });
+    let outcome =
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| assert_old_pod_goes_on(1)));
+    scene.guest(&format!("kill {killer}"));
+    outcome.unwrap();
+    scene.install(&[]);
     assert_handover(&a, &b);
     assert_eq!(scene.connection(), connection);
 }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use super::{Event, Job, Jobs, RETRY, strays};
+use super::{Event, Job, Jobs, RETRY};
 use crate::batch::RECHECK_PERIOD;
 use crate::enforce::cpuset;
 use crate::explain;
@@ -81,11 +81,10 @@ impl Jobs {
         let job = self.jobs.get(&id).filter(|job| occupied && !job.record.terminated);
         let Some(job) = job else { return };
         let (cgroup, main, engine) = (job.cgroup.clone(), job.main.clone(), self.engine.clone());
-        let (root, tops) = (self.root.clone(), job.tops());
+        let (root, family) = (self.root.clone(), job.family());
         spawn_blocking(move || {
             let listed = cgroup.processes();
-            let mut strays =
-                strays::find(&root, &tops, listed.as_ref().unwrap_or(&BTreeSet::new()));
+            let mut strays = family.strays(&root, listed.as_ref().unwrap_or(&BTreeSet::new()));
             strays.retain(|stray| main.as_ref().is_none_or(|main| main.pid() != stray.pid()));
             engine.notify((id, Event::Strays(strays.clone())));
             let all = listed.map(|pids| {
@@ -109,9 +108,9 @@ impl Jobs {
         let occupied = self.check(ledger, id);
         let (true, Some(job)) = (occupied, self.jobs.get(&id)) else { return };
         let (cgroup, main) = (job.cgroup.clone(), job.main.clone());
-        let (root, tops) = (self.root.clone(), job.tops());
+        let (root, family) = (self.root.clone(), job.family());
         spawn_blocking(move || {
-            let strays = strays::find(&root, &tops, &BTreeSet::new());
+            let strays = family.strays(&root, &BTreeSet::new());
             // The signals reach a process that has left the v2 cgroup.
             for killed in
                 [cgroup.kill(), signal_all(&cgroup, main.as_deref(), &strays, &[Signal::KILL])]

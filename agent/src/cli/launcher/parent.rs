@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -123,7 +124,22 @@ async fn submit(client: &Client, mut request: SubmitRequest) -> Result<(Api, Str
 /// Only the job should have the caller's files, so that its pipes and devices close when it closes them.
 fn close_inherited_files(link: RawFd) {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-        let _ = (dup2_stdin(&null), dup2_stdout(&null));
+        // A name keeps no pipe open, and shows the agent which processes are in the job's pipeline.
+        let name = |fd| {
+            File::options()
+                .read(true)
+                .custom_flags(libc::O_PATH)
+                .open(format!("/proc/self/fd/{fd}"))
+                .ok()
+        };
+        let is_pipe = |file: &File| {
+            file.metadata().is_ok_and(|it| it.file_type().is_fifo() || it.file_type().is_socket())
+        };
+        let [stdin, stdout] = [0, 1].map(|fd| name(fd).filter(is_pipe));
+        let _ = (
+            dup2_stdin(stdin.as_ref().unwrap_or(&null)),
+            dup2_stdout(stdout.as_ref().unwrap_or(&null)),
+        );
     }
     for (first, last) in [(3, link - 1), (link + 1, RawFd::MAX)] {
         // SAFETY: apart from `link`, nothing in this process owns a descriptor above 2 yet.

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
@@ -32,17 +31,14 @@ const START_PERIOD: Duration = Duration::from_secs(2);
 const START_PERIOD_WHEN_OVERDUE: Duration = Duration::from_secs(15);
 /// For the agent to stop by itself, and again for a kill to end it.
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
-const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 /// The kernel spares such a process even when it kills the rest of its cgroup.
 const NEVER_KILL: &str = "-1000";
+/// What the kubelet gives a critical pod.
+const KILL_LAST: &str = "-997";
 
 pub struct Keeper {
-    /// The agent's.
-    socket: PathBuf,
     address: Option<SocketAddr>,
     hangups: unix::Signal,
-    /// What the container was given, which is for the agent.
-    oom_score: String,
     child: Option<Child>,
     restarts: u64,
 }
@@ -53,17 +49,17 @@ struct Child {
 }
 
 impl Keeper {
-    pub fn new(socket: PathBuf, address: Option<SocketAddr>) -> Result<Self> {
-        let (hangups, oom_score) = (catch(SignalKind::hangup())?, linux::read(OOM_SCORE)?);
-        linux::write(OOM_SCORE, NEVER_KILL).unwrap_or_else(|error| warn!("{error}"));
-        Ok(Self { socket, address, hangups, oom_score, child: None, restarts: 0 })
+    pub fn new(address: Option<SocketAddr>) -> Result<Self> {
+        let hangups = catch(SignalKind::hangup())?;
+        linux::write("/proc/self/oom_score_adj", NEVER_KILL)
+            .unwrap_or_else(|error| warn!("{error}"));
+        Ok(Self { address, hangups, child: None, restarts: 0 })
     }
 
     /// Returns only if the agent has never come up, and more tries are of no use or a predecessor would do better.
     /// Call [`Self::stop`] after that, or after dropping it.
     pub async fn run(&mut self, relay: &Relay, predecessor: Option<&mut Link>) -> Failure {
         let run = async {
-            self.outlast_other_agent().await;
             let port = self.address.map(Monitor::bind).transpose()?;
             tokio::select! {
                 failed = self.restart(relay, port.as_ref(), predecessor) => failed,
@@ -84,33 +80,18 @@ impl Keeper {
         self.child = None;
     }
 
-    /// An agent that has no supervisor cannot hand over. It has the locks and the port until it exits.
-    async fn outlast_other_agent(&self) {
-        let other = async {
-            let peer =
-                tokio::net::UnixStream::connect(&self.socket).await.ok()?.peer_cred().ok()?;
-            Process::open(peer.pid()?.cast_unsigned()).ok()
-        };
-        if let Some(other) = other.await {
-            warn!(
-                "another agent, pid {}, is running; this one starts when that has stopped",
-                other.pid()
-            );
-            other.exited().await;
-        }
-    }
-
     async fn restart(
         &mut self,
         relay: &Relay,
         port: Option<&Monitor>,
         mut predecessor: Option<&mut Link>,
     ) -> Result<Infallible> {
-        let mut has_been_up = false;
         loop {
             let started = Instant::now();
-            match self.run_once(relay, port, &mut has_been_up).await {
-                Ok(status) if !has_been_up && status.code() == Some(Exit::Refused as i32) => {
+            let outcome = self.run_once(relay, port).await;
+            let has_worked = relay.absence().is_some();
+            match outcome {
+                Ok(status) if !has_worked && status.code() == Some(Exit::Refused as i32) => {
                     refuse!("the agent cannot start; fix what it says above")
                 }
                 Ok(status) => error!("the agent has ended ({status}), and is started again"),
@@ -120,7 +101,7 @@ impl Keeper {
             if relay.is_overdue() {
                 let span = humantime::format_duration(MAX_ABSENCE);
                 let stands_by = |link: &mut &mut Link| link.closed().now_or_never().is_none();
-                if !has_been_up && predecessor.as_mut().is_some_and(stands_by) {
+                if !has_worked && predecessor.as_mut().is_some_and(stands_by) {
                     refuse!("the agent has not come up in {span}, so the earlier one goes on");
                 }
                 error!(
@@ -134,23 +115,15 @@ impl Keeper {
         }
     }
 
-    async fn run_once(
-        &mut self,
-        relay: &Relay,
-        port: Option<&Monitor>,
-        has_been_up: &mut bool,
-    ) -> io::Result<ExitStatus> {
+    async fn run_once(&mut self, relay: &Relay, port: Option<&Monitor>) -> io::Result<ExitStatus> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut link = Link::from_fd(ours.into())?;
         link.send_fd(port.map(Monitor::as_fd)).await?;
         let child = self.child.insert(Child::spawn(theirs.into(), self.restarts)?);
-        let _ =
-            linux::write(format!("/proc/{}/oom_score_adj", child.process.pid()), &self.oom_score);
+        let _ = linux::write(format!("/proc/{}/oom_score_adj", child.process.pid()), KILL_LAST);
         let announce = async {
             relay.agent_is_up(true).await;
-            if !std::mem::replace(has_been_up, true) {
-                let _ = sd_notify::notify(&[NotifyState::Ready]);
-            }
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
             while self.hangups.recv().await.is_some() {
                 child.process.signal(Signal::HUP);
             }

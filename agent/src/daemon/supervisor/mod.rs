@@ -3,29 +3,53 @@
 
 mod child;
 mod peers;
+pub mod readiness;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::pin::pin;
+use std::time::Duration;
 
 use resource_manager::pods::Mode;
 use tracing::{info, warn};
 
 use self::child::Keeper;
-use self::peers::Peers;
-pub use self::peers::{Owner, SOCKET, owner};
-use super::{AgentArgs, Paths, bpf, stopped};
+pub use self::peers::Peers;
+use self::readiness::Readiness;
+use super::pools::{Flags, Pools};
+use super::{AgentArgs, Paths, kubernetes, stopped};
 use crate::config::Config;
 use crate::kubernetes::nri::Link;
 use crate::kubernetes::nri::relay::{Connection, Fallback, Relay, handover};
-use crate::util::failure::{Failure, Result};
+use crate::linux::process::Process;
+use crate::util::failure::Result;
 use crate::util::text::reason;
+
+/// The pod stays ready through a restart of the agent that takes no longer.
+const BRIEF_ABSENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+enum Role {
+    Owner,
+    /// It answers the runtime beside an agent that has no supervisor, and cannot start its own until that has gone.
+    Beside,
+    StandingBy,
+}
 
 /// Why a supervisor lets go of the connection.
 enum End {
     /// This other supervisor has asked for it.
     Replaced(Link),
-    Stopped,
-    Failed(Failure),
+    /// By a signal, or for good by a failure.
+    Stopped(Result),
+}
+
+struct Supervisor {
+    relay: Relay,
+    peers: Peers,
+    /// The agent's.
+    socket: PathBuf,
+    role: Cell<Role>,
 }
 
 pub async fn run(
@@ -34,72 +58,99 @@ pub async fn run(
     socket: Option<PathBuf>,
     mut config: Config,
 ) -> Result {
-    let mut stopped = pin!(stopped()?);
     if mode == Mode::Observe {
         config.only_observe();
     }
-    let Paths { socket, state_dir, root_name, .. } = Paths::new(&args.node, socket, &mut config);
-    let address = args.node.metrics_address.or(config.metrics_address.map(|address| address.0));
-    let (peers, mut keeper) = (Peers::in_dir(&state_dir), Keeper::new(socket, address)?);
+    // A mistake that shows without the agent's locks is found before a predecessor is disturbed.
+    kubernetes::check(mode, &config.kubernetes)?;
+    Pools::new(&Flags { cpu_pool: args.cpu_pool, mode: Some(mode) }, &mut config)?;
+    let Paths { socket, state_dir, .. } = Paths::new(&args.node, socket, &mut config);
+    let keeper =
+        Keeper::new(args.node.metrics_address.or(config.metrics_address.map(|address| address.0)))?;
+    let peers = Peers::in_dir(&state_dir);
     let relay = Relay::new(Fallback { mode, config: config.kubernetes, state_dir });
-    let (mut predecessor, mut connection) = peers.take_over().await;
-    loop {
-        let own = async {
-            let end = tokio::select! {
-                failure = keeper.run(&relay, predecessor.as_mut()) => End::Failed(failure),
-                successor = async { relay.first_try().await; peers.successor().await } => {
-                    successor.map_or_else(End::Failed, End::Replaced)
-                }
-                () = &mut stopped => End::Stopped,
-            };
-            keeper.stop().await;
-            end
-        };
-        let end;
-        (end, connection) = relay.serve(connection, own).await;
-        let mut successor = match end {
-            End::Replaced(successor) => successor,
-            End::Failed(failure) => {
-                hand_back(predecessor, connection).await;
-                return Err(failure);
-            }
-            End::Stopped => {
-                // With nobody to take over, this is an uninstall.
-                if !hand_back(predecessor, connection).await {
-                    bpf::pins(&root_name)
-                        .fence
-                        .as_deref()
-                        .into_iter()
-                        .for_each(holdover_ebpf::unpin);
-                }
-                return Ok(());
-            }
-        };
-        if let Err(error) = handover::send(&mut successor, connection.as_ref()).await {
-            warn!("cannot hand over to another supervisor: {}", reason(&error));
-            continue;
-        }
-        drop(connection);
-        // If it exited, the kubelet would start it again, and it would take the connection back.
-        info!("another supervisor has taken over; this one stands by until it is stopped");
-        connection = tokio::select! {
-            biased;
-            () = &mut stopped => return Ok(()),
-            returned = handover::receive(&mut successor) => match returned {
-                Ok(connection) => connection,
-                Err(_) => {
-                    let taken;
-                    (predecessor, taken) = peers.take_over().await;
-                    taken
-                }
-            },
-        };
-        info!("the other supervisor has gone, so this one goes on");
+    let supervisor = Supervisor { relay, peers, socket, role: Cell::new(Role::Owner) };
+    tokio::select! {
+        outcome = supervisor.run(keeper) => outcome,
+        never = readiness::serve(|| supervisor.readiness()) => never,
     }
 }
 
-/// Returns whether an earlier supervisor was still standing by.
-async fn hand_back(predecessor: Option<Link>, connection: Option<Connection>) -> bool {
-    let Some(mut link) = predecessor else { return false };
-    handover::send(&mut link, connection.as_ref()).await.is_ok()
+impl Supervisor {
+    async fn run(&self, mut keeper: Keeper) -> Result {
+        let mut stopped = pin!(stopped()?);
+        let (mut predecessor, mut connection) = self.peers.take_over().await;
+        loop {
+            let own = async {
+                let end = tokio::select! {
+                    failure = async {
+                        self.outlast_other_agent().await;
+                        keeper.run(&self.relay, predecessor.as_mut()).await
+                    } => End::Stopped(Err(failure)),
+                    successor = self.peers.successor() => successor.map_or_else(|failure| End::Stopped(Err(failure)), End::Replaced),
+                    () = &mut stopped => End::Stopped(Ok(())),
+                };
+                keeper.stop().await;
+                end
+            };
+            let end;
+            (end, connection) = self.relay.serve(connection, own).await;
+            let mut successor = match end {
+                End::Replaced(successor) => successor,
+                End::Stopped(outcome) => {
+                    hand_back(predecessor, connection).await;
+                    return outcome;
+                }
+            };
+            if let Err(error) = handover::send(&mut successor, connection.as_ref()).await {
+                warn!("cannot hand over to another supervisor: {}", reason(&error));
+                continue;
+            }
+            drop(connection);
+            // If it exited, the kubelet would start it again, and it would take the connection back.
+            info!("another supervisor has taken over; this one stands by until it is stopped");
+            self.role.set(Role::StandingBy);
+            connection = tokio::select! {
+                biased;
+                () = &mut stopped => return Ok(()),
+                returned = self.peers.stand_by(&mut successor) => returned,
+            };
+            info!("the other supervisor has gone, so this one goes on");
+        }
+    }
+
+    /// An agent that has no supervisor cannot hand over. It has the locks and the port until it exits.
+    async fn outlast_other_agent(&self) {
+        let other = async {
+            let peer =
+                tokio::net::UnixStream::connect(&self.socket).await.ok()?.peer_cred().ok()?;
+            Process::open(peer.pid()?.cast_unsigned()).ok()
+        };
+        if let Some(other) = other.await {
+            warn!(
+                "another agent, pid {}, is running; this one starts when that has stopped",
+                other.pid()
+            );
+            self.role.set(Role::Beside);
+            other.exited().await;
+        }
+        self.role.set(Role::Owner);
+    }
+
+    fn readiness(&self) -> Readiness {
+        match self.role.get() {
+            Role::StandingBy => Readiness::StandingBy,
+            _ if !self.relay.is_connected() => Readiness::NotReady,
+            Role::Beside if !self.relay.is_overdue() => Readiness::Ready,
+            _ if self.relay.absence().is_some_and(|span| span < BRIEF_ABSENCE) => Readiness::Ready,
+            _ => Readiness::NotReady,
+        }
+    }
+}
+
+/// To an earlier supervisor, if that is still standing by.
+async fn hand_back(predecessor: Option<Link>, connection: Option<Connection>) {
+    if let Some(mut link) = predecessor {
+        let _ = handover::send(&mut link, connection.as_ref()).await;
+    }
 }

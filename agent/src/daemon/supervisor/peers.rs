@@ -5,18 +5,21 @@ use std::time::Duration;
 use std::{fs, io};
 
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use crate::kubernetes::nri::Link;
 use crate::kubernetes::nri::relay::{Connection, handover};
-use crate::linux::{self, During, host};
+use crate::linux::{self, During};
 use crate::util::failure::Result;
 use crate::util::text::reason;
 
-pub const SOCKET: &str = "supervisor.sock";
+const SOCKET: &str = "supervisor.sock";
 /// For a predecessor to stop its agent.
 const TAKE_OVER_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a supervisor that has been handed the connection to start listening.
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(100);
 
 pub struct Peers(PathBuf);
 
@@ -55,10 +58,37 @@ impl Peers {
         }
     }
 
+    /// Returns when the connection is handed back, or no supervisor has it any more.
+    pub async fn stand_by(&self, successor: &mut Link) -> Option<Connection> {
+        if let Ok(connection) = handover::receive(successor).await {
+            return connection;
+        }
+        // The successor has died, which leaves its socket behind, or has passed the connection on to a third.
+        let mut last_seen = Instant::now();
+        loop {
+            match UnixStream::connect(&self.0).await {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return None,
+                Err(_) if last_seen.elapsed() > LISTEN_TIMEOUT => return None,
+                Err(_) => {}
+                Ok(_) => last_seen = Instant::now(),
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Whether any supervisor listens.
+    pub fn has_owner(&self) -> bool {
+        std::os::unix::net::UnixStream::connect(&self.0).is_ok()
+    }
+
+    pub fn remove_socket(&self) {
+        let _ = fs::remove_file(&self.0);
+    }
+
     /// Listens until another supervisor asks to take over.
     pub async fn successor(&self) -> Result<Link> {
         self.0.parent().map_or(Ok(()), linux::create_dir)?;
-        let _ = fs::remove_file(&self.0);
+        self.remove_socket();
         let listening =
             Listening(UnixListener::bind(&self.0).during("listen on", &self.0)?, &self.0);
         loop {
@@ -69,18 +99,4 @@ impl Peers {
             }
         }
     }
-}
-
-/// Where the supervisor is that has the connection.
-#[derive(PartialEq, Eq)]
-pub enum Owner {
-    ThisContainer,
-    Another,
-}
-
-pub async fn owner(state_dir: &Path) -> Option<Owner> {
-    let pid = UnixStream::connect(state_dir.join(SOCKET)).await.ok()?.peer_cred().ok()?.pid()?;
-    let is_here =
-        host::namespace(&pid.to_string(), "mnt").ok()? == host::namespace("self", "mnt").ok()?;
-    Some(if is_here { Owner::ThisContainer } else { Owner::Another })
 }

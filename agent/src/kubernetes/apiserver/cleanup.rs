@@ -59,3 +59,12 @@ async fn unmark(api: &Api<Node>, name: &str) -> Result<(), Error> {
             .await?;
     set_taints(api, node, false, false).await.map(drop)
 }
+
+/// Whether the agent's account or its rights are gone, as they are from the start of an uninstall.
+pub async fn is_uninstalled() -> bool {
+    let list = async {
+        let leases = Api::<Lease>::default_namespaced(connect().await?);
+        request(leases.list_metadata(&ListParams::default().limit(1))).await
+    };
+    matches!(list.await, Err(Error::Refused(401 | 403, _)))
+}

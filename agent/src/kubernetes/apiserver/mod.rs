@@ -29,7 +29,7 @@ use resource_manager::pods::{ApiEvent, Mode};
 use tokio::sync::oneshot;
 
 use self::claims::unless_forbidden;
-pub use self::cleanup::{clear, clear_all};
+pub use self::cleanup::{clear, clear_all, is_uninstalled};
 pub use self::client::Error;
 pub use self::events::Notice;
 use self::leases::Leases;
@@ -37,7 +37,6 @@ pub use self::objects::Objects;
 pub use self::outbox::Outbox;
 use self::outbox::Queues;
 use super::Health;
-use super::static_pods::StaticPods;
 use crate::config::Kubernetes;
 use crate::engine::Handle;
 
@@ -87,10 +86,7 @@ impl ApiServer {
         let guard = guarding.map(async |config| {
             let hand_back =
                 |limit| hand_back::serve(client, limit, engine, &outbox.notices, health);
-            let static_pods =
-                StaticPods { config, objects, engine, notices: &outbox.notices, health };
             tokio::join!(
-                static_pods.serve(),
                 events::serve(client, node, config.retry_annotation, queues.notices, health),
                 dra::serve(objects, outbox.dra_devices.subscribe(), health),
                 OptionFuture::from(config.hand_back_after().map(hand_back)),

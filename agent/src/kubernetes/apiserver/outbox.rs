@@ -23,7 +23,7 @@ const MAX_STUCK_NAMED: usize = 8;
 
 pub struct Outbox {
     pub node_name: String,
-    pub(super) notices: mpsc::Sender<Notice>,
+    pub notices: mpsc::Sender<Notice>,
     /// A pod has at most one in here.
     leases: mpsc::UnboundedSender<LeaseRequest>,
     incidents: Mutex<Incidents>,

@@ -42,7 +42,7 @@ impl Time {
 struct Session {
     calls: Calls,
     backlog: Backlog,
-    /// The question that the last ping has put to the engine.
+    /// What the engine has to have finished by the next ping.
     ping: Option<JoinHandle<()>>,
 }
 
@@ -80,6 +80,8 @@ impl Session {
         let list = api::Synchronize::decode(&list[..]).map_err(super::reply::refusal)?;
         self.calls.runtime = peer.pid;
         let (calls, (is_read, read)) = (self.calls.clone(), oneshot::channel());
+        let (is_adopted, adopted) = oneshot::channel::<()>();
+        self.ping = Some(tokio::spawn(async { _ = adopted.await }));
         let work = async move {
             let (sandboxes, subjects) = subjects(list);
             let runtime = Runtime::of(&peer.runtime.unwrap_or_default());
@@ -93,6 +95,7 @@ impl Session {
             let unread = all.filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
             let unread = unread.map(|(subject, _)| subject).collect();
             calls.send(Call::Synchronize(sandboxes, specs)).await;
+            drop(is_adopted);
             calls.reread(unread);
             info!("the gate is connected to {runtime}, which has {found}");
             calls.health.record("the gate fails open", &fails_closed);
@@ -118,12 +121,12 @@ impl Session {
     }
 
     fn ping(&mut self) -> Answer {
-        if self.ping.as_ref().is_some_and(|last| !last.is_finished()) {
-            return Err(late());
+        let has_run = self.ping.as_ref().map(JoinHandle::is_finished);
+        if has_run != Some(false) {
+            let engine = self.calls.engine.clone();
+            self.ping = Some(tokio::spawn(async move { _ = engine.send(IsReady).await }));
         }
-        let engine = self.calls.engine.clone();
-        self.ping = Some(tokio::spawn(async move { _ = engine.send(IsReady).await }));
-        Ok(Vec::new())
+        if has_run == Some(true) { Ok(Vec::new()) } else { Err(late()) }
     }
 }
 

@@ -50,19 +50,33 @@ struct Spec {
     restart_policy: Option<String>,
 }
 
-/// The pods in one of the node's directories. It removes a copy that a crash has left there.
+/// The pods in one of the node's directories. It clears away a copy that a crash has left there.
 pub fn list(dir: &Path) -> Vec<Manifest> {
     let Some(dir) = host::real_path(dir) else { return Vec::new() };
-    let _ = fs::remove_file(host::path(&dir).join(COPY));
     let names = fs::read_dir(host::path(&dir))
         .into_iter()
         .flatten()
         .flatten()
         .map(|entry| entry.file_name());
-    names
-        .filter(|name| !name.as_bytes().starts_with(b"."))
-        .filter_map(|name| read(&dir.join(name)))
-        .collect()
+    let names = names.filter(|name| !name.as_bytes().starts_with(b"."));
+    let manifests = Vec::from_iter(names.filter_map(|name| read(&dir.join(name))));
+    let copy = host::path(&dir).join(COPY);
+    if let Ok(left) = content(&copy) {
+        if manifests.iter().any(|manifest| content(&manifest.path).is_ok_and(|own| own == left)) {
+            let _ = fs::remove_file(copy);
+        } else {
+            // It may be all that is left of somebody's edit.
+            let _ = fs::rename(&copy, copy.with_extension(linux::new_id().to_string()));
+        }
+    }
+    manifests
+}
+
+/// That of a link is its target.
+fn content(path: &Path) -> io::Result<Vec<u8>> {
+    fs::read_link(path)
+        .map(|target| target.into_os_string().into_encoded_bytes())
+        .or_else(|_| fs::read(path))
 }
 
 /// `None` for what is no pod. The kubelet reports that itself.
@@ -94,12 +108,20 @@ pub fn withdraw(path: &Path) -> linux::Result<()> {
     let copy = path.with_file_name(COPY);
     let exchange =
         |from: &Path, to: &Path| renameat_with(CWD, from, CWD, to, RenameFlags::EXCHANGE);
-    let exchanged = make_copy(path, &copy).and_then(|ours| {
+    let version = |about: fs::Metadata| (about.ino(), about.mtime(), about.mtime_nsec());
+    let at = |path: &Path| fs::symlink_metadata(path).map(version);
+    let exchanged = at(path).and_then(|original| {
+        let ours = make_copy(path, &copy)?;
+        let copied = version(ours.metadata()?);
+        // An edit has the kubelet try the pod again anyway.
+        if at(path)? != original {
+            return Ok(());
+        }
         // The last event of an exchange says that its second name has gone.
         exchange(&copy, path)?;
         exchange(&copy, path)?;
-        // Somebody has replaced the manifest between the two, and theirs is the one to keep.
-        if fs::symlink_metadata(&copy)?.ino() != ours.metadata()?.ino() {
+        // Somebody has edited the manifest between the two, and theirs is the one to keep.
+        if at(&copy)? != copied {
             exchange(path, &copy)?;
         }
         Ok(())

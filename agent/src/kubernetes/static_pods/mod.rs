@@ -5,6 +5,7 @@
 mod manifest;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -74,10 +75,12 @@ pub struct StaticPods<'a> {
 }
 
 impl StaticPods<'_> {
-    /// Never returns, unless there is no directory to look at.
-    pub async fn serve(&self) {
+    pub async fn serve(&self) -> Infallible {
         let mut idle = BTreeMap::<PathBuf, Idle>::new();
-        while !self.config.static_pod_dirs.is_empty() {
+        if self.config.static_pod_dirs.is_empty() {
+            return std::future::pending().await;
+        }
+        loop {
             let next = idle.values().map(|pod| pod.due).fold(Instant::now() + PERIOD, Ord::min);
             sleep_until(next).await;
             let manifests = self.not_running().await;
@@ -95,8 +98,7 @@ impl StaticPods<'_> {
             let due = idle.values_mut().filter(|pod| pod.due <= Instant::now());
             let attempts = due.map(async |pod| {
                 let outcome = self.attend(pod).await;
-                let pause = if outcome.is_ok() { pod.pauses.next() } else { None };
-                pod.due = Instant::now() + pause.unwrap_or(PERIOD);
+                pod.due = Instant::now() + pod.pauses.next().unwrap_or(PERIOD);
                 outcome
             });
             let outcomes = futures_util::future::join_all(attempts).await;

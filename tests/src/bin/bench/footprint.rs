@@ -32,7 +32,7 @@ pub fn run() {
         std::thread::sleep(Duration::from_secs(3));
         let before = switches(&node);
         std::thread::sleep(IDLE);
-        let (wakes, memory) = (switches(&node) - before, resident(&node));
+        let (wakes, memory) = (switches(&node) - before, resident(node.agent_pid()));
         let mut times = [(); RESTARTS].map(|()| {
             node.stop_agent(Signal::SIGKILL);
             start(&mut node)
@@ -46,12 +46,11 @@ pub fn run() {
     let _holder = node.running("first", "--cpus 1", "still");
     let _queue = Vec::from_iter((0..250).map(|n| waiter(&node, &format!("w{n}"), "--cpus 1")));
     std::thread::sleep(Duration::from_secs(3));
-    println!("resident with 250 waiting: {}", resident(&node));
+    println!("resident with 250 waiting: {}", resident(node.agent_pid()));
 }
 
-pub fn resident(node: &Node) -> String {
-    let kib: f64 =
-        proc_status(node.agent_pid(), "VmRSS").unwrap().trim_end_matches(" kB").parse().unwrap();
+pub fn resident(pid: u32) -> String {
+    let kib: f64 = proc_status(pid, "VmRSS").unwrap().trim_end_matches(" kB").parse().unwrap();
     format!("{:.1} MiB", kib / 1024.0)
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Node, Plan, Signal, cpus, sh};
+use holdover_tests::{Crowd, Node, Plan, Signal, cpus, send, sh};
 
 use crate::footprint::{RESTARTS, resident};
 use crate::runtime::{Pod, Runtime, api_server};
@@ -19,7 +19,6 @@ const SIZES: [usize; 2] = [250, 2500];
 
 struct Scene {
     runtime: Runtime,
-    listener: UnixListener,
     running: Vec<Pod>,
     /// These come and go.
     shared: Pod,
@@ -49,7 +48,9 @@ impl Scene {
         node.spawn_agent();
         let (exclusive, shared) = (pods.pop().unwrap(), pods.pop().unwrap());
         let runtime = Runtime::accept(&listener, &pods);
-        Self { runtime, listener, running: pods, shared, exclusive, _crowd: crowd, node }
+        let scene = Self { runtime, running: pods, shared, exclusive, _crowd: crowd, node };
+        scene.await_start(1);
+        scene
     }
 
     fn decide(&mut self, exclusive: bool) -> Duration {
@@ -99,12 +100,32 @@ impl Scene {
         took
     }
 
-    /// Until it has decided on a container again.
-    fn restart(&mut self) -> Duration {
-        self.node.stop_agent(Signal::SIGKILL);
+    /// The supervisor's child.
+    fn agent(&self) -> u32 {
+        sh(&format!("pgrep -P {}", self.node.agent_pid())).trim().parse().unwrap()
+    }
+
+    fn await_start(&self, count: usize) {
+        // The usual wait doubles its pauses, which would round the time up.
         let began = Instant::now();
-        self.node.spawn_agent();
-        self.runtime = Runtime::accept(&self.listener, &self.running);
+        while self.starts() < count {
+            assert!(began.elapsed() < Duration::from_secs(60), "the agent does not start");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn starts(&self) -> usize {
+        self.node.log().matches("is ready").count()
+    }
+
+    /// From the agent's death until the next one has decided on a container.
+    fn restart(&mut self) -> Duration {
+        // The supervisor would wait for as much after the last start.
+        std::thread::sleep(Duration::from_secs(2));
+        let (agent, starts) = (self.agent(), self.starts());
+        let began = Instant::now();
+        send(agent, Signal::SIGKILL);
+        self.await_start(starts + 1);
         self.runtime.tell("CreateContainer", &self.shared);
         let took = began.elapsed();
         self.runtime.tell("StopPodSandbox", &self.shared);
@@ -166,9 +187,10 @@ pub fn run() {
         rounds() * 5,
         cases.chain([echo()]).collect(),
     );
-    scenes
-        .iter()
-        .for_each(|scene| println!("resident with {}: {}", name(scene), resident(&scene.node)));
+    for scene in &scenes {
+        let [agent, supervisor] = [scene.agent(), scene.node.agent_pid()].map(resident);
+        println!("resident with {}: {agent}, and the supervisor {supervisor}", name(scene));
+    }
     let cases = scenes.iter_mut().map(|scene| case(&name(scene), |_| scene.restart()));
     compare("A restart, until the first decision", RESTARTS, cases.collect());
 }

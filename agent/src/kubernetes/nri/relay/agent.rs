@@ -62,6 +62,8 @@ impl Relay {
         self.is_stale.set(true);
         loop {
             while self.is_stale.take() {
+                // Calls wait for this, or on a busy node each would make it start over.
+                self.presence.send_replace(Presence::Away { since: Instant::now() });
                 let news = match &*self.view.borrow() {
                     Ok(view) => Request::Connected(view.encode()),
                     Err(cause) => Request::Disconnected(cause.clone()),
@@ -77,7 +79,7 @@ impl Relay {
                     next_ping = Instant::now() + PING_PERIOD;
                     if ask(link, Request::Ping(api::Empty {})).await?.is_ok() {
                         last_run = Instant::now();
-                        self.down_since.set(None);
+                        self.mark_working();
                     } else if last_run.elapsed() > HANG_TIMEOUT {
                         return Err(io::ErrorKind::TimedOut.into());
                     }

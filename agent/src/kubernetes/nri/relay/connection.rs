@@ -1,36 +1,23 @@
-//! One connection to the runtime: registering with it, and taking its calls apart.
+//! One connection to the runtime: registering with it, and reading from it.
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use prost::Message;
 use tokio::net::UnixStream;
 
+use super::call::EVENTS;
 use super::list::List;
 use crate::kubernetes::nri::api::{self, Event};
-use crate::kubernetes::nri::reply::{Answer, refusal};
-use crate::kubernetes::nri::runtime::{PLUGIN_NAME, Runtime, USUAL_DEADLINE};
+use crate::kubernetes::nri::reply::Answer;
+use crate::kubernetes::nri::runtime::{PLUGIN_NAME, Runtime};
 use crate::kubernetes::nri::wire::{Incoming, Wire};
 use crate::util::text::reason;
 
 /// Plugins are called in this order. A late one sees the devices and mounts that others add.
 const PLUGIN_INDEX: &str = "90";
-const EVENTS: [(Event, &str); 9] = [
-    (Event::RunPodSandbox, "RunPodSandbox"),
-    (Event::StopPodSandbox, "StopPodSandbox"),
-    (Event::RemovePodSandbox, "RemovePodSandbox"),
-    (Event::CreateContainer, "CreateContainer"),
-    (Event::StartContainer, "StartContainer"),
-    (Event::UpdateContainer, "UpdateContainer"),
-    (Event::PostUpdateContainer, "PostUpdateContainer"),
-    (Event::StopContainer, "StopContainer"),
-    (Event::RemoveContainer, "RemoveContainer"),
-];
 /// The most pods, and the most containers, in one `Synchronize`.
 const MAX_SYNCHRONISED: usize = 16384;
-/// gRPC's status code. A newer runtime then falls back to the older form of the call.
-const UNIMPLEMENTED: i32 = 12;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Disconnected {
@@ -78,42 +65,6 @@ impl View {
     /// Whether it has the subscriptions that a new connection would.
     pub fn is_current(&self, fail_closed: bool) -> bool {
         self.peer.events == events(&self.peer.runtime.clone().unwrap_or_default(), fail_closed)
-    }
-}
-
-/// A call about one pod or container.
-pub(super) struct Call {
-    pub event: Event,
-    pub raw: api::RawSubject,
-    pub subject: api::Subject,
-    /// How long the runtime waits for the reply.
-    pub allowed: Duration,
-}
-
-impl Call {
-    /// The error is the answer to a call of any other kind.
-    pub fn of(call: &api::Call) -> Result<Self, Answer> {
-        let unreadable =
-            |error| Err(refusal(format!("cannot read the runtime's {}: {error}", call.method)));
-        let (event, raw) = match &*call.method {
-            // It is enough to be asked: the runtime refuses a container when this call fails.
-            "Shutdown" | "ValidateContainerAdjustment" => return Err(Ok(Vec::new())),
-            "StateChange" => {
-                let change = api::RawStateChange::decode(&call.payload[..]).map_err(unreadable)?;
-                let (event, api::RawStateChange { pod, container, .. }) = (change.event(), change);
-                (event, api::RawSubject { pod, container, resources: None })
-            }
-            method => {
-                let unknown =
-                    api::Status { code: UNIMPLEMENTED, message: format!("no method {method}") };
-                let known = EVENTS.iter().find(|(_, name)| *name == method).ok_or(Err(unknown))?;
-                (known.0, Message::decode(&call.payload[..]).map_err(unreadable)?)
-            }
-        };
-        let subject = Message::decode(&raw.encode_to_vec()[..]).map_err(unreadable)?;
-        let given = u64::try_from(call.timeout_nano).ok().filter(|nanos| *nanos > 0);
-        let allowed = given.map_or(USUAL_DEADLINE, Duration::from_nanos).min(USUAL_DEADLINE);
-        Ok(Self { event, raw, subject, allowed })
     }
 }
 

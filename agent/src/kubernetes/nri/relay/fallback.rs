@@ -6,7 +6,7 @@ use resource_manager::Inventory;
 use resource_manager::pods::{LastKnown, Mode, Reply};
 use tracing::error;
 
-use super::connection::Call;
+use super::call::Call;
 use crate::config::Kubernetes;
 use crate::kubernetes::nri::api::Event;
 use crate::kubernetes::nri::calls::updated;

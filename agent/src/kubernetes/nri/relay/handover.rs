@@ -23,7 +23,7 @@ pub async fn request(link: &mut Link) -> io::Result<()> {
     link.send(&api::Empty {}).await
 }
 
-/// Whether the other end asks for the connection. A probe connects and says nothing.
+/// Whether the other end asks for the connection. One that only looks for a supervisor says nothing.
 pub async fn is_requested(link: &mut Link) -> bool {
     matches!(timeout(TIMEOUT, link.receive::<api::Empty>()).await, Ok(Ok(_)))
 }

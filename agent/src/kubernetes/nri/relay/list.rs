@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::{DecodeError, Message};
 
-use super::connection::Call;
+use super::call::Call;
 use crate::kubernetes::nri::api::{self, Event, State};
 
 #[derive(Default)]

@@ -4,6 +4,7 @@
 //! container through. So each call is answered in time: by the agent if it can be, and else by the [`Fallback`].
 
 mod agent;
+mod call;
 mod connection;
 mod fallback;
 pub mod handover;
@@ -22,8 +23,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::agent::Lost;
 use self::agent::Question;
+use self::call::Call;
 pub use self::connection::Connection;
-use self::connection::{Call, Disconnected, View, next_call};
+use self::connection::{Disconnected, View, next_call};
 use self::fallback::Absence;
 pub use self::fallback::Fallback;
 use super::api::{self, Event};
@@ -58,11 +60,10 @@ pub struct Relay {
     /// The view has changed in a way of which the agent has not heard.
     is_stale: Cell<bool>,
     changed: Notify,
-    /// Whether a first try to connect has ended, well or not.
-    has_tried: watch::Sender<bool>,
     presence: watch::Sender<Presence>,
     /// When an agent last did its work, if none has since.
     down_since: Cell<Option<Instant>>,
+    has_worked: Cell<bool>,
     questions: mpsc::UnboundedSender<Question>,
     unanswered: Mutex<mpsc::UnboundedReceiver<Question>>,
 }
@@ -75,9 +76,9 @@ impl Relay {
             view: RefCell::new(Err("it has yet to connect".to_owned())),
             is_stale: Cell::new(false),
             changed: Notify::new(),
-            has_tried: watch::Sender::new(false),
             presence: watch::Sender::new(Presence::Away { since: Instant::now() }),
             down_since: Cell::new(None),
+            has_worked: Cell::new(false),
             questions,
             unanswered: Mutex::new(unanswered),
         }
@@ -95,9 +96,15 @@ impl Relay {
         tokio::join!(work, self.answer_until(inherited, &done))
     }
 
-    /// Returns once the runtime is connected, or a first try has failed.
-    pub async fn first_try(&self) {
-        let _ = self.has_tried.subscribe().wait_for(|has_tried| *has_tried).await;
+    pub fn is_connected(&self) -> bool {
+        self.view.borrow().is_ok()
+    }
+
+    /// For how long no agent has done its work. `None` if none ever has.
+    pub fn absence(&self) -> Option<Duration> {
+        self.has_worked
+            .get()
+            .then(|| self.down_since.get().map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
     /// Returns when the agent takes calls or, with `false`, when it does not.
@@ -112,7 +119,6 @@ impl Relay {
 
     async fn answer_until(&self, mut new: Option<Connection>, done: &Notify) -> Option<Connection> {
         let (mut wire, mut opening) = (None, pin!(Fuse::terminated()));
-        self.has_tried.send_replace(false);
         loop {
             if let Some(connection) = new.take() {
                 wire = Some(connection.wire);
@@ -168,7 +174,6 @@ impl Relay {
 
     fn set_view(&self, view: Result<View, String>) {
         *self.view.borrow_mut() = view;
-        self.has_tried.send_replace(true);
         self.mark_stale();
     }
 
@@ -181,6 +186,11 @@ impl Relay {
         }
     }
 
+    fn mark_working(&self) {
+        self.down_since.set(None);
+        self.has_worked.set(true);
+    }
+
     fn mark_away(&self) {
         self.mark_stale();
         self.down_since.set(self.down_since.get().or(Some(Instant::now())));
@@ -191,19 +201,21 @@ impl Relay {
             Ok(call) => call,
             Err(answer) => return answer,
         };
+        let fall_back = |absence| {
+            let is_overdue = self.is_overdue() && !self.fallback.config.fail_closed;
+            self.fallback.answer(&call, if is_overdue { Absence::Overdue } else { absence })
+        };
         let reply = match self.ask(&call).await {
-            Some(Err(status)) if status.code == LATE => self.fallback.answer(&call, Absence::Late),
+            Some(Err(status)) if status.code == LATE => fall_back(Absence::Late),
             Some(answer) => {
                 if call.event == Event::CreateContainer {
-                    self.down_since.set(None);
+                    self.mark_working();
                 }
                 answer
             }
             None => {
                 self.mark_away();
-                let is_overdue = self.is_overdue() && !self.fallback.config.fail_closed;
-                self.fallback
-                    .answer(&call, if is_overdue { Absence::Overdue } else { Absence::Down })
+                fall_back(Absence::Down)
             }
         }?;
         if let Ok(view) = &mut *self.view.borrow_mut() {

@@ -200,7 +200,7 @@ async fn every_call_is_answered_though_the_engine_hangs() {
         let relay = node.relay(mode, false);
         let calls = async {
             let (mut runtime, _) = node.accept("1.7.24", &[]).await;
-            relay.first_try().await;
+            runtime.call("Shutdown", &()).await.unwrap();
             relay.agent_is_up(true).await;
             let gated = runtime.call("CreateContainer", &container("a/shared", "")).await;
             assert_eq!(gated.is_err_and(|refusal| refusal.code != reply::LATE), refuses);
@@ -245,8 +245,11 @@ async fn a_handover_passes_on_the_list_and_half_of_a_call() {
 async fn a_connection_with_other_subscriptions_serves_until_its_replacement_does() {
     let node = Node::new();
     let first = node.relay(Mode::Guard, false);
-    let accept = async { tokio::join!(node.accept("2.2.0", &[]), first.first_try()).0 };
-    let ((mut old, _), connection) = first.serve(None, accept).await;
+    let accept = async {
+        let (mut runtime, _) = node.accept("2.2.0", &[]).await;
+        runtime.call("Shutdown", &()).await.map(|_| runtime).unwrap()
+    };
+    let (mut old, connection) = first.serve(None, accept).await;
     let replace = async {
         old.call("CreateContainer", &container("a/own", "1")).await.unwrap_err();
         let (mut new, events) = node.accept("2.2.0", &[]).await;
