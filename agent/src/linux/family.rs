@@ -23,7 +23,8 @@ pub fn children(tid: u32) -> Option<Vec<u32>> {
 
 /// These processes, and those below them, the nearest first.
 pub fn descendants(tops: &[u32]) -> impl Iterator<Item = u32> + use<> {
-    let (mut all, mut seen, mut next) = (tops.to_vec(), BTreeSet::from_iter(tops.to_vec()), 0);
+    let mut seen = BTreeSet::from_iter(tops.to_vec());
+    let (mut all, mut next) = (Vec::from_iter(seen.clone()), 0);
     let step = move || {
         let pid = *all.get(next)?;
         let threads = numbered(&format!("/proc/{pid}/task")).unwrap_or_default();

@@ -162,7 +162,8 @@ fn cleanup_and_uninstall_leave_the_node_as_it_was_and_its_pods_running() {
     assert!(refusal.contains("stop it first"), "{refusal}");
 
     let pid = shared.pid();
-    scene.changed().install(&["cleanup=true"]);
+    scene.changed().helm(&["cleanup=true"]);
+    scene.await_rollout();
     scene.uninstall();
     assert_eq!(scene.guest("find /run/holdover /sys/fs/bpf /sys/fs/cgroup -mindepth 1 -maxdepth 1 -path '*holdover*'"), "");
     assert!(!scene.get("node/node").to_string().contains("HoldoverStuck"));
