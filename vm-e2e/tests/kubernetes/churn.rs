@@ -71,9 +71,10 @@ fn kills_and_upgrades_at_random_give_no_overlap_and_fail_no_pod() {
                 && cluster.agent_pods().len() == 1
             {
                 upgraded += 1;
-                cluster.helm(&[&format!(r#"podLabels={{"upgrade":"{upgraded}"}}"#)]);
+                let label = upgraded.to_string();
+                cluster.helm(&[&format!(r#"podLabels={{"upgrade":"{label}"}}"#)]);
                 until_true("the new pod is there", || {
-                    cluster.agent_pod()["metadata"]["labels"]["upgrade"] == upgraded.to_string()
+                    cluster.agent_pod()["metadata"]["labels"]["upgrade"] == label
                 });
             }
         }
