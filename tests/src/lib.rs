@@ -70,12 +70,16 @@ pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         (Instant::now() + Duration::from_secs(seconds), Duration::from_millis(1));
     loop {
         assert!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+        let asked = Instant::now();
         if let Some(found) = check() {
             return found;
         }
         assert!(Instant::now() < deadline, "never happened: {what}");
+        // A costly check would take the CPU from what it waits for.
+        let longest =
+            (3 * asked.elapsed()).clamp(Duration::from_millis(50), Duration::from_secs(1));
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
+        pause = (pause * 2).min(longest);
     }
 }
 

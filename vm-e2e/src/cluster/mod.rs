@@ -113,7 +113,7 @@ fn prepare(options: &Options, task: &Task) -> Result<()> {
         "kubernetes",
         "device-plugin",
         "dra-driver",
-        "reconcile",
+        "cri",
         "pest",
     ])?;
     let image = Image::get(options.kernel, Role::Node(Member::First))?;

@@ -88,7 +88,7 @@ impl Node {
             ("kubelet", dir.join("bin/kubelet")),
             ("device-plugin", dir.join("device-plugin")),
             ("dra-driver", dir.join("dra-driver")),
-            ("reconcile", dir.join("reconcile")),
+            ("cri", dir.join("cri")),
             ("pest", dir.join("pest")),
             ("workload", dir.join("workload")),
         ];

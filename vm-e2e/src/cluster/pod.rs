@@ -205,6 +205,12 @@ impl Pod {
         )
     }
 
+    /// The runtime's name for its container, by the name of its cgroup.
+    pub fn container_id(&self) -> String {
+        let pid = self.pid().expect("it is not running");
+        self.cluster.guest(&format!("grep -oE '[0-9a-f]{{64}}' /proc/{pid}/cgroup"))
+    }
+
     /// A file of its container's cgroup.
     pub fn cgroup_file(&self, name: &str) -> String {
         let pid = self.pid().expect("it is not running");

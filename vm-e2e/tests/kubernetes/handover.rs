@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdover_tests::{cpus, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec, overlap};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::scene::{Scene, assert_handover};
 
@@ -133,6 +133,7 @@ fn an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() {
     let spec = |name| Spec::new(name).cpus(4).with("hostNetwork", false.into());
     let [a] = scene.run([spec("a")]);
     let (b, given) = (spec("b").create(&scene), a.started().cpus);
+    let container = a.container_id();
     a.force_delete();
     b.assert_waits("default/a");
 
@@ -173,7 +174,9 @@ fn an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() {
     );
     assert_eq!(scene.metric("holdover_wait_seconds_count"), waits + 1.0);
     until_true("the runtime removes a's container", || {
-        scene.guest(r#"ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.name"==a,labels."io.cri-containerd.kind"==container'"#).is_empty()
+        scene
+            .try_guest(&format!("cri cpus {container}"))
+            .is_err_and(|said| said.contains("not found"))
     });
     let hold = b.holds().remove(0);
     assert_eq!(
@@ -190,19 +193,16 @@ fn a_holdover_that_the_kubelet_sends_to_the_shared_cpus_keeps_its_own() {
     let scene = Scene::guarded(&[]);
     let [a] = scene.run([Spec::new("a").cpus(4)]);
     let own = a.cpus();
-    let container =
-        scene.guest(&format!("sed 's|.*[/-]||; s|.scope||' /proc/{}/cgroup", a.pid().unwrap()));
+    let container = a.container_id();
     a.force_delete();
     let b = Spec::new("b").cpus(4).create(&scene);
     b.assert_waits("default/a");
     for shared in ["0-3", "0-7"] {
-        scene.guest(&format!("reconcile {container} {shared}"));
+        scene.guest(&format!("cri move {container} {shared}"));
         assert_eq!(a.cpus(), own, "it was sent to {shared}");
     }
     // The runtime's record is right too, or a new agent would take it for a shared container.
-    let record = scene.guest(&format!("ctr -n k8s.io containers info --spec {container}"));
-    let record: Value = serde_json::from_str(&record).unwrap();
-    assert_eq!(cpus(record["linux"]["resources"]["cpu"]["cpus"].as_str().unwrap()), own);
+    assert_eq!(cpus(&scene.guest(&format!("cri cpus {container}"))), own);
     assert_handover(&a, &b);
 }
 
