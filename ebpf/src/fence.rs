@@ -7,11 +7,10 @@ use aya::maps::{HashMap, MapData};
 use aya::programs::links::FdLink;
 use aya::programs::{BtfTracePoint, CgroupDevice, ProgramFd};
 
-use crate::object::program;
+use crate::object::{FENCE_FILTER, program};
 use crate::pins::Pins;
 use crate::{CgroupId, DeviceNumber, Error, Probes, abi, during, retain, syscall};
 
-pub(crate) const FILTER: &str = "fence_devices";
 /// The programs that open a device when its holders have gone, and their tracepoints.
 const OPENERS: [(&str, &str); 2] =
     [("fence_emptied", "cgroup_notify_populated"), ("fence_removed", "cgroup_rmdir")];
@@ -53,7 +52,7 @@ impl DeviceFence {
                 .and_then(|info| unsafe { BtfTracePoint::from_program_info(info, name.into()) });
             openers.push((name, own.map_err(during(step))?));
         }
-        let filter: &mut CgroupDevice = program(&mut probes.ebpf, FILTER)?;
+        let filter: &mut CgroupDevice = program(&mut probes.ebpf, FENCE_FILTER)?;
         filter.load().map_err(during(step))?;
         Ok(Some(Self {
             pins,
@@ -77,7 +76,7 @@ impl DeviceFence {
             let _ = std::fs::remove_file(self.pins.link(name));
             FdLink::from(link).pin(self.pins.link(name)).map_err(during(step))?;
         }
-        syscall::attach_pinned(self.filter.as_fd(), cgroup, &self.pins.link(FILTER))
+        syscall::attach_pinned(self.filter.as_fd(), cgroup, &self.pins.link(FENCE_FILTER))
             .map_err(during(step))
     }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 use aya::maps::{HashMap, MapData, MapError, RingBuf};
 
 use crate::hooks::{FileHooks, comm};
+use crate::object::FILE_PROGRAMS;
 use crate::{CgroupId, DeviceNumber, Error, Probes, abi, during};
 
-pub(crate) const PROGRAMS: [&str; 2] = ["file_freed", "file_opened"];
 /// What a missed run of each means.
 const MISSES: [Doubt; 2] = [Doubt::MissedClose, Doubt::MissedOpen];
 
@@ -66,7 +66,7 @@ impl FileProbe {
     pub fn load(probes: &mut Probes) -> Result<(Self, Closes), Error> {
         let pins = probes.file_pins.take();
         let probe = Self {
-            hooks: FileHooks::load(probes, PROGRAMS, pins)?,
+            hooks: FileHooks::load(probes, FILE_PROGRAMS, pins)?,
             followed: probes.take_map("FOLLOWED")?,
             files: probes.take_map("FILES")?,
             notes: probes.take_map("NOTES")?,

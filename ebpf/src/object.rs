@@ -8,7 +8,7 @@ use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 
 use crate::btf::Types;
 use crate::pins::Pins;
-use crate::{Error, PinDirs, during, fence, files, writes};
+use crate::{Error, PinDirs, during};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes/probes.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -17,6 +17,12 @@ const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 const FILE_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
 const WRITE_MAPS: [&str; 3] = ["FILESYSTEMS", "HOLDS", "WRITTEN"];
 const FENCE_MAPS: [&str; 3] = ["FENCED", "OCCUPIED", "ADMITTED"];
+
+/// The programs of each directory, in the order in which they are attached.
+pub(crate) const FILE_PROGRAMS: [&str; 2] = ["file_freed", "file_opened"];
+pub(crate) const WRITE_PROGRAMS: [&str; 2] = ["write_freed", "write_opened"];
+/// The last of the fence's.
+pub(crate) const FENCE_FILTER: &str = "fence_devices";
 
 /// Each global of the probes, and the struct and field whose offset it is.
 const OFFSETS: [(&str, &str, &str); 14] = [
@@ -115,9 +121,9 @@ impl Probes {
             }
             Ok(Some(pins))
         };
-        let file_pins = pin(files, files::PROGRAMS[1], &FILE_MAPS)?;
-        let write_pins = pin(writes, writes::PROGRAMS[1], &WRITE_MAPS)?;
-        let fence_pins = pin(fence, fence::FILTER, &FENCE_MAPS)?;
+        let file_pins = pin(files, FILE_PROGRAMS[1], &FILE_MAPS)?;
+        let write_pins = pin(writes, WRITE_PROGRAMS[1], &WRITE_MAPS)?;
+        let fence_pins = pin(fence, FENCE_FILTER, &FENCE_MAPS)?;
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
         // The loader has its own copy of the BTF.
         drop(loader);

@@ -7,9 +7,9 @@ use std::path::Path;
 use aya::maps::{HashMap, MapData, MapError};
 
 use crate::hooks::{FileHooks, comm};
+use crate::object::WRITE_PROGRAMS;
 use crate::{CgroupId, Error, Probes, abi, during};
 
-pub(crate) const PROGRAMS: [&str; 2] = ["write_freed", "write_opened"];
 /// No filesystem has this key. Under it are the missed runs that the others' times account for.
 const MISSES: u64 = u64::MAX;
 
@@ -74,7 +74,7 @@ impl WriteProbe {
     pub fn load(probes: &mut Probes) -> Result<(Self, WrittenFiles), Error> {
         let pins = probes.write_pins.take();
         let probe = Self {
-            hooks: FileHooks::load(probes, PROGRAMS, pins)?,
+            hooks: FileHooks::load(probes, WRITE_PROGRAMS, pins)?,
             filesystems: probes.take_map("FILESYSTEMS")?,
             holds: probes.take_map("HOLDS")?,
         };
