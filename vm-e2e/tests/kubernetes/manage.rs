@@ -24,7 +24,7 @@ pub fn resize(scene: &Scene, pod: &Pod, cpu: &str) {
 }
 
 #[test]
-fn core_a_successor_starts_at_once_on_spare_cpus_and_waits_when_there_are_none() {
+fn a_successor_starts_at_once_on_spare_cpus_and_waits_when_there_are_none() {
     let scene = Scene::managed(&[]);
     let [a, shared] = scene.run([Spec::new("a").cpus(4), Spec::new("shared")]);
     assert_eq!((a.started().cpus, shared.cpus()), ("4-7".into(), vec![0, 1, 2, 3]));

@@ -25,7 +25,7 @@ pub fn await_stuck(pod: &Pod) -> Value {
 }
 
 #[test]
-fn core_a_pod_in_d_state_keeps_only_its_own_and_the_node_recovers_by_itself() {
+fn a_pod_in_d_state_keeps_only_its_own_and_the_node_recovers_by_itself() {
     let scene = Scene::with(&["taintStuckNodes=true"]);
     let [first, second] = scene.groups();
     let tolerant = |name| Spec::new(name).with("tolerations", json!([{"operator": "Exists"}]));
