@@ -68,7 +68,7 @@ impl Command for Call {
     const IS_URGENT: bool = true;
 
     fn execute(self, engine: &mut Engine) -> Self::Reply {
-        if matches!(self, Self::Synchronize(..)) {
+        if matches!(self, Self::Synchronize { .. }) {
             // A pod can have come and gone while the gate was down.
             engine.scans().resets().mark_all_dirty();
         }

@@ -92,6 +92,8 @@ pub struct PodManager<H: Host> {
     next_poll: Option<Moment>,
     /// When to read back the containers' cpusets, while any container has exclusive CPUs.
     next_resync: Option<Moment>,
+    /// If not, its records keep older cpusets, and only the cgroups are right.
+    runtime_takes_updates: bool,
     stats: Stats,
     /// In `manage` mode, the last container came with a cpuset that the kubelet or another plugin had chosen.
     has_other_cpu_manager: bool,
@@ -111,6 +113,7 @@ impl<H: Host> PodManager<H> {
             held: None,
             next_poll: None,
             next_resync: None,
+            runtime_takes_updates: false,
             stats: Stats::default(),
             has_other_cpu_manager: false,
         }

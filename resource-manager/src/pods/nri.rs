@@ -10,7 +10,12 @@ use crate::{CpuSet, HoldId, NumaSet};
 #[derive(Clone, Debug)]
 pub enum Call {
     /// Every sandbox, stopped or not, and every container that has not stopped.
-    Synchronize(BTreeSet<String>, Vec<ContainerSpec>),
+    Synchronize {
+        sandboxes: BTreeSet<String>,
+        containers: Vec<ContainerSpec>,
+        /// Whether a reply may have [`Reply::updates`].
+        takes_updates: bool,
+    },
     RunPodSandbox(Sandbox),
     StopPodSandbox(String),
     /// With `can_wait`, the reply has time to wait for a scan of the container's devices, or for its Lease.
@@ -87,7 +92,8 @@ impl Call {
             Self::UpdateContainer { spec, memory_limit } => {
                 return update::update(engine, spec, memory_limit);
             }
-            Self::Synchronize(sandboxes, containers) => {
+            Self::Synchronize { sandboxes, containers, takes_updates } => {
+                engine.step(|pods, _| pods.runtime_takes_updates = takes_updates);
                 synchronize::synchronize(engine, &sandboxes, containers)
             }
             Self::Adopt(spec) => synchronize::adopt(engine, spec),

@@ -147,7 +147,7 @@ impl<H: Host> PodManager<H> {
     /// Corrections to the runtime's records that the kubelet will not make, for all containers except `but`.
     pub(super) fn take_updates(&mut self, ledger: &Ledger, but: &str) -> Vec<(String, Resources)> {
         let mut updates = Vec::new();
-        let Some(held) = &self.held else { return updates };
+        let (Some(held), true) = (&self.held, self.runtime_takes_updates) else { return updates };
         let manages = self.mode == Mode::Manage;
         self.pods.sync_each(|id, pod| {
             let is_deleted = ledger.hold(id).is_some_and(|hold| hold.drain().is_some());

@@ -383,7 +383,7 @@ impl World {
                     cpus.is_subset(&recorded)
                 };
                 assert!(
-                    is_right,
+                    is_right || self.is_crio,
                     "{id} is on CPUs {cpus}, and the runtime has {recorded} on record"
                 );
             }

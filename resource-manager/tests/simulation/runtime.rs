@@ -52,7 +52,8 @@ impl World {
         let listed = self.containers(|container| container.state != State::Stopped);
         let specs = listed.into_iter().map(|(pod, index)| self.read(pod, index, is_slow)).collect();
         self.agent().is_connected = true;
-        self.handle(Call::Synchronize(sandboxes, specs));
+        let takes_updates = !self.is_crio;
+        self.handle(Call::Synchronize { sandboxes, containers: specs, takes_updates });
     }
 
     /// Each container, by its pod's index and its own.
@@ -245,6 +246,7 @@ impl World {
                 Answer::Refused
             }
             Some(Response::Admit(reply)) => {
+                assert!(reply.updates.is_empty() || !self.is_crio, "CRI-O may hang");
                 for (id, resources) in &reply.updates {
                     if let Some((pod, index)) = self.find(id) {
                         self.set_cpus(pod, index, Some(resources));

@@ -103,6 +103,8 @@ pub struct World {
     pub fails_closed: bool,
     /// It answers the runtime while the agent is down. Without it, each crash takes both.
     pub has_supervisor: bool,
+    /// The runtime is to be sent no updates of other containers.
+    pub is_crio: bool,
     pub features: Vec<Feature>,
     /// The agent's config.
     pub config: Node,
@@ -139,9 +141,9 @@ impl World {
             ..Node::default()
         };
         let fails_closed = rng.bool() && mode != Mode::Observe;
-        let has_supervisor = rng.bool();
+        let (has_supervisor, is_crio) = (rng.bool(), rng.u8(..4) == 0);
         trace!(
-            "{mode:?}, fails closed: {fails_closed}, supervised: {has_supervisor}, {features:?}"
+            "{mode:?}, fails closed: {fails_closed}, supervised: {has_supervisor}, CRI-O: {is_crio}, {features:?}"
         );
         Self {
             rng,
@@ -149,6 +151,7 @@ impl World {
             mode,
             fails_closed,
             has_supervisor,
+            is_crio,
             features,
             config,
             kernel: Rc::new(RefCell::new(Kernel::new())),

@@ -4,7 +4,7 @@ use holdover_tests::{until, until_true};
 use holdover_vm_e2e::cluster::{Mode, Pod, Spec};
 use serde_json::json;
 
-use crate::scene::{Scene, assert_handover};
+use crate::scene::{Needs, Scene, assert_handover, not_tested, runtime_lacks};
 
 fn caveats(scene: &Scene) -> String {
     scene.status()["caveats"].to_string()
@@ -22,6 +22,9 @@ fn undisturbed(pods: &[Pod]) -> impl Fn() {
 
 #[test]
 fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
+    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        return;
+    }
     let scene = Scene::new();
     let [leaves, lives] =
         scene.run([Spec::new("leaves").device("vfio"), Spec::new("lives").cpus(4)]);
@@ -74,6 +77,9 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
 
 #[test]
 fn a_holdover_is_found_though_the_state_is_lost() {
+    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        return;
+    }
     let scene = Scene::new();
     let data = scene.directory_claim("data");
     let spec = |name| Spec::new(name).mount("data", data.clone(), json!({}));
@@ -198,11 +204,10 @@ fn the_gate_fails_closed_only_where_the_runtime_is_set_up_for_it() {
     let status = scene.status()["kubernetes"].take();
     assert_eq!(status["fails_closed"], false);
     if caveats(&scene).contains("cannot fail closed") {
-        let note =
-            format!("NOT TESTED: failing closed, which {} lacks; set RUNTIME", status["runtime"]);
-        std::io::Write::write_all(&mut std::io::stderr(), format!("\n{note}\n").as_bytes())
-            .unwrap();
-        return;
+        return not_tested(&format!(
+            "failing closed, which {} lacks; set RUNTIME",
+            status["runtime"]
+        ));
     }
     assert!(caveats(&scene).contains("does not have its validator require"));
     let (containerd, crio) = configs.split_once("# CRI-O").unwrap();

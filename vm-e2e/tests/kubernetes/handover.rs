@@ -6,7 +6,7 @@ use holdover_tests::{cpus, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec, overlap};
 use serde_json::json;
 
-use crate::scene::{Scene, assert_handover};
+use crate::scene::{Needs, Scene, assert_handover, runtime_lacks};
 
 /// What a waiter is told that the holder has, and what makes a pod claim that.
 type Claim = (String, Box<dyn Fn(Spec) -> Spec>);
@@ -190,6 +190,9 @@ fn an_operator_is_told_who_holds_what_and_a_late_release_changes_nothing() {
 /// force-deleted in between has none by then, and is sent to the shared ones.
 #[test]
 fn a_holdover_that_the_kubelet_sends_to_the_shared_cpus_keeps_its_own() {
+    if runtime_lacks(Needs::UpdateWhileAContainerStops) {
+        return;
+    }
     let scene = Scene::guarded(&[]);
     let [a] = scene.run([Spec::new("a").cpus(4)]);
     let own = a.cpus();

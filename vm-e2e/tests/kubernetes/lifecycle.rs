@@ -6,7 +6,7 @@ use holdover_tests::{cpus, until, until_true};
 use holdover_vm_e2e::cluster::{Spec, overlap};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, assert_handover};
+use crate::scene::{Needs, Scene, assert_handover, runtime_lacks};
 
 pub fn pinned(name: &str, trace: &str, behaviours: &str, count: u32) -> Value {
     let mut container = Spec::container(name, trace, behaviours);
@@ -118,6 +118,9 @@ fn a_static_pod_waits_and_when_it_is_put_back_waits_for_its_old_self() {
 
 #[test]
 fn a_pod_deleted_between_its_containers_creation_and_start_is_waited_for() {
+    if runtime_lacks(Needs::ContainerWithoutATask) {
+        return;
+    }
     const SLOW_RUNC: &str = r#"#!/bin/bash
         if [[ $* =~ create.*--bundle\ ([^ ]*) ]] && grep -q traces/late "${BASH_REMATCH[1]}/config.json"; then
             touch /run/delay; while [ -e /run/delay ]; do sleep 0.2; done

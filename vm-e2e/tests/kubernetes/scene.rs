@@ -1,6 +1,7 @@
 //! One test's turn on the node, and the props that several tests use.
 
 use std::cell::Cell;
+use std::io::Write;
 use std::ops::Deref;
 use std::time::Duration;
 
@@ -298,4 +299,26 @@ pub fn assert_unharmed(pod: &Pod) {
         (&json!("Running"), &json!(0)),
         "{status}"
     );
+}
+
+/// Says so past the test harness, which would keep it quiet.
+pub fn not_tested(what: &str) {
+    writeln!(std::io::stderr(), "\nNOT TESTED: {what}").unwrap();
+}
+
+/// What CRI-O lacks. It locks a container until that has stopped, and makes its task when it creates it.
+#[derive(Debug)]
+pub enum Needs {
+    PluginToConnectWhileAContainerStops,
+    UpdateWhileAContainerStops,
+    ContainerWithoutATask,
+}
+
+/// If so, the test is to return.
+pub fn runtime_lacks(needs: Needs) -> bool {
+    let is_crio = Cluster::find().try_guest("command -v crio").is_ok();
+    if is_crio {
+        not_tested(&format!("this needs what CRI-O lacks: {needs:?}"));
+    }
+    is_crio
 }

@@ -7,7 +7,7 @@ use holdover_tests::{until, until_true};
 use holdover_vm_e2e::cluster::{Pod, Spec};
 use serde_json::json;
 
-use crate::scene::{AGENT, Scene, assert_handover};
+use crate::scene::{AGENT, Needs, Scene, assert_handover, runtime_lacks};
 
 /// The waiter needs the holdover's device as well as its CPUs, so it waits in `manage` mode too.
 fn holdover_and_waiter(scene: &Scene) -> (Pod, Pod) {
@@ -202,6 +202,9 @@ fn an_upgrade_whose_agent_refuses_to_start_or_keeps_dying_leaves_the_old_pod_in_
 
 #[test]
 fn an_upgrade_from_the_last_release_has_no_gap() {
+    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        return;
+    }
     let scene = Scene::new();
     scene.changed().uninstall();
     // As on a node that has never had this version.
@@ -220,6 +223,9 @@ fn an_upgrade_from_the_last_release_has_no_gap() {
 
 #[test]
 fn with_every_process_of_ours_dead_a_holdovers_device_stays_closed_until_it_exits() {
+    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        return;
+    }
     let scene = Scene::new();
     let [device, _] = scene.groups();
     // It notes each time that it can open the device, and does not keep it.

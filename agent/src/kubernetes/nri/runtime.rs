@@ -34,6 +34,12 @@ impl Runtime {
         matches!((numbers.next(), numbers.next()), (Some(Ok(major)), Some(Ok(minor))) if (major, minor) >= least)
     }
 
+    /// Whether a reply may update other containers. CRI-O would wait for one that it is stopping, and
+    /// create no container on the node until then.
+    pub fn takes_updates(&self) -> bool {
+        !self.is_crio
+    }
+
     /// Whether its config files require this plugin. NRI does not tell. Can block.
     pub fn requires_us(&self, pid: u32) -> bool {
         let usual = match self.is_crio {

@@ -94,7 +94,8 @@ impl Session {
             let all = subjects.into_iter().zip(&specs);
             let unread = all.filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
             let unread = unread.map(|(subject, _)| subject).collect();
-            calls.send(Call::Synchronize(sandboxes, specs)).await;
+            let takes_updates = runtime.takes_updates();
+            calls.send(Call::Synchronize { sandboxes, containers: specs, takes_updates }).await;
             drop(is_adopted);
             calls.reread(unread);
             info!("the gate is connected to {runtime}, which has {found}");

@@ -196,7 +196,11 @@ impl Cluster {
         };
         let sandboxes =
             here().map(|pod| pod.sandbox(boot).id).chain([own.sandbox.id.clone()]).collect();
-        let call = Call::Synchronize(sandboxes, containers.chain([own]).collect());
+        let call = Call::Synchronize {
+            sandboxes,
+            containers: containers.chain([own]).collect(),
+            takes_updates: true,
+        };
         self.nodes[node].agent.iter_mut().for_each(|agent| agent.is_synchronized = true);
         self.call(node, call);
     }
