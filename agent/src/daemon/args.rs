@@ -9,6 +9,7 @@ use resource_manager::CpuSet;
 use resource_manager::pods::Mode;
 
 use crate::linux::cgroups::RootName;
+use crate::linux::host_name;
 use crate::util::Output;
 
 // Where an agent keeps things, and what it is called.
@@ -69,7 +70,12 @@ fn mode_parser() -> impl TypedValueParser<Value = Mode> {
 #[error("{0:?} cannot name a node; give the name that kubectl get nodes shows")]
 pub struct BadNodeName(String);
 
-pub fn parse_node_name(text: &str) -> Result<String, BadNodeName> {
+/// The host's name, unless one is given.
+pub fn node_name(given: Option<String>) -> crate::util::failure::Result<String> {
+    given.map_or_else(|| Ok(parse_node_name(&host_name()?)?), Ok)
+}
+
+fn parse_node_name(text: &str) -> Result<String, BadNodeName> {
     let name = text.trim().to_lowercase();
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     if is_plain && (1..=253).contains(&name.len()) {

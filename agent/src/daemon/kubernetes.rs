@@ -9,7 +9,7 @@ use holdover_ebpf::DeviceFence;
 use resource_manager::pods::Mode;
 use tokio::sync::{oneshot, watch};
 
-use super::args::parse_node_name;
+use super::args::node_name;
 use crate::config::{self, Config, Settings};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Handle;
@@ -17,8 +17,8 @@ use crate::kubernetes::apiserver::ApiServer;
 use crate::kubernetes::kubelet::{CpuManagerState, NodeFiles};
 use crate::kubernetes::{Health, NodeHost, Pods, StaticPods, device_plugin, nri};
 use crate::linux::cgroups::Cgroup;
+use crate::linux::host;
 use crate::linux::task_watch::TaskWatch;
-use crate::linux::{self, host};
 use crate::util::Current;
 use crate::util::failure::{Failure, Result, refuse};
 use crate::util::text::reason;
@@ -49,10 +49,7 @@ impl Kubernetes {
     ) -> Result<Self> {
         let (link, port) = join_supervisor().await.map_err(no_supervisor)?;
         check(mode, &config.kubernetes)?;
-        let node = match node {
-            Some(name) => name,
-            None => parse_node_name(&linux::host_name()?)?,
-        };
+        let node = node_name(node)?;
         let config = Arc::new(std::mem::take(&mut config.kubernetes));
         let (health, api_server) = (Health::new(restarts).into(), ApiServer::new(node).await?);
         Ok(Self { mode, config, health, api_server, link, port })

@@ -159,8 +159,12 @@ impl Scene {
         until_true("the agent's pod is gone", || self.agent_pod().is_null());
     }
 
-    pub fn restore_agent(&self) {
+    pub fn allow_agent(&self) {
         self.kubectl(&format!("label node/{} {NO_AGENT}-", self.node()));
+    }
+
+    pub fn restore_agent(&self) {
+        self.allow_agent();
         self.await_gate();
     }
 
@@ -263,7 +267,7 @@ impl Drop for Scene {
             return self.remove();
         }
         self.kubectl(&format!("uncordon {}", self.node()));
-        self.kubectl(&format!("label node/{} {NO_AGENT}-", self.node()));
+        self.allow_agent();
         self.guest(RESET);
         if self.reinstall.get() {
             self.install(&[]);
@@ -306,19 +310,25 @@ pub fn not_tested(what: &str) {
     writeln!(std::io::stderr(), "\nNOT TESTED: {what}").unwrap();
 }
 
-/// What CRI-O lacks. It locks a container until that has stopped, and makes its task when it creates it.
+/// What some runtime cannot do.
 #[derive(Debug)]
 pub enum Needs {
+    /// Only the disk's own containerd, which is older than 1.7.26, does not wait for that container.
     PluginToConnectWhileAContainerStops,
+    /// CRI-O waits for it.
     UpdateWhileAContainerStops,
+    /// CRI-O makes both at once.
     ContainerWithoutATask,
 }
 
-/// If so, the test is to return.
+/// If so, the test is to leave that out.
 pub fn runtime_lacks(needs: Needs) -> bool {
-    let is_crio = Cluster::find().try_guest("command -v crio").is_ok();
-    if is_crio {
-        not_tested(&format!("this needs what CRI-O lacks: {needs:?}"));
+    let has =
+        |program| Cluster::find().try_guest(&format!("test -e /opt/holdover/{program}")).is_ok();
+    let lacks = has("crio")
+        || (matches!(needs, Needs::PluginToConnectWhileAContainerStops) && has("containerd"));
+    if lacks {
+        not_tested(&format!("this needs what the runtime lacks: {needs:?}"));
     }
-    is_crio
+    lacks
 }

@@ -222,10 +222,41 @@ fn an_upgrade_from_the_last_release_has_no_gap() {
 }
 
 #[test]
+fn a_first_install_waits_for_a_pod_that_is_stopping_and_holds_up_no_other() {
+    let scene = Scene::new();
+    scene.changed().uninstall();
+    scene.guest("holdover cleanup");
+    let [a] = scene.run([Spec::new("a")]);
+    scene.kubectl("delete pod/a --wait=false");
+    scene.helm(&[]);
+    until_true("status names it", || {
+        scene.status()["caveats"].to_string().contains("when default/a has stopped")
+    });
+    let [b] = scene.run([Spec::new("b")]);
+    a.assert_running();
+    a.finish();
+    scene.await_gate();
+    assert_eq!(b.holds()[0]["phase"], "running");
+}
+
+#[test]
+fn a_supervisor_that_returns_beside_a_holdover_is_connected_or_says_that_the_runtime_waits() {
+    let scene = Scene::new();
+    let [a] = scene.run([Spec::new("a").cpus(4)]);
+    a.force_delete();
+    scene.remove_agent();
+    scene.allow_agent();
+    until_true("the gate is shut, one way or the other", || {
+        scene.status()["caveats"].to_string().contains("starts none until that has exited")
+            || scene.metric("holdover_gate_connected") == 1.0
+    });
+    let b = Spec::new("b").cpus(4).create(&scene);
+    until_true("the kubelet has taken it on", || b.object()["status"]["startTime"].is_string());
+    assert_handover(&a, &b);
+}
+
+#[test]
 fn with_every_process_of_ours_dead_a_holdovers_device_stays_closed_until_it_exits() {
-    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        return;
-    }
     let scene = Scene::new();
     let [device, _] = scene.groups();
     // It notes each time that it can open the device, and does not keep it.
@@ -247,10 +278,11 @@ fn with_every_process_of_ours_dead_a_holdovers_device_stays_closed_until_it_exit
     scene.remove_agent();
     let [_b] = scene.run([opener("b")]);
     assert!(!opens("b").contains("yes") && !opens("a").contains("no"));
-    scene.restore_agent();
-    assert!(!opens("b").contains("yes"));
-
-    scene.remove_agent();
+    if !runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        scene.restore_agent();
+        assert!(!opens("b").contains("yes"));
+        scene.remove_agent();
+    }
     a.finish();
     until_true("it can open the device", || opens("b").ends_with("yes"));
     scene.restore_agent();

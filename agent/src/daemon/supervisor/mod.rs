@@ -2,26 +2,31 @@
 //! The agent is its child, so no death or hang of the agent's opens the gate.
 
 mod child;
+mod first_connection;
 mod peers;
 pub mod readiness;
 
 use std::cell::Cell;
+use std::future::pending;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use resource_manager::pods::Mode;
 use tracing::{info, warn};
 
 use self::child::Keeper;
 pub use self::peers::Peers;
 use self::readiness::Readiness;
+use super::args::node_name;
 use super::pools::{Flags, Pools};
 use super::{AgentArgs, Paths, kubernetes, stopped};
 use crate::config::Config;
 use crate::kubernetes::nri::Link;
-use crate::kubernetes::nri::relay::{Connection, Fallback, Relay, handover};
+use crate::kubernetes::nri::relay::{Connection, Fallback, NOT_CONNECTED, Relay, handover};
 use crate::linux::process::Process;
+use crate::state::{Owner, journal};
 use crate::util::failure::Result;
 use crate::util::text::reason;
 
@@ -68,18 +73,40 @@ pub async fn run(
     let keeper =
         Keeper::new(args.node.metrics_address.or(config.metrics_address.map(|address| address.0)))?;
     let peers = Peers::in_dir(&state_dir);
+    let node = node_name(args.node.node_name)?;
+    let is_guarding = config.kubernetes.fail_closed
+        || journal::peek(&state_dir).0.iter().any(|record| matches!(record.owner, Owner::Pod(_)));
     let relay = Relay::new(Fallback { mode, config: config.kubernetes, state_dir });
     let supervisor = Supervisor { relay, peers, socket, role: Cell::new(Role::Owner) };
     tokio::select! {
-        outcome = supervisor.run(keeper) => outcome,
+        outcome = supervisor.run(keeper, &node, is_guarding) => outcome,
         never = readiness::serve(|| supervisor.readiness()) => never,
     }
 }
 
 impl Supervisor {
-    async fn run(&self, mut keeper: Keeper) -> Result {
-        let mut stopped = pin!(stopped()?);
-        let (mut predecessor, mut connection) = self.peers.take_over().await;
+    /// With `is_guarding`, the node's pods count on the gate already.
+    async fn run(&self, keeper: Keeper, node: &str, is_guarding: bool) -> Result {
+        let stopped = stopped()?;
+        let (predecessor, connection) = self.peers.take_over().await;
+        let can_wait = connection.is_none() && (!is_guarding || self.other_agent().await.is_some());
+        if can_wait {
+            self.relay.postpone(NOT_CONNECTED.to_owned());
+        }
+        tokio::select! {
+            outcome = self.serve(keeper, predecessor, connection, stopped) => outcome,
+            never = first_connection::resume_when_harmless(&self.relay, node).then(|()| pending()), if can_wait => never,
+        }
+    }
+
+    async fn serve(
+        &self,
+        mut keeper: Keeper,
+        mut predecessor: Option<Link>,
+        mut connection: Option<Connection>,
+        stopped: impl Future<Output = ()>,
+    ) -> Result {
+        let mut stopped = pin!(stopped);
         loop {
             let own = async {
                 let end = tokio::select! {
@@ -119,14 +146,14 @@ impl Supervisor {
         }
     }
 
+    async fn other_agent(&self) -> Option<Process> {
+        let peer = tokio::net::UnixStream::connect(&self.socket).await.ok()?.peer_cred().ok()?;
+        Process::open(peer.pid()?.cast_unsigned()).ok()
+    }
+
     /// An agent that has no supervisor cannot hand over. It has the locks and the port until it exits.
     async fn outlast_other_agent(&self) {
-        let other = async {
-            let peer =
-                tokio::net::UnixStream::connect(&self.socket).await.ok()?.peer_cred().ok()?;
-            Process::open(peer.pid()?.cast_unsigned()).ok()
-        };
-        if let Some(other) = other.await {
+        if let Some(other) = self.other_agent().await {
             warn!(
                 "another agent, pid {}, is running; this one starts when that has stopped",
                 other.pid()

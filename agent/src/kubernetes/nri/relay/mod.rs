@@ -36,6 +36,12 @@ pub const MAX_ABSENCE: Duration = Duration::from_secs(120);
 /// For this long after the agent has gone, each call waits a little for the next one.
 const RESTART_TIME: Duration = Duration::from_secs(5);
 
+pub const NOT_CONNECTED: &str = "it has yet to connect";
+/// A runtime that takes longer to list its containers is waiting for something.
+const LIST_TIME: Duration = Duration::from_secs(10);
+const NOT_LISTED: &str =
+    "the runtime waits for a container that it is stopping, and starts none until that has exited";
+
 /// Containers pass ungated between tries, and a try costs one system call, so the pauses are short.
 const RECONNECT: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(20))
@@ -60,6 +66,7 @@ pub struct Relay {
     /// The view has changed in a way of which the agent has not heard.
     is_stale: Cell<bool>,
     changed: Notify,
+    is_postponed: watch::Sender<bool>,
     presence: watch::Sender<Presence>,
     /// When an agent last did its work, if none has since.
     down_since: Cell<Option<Instant>>,
@@ -73,9 +80,10 @@ impl Relay {
         let (questions, unanswered) = mpsc::unbounded_channel();
         Self {
             fallback,
-            view: RefCell::new(Err("it has yet to connect".to_owned())),
+            view: RefCell::new(Err(NOT_CONNECTED.to_owned())),
             is_stale: Cell::new(false),
             changed: Notify::new(),
+            is_postponed: watch::Sender::new(false),
             presence: watch::Sender::new(Presence::Away { since: Instant::now() }),
             down_since: Cell::new(None),
             has_worked: Cell::new(false),
@@ -94,6 +102,16 @@ impl Relay {
         let done = Notify::new();
         let work = work.inspect(|_| done.notify_one());
         tokio::join!(work, self.answer_until(inherited, &done))
+    }
+
+    /// It does not connect until [`Self::resume`].
+    pub fn postpone(&self, why: String) {
+        self.is_postponed.send_replace(true);
+        self.explain(why);
+    }
+
+    pub fn resume(&self) {
+        self.is_postponed.send_replace(false);
     }
 
     pub fn is_connected(&self) -> bool {
@@ -122,6 +140,10 @@ impl Relay {
         loop {
             if let Some(connection) = new.take() {
                 wire = Some(connection.wire);
+                // Time without a connection does not count against a first agent that waits its turn.
+                if !self.has_worked.get() {
+                    self.down_since.set(Some(Instant::now()));
+                }
                 self.set_view(Ok(connection.view));
             }
             // One with other subscriptions serves until its replacement is synchronised.
@@ -149,26 +171,39 @@ impl Relay {
                 self.set_view(Err(cause.to_string()));
             }
         }
-        let view = self.view.replace(Err("it has yet to connect".to_owned()));
+        let view = self.view.replace(Err(NOT_CONNECTED.to_owned()));
         Some(Connection { wire: wire?, view: view.ok()? })
     }
 
     /// Tries until it succeeds.
     async fn open(&self) -> Connection {
         let config = &self.fallback.config;
+        let _ = self.is_postponed.subscribe().wait_for(|is_postponed| !is_postponed).await;
         let (mut pauses, mut long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
         loop {
-            let cause = match Connection::open(&config.nri_socket.0, config.fail_closed).await {
+            let mut opening = pin!(Connection::open(&config.nri_socket.0, config.fail_closed));
+            let opened = match timeout(LIST_TIME, &mut opening).await {
+                Ok(opened) => opened,
+                Err(_) => {
+                    self.explain(NOT_LISTED.to_owned());
+                    opening.await
+                }
+            };
+            let cause = match opened {
                 Ok(connection) => return connection,
                 Err(cause) => cause,
             };
-            let text = cause.to_string();
-            if self.view.borrow().as_ref().is_err_and(|last| *last != text) {
-                self.set_view(Err(text));
-            }
+            self.explain(cause.to_string());
             let is_absent = matches!(cause, Disconnected::Connect(..));
             sleep(if is_absent { pauses.next() } else { long_pauses.next() }.unwrap_or_default())
                 .await;
+        }
+    }
+
+    /// Says why there is no connection, if there is none.
+    fn explain(&self, why: String) {
+        if self.view.borrow().as_ref().is_err_and(|last| *last != why) {
+            self.set_view(Err(why));
         }
     }
 
