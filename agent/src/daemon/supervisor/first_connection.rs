@@ -6,10 +6,11 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
+use tracing::info;
 
 use crate::kubernetes::apiserver::client;
 use crate::kubernetes::nri::relay::Relay;
@@ -18,31 +19,51 @@ const PERIOD: Duration = Duration::from_secs(3);
 /// A busy node is always stopping something. After this long, the usual grace period is put up with.
 const PATIENCE: Duration = Duration::from_secs(60);
 const USUAL_GRACE: Duration = Duration::from_secs(30);
+/// A pod that is past its grace period may never go, and may have no container left.
+const PATIENCE_WHEN_OVERDUE: Duration = Duration::from_secs(300);
 
-/// Lets a postponed relay connect once no pod is stopping, or the API server does not tell.
-pub async fn resume_when_harmless(relay: &Relay, node: &str) {
-    if let Ok(pods) = client::connect().await.map(Api::all) {
-        let began = Instant::now();
-        loop {
-            let bearable = if began.elapsed() < PATIENCE { Duration::ZERO } else { USUAL_GRACE };
-            let Some(pod) = stopping(&pods, node, bearable).await else { break };
-            relay.postpone(format!(
-                "it connects when {pod} has stopped; until then the runtime would start no container"
-            ));
-            sleep(PERIOD).await;
+/// Returns once no pod is stopping, or the API server does not tell.
+pub async fn until_harmless(relay: &Relay, node: &str) {
+    let Ok(pods) = client::connect().await.map(Api::all) else { return };
+    let (began, mut last) = (Instant::now(), String::new());
+    while let Some(pod) = stopping(&pods, node, began.elapsed()).await {
+        let why = format!(
+            "it connects when {pod} has stopped; until then the runtime would start no container"
+        );
+        if pod != last {
+            info!("the gate is down: {why}");
         }
+        relay.postpone(why);
+        last = pod;
+        sleep(PERIOD).await;
     }
-    relay.resume();
 }
 
-/// A deleted pod that still runs, further than `bearable` from the end of its grace period. One that is long past it is stuck.
-async fn stopping(pods: &Api<Pod>, node: &str, bearable: Duration) -> Option<String> {
-    let running = format!("spec.nodeName={node},status.phase=Running");
+/// Whether to wait for a pod that has this much of its grace period left.
+fn is_worth_waiting_for(left: SignedDuration, waited: Duration) -> bool {
+    match Duration::try_from(left) {
+        Ok(left) => waited < PATIENCE || left > USUAL_GRACE,
+        Err(_) => waited < PATIENCE_WHEN_OVERDUE,
+    }
+}
+
+async fn stopping(pods: &Api<Pod>, node: &str, waited: Duration) -> Option<String> {
+    let running = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
     let params = ListParams::default().fields(&running).match_any();
     let list = timeout(PERIOD, pods.list_metadata(&params)).await.ok()?.ok()?;
     let pod = list.into_iter().find(|pod| {
         let mut end = pod.metadata.deletion_timestamp.iter();
-        end.any(|end| end.0.duration_since(Timestamp::now()).unsigned_abs() > bearable)
+        end.any(|end| is_worth_waiting_for(end.0.duration_since(Timestamp::now()), waited))
     })?;
     Some(format!("{}/{}", pod.namespace()?, pod.name_any()))
+}
+
+#[test]
+fn only_a_long_grace_period_is_waited_for_without_end() {
+    for (left, waited, waits) in
+        [(20, 0, true), (20, 61, false), (31, 9999, true), (-5, 299, true), (-9999, 301, false)]
+    {
+        let spans = (SignedDuration::from_secs(left), Duration::from_secs(waited));
+        assert_eq!(is_worth_waiting_for(spans.0, spans.1), waits, "{spans:?}");
+    }
 }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use resource_manager::pods::Mode;
 use tracing::{info, warn};
 
@@ -39,6 +39,14 @@ enum Role {
     /// It answers the runtime beside an agent that has no supervisor, and cannot start its own until that has gone.
     Beside,
     StandingBy,
+}
+
+/// How far the node's pods count on the gate when a supervisor starts.
+enum Guard {
+    NotBegun,
+    Begun,
+    /// The runtime may create no container without it.
+    Required,
 }
 
 /// Why a supervisor lets go of the connection.
@@ -74,28 +82,46 @@ pub async fn run(
         Keeper::new(args.node.metrics_address.or(config.metrics_address.map(|address| address.0)))?;
     let peers = Peers::in_dir(&state_dir);
     let node = node_name(args.node.node_name)?;
-    let is_guarding = config.kubernetes.fail_closed
-        || journal::peek(&state_dir).0.iter().any(|record| matches!(record.owner, Owner::Pod(_)));
+    let (records, is_whole) = journal::peek(&state_dir);
+    let has_pods = records.into_iter().any(|record| matches!(record.owner, Owner::Pod(_)));
+    let guard = match has_pods || (!is_whole && state_dir.exists()) {
+        _ if config.kubernetes.fail_closed => Guard::Required,
+        true => Guard::Begun,
+        false => Guard::NotBegun,
+    };
     let relay = Relay::new(Fallback { mode, config: config.kubernetes, state_dir });
     let supervisor = Supervisor { relay, peers, socket, role: Cell::new(Role::Owner) };
     tokio::select! {
-        outcome = supervisor.run(keeper, &node, is_guarding) => outcome,
+        outcome = supervisor.run(keeper, &node, guard) => outcome,
         never = readiness::serve(|| supervisor.readiness()) => never,
     }
 }
 
 impl Supervisor {
-    /// With `is_guarding`, the node's pods count on the gate already.
-    async fn run(&self, keeper: Keeper, node: &str, is_guarding: bool) -> Result {
+    async fn run(&self, keeper: Keeper, node: &str, guard: Guard) -> Result {
         let stopped = stopped()?;
         let (predecessor, connection) = self.peers.take_over().await;
-        let can_wait = connection.is_none() && (!is_guarding || self.other_agent().await.is_some());
+        let other = self.other_agent().await;
+        let can_wait = match guard {
+            _ if connection.is_some() => false,
+            Guard::NotBegun => true,
+            Guard::Begun => other.is_some(),
+            Guard::Required => false,
+        };
         if can_wait {
             self.relay.postpone(NOT_CONNECTED.to_owned());
         }
+        let wait = async {
+            tokio::select! {
+                () = first_connection::until_harmless(&self.relay, node) => {}
+                Some(()) = OptionFuture::from(other.as_ref().map(Process::exited)) => {}
+            }
+            self.relay.resume();
+            pending().await
+        };
         tokio::select! {
             outcome = self.serve(keeper, predecessor, connection, stopped) => outcome,
-            never = first_connection::resume_when_harmless(&self.relay, node).then(|()| pending()), if can_wait => never,
+            never = wait, if can_wait => never,
         }
     }
 

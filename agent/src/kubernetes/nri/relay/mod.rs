@@ -20,6 +20,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::future::{Fuse, FusedFuture, FutureExt, OptionFuture};
 use tokio::sync::{Mutex, Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::warn;
 
 pub use self::agent::Lost;
 use self::agent::Question;
@@ -185,6 +186,7 @@ impl Relay {
             let opened = match timeout(LIST_TIME, &mut opening).await {
                 Ok(opened) => opened,
                 Err(_) => {
+                    warn!("{NOT_LISTED}");
                     self.explain(NOT_LISTED.to_owned());
                     opening.await
                 }
