@@ -56,13 +56,16 @@ fn while_the_engine_hangs_the_gate_answers_in_time_and_lets_nothing_through() {
 fn a_resize_that_was_refused_while_the_engine_hung_has_not_happened() {
     let scene = Scene::managed(&[]);
     let [a] = scene.run([Spec::new("a").cpus(4)]);
-    let hang = hang_engine(&scene);
+    let (container, hang) = (a.container_id(), hang_engine(&scene));
     resize(&scene, &a, "2");
     until_true("it is refused", || {
         scene.try_guest("grep -rq 'UpdateContainer was answered without' /var/log/pods").is_ok()
     });
     // It would try again, and hide what the late call has done.
     scene.guest("node stop kubelet");
+    // Calls are answered in turn, so a second try that was under way has been refused before this one.
+    let refusal = scene.try_guest(&format!("cri move {container} 4-7")).unwrap_err();
+    assert!(refusal.contains("too busy"), "{refusal}");
     drop(hang);
     until_true("the engine has acted on it", || {
         scene.try_guest("holdover events | grep -q ' freed .*default/a '").is_ok()
