@@ -307,7 +307,7 @@ pub fn assert_unharmed(pod: &Pod) {
 
 /// Says so past the test harness, which would keep it quiet.
 pub fn not_tested(what: &str) {
-    writeln!(std::io::stderr(), "\nNOT TESTED: {what}").unwrap();
+    std::io::stderr().write_all(format!("\nNOT TESTED: {what}\n").as_bytes()).unwrap();
 }
 
 /// What some runtime cannot do.
