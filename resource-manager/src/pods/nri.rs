@@ -93,8 +93,7 @@ impl Call {
                 return update::update(engine, spec, memory_limit);
             }
             Self::Synchronize { sandboxes, containers, takes_updates } => {
-                engine.step(|pods, _| pods.runtime_takes_updates = takes_updates);
-                synchronize::synchronize(engine, &sandboxes, containers)
+                synchronize::synchronize(engine, &sandboxes, containers, takes_updates)
             }
             Self::Adopt(spec) => synchronize::adopt(engine, spec),
             Self::RevertUpdate(spec) => {

@@ -12,8 +12,10 @@ pub fn synchronize(
     engine: &mut impl Engine,
     sandboxes: &BTreeSet<String>,
     mut containers: Vec<ContainerSpec>,
+    takes_updates: bool,
 ) {
     engine.step(|pods, ledger| {
+        pods.runtime_takes_updates = takes_updates;
         pods.measure_memory(ledger);
         pods.stop_unlisted(ledger, sandboxes, &containers);
         // The agent may have died between storing a container and storing its volumes.

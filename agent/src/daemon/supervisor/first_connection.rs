@@ -12,13 +12,13 @@ use kube::{Api, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
+use crate::config::DEFAULT_GRACE;
 use crate::kubernetes::apiserver::client;
 use crate::kubernetes::nri::relay::Relay;
 
 const PERIOD: Duration = Duration::from_secs(3);
 /// A busy node is always stopping something. After this long, the usual grace period is put up with.
 const PATIENCE: Duration = Duration::from_secs(60);
-const USUAL_GRACE: Duration = Duration::from_secs(30);
 /// A pod that is past its grace period may never go, and may have no container left.
 const PATIENCE_WHEN_OVERDUE: Duration = Duration::from_secs(300);
 
@@ -42,7 +42,7 @@ pub async fn until_harmless(relay: &Relay, node: &str) {
 /// Whether to wait for a pod that has this much of its grace period left.
 fn is_worth_waiting_for(left: SignedDuration, waited: Duration) -> bool {
     match Duration::try_from(left) {
-        Ok(left) => waited < PATIENCE || left > USUAL_GRACE,
+        Ok(left) => waited < PATIENCE || left > DEFAULT_GRACE,
         Err(_) => waited < PATIENCE_WHEN_OVERDUE,
     }
 }
