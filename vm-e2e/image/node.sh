@@ -178,6 +178,7 @@ up() {
     configure_kubelet "$1"
     truncate -s 1M /var/lib/shared.img
     offer_devices "$2"
+    setsid --fork seal /usr/sbin/runc >>/var/log/seal.log 2>&1
     start runtime
     for image in /share/*.tar; do import "$image"; done
     start kubelet

@@ -114,6 +114,7 @@ fn prepare(options: &Options, task: &Task) -> Result<()> {
         "device-plugin",
         "dra-driver",
         "cri",
+        "seal",
         "pest",
     ])?;
     let image = Image::get(options.kernel, Role::Node(Member::First))?;

@@ -89,6 +89,7 @@ impl Node {
             ("device-plugin", dir.join("device-plugin")),
             ("dra-driver", dir.join("dra-driver")),
             ("cri", dir.join("cri")),
+            ("seal", dir.join("seal")),
             ("pest", dir.join("pest")),
             ("workload", dir.join("workload")),
         ];
