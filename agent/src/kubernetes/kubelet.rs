@@ -1,13 +1,14 @@
-//! What the kubelet keeps on disk, and the mount table.
+//! What the kubelet keeps on disk, the mount table, and the runtime's socket.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::BufReader;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use procfs::process::FDTarget;
 use resource_manager::{CpuSet, DeviceNode};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 use serde::Deserialize;
@@ -76,6 +77,18 @@ impl NodeFiles {
         let opened =
             openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT);
         opened.ok().map(File::from)
+    }
+
+    /// The socket on which the runtime serves CRI, which distributions move but do not rename.
+    pub fn cri_socket(&self) -> Option<File> {
+        let runtime = procfs::process::Process::new(self.runtime.cast_signed()).ok()?;
+        let inode = |target| if let FDTarget::Socket(inode) = target { Some(inode) } else { None };
+        let inodes =
+            BTreeSet::from_iter(runtime.fd().ok()?.flatten().filter_map(|fd| inode(fd.target)));
+        let own = runtime.unix().ok()?.into_iter().filter(|socket| inodes.contains(&socket.inode));
+        let is_cri =
+            |path: &PathBuf| path.ends_with("containerd.sock") || path.ends_with("crio.sock");
+        self.open(&own.filter_map(|socket| socket.path).find(is_cri)?, OFlags::PATH)
     }
 
     /// `None` if the kubelet has not written it, or in a form that is not known, which is logged.

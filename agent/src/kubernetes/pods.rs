@@ -99,6 +99,18 @@ impl Command for LeaseEvent {
     }
 }
 
+/// Replies with the runtime's id of each container that a hold has.
+pub struct ContainerIds;
+
+impl Command for ContainerIds {
+    type Reply = Vec<String>;
+
+    fn execute(self, engine: &mut Engine) -> Self::Reply {
+        let records = engine.get::<Pods>().into_iter().flat_map(|pods| pods.manager.records());
+        records.flat_map(|(_, record)| &record.containers).map(|known| known.id.clone()).collect()
+    }
+}
+
 /// Replies whether the gate is up, or the agent has no pods.
 pub struct IsReady;
 

@@ -95,7 +95,10 @@ impl Call {
             Self::Synchronize { sandboxes, containers, takes_updates } => {
                 synchronize::synchronize(engine, &sandboxes, containers, takes_updates)
             }
-            Self::Adopt(spec) => synchronize::adopt(engine, spec),
+            Self::Adopt(spec) => {
+                synchronize::adopt(engine, spec);
+                engine.step(|pods, ledger| pods.relist_if_unconfirmed(ledger));
+            }
             Self::RevertUpdate(spec) => {
                 if engine.step(|pods, _| pods.pods.owner(&spec.id)).is_some() {
                     synchronize::adopt(engine, ContainerSpec { started: false, ..spec });

@@ -22,9 +22,6 @@ fn undisturbed(pods: &[Pod]) -> impl Fn() {
 
 #[test]
 fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
-    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        return;
-    }
     let scene = Scene::new();
     let [leaves, lives] =
         scene.run([Spec::new("leaves").device("vfio"), Spec::new("lives").cpus(4)]);
@@ -37,7 +34,7 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
     waiter.forget();
     scene.guest("pkill -KILL -f '^workload /run/traces/(leaves|waiter) '");
     let [ungated] = scene.run([Spec::new("ungated").cpus(4)]);
-    scene.restore_agent();
+    scene.allow_agent();
 
     let phases = || {
         scene
@@ -66,6 +63,7 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
     }
 
     lives.finish();
+    scene.await_gate();
     until_true("it has four CPUs to itself", || {
         ungated.holds()[0]["cpus"] == "4-7" && ungated.cpus() == [4, 5, 6, 7]
     });
@@ -77,9 +75,6 @@ fn a_killed_agent_catches_up_on_who_left_who_lives_and_who_got_in() {
 
 #[test]
 fn a_holdover_is_found_though_the_state_is_lost() {
-    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        return;
-    }
     let scene = Scene::new();
     let data = scene.directory_claim("data");
     let spec = |name| Spec::new(name).mount("data", data.clone(), json!({}));
@@ -87,9 +82,18 @@ fn a_holdover_is_found_though_the_state_is_lost() {
     scene.remove_agent();
     a.force_delete();
     scene.guest("rm -r /run/holdover/state");
-    scene.restore_agent();
+    scene.allow_agent();
+    until_true("it has found the holdover", || {
+        a.holds().iter().any(|hold| {
+            hold["phase"] == "draining" && hold["volumes"].to_string().contains("pv/data")
+        })
+    });
     let b = spec("b").create(&scene);
-    b.assert_waits("is draining and still holds pv/data");
+    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
+        until_true("the kubelet has taken it on", || b.object()["status"]["startTime"].is_string());
+    } else {
+        b.assert_waits("is draining and still holds pv/data");
+    }
     assert_handover(&a, &b);
 }
 

@@ -7,7 +7,7 @@ use holdover_tests::until_true;
 use holdover_vm_e2e::cluster::{Export, Pod, Spec};
 use serde_json::json;
 
-use crate::scene::{Needs, Scene, assert_unharmed, runtime_lacks};
+use crate::scene::{Scene, assert_unharmed};
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
@@ -58,9 +58,6 @@ fn core_a_statefulsets_successor_on_another_node_waits_for_the_exit() {
 
 #[test]
 fn a_one_writer_claim_has_two_writers_without_the_agent() {
-    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        return;
-    }
     let (first, second) = Scene::pair(&[]);
     first.remove_agent();
     second.remove_agent();
@@ -179,9 +176,6 @@ fn a_partition_from_the_api_server_frees_nothing_on_either_side() {
 
 #[test]
 fn a_lease_outlasts_its_agent_and_the_loss_of_that_agents_state() {
-    if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        return;
-    }
     let (first, second) = Scene::pair(&[]);
     let export = first.export("once", "ReadWriteOnce");
     let old = export.writer("old").on(&first).create(&first);
@@ -198,7 +192,7 @@ fn a_lease_outlasts_its_agent_and_the_loss_of_that_agents_state() {
     );
 
     first.guest("rm -r /run/holdover/state");
-    first.restore_agent();
+    first.allow_agent();
     until_true("it has found the holdover", || {
         old.holds().iter().any(|hold| hold["phase"] == "draining")
     });

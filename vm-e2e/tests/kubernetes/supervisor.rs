@@ -276,11 +276,12 @@ fn with_every_process_of_ours_dead_a_holdovers_device_stays_closed_until_it_exit
     a.force_delete();
     until_true("it drains", || a.holds()[0]["phase"] == "draining");
     scene.remove_agent();
-    let [_b] = scene.run([opener("b")]);
+    let [b] = scene.run([opener("b")]);
     assert!(!opens("b").contains("yes") && !opens("a").contains("no"));
+    scene.allow_agent();
+    until_true("the agent has taken it on", || !b.holds().is_empty());
+    assert!(!opens("b").contains("yes"));
     if !runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        scene.restore_agent();
-        assert!(!opens("b").contains("yes"));
         scene.remove_agent();
     }
     a.finish();

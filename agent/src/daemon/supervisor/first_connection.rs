@@ -3,6 +3,7 @@
 //! Before a runtime takes a new plugin on, it waits for the containers that it is stopping, and
 //! creates none meanwhile. So where the wait costs no protection, the supervisor waits instead.
 
+use std::path::Path;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -15,12 +16,20 @@ use tracing::info;
 use crate::config::DEFAULT_GRACE;
 use crate::kubernetes::apiserver::client;
 use crate::kubernetes::nri::relay::Relay;
+use crate::state::{Owner, journal};
 
 const PERIOD: Duration = Duration::from_secs(3);
 /// A busy node is always stopping something. After this long, the usual grace period is put up with.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A pod that is past its grace period may never go, and may have no container left.
 const PATIENCE_WHEN_OVERDUE: Duration = Duration::from_secs(300);
+
+/// Whether the node's pods count on the gate already. A journal that cannot be read counts as yes.
+pub fn has_guarded(state_dir: &Path) -> bool {
+    let (records, is_whole) = journal::peek(state_dir);
+    let has_pods = records.iter().any(|record| matches!(record.owner, Owner::Pod(_)));
+    has_pods || (!is_whole && state_dir.exists())
+}
 
 /// Returns once no pod is stopping, or the API server does not tell.
 pub async fn until_harmless(relay: &Relay, node: &str) {

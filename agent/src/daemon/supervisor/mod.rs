@@ -26,7 +26,6 @@ use crate::config::Config;
 use crate::kubernetes::nri::Link;
 use crate::kubernetes::nri::relay::{Connection, Fallback, NOT_CONNECTED, Relay, handover};
 use crate::linux::process::Process;
-use crate::state::{Owner, journal};
 use crate::util::failure::Result;
 use crate::util::text::reason;
 
@@ -39,14 +38,6 @@ enum Role {
     /// It answers the runtime beside an agent that has no supervisor, and cannot start its own until that has gone.
     Beside,
     StandingBy,
-}
-
-/// How far the node's pods count on the gate when a supervisor starts.
-enum Guard {
-    NotBegun,
-    Begun,
-    /// The runtime may create no container without it.
-    Required,
 }
 
 /// Why a supervisor lets go of the connection.
@@ -82,32 +73,23 @@ pub async fn run(
         Keeper::new(args.node.metrics_address.or(config.metrics_address.map(|address| address.0)))?;
     let peers = Peers::in_dir(&state_dir);
     let node = node_name(args.node.node_name)?;
-    let (records, is_whole) = journal::peek(&state_dir);
-    let has_pods = records.into_iter().any(|record| matches!(record.owner, Owner::Pod(_)));
-    let guard = match has_pods || (!is_whole && state_dir.exists()) {
-        _ if config.kubernetes.fail_closed => Guard::Required,
-        true => Guard::Begun,
-        false => Guard::NotBegun,
-    };
     let relay = Relay::new(Fallback { mode, config: config.kubernetes, state_dir });
     let supervisor = Supervisor { relay, peers, socket, role: Cell::new(Role::Owner) };
     tokio::select! {
-        outcome = supervisor.run(keeper, &node, guard) => outcome,
+        outcome = supervisor.run(keeper, &node) => outcome,
         never = readiness::serve(|| supervisor.readiness()) => never,
     }
 }
 
 impl Supervisor {
-    async fn run(&self, keeper: Keeper, node: &str, guard: Guard) -> Result {
+    async fn run(&self, keeper: Keeper, node: &str) -> Result {
         let stopped = stopped()?;
         let (predecessor, connection) = self.peers.take_over().await;
-        let other = self.other_agent().await;
-        let can_wait = match guard {
-            _ if connection.is_some() => false,
-            Guard::NotBegun => true,
-            Guard::Begun => other.is_some(),
-            Guard::Required => false,
-        };
+        let Fallback { config, state_dir, .. } = &self.relay.fallback;
+        let is_optional = connection.is_none() && !config.fail_closed;
+        let other = if is_optional { self.other_agent().await } else { None };
+        let can_wait =
+            is_optional && (other.is_some() || !first_connection::has_guarded(state_dir));
         if can_wait {
             self.relay.postpone(NOT_CONNECTED.to_owned());
         }

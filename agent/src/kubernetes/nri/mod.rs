@@ -5,6 +5,7 @@
 
 mod backlog;
 mod calls;
+mod cri;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod gpus;

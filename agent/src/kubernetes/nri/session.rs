@@ -8,16 +8,16 @@ use std::time::Duration;
 use prost::Message;
 use resource_manager::pods::{Call, Gap};
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
-use super::Link;
 use super::api::{self, request::Kind as Request};
 use super::backlog::Backlog;
 use super::calls::{Calls, Subject};
 use super::reply::{Answer, late};
 use super::runtime::{PLUGIN_NAME, Runtime, USUAL_DEADLINE};
+use super::{Link, cri};
 use crate::kubernetes::IsReady;
 use crate::kubernetes::health::{GATE, Gate};
 use crate::util::deadline::{Kind, run_with_deadline};
@@ -44,18 +44,21 @@ struct Session {
     backlog: Backlog,
     /// What the engine has to have finished by the next ping.
     ping: Option<JoinHandle<()>>,
+    /// Has [`cri::adopt_unknown`] while the runtime's list is awaited.
+    search: JoinSet<()>,
 }
 
 /// Returns when the supervisor has gone, or has closed the link to stop the agent.
 pub async fn serve(mut link: Link, calls: Calls) -> io::Result<()> {
-    let mut session = Session { calls, backlog: Backlog::start(), ping: None };
+    let mut session =
+        Session { calls, backlog: Backlog::start(), ping: None, search: JoinSet::new() };
     let mut answer = Ok(Vec::new());
     loop {
         link.send(&api::Reply::from(answer)).await?;
         answer = match link.receive::<api::Request>().await?.kind {
             Some(Request::Relayed(relayed)) => session.decide(relayed).await,
             Some(Request::Connected(connected)) => session.connected(connected).await,
-            Some(Request::Disconnected(cause)) => session.disconnected(cause).await,
+            Some(Request::Disconnected(news)) => session.disconnected(news).await,
             Some(Request::Ping(_)) | None => session.ping(),
         };
     }
@@ -78,6 +81,7 @@ impl Session {
     async fn connected(&mut self, api::Connected { peer, list }: api::Connected) -> Answer {
         let (peer, time) = (peer.unwrap_or_default(), Time::of(USUAL_DEADLINE));
         let list = api::Synchronize::decode(&list[..]).map_err(super::reply::refusal)?;
+        self.search.shutdown().await;
         self.calls.runtime = peer.pid;
         let (calls, (is_read, read)) = (self.calls.clone(), oneshot::channel());
         let (is_adopted, adopted) = oneshot::channel::<()>();
@@ -110,7 +114,15 @@ impl Session {
         Ok(Vec::new())
     }
 
-    async fn disconnected(&self, cause: String) -> Answer {
+    async fn disconnected(
+        &mut self,
+        api::Disconnected { cause, runtime }: api::Disconnected,
+    ) -> Answer {
+        self.search.shutdown().await;
+        if let Some(runtime) = runtime {
+            let calls = Calls { runtime, ..self.calls.clone() };
+            self.search.spawn(cri::adopt_unknown(calls, self.backlog.clone()));
+        }
         let health = self.calls.health.clone();
         // After the calls that are still queued, of which one may mark it as up.
         let mark_down = async move {

@@ -66,7 +66,7 @@ impl Relay {
                 self.presence.send_replace(Presence::Away { since: Instant::now() });
                 let news = match &*self.view.borrow() {
                     Ok(view) => Request::Connected(view.encode()),
-                    Err(cause) => Request::Disconnected(cause.clone()),
+                    Err(news) => Request::Disconnected(news.clone()),
                 };
                 ask(link, news).await?.map_err(|status| io::Error::other(status.message))?;
             }

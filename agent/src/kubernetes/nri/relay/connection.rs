@@ -69,10 +69,19 @@ impl View {
 }
 
 impl Connection {
-    pub(super) async fn open(path: &Path, fail_closed: bool) -> Result<Self, Disconnected> {
+    /// With the runtime's pid.
+    pub(super) async fn dial(path: &Path) -> Result<(UnixStream, u32), Disconnected> {
         let socket = UnixStream::connect(path).await;
         let socket = socket.map_err(|error| Disconnected::Connect(path.to_owned(), error))?;
         let pid = socket.peer_cred()?.pid().map_or(1, i32::cast_unsigned);
+        Ok((socket, pid))
+    }
+
+    pub(super) async fn register(
+        socket: UnixStream,
+        pid: u32,
+        fail_closed: bool,
+    ) -> Result<Self, Disconnected> {
         let (mut wire, mut list) = (Wire::new(socket), List::default());
         let mut peer = api::Peer { pid, ..api::Peer::default() };
         let register =

@@ -38,7 +38,9 @@ pub const MAX_ABSENCE: Duration = Duration::from_secs(120);
 const RESTART_TIME: Duration = Duration::from_secs(5);
 
 pub const NOT_CONNECTED: &str = "it has yet to connect";
-/// A runtime that takes longer to list its containers is waiting for something.
+/// If a runtime takes longer to list its containers, the agent asks it through CRI.
+const USUAL_LIST_TIME: Duration = Duration::from_millis(200);
+/// One that takes longer than this is waiting for something.
 const LIST_TIME: Duration = Duration::from_secs(10);
 const NOT_LISTED: &str =
     "the runtime waits for a container that it is stopping, and starts none until that has exited";
@@ -61,9 +63,9 @@ enum Presence {
 }
 
 pub struct Relay {
-    fallback: Fallback,
+    pub fallback: Fallback,
     /// Or why there is no connection.
-    view: RefCell<Result<View, String>>,
+    view: RefCell<Result<View, api::Disconnected>>,
     /// The view has changed in a way of which the agent has not heard.
     is_stale: Cell<bool>,
     changed: Notify,
@@ -81,7 +83,7 @@ impl Relay {
         let (questions, unanswered) = mpsc::unbounded_channel();
         Self {
             fallback,
-            view: RefCell::new(Err(NOT_CONNECTED.to_owned())),
+            view: RefCell::new(Err(down(NOT_CONNECTED))),
             is_stale: Cell::new(false),
             changed: Notify::new(),
             is_postponed: watch::Sender::new(false),
@@ -108,7 +110,7 @@ impl Relay {
     /// It does not connect until [`Self::resume`].
     pub fn postpone(&self, why: String) {
         self.is_postponed.send_replace(true);
-        self.explain(why);
+        self.explain(down(why));
     }
 
     pub fn resume(&self) {
@@ -138,11 +140,12 @@ impl Relay {
 
     async fn answer_until(&self, mut new: Option<Connection>, done: &Notify) -> Option<Connection> {
         let (mut wire, mut opening) = (None, pin!(Fuse::terminated()));
+        let mut is_first = true;
         loop {
             if let Some(connection) = new.take() {
                 wire = Some(connection.wire);
                 // Time without a connection does not count against a first agent that waits its turn.
-                if !self.has_worked.get() {
+                if std::mem::take(&mut is_first) && !self.has_worked.get() {
                     self.down_since.set(Some(Instant::now()));
                 }
                 self.set_view(Ok(connection.view));
@@ -169,47 +172,55 @@ impl Relay {
             };
             if let Some(cause) = failed {
                 wire = None;
-                self.set_view(Err(cause.to_string()));
+                self.set_view(Err(down(cause)));
             }
         }
-        let view = self.view.replace(Err(NOT_CONNECTED.to_owned()));
+        let view = self.view.replace(Err(down(NOT_CONNECTED)));
         Some(Connection { wire: wire?, view: view.ok()? })
     }
 
     /// Tries until it succeeds.
     async fn open(&self) -> Connection {
-        let config = &self.fallback.config;
         let _ = self.is_postponed.subscribe().wait_for(|is_postponed| !is_postponed).await;
         let (mut pauses, mut long_pauses) = (RECONNECT.build(), AFTER_REFUSAL.build());
         loop {
-            let mut opening = pin!(Connection::open(&config.nri_socket.0, config.fail_closed));
-            let opened = match timeout(LIST_TIME, &mut opening).await {
-                Ok(opened) => opened,
-                Err(_) => {
-                    warn!("{NOT_LISTED}");
-                    self.explain(NOT_LISTED.to_owned());
-                    opening.await
-                }
-            };
-            let cause = match opened {
+            let cause = match self.open_once().await {
                 Ok(connection) => return connection,
                 Err(cause) => cause,
             };
-            self.explain(cause.to_string());
+            self.explain(down(&cause));
             let is_absent = matches!(cause, Disconnected::Connect(..));
             sleep(if is_absent { pauses.next() } else { long_pauses.next() }.unwrap_or_default())
                 .await;
         }
     }
 
-    /// Says why there is no connection, if there is none.
-    fn explain(&self, why: String) {
-        if self.view.borrow().as_ref().is_err_and(|last| *last != why) {
-            self.set_view(Err(why));
+    async fn open_once(&self) -> Result<Connection, Disconnected> {
+        let config = &self.fallback.config;
+        let (socket, pid) = Connection::dial(&config.nri_socket.0).await?;
+        let awaited = |cause| self.explain(api::Disconnected { runtime: Some(pid), ..down(cause) });
+        let report = async {
+            sleep(USUAL_LIST_TIME).await;
+            awaited(NOT_CONNECTED);
+            sleep(LIST_TIME).await;
+            warn!("{NOT_LISTED}");
+            awaited(NOT_LISTED);
+            std::future::pending().await
+        };
+        tokio::select! {
+            opened = Connection::register(socket, pid, config.fail_closed) => opened,
+            never = report => never,
         }
     }
 
-    fn set_view(&self, view: Result<View, String>) {
+    /// Says why there is no connection, if there is none.
+    fn explain(&self, news: api::Disconnected) {
+        if self.view.borrow().as_ref().is_err_and(|last| *last != news) {
+            self.set_view(Err(news));
+        }
+    }
+
+    fn set_view(&self, view: Result<View, api::Disconnected>) {
         *self.view.borrow_mut() = view;
         self.mark_stale();
     }
@@ -273,4 +284,8 @@ impl Relay {
         self.questions.send(Question { event: call.event, subject, deadline, answer }).ok()?;
         timeout_at(deadline - call.allowed / 8, answered).await.ok()?.ok()
     }
+}
+
+fn down(cause: impl ToString) -> api::Disconnected {
+    api::Disconnected { cause: cause.to_string(), runtime: None }
 }
