@@ -20,6 +20,7 @@ mod jobs;
 mod kernel;
 mod kubelet;
 mod liveness;
+mod nri;
 mod pod;
 mod runtime;
 mod safety;
@@ -43,7 +44,7 @@ fn number(name: &str) -> Option<u64> {
 
 #[test]
 fn nothing_is_granted_twice_freed_early_or_lost() {
-    simulate(schedule::run, &[agent::INPUTS, &runtime::OUTCOMES].concat());
+    simulate(schedule::run, &[agent::INPUTS, &nri::OUTCOMES].concat());
 }
 
 #[test]
