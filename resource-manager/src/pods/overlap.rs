@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::{Container, Cpus, Host, Mode, PodManager};
-use crate::{CpuSet, DeviceNode, Hold, HoldId, Input, Ledger};
+use crate::{CpuSet, DeviceNode, Hold, Input, Ledger};
 
 /// The devices that the kernel is to keep from containers that start while nothing answers the runtime.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,14 +28,14 @@ impl<H: Host> PodManager<H> {
                 let is_on =
                     |known: &Container| known.cpus.own().is_some_and(|own| own.intersects(&taken));
                 for container in self.container_ids(hold.id, is_on) {
-                    self.give_up_cpus(ledger, hold.id, &container);
+                    self.give_up_cpus(ledger, hold, &container);
                 }
             }
         }
     }
 
-    fn give_up_cpus(&mut self, ledger: &Ledger, id: HoldId, container: &str) {
-        let own = self.own_cpus(id, container);
+    fn give_up_cpus(&mut self, ledger: &Ledger, hold: &Hold, container: &str) {
+        let (id, own) = (hold.id, self.own_cpus(hold.id, container));
         if !ledger.shared_cpus().is_empty()
             && self.move_to_shared(ledger, id, container)
             && let Some(known) = self.container_mut(id, container)
@@ -45,7 +45,9 @@ impl<H: Host> PodManager<H> {
                 recorded: own.clone(),
                 narrowed: true,
             };
-            self.inputs.push_back(Input::ReleaseCpus(id, own));
+            // The container's replacement has the same CPUs, and cannot be moved before it starts.
+            let idle = &self.idle_cpus(hold) & &own;
+            self.inputs.extend((!idle.is_empty()).then_some(Input::ReleaseCpus(id, idle)));
         }
     }
 
