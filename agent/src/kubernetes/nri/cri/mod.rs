@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
@@ -52,11 +53,17 @@ enum Error {
     Late(#[from] tokio::time::error::Elapsed),
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Info {
-    pid: u32,
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerInfo {
     runtime_spec: oci::Spec,
+}
+
+#[derive(Deserialize)]
+struct SandboxInfo {
+    /// CRI-O gives none for a sandbox that has no pause process.
+    #[serde(default)]
+    pid: u32,
 }
 
 /// Runs until it is dropped.
@@ -141,7 +148,7 @@ impl Runtime {
             name: listed.metadata.unwrap_or_default().name,
             state: nri::State::Running.into(),
             annotations: listed.annotations,
-            ..info(&own.info)?.runtime_spec.into()
+            ..info::<ContainerInfo>(&own.info)?.runtime_spec.into()
         };
         let v1::Sandbox { metadata, annotations } = sandbox.status.unwrap_or_default();
         let v1::SandboxMetadata { name, uid, namespace } = metadata.unwrap_or_default();
@@ -149,12 +156,12 @@ impl Runtime {
         let parent =
             cgroup_of(&container).and_then(|own| Some(own.parent()?.display().to_string()));
         let linux = parent.map(|parent| nri::LinuxPod { cgroup_parent: format!("/{parent}") });
-        let (id, pid) = (listed.pod_sandbox_id, info(&sandbox.info)?.pid);
+        let (id, pid) = (listed.pod_sandbox_id, info::<SandboxInfo>(&sandbox.info)?.pid);
         let pod = nri::Pod { id, name, uid, namespace, annotations, linux, pid };
         Ok(nri::Subject { pod: Some(pod), container: Some(container), resources: None })
     }
 }
 
-fn info(all: &BTreeMap<String, String>) -> serde_json::Result<Info> {
+fn info<T: DeserializeOwned>(all: &BTreeMap<String, String>) -> serde_json::Result<T> {
     serde_json::from_str(all.get("info").map_or("", String::as_str))
 }
