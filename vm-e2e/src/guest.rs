@@ -23,6 +23,16 @@ pub struct Output {
     pub text: String,
 }
 
+/// QEMU's fault. A kernel patches its code through a breakpoint, and another CPU's thread can still run that afterwards.
+#[derive(Debug)]
+pub(crate) struct StaleBreakpoint;
+
+impl std::fmt::Display for StaleBreakpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the emulator ran a breakpoint that the kernel had removed")
+    }
+}
+
 /// It is powered off when dropped. After a failure, its console and the agents' logs are kept.
 pub struct Guest {
     qemu: Child,
@@ -127,7 +137,8 @@ impl Guest {
         let _ = fs::create_dir_all(&kept);
         let _ = Command::new("cp").arg("-rT").arg(logs).arg(&kept).status();
         let panic = panic.map(|line| format!(": {}", line.trim())).unwrap_or_default();
-        anyhow!("{what}{panic}; the console and the logs are in {}", kept.display())
+        let error = anyhow!("{what}{panic}; the console and the logs are in {}", kept.display());
+        if console.contains("Oops: int3") { error.context(StaleBreakpoint) } else { error }
     }
 
     /// Where the evidence of a failure went.

@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow};
 use holdover_tests::run;
 
 use super::{Driver, Options, release};
+use crate::guest::StaleBreakpoint;
 use crate::image::{Image, Member, Role};
 use crate::{Guest, workspace};
 
@@ -82,6 +83,16 @@ pub struct Node {
 
 impl Node {
     pub fn boot(dir: &Path, member: Member) -> Result<Self> {
+        Self::boot_once(dir, member).or_else(|error| {
+            if !error.is::<StaleBreakpoint>() {
+                return Err(error);
+            }
+            eprintln!("vm-e2e: booting again: {error:#}");
+            Self::boot_once(dir, member)
+        })
+    }
+
+    fn boot_once(dir: &Path, member: Member) -> Result<Self> {
         let options: Options = serde_json::from_slice(&fs::read(dir.join(OPTIONS))?)?;
         let mut programs = vec![
             ("node", workspace().join("vm-e2e/image/node.sh")),
