@@ -16,6 +16,8 @@ pub enum Call {
         /// Whether a reply may have [`Reply::updates`].
         takes_updates: bool,
     },
+    /// Running containers that no hold has, the oldest first, while [`Call::Synchronize`] is awaited.
+    Discover(Vec<ContainerSpec>),
     RunPodSandbox(Sandbox),
     StopPodSandbox(String),
     /// With `can_wait`, the reply has time to wait for a scan of the container's devices, or for its Lease.
@@ -95,10 +97,8 @@ impl Call {
             Self::Synchronize { sandboxes, containers, takes_updates } => {
                 synchronize::synchronize(engine, &sandboxes, containers, takes_updates)
             }
-            Self::Adopt(spec) => {
-                synchronize::adopt(engine, spec);
-                engine.step(|pods, ledger| pods.relist_if_unconfirmed(ledger));
-            }
+            Self::Discover(containers) => synchronize::discover(engine, containers),
+            Self::Adopt(spec) => synchronize::adopt(engine, spec),
             Self::RevertUpdate(spec) => {
                 if engine.step(|pods, _| pods.pods.owner(&spec.id)).is_some() {
                     synchronize::adopt(engine, ContainerSpec { started: false, ..spec });

@@ -11,7 +11,7 @@ use crate::{HoldId, Ledger};
 pub fn synchronize(
     engine: &mut impl Engine,
     sandboxes: &BTreeSet<String>,
-    mut containers: Vec<ContainerSpec>,
+    containers: Vec<ContainerSpec>,
     takes_updates: bool,
 ) {
     engine.step(|pods, ledger| {
@@ -26,16 +26,36 @@ pub fn synchronize(
                 known.unread |= known.pending;
             }
         }
-        // Those that can stay where they are come before any that is to be given CPUs.
+    });
+    adopt_all(engine, containers);
+    engine.step(|pods, ledger| {
+        pods.leases.sandboxes = Some(sandboxes.clone());
+        pods.relist_if_unconfirmed(ledger);
+    });
+}
+
+/// Takes on containers without the runtime's whole list, so the kernel has to say which pods have ended.
+pub fn discover(engine: &mut impl Engine, containers: Vec<ContainerSpec>) {
+    engine.step(|pods, ledger| {
+        pods.poll_cgroups(ledger);
+        for spec in &containers {
+            if pods.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
+                pods.run_sandbox(ledger, &spec.sandbox);
+            }
+        }
+    });
+    adopt_all(engine, containers);
+    engine.step(|pods, ledger| pods.relist_if_unconfirmed(ledger));
+}
+
+fn adopt_all(engine: &mut impl Engine, mut containers: Vec<ContainerSpec>) {
+    // Those that can stay where they are come before any that is to be given CPUs.
+    engine.step(|pods, ledger| {
         containers.sort_by_cached_key(|spec| pods.pinned_cpus(ledger, spec).is_none());
     });
     for spec in containers {
         adopt(engine, spec);
     }
-    engine.step(|pods, ledger| {
-        pods.leases.sandboxes = Some(sandboxes.clone());
-        pods.relist_if_unconfirmed(ledger);
-    });
 }
 
 /// Takes on one container, about which the gate may never have been asked.

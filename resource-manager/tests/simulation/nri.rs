@@ -59,15 +59,14 @@ impl World {
 
     /// What the agent does through CRI while the list is late. Returns whether it is still there.
     fn adopt_unknown(&mut self) -> bool {
-        for (pod, index) in self.containers(|container| container.state == State::Running) {
-            let Container { id, cgroup, .. } = &self.pods[pod].containers[index];
-            let (id, cgroup) = (id.clone(), Some(cgroup.into()));
-            let Some(agent) = &self.agent else { break };
-            let known = agent.pods.records().flat_map(|(_, record)| &record.containers);
-            if !known.into_iter().any(|known| known.id == id) {
-                trace!("The agent finds {id} through CRI");
-                self.handle(Call::StartContainer { id, cgroup });
-            }
+        let known = self.agent().pods.records().flat_map(|(_, record)| &record.containers);
+        let known = Vec::from_iter(known.map(|known| known.id.clone()));
+        let found = self.containers(|one| one.state == State::Running && !known.contains(&one.id));
+        if !found.is_empty() {
+            trace!("The agent finds containers through CRI");
+            let specs =
+                found.into_iter().map(|(pod, index)| self.read(pod, index, false)).collect();
+            self.handle(Call::Discover(specs));
         }
         self.agent.is_some()
     }

@@ -11,6 +11,7 @@ use super::api::{self, Event};
 use super::load::limit;
 use super::reading::{Reading, cgroup_of, sandbox};
 use super::reply::{Answer, encode, refusal};
+use super::runtime::USUAL_DEADLINE;
 use crate::config::Kubernetes;
 use crate::devices::{Classes, Inventory};
 use crate::engine::Handle;
@@ -72,6 +73,14 @@ impl Calls {
 
     async fn read(&self, subject: &Subject, deadline: Instant) -> ContainerSpec {
         self.read_all(std::slice::from_ref(subject), deadline).await.swap_remove(0)
+    }
+
+    /// Takes on containers that have been found running.
+    pub async fn discover(&self, found: Vec<Subject>) {
+        let specs = self.read_all(&found, Instant::now() + USUAL_DEADLINE / 2).await;
+        let unread = unread(found, &specs);
+        self.send(Call::Discover(specs)).await;
+        self.reread(unread);
     }
 
     /// Goes on reading the node for containers that went ahead without that, until each is read or gone.
@@ -199,6 +208,12 @@ impl Calls {
         }
         decided
     }
+}
+
+/// Those containers whose specs are not whole.
+pub fn unread(all: Vec<Subject>, specs: &[ContainerSpec]) -> Vec<Subject> {
+    let unread = all.into_iter().zip(specs).filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
+    unread.map(|(subject, _)| subject).collect()
 }
 
 /// A container's CPUs after an update, which has only what changes. Its volumes and devices stay, and are left out.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use resource_manager::pods::{Call, Gap};
+use resource_manager::pods::Call;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::api::{self, request::Kind as Request};
 use super::backlog::Backlog;
-use super::calls::{Calls, Subject};
+use super::calls::{Calls, Subject, unread};
 use super::reply::{Answer, late};
 use super::runtime::{PLUGIN_NAME, Runtime, USUAL_DEADLINE};
 use super::{Link, cri};
@@ -95,9 +95,7 @@ impl Session {
             );
             let _ = is_read.send(());
             let found = count(specs.len(), "container");
-            let all = subjects.into_iter().zip(&specs);
-            let unread = all.filter(|(_, spec)| spec.gaps.contains(&Gap::Unread));
-            let unread = unread.map(|(subject, _)| subject).collect();
+            let unread = unread(subjects, &specs);
             let takes_updates = runtime.takes_updates();
             calls.send(Call::Synchronize { sandboxes, containers: specs, takes_updates }).await;
             drop(is_adopted);
@@ -118,10 +116,13 @@ impl Session {
         &mut self,
         api::Disconnected { cause, runtime }: api::Disconnected,
     ) -> Answer {
-        self.search.shutdown().await;
-        if let Some(runtime) = runtime {
-            let calls = Calls { runtime, ..self.calls.clone() };
-            self.search.spawn(cri::adopt_unknown(calls, self.backlog.clone()));
+        // A search goes on through a change of cause, since it remembers who has exited.
+        if runtime != Some(self.calls.runtime) || self.search.is_empty() {
+            self.search.shutdown().await;
+            if let Some(runtime) = runtime {
+                self.calls.runtime = runtime;
+                self.search.spawn(cri::adopt_unknown(self.calls.clone(), self.backlog.clone()));
+            }
         }
         let health = self.calls.health.clone();
         // After the calls that are still queued, of which one may mark it as up.

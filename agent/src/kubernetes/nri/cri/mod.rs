@@ -7,21 +7,20 @@ mod oci;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
 use tracing::{info, warn};
 
 use self::runtime::v1::{self, runtime_service_client::RuntimeServiceClient};
-use super::api::{self as nri, Event};
+use super::api as nri;
 use super::backlog::Backlog;
-use super::calls::Calls;
+use super::calls::{Calls, Subject};
 use super::reading::cgroup_of;
-use super::runtime::USUAL_DEADLINE;
 use crate::kubernetes::kubelet::NodeFiles;
 use crate::kubernetes::pods::ContainerIds;
 use crate::util::deadline::{Kind, run_with_deadline};
@@ -92,29 +91,21 @@ impl Search {
         self.seen.extend(self.calls.engine.send(ContainerIds).await.unwrap_or_default());
         let mut new = timeout(TIMEOUT, runtime.running()).await??;
         new.retain(|container| !self.seen.contains(&container.id));
-        // Those that have passed a gate come before any that is to be given CPUs.
         new.sort_by_key(|container| container.created_at);
-        let mut outcome = Ok(());
+        let (mut found, mut outcome) = (Vec::new(), Ok(()));
         for container in new {
-            let id = container.id.clone();
             match timeout(TIMEOUT, runtime.subject(container)).await.map_err(Error::from).flatten()
             {
-                Ok(subject) => {
-                    self.seen.insert(id);
-                    self.adopt(subject).await;
-                }
+                Ok(subject) => found.push(subject),
                 Err(error) => outcome = Err(error),
             }
         }
+        if !found.is_empty() {
+            self.seen.extend(found.iter().map(|(_, container)| container.id.clone()));
+            let calls = self.calls.clone();
+            self.backlog.push(async move { calls.discover(found).await }).await;
+        }
         outcome
-    }
-
-    async fn adopt(&self, subject: nri::Subject) {
-        let (calls, (answer, adopted)) = (self.calls.clone(), oneshot::channel());
-        let start =
-            async move { calls.act(Event::StartContainer, subject, USUAL_DEADLINE, answer).await };
-        self.backlog.push(start).await;
-        let _ = adopted.await;
     }
 }
 
@@ -137,7 +128,7 @@ impl Runtime {
     }
 
     /// What NRI would have said of the container at its start.
-    async fn subject(&mut self, listed: v1::Container) -> Result<nri::Subject, Error> {
+    async fn subject(&mut self, listed: v1::Container) -> Result<Subject, Error> {
         let request = |id: &String| v1::StatusRequest { id: id.clone(), verbose: true };
         let own = self.0.container_status(request(&listed.id)).await?.into_inner();
         let sandbox =
@@ -158,7 +149,7 @@ impl Runtime {
         let linux = parent.map(|parent| nri::LinuxPod { cgroup_parent: format!("/{parent}") });
         let (id, pid) = (listed.pod_sandbox_id, info::<SandboxInfo>(&sandbox.info)?.pid);
         let pod = nri::Pod { id, name, uid, namespace, annotations, linux, pid };
-        Ok(nri::Subject { pod: Some(pod), container: Some(container), resources: None })
+        Ok((Arc::new(pod), container))
     }
 }
 
