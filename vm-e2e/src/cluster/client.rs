@@ -223,7 +223,8 @@ impl Cluster {
     /// The value of one series, such as `holdover_holds{phase="draining"}`.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        let page = self.guest(&self.fetch("metrics"));
+        // The supervisor has none to give while its agent starts.
+        let page = until("the agent has metrics", || self.try_guest(&self.fetch("metrics")).ok());
         let value = page
             .lines()
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());

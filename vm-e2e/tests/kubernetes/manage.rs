@@ -248,6 +248,10 @@ fn the_agent_does_not_manage_beside_the_static_policy() {
     let refusal =
         scene.try_guest(&format!("KUBECONFIG=/share/kubeconfig timeout 60 {agent}")).unwrap_err();
     assert!(refusal.contains("cpuManagerPolicy is static"), "{refusal}");
+
+    scene.guest("node policy none");
+    scene.run([Spec::new("c")]);
+    assert!(!scene.status()["caveats"].to_string().contains("cpuManagerPolicy"));
 }
 
 #[test]
