@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::{
     CgroupState, ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response,
 };
-use crate::enforcement::or_all;
+use crate::enforcement::{Cpuset, or_all};
 use crate::{HoldId, Ledger};
 
 pub fn synchronize(
@@ -153,7 +153,11 @@ impl<H: Host> PodManager<H> {
             let is_stale = self.pods.get(&id).is_some_and(|pod| pod.stale.contains(&spec.id));
             let is_narrower =
                 spec.cpus.own().is_none() && listed.is_subset(&or_all(ledger, requested));
-            if listed == *recorded || !spec.started || (is_narrower && (*narrowed || is_stale)) {
+            if listed == *recorded
+                || !spec.started
+                || (is_narrower && (*narrowed || is_stale))
+                || !self.put_on_own_cpus(ledger, id, spec)
+            {
                 spec.cpus = Cpus::Shared {
                     requested: requested.clone(),
                     recorded: listed,
@@ -164,6 +168,17 @@ impl<H: Host> PodManager<H> {
             // The kubelet always leaves a CPU shared, so that is a shared pool of the request's size.
             spec.cpus = Cpus::shared(listed);
         }
+    }
+
+    /// The agent may have moved a container that it took for shared, and the runtime lists as exclusive.
+    /// Returns false if it stays where it was moved, as a holdover's does.
+    fn put_on_own_cpus(&self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) -> bool {
+        let (Some(own), Some(cgroup)) = (spec.cpus.own(), &spec.cgroup) else { return true };
+        let was_moved =
+            self.mode != Mode::Observe && self.host.cpus(cgroup).is_ok_and(|now| now != *own);
+        let is_live = || ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
+        !was_moved
+            || (is_live() && self.host.set_cpuset(cgroup, &Cpuset::Shared(own.clone())).is_ok())
     }
 
     fn occupy_spec(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {

@@ -18,7 +18,7 @@ pub const OUTCOMES: [&str; 8] =
 pub enum Answer {
     Admitted(Reply),
     Refused,
-    /// It is refused because the agent is late, whatever that then decides.
+    /// It is refused because the agent is late or has died on it, whatever that has decided.
     TimedOut,
     /// It goes on without the agent's say.
     Ungated,
@@ -232,7 +232,10 @@ impl World {
         }
         self.drain_backlog();
         match self.handle(call.clone()) {
-            None => self.without_agent(&call, undo.is_some()),
+            None => match self.without_agent(&call, undo.is_some()) {
+                Answer::Refused if !is_create => Answer::TimedOut,
+                answer => answer,
+            },
             Some(Response::Refuse(id, refusal)) => {
                 trace!("    refused: {refusal:?}");
                 let sandbox = self.agent().pods.record(id).map(|record| record.sandbox.id.clone());
