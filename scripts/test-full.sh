@@ -28,7 +28,8 @@ part_in_shards manage 3 SHIPPED=1 cluster-test DRIVER=systemd MODE=manage
 for runtime in ${RUNTIMES:-}; do
     part_in_shards "$(basename "$runtime")" 3 SHIPPED=1 cluster-test DRIVER=systemd "RUNTIME=$runtime"
 done
-part_in_shards sabotage 8 sabotage
+for place in host policy vm batch; do part "sabotage-$place" sabotage "ON=$place"; done
+part_in_shards sabotage-cluster 3 sabotage ON=cluster
 
 if [ "${1:-}" = list ]; then
     for name in "${names[@]}"; do printf '%-16s make %s\n' "$name" "${arguments[$name]}"; done

@@ -42,6 +42,10 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    pub fn foreground_group(&self) -> u32 {
+        nix::unistd::tcgetpgrp(&self.master).unwrap().as_raw().cast_unsigned()
+    }
+
     /// Waits for `text` to appear, and forgets the screen up to its end.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {

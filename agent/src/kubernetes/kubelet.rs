@@ -1,18 +1,13 @@
-//! What the kubelet keeps on disk, the mount table, and the runtime's socket.
+//! What the kubelet keeps on disk, and the mount table.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::BufReader;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use nix::sys::socket::getsockopt;
-use nix::sys::socket::sockopt::PeerCredentials;
-use procfs::process::FDTarget;
 use resource_manager::{CpuSet, DeviceNode};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 use serde::Deserialize;
@@ -76,34 +71,11 @@ impl NodeFiles {
     }
 
     /// Symbolic links lead where they do for the runtime.
-    fn open(&self, path: &Path, flags: OFlags) -> Option<File> {
+    pub fn open(&self, path: &Path, flags: OFlags) -> Option<File> {
         let root = File::open(format!("/proc/{}/root", self.runtime)).ok()?;
         let opened =
             openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT);
         opened.ok().map(File::from)
-    }
-
-    /// The socket on which the runtime serves CRI, which distributions move but do not rename.
-    pub fn cri_socket(&self) -> Option<File> {
-        let fds = procfs::process::Process::new(self.runtime.cast_signed()).ok()?.fd().ok()?;
-        let inode = |target| if let FDTarget::Socket(inode) = target { Some(inode) } else { None };
-        let inodes = BTreeSet::from_iter(fds.flatten().filter_map(|fd| inode(fd.target)));
-        let open = |line: &str| {
-            let [.., inode, path] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let is_cri = path.ends_with("/containerd.sock") || path.ends_with("/crio.sock");
-            let is_own = is_cri && inodes.contains(&inode.parse().ok()?);
-            is_own.then(|| self.open(path.as_ref(), OFlags::PATH))?
-        };
-        // Anybody can forge a line, with a newline in a socket's name.
-        let server = |socket: &File| {
-            let stream =
-                UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).ok()?;
-            Some(getsockopt(&stream, PeerCredentials).ok()?.pid().cast_unsigned())
-        };
-        let table = linux::read(format!("/proc/{}/net/unix", self.runtime)).ok()?;
-        table.lines().filter_map(open).find(|socket| server(socket) == Some(self.runtime))
     }
 
     /// `None` if the kubelet has not written it, or in a form that is not known, which is logged.
@@ -170,21 +142,6 @@ pub fn pod_cgroups(dir: &Path, uid: &str) -> crate::linux::Result<Vec<PathBuf>> 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_runtimes_own_socket_is_taken_whatever_others_are_called() {
-        use std::os::linux::net::SocketAddrExt;
-        use std::os::unix::net::{SocketAddr, UnixListener};
-
-        let dir = tempfile::tempdir().unwrap();
-        let odd = [dir.path().as_os_str().as_bytes(), b"\xff\nno line"].concat();
-        let _odd = UnixListener::bind_addr(&SocketAddr::from_abstract_name(odd).unwrap()).unwrap();
-        let _own = UnixListener::bind(dir.path().join("crio.sock")).unwrap();
-        let found = NodeFiles::new(std::process::id()).cri_socket().unwrap();
-        let path = std::fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd())).unwrap();
-        assert_eq!(path, dir.path().join("crio.sock"));
-        assert!(NodeFiles::new(std::os::unix::process::parent_id()).cri_socket().is_none());
-    }
 
     #[test]
     fn a_pods_cgroup_is_found_under_either_driver() {

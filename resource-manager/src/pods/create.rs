@@ -36,10 +36,7 @@ impl<H: Host> PodManager<H> {
         spec: &mut ContainerSpec,
         can_wait: bool,
     ) -> Requested {
-        // The agent may have been down when this sandbox took another's place.
-        if self.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
-            self.run_sandbox(ledger, &spec.sandbox);
-        }
+        self.ensure_sandbox(ledger, &spec.sandbox);
         let id = self.hold_for(ledger, &spec.sandbox);
         let is_managed = self.mode == Mode::Manage && spec.cpus.recorded().is_empty();
         self.has_other_cpu_manager = self.mode == Mode::Manage && !is_managed;

@@ -36,6 +36,13 @@ impl<H: Host> PodManager<H> {
         }
     }
 
+    /// The agent may have been down when this sandbox took another's place.
+    pub(super) fn ensure_sandbox(&mut self, ledger: &Ledger, sandbox: &Sandbox) {
+        if self.pods.of_sandbox(&sandbox.id).next().is_none() {
+            self.run_sandbox(ledger, sandbox);
+        }
+    }
+
     pub(super) fn stop_pods(&mut self, ledger: &Ledger, has_stopped: impl Fn(&Sandbox) -> bool) {
         for id in self.pods.matching(has_stopped) {
             self.stop_pod(ledger, id);

@@ -39,9 +39,7 @@ pub fn discover(engine: &mut impl Engine, containers: Vec<ContainerSpec>) {
     engine.step(|pods, ledger| {
         pods.poll_cgroups(ledger);
         for spec in &containers {
-            if pods.pods.of_sandbox(&spec.sandbox.id).next().is_none() {
-                pods.run_sandbox(ledger, &spec.sandbox);
-            }
+            pods.ensure_sandbox(ledger, &spec.sandbox);
         }
     });
     adopt_all(engine, containers);
@@ -153,11 +151,10 @@ impl<H: Host> PodManager<H> {
             let is_stale = self.pods.get(&id).is_some_and(|pod| pod.stale.contains(&spec.id));
             let is_narrower =
                 spec.cpus.own().is_none() && listed.is_subset(&or_all(ledger, requested));
-            if listed == *recorded
-                || !spec.started
-                || (is_narrower && (*narrowed || is_stale))
-                || !self.put_on_own_cpus(ledger, id, spec)
-            {
+            let is_new_request =
+                listed != *recorded && spec.started && !(is_narrower && (*narrowed || is_stale));
+            let is_in_force = is_new_request && self.try_put_on_own_cpus(ledger, id, spec);
+            if !is_in_force {
                 spec.cpus = Cpus::Shared {
                     requested: requested.clone(),
                     recorded: listed,
@@ -172,7 +169,7 @@ impl<H: Host> PodManager<H> {
 
     /// The agent may have moved a container that it took for shared, and the runtime lists as exclusive.
     /// Returns false if it stays where it was moved, as a holdover's does.
-    fn put_on_own_cpus(&self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) -> bool {
+    fn try_put_on_own_cpus(&self, ledger: &Ledger, id: HoldId, spec: &ContainerSpec) -> bool {
         let (Some(own), Some(cgroup)) = (spec.cpus.own(), &spec.cgroup) else { return true };
         let was_moved =
             self.mode != Mode::Observe && self.host.cpus(cgroup).is_ok_and(|now| now != *own);

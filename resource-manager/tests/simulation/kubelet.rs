@@ -229,6 +229,7 @@ impl World {
         let (declared, cpus) = self.resources(pod, wanted.clone());
         let old = &container.declared;
         if always
+            || container.has_failed_update
             || (declared.count, declared.memory, &cpus)
                 != (old.count, old.memory, &container.requested)
         {

@@ -34,6 +34,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::schedule::{Model, Schedule};
 
 const DEFAULT_SCHEDULES: u64 = 5000;
+/// Each reaches a case that is too rare for the default schedules.
+const RARE_SEEDS: [u64; 5] = [52_160, 190_125, 277_516, 291_364, 639_432];
 
 /// How often each input, refusal and fault came about.
 type Counts = BTreeMap<&'static str, u64>;
@@ -45,6 +47,14 @@ fn number(name: &str) -> Option<u64> {
 #[test]
 fn nothing_is_granted_twice_freed_early_or_lost() {
     simulate(schedule::run, &[agent::INPUTS, &nri::OUTCOMES].concat());
+}
+
+#[test]
+fn the_rare_schedules_pass_too() {
+    for seed in RARE_SEEDS {
+        println!("SEED={seed}");
+        schedule::run(&Schedule::new(seed));
+    }
 }
 
 #[test]

@@ -52,6 +52,8 @@ pub struct Container {
     pub is_ungated: bool,
     /// The agent believes that the runtime has recorded other CPUs.
     pub has_lost_reply: bool,
+    /// The kubelet tries its last update again.
+    pub has_failed_update: bool,
     /// systemd has reset its cgroup.
     pub has_drifted: bool,
 }

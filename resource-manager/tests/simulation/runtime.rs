@@ -104,6 +104,7 @@ impl World {
             is_unchecked: false,
             is_ungated: !self.is_gated(pod),
             has_lost_reply: false,
+            has_failed_update: false,
             has_drifted: false,
         };
         let (spec, is_slow) = (
@@ -182,13 +183,19 @@ impl World {
         };
         let undo = Call::RevertUpdate(self.read(pod, index, false));
         let call = Call::UpdateContainer { spec, memory_limit: (before, after) };
-        let (adjustment, is_checked) = match self.send(call, self.is_gated(pod).then_some(undo)) {
+        let answer = self.send(call, self.is_gated(pod).then_some(undo));
+        self.pods[pod].containers[index].has_failed_update =
+            matches!(answer, Answer::TimedOut | Answer::Refused);
+        let (adjustment, is_checked) = match answer {
             Answer::TimedOut if cpus.is_empty() => return,
             Answer::Refused => return,
             Answer::TimedOut => {
-                // The agent may go by the new request, as the kubelet soon will.
+                // Until the kubelet's retry, the agent may go by the new request or the runtime's record.
                 let container = &mut self.pods[pod].containers[index];
                 container.due = &container.due & &cpus;
+                if !container.recorded.is_empty() {
+                    container.due = &container.due & &container.recorded;
+                }
                 if declared.claims.cpus.is_empty()
                     && let Some(cgroup) =
                         self.kernel.borrow_mut().cgroups.get_mut(&container.cgroup)

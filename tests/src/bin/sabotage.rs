@@ -2,7 +2,7 @@
 //! expects every test that is listed for it to notice.
 //!
 //! `$ONLY` picks the entries whose description has that text, or one of several that are joined with `|`.
-//! `$SHARD` picks a share of those.
+//! `$ON` picks those whose tests run in one place, and `$SHARD` a share of the rest.
 
 use std::fs;
 use std::path::Path;
@@ -15,30 +15,19 @@ use holdover_tests::shard::Shard;
 fn main() -> ExitCode {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let copy = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sabotage");
-    // Only what was built stays from the last run: a file that has moved since would be there twice.
-    for old in fs::read_dir(&copy)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_name() != "target")
-    {
-        fs::remove_dir_all(old.path()).or_else(|_| fs::remove_file(old.path())).unwrap();
-    }
-    for file in run(Command::new("git").arg("ls-files").current_dir(source)).lines() {
-        put(&copy.join(file), &fs::read(source.join(file)).unwrap());
-        fs::set_permissions(
-            copy.join(file),
-            fs::metadata(source.join(file)).unwrap().permissions(),
-        )
-        .unwrap();
-    }
+    update_copy(source, &copy);
     let (mut sabotage, sources) = (sabotage::all(), sabotage::sources(source));
     let only = std::env::var("ONLY").unwrap_or_default();
     sabotage.retain(|case| only.split('|').any(|text| case.without.contains(text)));
+    if let Ok(on) = std::env::var("ON") {
+        let on: Place = toml::Value::String(on).try_into().unwrap();
+        sabotage.retain(|case| case.on == on);
+    }
     // So that each shard gets its share of the slow ones.
     sabotage.sort_by_key(|case| case.on as u8);
     let shard: Shard = std::env::var("SHARD").as_deref().unwrap_or("1/1").parse().unwrap();
     let sabotage = shard.of(sabotage);
+    assert!(!sabotage.is_empty(), "no entry has been picked");
 
     for on in [Place::Host, Place::Policy, Place::Vm, Place::Batch, Place::Cluster] {
         let tests: Vec<_> = sabotage
@@ -61,6 +50,26 @@ fn main() -> ExitCode {
         missed += passing.len();
     }
     ExitCode::from(u8::from(missed > 0))
+}
+
+/// Files that are the same keep their times, so that they are not compiled again.
+fn update_copy(source: &Path, copy: &Path) {
+    let files = run(Command::new("git").arg("ls-files").current_dir(source));
+    let list = copy.join("copied");
+    for gone in fs::read_to_string(&list).unwrap_or_default().lines() {
+        if !files.lines().any(|file| file == gone) {
+            let _ = fs::remove_file(copy.join(gone));
+        }
+    }
+    put(&list, files.as_bytes());
+    for file in files.lines() {
+        let (from, to) = (source.join(file), copy.join(file));
+        let bytes = fs::read(&from).unwrap();
+        if fs::read(&to).ok().as_ref() != Some(&bytes) {
+            put(&to, &bytes);
+        }
+        fs::set_permissions(to, fs::metadata(from).unwrap().permissions()).unwrap();
+    }
 }
 
 /// Builds the copy, and returns those of `tests` that pass with it.

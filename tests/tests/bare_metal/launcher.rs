@@ -156,6 +156,12 @@ fn the_terminals_keys_reach_a_job_that_makes_its_own_group() {
         job.0.display()
     ));
     let pid = job.started().pid;
+    // Until the launcher has seen the new group, a key goes to the old one, which is empty.
+    let parent = |pid| holdover_tests::proc_status(pid, "PPid").unwrap().parse().unwrap();
+    let leader = parent(pid);
+    until_true("the launcher has passed the terminal on", || {
+        terminal.foreground_group() == leader && state(parent(leader)) == 'S'
+    });
     terminal.press("\x1a");
     terminal.expect("Stopped");
     until_true("it stops", || state(pid) == 'T');

@@ -169,6 +169,12 @@ impl Pod {
         self.cluster.get(&format!("pod/{}", self.name))
     }
 
+    #[track_caller]
+    pub fn await_admission(&self) {
+        let is_admitted = || self.object()["status"]["startTime"].is_string();
+        until_true("the kubelet has admitted it", is_admitted);
+    }
+
     pub fn start(&self) -> Option<Start> {
         serde_json::from_str(
             &self.cluster.try_guest(&format!("cat /run/traces/{}.start", self.trace)).ok()?,

@@ -90,7 +90,7 @@ fn a_holdover_is_found_though_the_state_is_lost() {
     });
     let b = spec("b").create(&scene);
     if runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
-        until_true("the kubelet has taken it on", || b.object()["status"]["startTime"].is_string());
+        b.await_admission();
     } else {
         b.assert_waits("is draining and still holds pv/data");
     }

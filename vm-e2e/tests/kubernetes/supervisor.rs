@@ -251,7 +251,7 @@ fn a_supervisor_that_returns_beside_a_holdover_is_connected_or_says_that_the_run
             || scene.metric("holdover_gate_connected") == 1.0
     });
     let b = Spec::new("b").cpus(4).create(&scene);
-    until_true("the kubelet has taken it on", || b.object()["status"]["startTime"].is_string());
+    b.await_admission();
     assert_handover(&a, &b);
 }
 

@@ -11,7 +11,7 @@ use super::api::{self, Event};
 use super::load::limit;
 use super::reading::{Reading, cgroup_of, sandbox};
 use super::reply::{Answer, encode, refusal};
-use super::runtime::USUAL_DEADLINE;
+use super::runtime::{Time, USUAL_DEADLINE};
 use crate::config::Kubernetes;
 use crate::devices::{Classes, Inventory};
 use crate::engine::Handle;
@@ -77,7 +77,7 @@ impl Calls {
 
     /// Takes on containers that have been found running.
     pub async fn discover(&self, found: Vec<Subject>) {
-        let specs = self.read_all(&found, Instant::now() + USUAL_DEADLINE / 2).await;
+        let specs = self.read_all(&found, Instant::now() + Time::of(USUAL_DEADLINE).for_work).await;
         let unread = unread(found, &specs);
         self.send(Call::Discover(specs)).await;
         self.reread(unread);

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use toml::{Table, Value};
 use tracing::warn;
 
@@ -12,6 +14,21 @@ use crate::linux;
 pub const PLUGIN_NAME: &str = "holdover";
 /// For each reply. Past it the runtime lets the container through, and drops the plugin.
 pub const USUAL_DEADLINE: Duration = Duration::from_secs(2);
+
+/// How the time that the runtime allows for a call is spent.
+#[derive(Clone, Copy)]
+pub struct Time {
+    /// For reading the node, and waiting for a scan.
+    pub for_work: Duration,
+    /// When it is answered, whatever has become of that.
+    pub last_moment: Instant,
+}
+
+impl Time {
+    pub fn of(allowed: Duration) -> Self {
+        Self { for_work: allowed / 2, last_moment: Instant::now() + allowed * 3 / 4 }
+    }
+}
 const VALIDATOR: &str = "default_validator";
 
 #[derive(Clone)]

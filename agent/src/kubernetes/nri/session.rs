@@ -16,28 +16,13 @@ use super::api::{self, request::Kind as Request};
 use super::backlog::Backlog;
 use super::calls::{Calls, Subject, unread};
 use super::reply::{Answer, late};
-use super::runtime::{PLUGIN_NAME, Runtime, USUAL_DEADLINE};
+use super::runtime::{PLUGIN_NAME, Runtime, Time, USUAL_DEADLINE};
 use super::{Link, cri};
 use crate::kubernetes::IsReady;
 use crate::kubernetes::health::{GATE, Gate};
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::lock;
 use crate::util::text::count;
-
-/// How a call's time is spent.
-#[derive(Clone, Copy)]
-struct Time {
-    /// For reading the node, and waiting for a scan.
-    for_work: Duration,
-    /// When it is answered, whatever has become of that.
-    last_moment: Instant,
-}
-
-impl Time {
-    fn of(allowed: Duration) -> Self {
-        Self { for_work: allowed / 2, last_moment: Instant::now() + allowed * 3 / 4 }
-    }
-}
 
 struct Session {
     calls: Calls,

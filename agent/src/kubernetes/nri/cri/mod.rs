@@ -4,8 +4,10 @@
 //! just as long as an overlap with a holdover lasts. CRI answers at once.
 
 mod oci;
+mod socket;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +23,6 @@ use super::api as nri;
 use super::backlog::Backlog;
 use super::calls::{Calls, Subject};
 use super::reading::cgroup_of;
-use crate::kubernetes::kubelet::NodeFiles;
 use crate::kubernetes::pods::ContainerIds;
 use crate::util::deadline::{Kind, run_with_deadline};
 
@@ -67,7 +68,8 @@ struct SandboxInfo {
 
 /// Runs until it is dropped.
 pub async fn adopt_unknown(calls: Calls, backlog: Backlog) {
-    let (mut search, mut last) = (Search { calls, backlog, seen: BTreeSet::new() }, None);
+    let mut search = Search { calls, backlog, runtime: None, seen: BTreeSet::new() };
+    let mut last = None;
     loop {
         let error = search.once().await.err().map(|error| error.to_string());
         if let Some(error) = error.as_ref().filter(|_| error != last) {
@@ -81,13 +83,18 @@ pub async fn adopt_unknown(calls: Calls, backlog: Backlog) {
 struct Search {
     calls: Calls,
     backlog: Backlog,
+    /// Kept for as long as its listings succeed.
+    runtime: Option<Runtime>,
     /// The runtime lists a container as running for a while after the kernel has seen it exit.
     seen: BTreeSet<String>,
 }
 
 impl Search {
     async fn once(&mut self) -> Result<(), Error> {
-        let mut runtime = timeout(TIMEOUT, Runtime::connect(self.calls.runtime)).await??;
+        let mut runtime = match self.runtime.take() {
+            Some(runtime) => runtime,
+            None => timeout(TIMEOUT, Runtime::connect(self.calls.runtime)).await??,
+        };
         self.seen.extend(self.calls.engine.send(ContainerIds).await.unwrap_or_default());
         let mut new = timeout(TIMEOUT, runtime.running()).await??;
         new.retain(|container| !self.seen.contains(&container.id));
@@ -100,6 +107,7 @@ impl Search {
                 Err(error) => outcome = Err(error),
             }
         }
+        self.runtime = Some(runtime);
         if !found.is_empty() {
             self.seen.extend(found.iter().map(|(_, container)| container.id.clone()));
             let calls = self.calls.clone();
@@ -109,20 +117,25 @@ impl Search {
     }
 }
 
-struct Runtime(RuntimeServiceClient<Channel>);
+struct Runtime {
+    client: RuntimeServiceClient<Channel>,
+    /// The client reconnects by this descriptor's number, which must not come to mean another file.
+    _socket: File,
+}
 
 impl Runtime {
     async fn connect(pid: u32) -> Result<Self, Error> {
-        let find = move || NodeFiles::new(pid).cri_socket();
+        let find = move || socket::find(pid);
         let socket = run_with_deadline(Kind::Gate, "cri", find).await.ok().flatten();
         let socket = socket.ok_or(Error::NoSocket)?;
         let address = format!("unix:///proc/self/fd/{}", socket.as_raw_fd());
         let client = RuntimeServiceClient::new(Endpoint::from_shared(address)?.connect().await?);
-        Ok(Self(client.max_decoding_message_size(MAX_REPLY)))
+        Ok(Self { client: client.max_decoding_message_size(MAX_REPLY), _socket: socket })
     }
 
     async fn running(&mut self) -> Result<Vec<v1::Container>, Error> {
-        let mut all = self.0.list_containers(v1::ListRequest {}).await?.into_inner().containers;
+        let mut all =
+            self.client.list_containers(v1::ListRequest {}).await?.into_inner().containers;
         all.retain(|container| container.state == v1::State::Running as i32);
         Ok(all)
     }
@@ -130,9 +143,9 @@ impl Runtime {
     /// What NRI would have said of the container at its start.
     async fn subject(&mut self, listed: v1::Container) -> Result<Subject, Error> {
         let request = |id: &String| v1::StatusRequest { id: id.clone(), verbose: true };
-        let own = self.0.container_status(request(&listed.id)).await?.into_inner();
+        let own = self.client.container_status(request(&listed.id)).await?.into_inner();
         let sandbox =
-            self.0.pod_sandbox_status(request(&listed.pod_sandbox_id)).await?.into_inner();
+            self.client.pod_sandbox_status(request(&listed.pod_sandbox_id)).await?.into_inner();
         let container = nri::Container {
             id: listed.id,
             pod_sandbox_id: listed.pod_sandbox_id.clone(),
