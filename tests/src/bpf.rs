@@ -63,8 +63,8 @@ pub fn unwatch(pid: u32, cgroup: &str) {
     unsafe { bpf(MAP_DELETE, &[map.as_raw_fd() as u64, &raw const key as u64]) }.unwrap();
 }
 
-/// Takes away an agent's inotify watch on a cgroup's `cgroup.events`, behind its back.
-pub fn unwatch_file(pid: u32, cgroup: &str) {
+/// Takes away an agent's inotify watch on a cgroup's `cgroup.events`, behind its back. Returns its inotify.
+pub fn unwatch_file(pid: u32, cgroup: &str) -> OwnedFd {
     let inode = std::fs::metadata(format!("{cgroup}/cgroup.events")).unwrap().ino();
     let mut all = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     let (fd, watch) = all
@@ -84,6 +84,7 @@ pub fn unwatch_file(pid: u32, cgroup: &str) {
                 libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) as i32
             );
         assert_eq!(libc::inotify_rm_watch(copy.as_raw_fd(), watch), 0);
+        copy
     }
 }
 

@@ -139,6 +139,24 @@ fn a_daemonised_child_keeps_the_hold() {
     assert!(a.returned().success());
 }
 
+/// A launcher would inherit the child. Without one, only the cgroup shows it.
+#[test]
+fn a_child_that_outlives_the_launcher_and_the_main_process_keeps_the_hold() {
+    let node = Node::start();
+    let mut shell = node
+        .shell("exec $H run --name a --cpus 1 --grace 10m -- bash -c '\"$@\" & wait' bash \"$@\"");
+    shell.arg("bash");
+    let a = Job::spawn(shell, node.trace("a"), "stubborn");
+    let main = holdover_tests::proc_status(a.started().pid, "PPid").unwrap().parse().unwrap();
+    send(a.launcher(), Signal::SIGKILL);
+    until_true("the main process has ended", || !holdover_tests::is_alive(main));
+    let b = node.submit("b", "--cpus 1", "");
+    b.assert_waits("is draining");
+
+    a.finish();
+    assert_eq!(overlap(&a, &b), Duration::ZERO);
+}
+
 #[test]
 fn a_job_deleted_in_the_queue_never_runs() {
     let node = Node::start();

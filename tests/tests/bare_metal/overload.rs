@@ -19,6 +19,13 @@ fn holdover_and_waiter(node: &Node) -> (Job, Job) {
     (a, b)
 }
 
+/// The removal of a watch is an event too, after which the agent checks the job. That must be over.
+fn unwatch_file(node: &Node, job: &Job) {
+    let inotify = bpf::unwatch_file(node.agent_pid(), &node.job_cgroup(job));
+    until_true("the agent has read it", || rustix::io::ioctl_fionread(&inotify) == Ok(0));
+    node.status();
+}
+
 fn stop(node: &Node) {
     send(node.agent_pid(), Signal::SIGSTOP);
     let threads = || fs::read_dir(format!("/proc/{}/task", node.agent_pid())).unwrap().flatten();
@@ -34,7 +41,7 @@ fn an_exit_that_a_full_ring_drops_is_found() {
     let node = Node::start();
     let (noisy, (a, b)) = (node.running("noisy", "", ""), holdover_and_waiter(&node));
     let (inside, outside) = (node.job_cgroup(&noisy), node.spare_cgroup(None));
-    bpf::unwatch_file(node.agent_pid(), &node.job_cgroup(&a));
+    unwatch_file(&node, &a);
     stop(&node);
     let pid = noisy.started().pid.to_string();
     for dir in [&outside, &inside].into_iter().cycle().take(RING_EVENTS.next_multiple_of(2) + 2) {
@@ -66,7 +73,7 @@ fn an_exit_of_which_the_kernel_says_nothing_is_found() {
     let node = Node::start();
     let (a, b) = holdover_and_waiter(&node);
     bpf::unwatch(node.agent_pid(), &node.job_cgroup(&a));
-    bpf::unwatch_file(node.agent_pid(), &node.job_cgroup(&a));
+    unwatch_file(&node, &a);
     a.finish();
     assert_eq!(overlap(&a, &b), Duration::ZERO);
     until_true("the log says so", || node.log().contains("before any event"));
@@ -91,14 +98,19 @@ fn last_fork(job: &Job) -> u64 {
 fn a_job_that_forks_faster_than_it_can_be_listed_is_held_until_the_last_has_gone() {
     let (disk, node) = (LoopDevice::attach(), Node::start());
     let wants = format!("--cpus 1 --device {disk}");
-    let a = node.running("a", &format!("{wants} --grace 1"), &format!("open={disk} storm=4"));
-    let b = node.submit("b", &wants, "brief");
-    b.assert_waits("is running on");
-    a.finish();
-    b.started();
-    node.assert_nothing_left();
-    assert!(last_fork(&a) > a.last(), "the storm did not outlive its main process");
-    assert!(last_fork(&a) < b.started().first, "it forked after its successor had started");
+    // With the launcher, which inherits each orphan, and then by the cgroup alone.
+    let ends: [fn(&Job); 2] = [|job| job.finish(), |job| send(job.launcher(), Signal::SIGKILL)];
+    for (round, end) in ends.into_iter().enumerate() {
+        let storm = format!("open={disk} storm=4");
+        let a = node.running(&format!("a{round}"), &format!("{wants} --grace 1"), &storm);
+        let b = node.submit(&format!("b{round}"), &wants, "brief");
+        b.assert_waits("is running on");
+        end(&a);
+        b.started();
+        node.assert_nothing_left();
+        assert!(last_fork(&a) > a.last(), "the storm did not outlive its main process");
+        assert!(last_fork(&a) < b.started().first, "it forked after its successor had started");
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use holdover_tests::{Job, Node, Signal, overlap, send, until_true, workload};
+use holdover_tests::{Job, Node, Signal, overlap, send, sh, until_true, workload};
 
 fn with_and_without_probes(story: impl Fn(&Node, &str)) {
     for config in ["", "ebpf = false"] {
@@ -151,11 +151,18 @@ fn what_the_launchers_caller_has_left_it_is_not_the_jobs() {
 /// A job whose main process has a child in a cgroup that is not the job's, started through `how`.
 fn job_with_a_moved_child(node: &Node, args: &str, how: &str) -> (Job, holdover_tests::Trace) {
     let (scope, child) = (node.spare_cgroup(None), node.trace("child"));
-    let moves = format!(
-        "echo $$ >{scope}/cgroup.procs; exec {} {} stubborn",
-        workload().display(),
-        child.0.display()
-    );
+    let mut leave = format!("echo $$ >{scope}/cgroup.procs");
+    // Its v1 cgroups would still list it as the job's.
+    for name in ["cpuset", "devices"] {
+        if !sh(&format!("findmnt -t cgroup -O {name} || true")).is_empty() {
+            let spare = node.spare_cgroup(Some(name));
+            if name == "cpuset" {
+                sh(&format!("cd {spare}; cp ../cpuset.cpus ../cpuset.mems ."));
+            }
+            leave += &format!("; echo $$ >{spare}/cgroup.procs");
+        }
+    }
+    let moves = format!("{leave}; exec {} {} stubborn", workload().display(), child.0.display());
     let mut launcher = node.command(&format!("run --name a --cpus 1 {args} -- bash -c"));
     launcher.args([&format!(r#"{how} sh -c '{moves}' & exec "$@""#), "bash"]);
     let job = Job::spawn(launcher, node.trace("a"), "");
