@@ -4,6 +4,7 @@
 //! `$ONLY` picks the entries whose description has that text, or one of several that are joined with `|`.
 //! `$ON` picks those whose tests run in one place, and `$SHARD` a share of the rest.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -35,19 +36,23 @@ fn main() -> ExitCode {
             .filter(|case| case.on == on)
             .flat_map(|case| case.fails.clone())
             .collect();
-        assert_eq!(passing(&copy, &tests, on), tests, "some fail with nothing taken out");
+        let failures = failures(&copy, &tests, on);
+        assert!(failures.is_empty(), "these fail with nothing taken out: {failures:#?}");
     }
     let mut missed = 0;
     for entry @ Sabotage { without, fails, on, .. } in &sabotage {
         let (original, sabotaged) = entry.apply(&sources);
         put(&copy.join(&original.path), sabotaged.as_bytes());
-        let passing = passing(&copy, fails, *on);
+        let failures = failures(&copy, fails, *on);
         put(&copy.join(&original.path), original.text.as_bytes());
         println!("without {without}:");
         for test in fails {
-            println!("  {} {test}", if passing.contains(test) { "STILL PASSES" } else { "fails" });
+            match failures.get(test) {
+                Some(message) => println!("  fails {test}: {message}"),
+                None => println!("  STILL PASSES {test}"),
+            }
         }
-        missed += passing.len();
+        missed += fails.len() - failures.len();
     }
     ExitCode::from(u8::from(missed > 0))
 }
@@ -72,10 +77,11 @@ fn update_copy(source: &Path, copy: &Path) {
     }
 }
 
-/// Builds the copy, and returns those of `tests` that pass with it.
-fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
+/// Builds the copy, and returns those of `tests` that fail with it. Each has the first line of its panic,
+/// by which a reader can tell a failure that has another cause.
+fn failures(copy: &Path, tests: &[String], on: Place) -> BTreeMap<String, String> {
     if tests.is_empty() {
-        return Vec::new();
+        return BTreeMap::new();
     }
     let mut suite = Command::new("make");
     suite
@@ -94,13 +100,18 @@ fn passing(copy: &Path, tests: &[String], on: Place) -> Vec<String> {
     suite.env("HOLDOVER_TEST_TIMEOUT", timeout);
     let output = suite.output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
-    let passed = |test: &&String| {
+    let has_failed = |test: &&String| {
         let verdict = said.lines().find_map(|line| line.strip_prefix(&format!("test {test} ... ")));
         verdict.unwrap_or_else(|| {
             panic!("{test} did not run: {}", String::from_utf8_lossy(&output.stderr))
-        }) == "ok"
+        }) != "ok"
     };
-    tests.iter().filter(passed).cloned().collect()
+    let message = |test: &String| {
+        let (_, panic) = said.rsplit_once(&format!("thread '{test}'"))?;
+        panic.lines().nth(1).map(str::to_owned)
+    };
+    let failed = tests.iter().filter(has_failed);
+    failed.map(|test| (test.clone(), message(test).unwrap_or_default())).collect()
 }
 
 fn put(path: &Path, bytes: &[u8]) {
