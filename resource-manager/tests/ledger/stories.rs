@@ -132,12 +132,29 @@ fn a_leaked_device_does_not_keep_the_cpus_or_the_other_devices() {
 #[test]
 fn a_scan_begun_before_the_tasks_were_gone_frees_nothing() {
     let mut world = World::new(node("2-3"));
-    let a = world.run(with_devices("a", count(1), &[gpus(1)]));
+    let volumes = vec![volume("/data")];
+    let a = world.run(Request { volumes, ..with_devices("a", count(1), &[gpus(1)]) });
     world.apply(Input::Rescan);
     world.open.insert(device(0), Some(a));
+    world.written.insert("/data".into());
     world.exit(a);
     world.settle();
-    assert!(matches!(world.stage(a), Stage::Vacated { .. }));
+    let hold = world.ledger.hold(a).unwrap();
+    assert_eq!((hold.kept_devices().len(), hold.kept_volumes().len()), (1, 1));
+}
+
+#[test]
+fn an_old_scan_is_not_taken_for_the_answer_to_a_new_request() {
+    let mut world = World::new(node("2-3"));
+    let a = world.run(Request { volumes: vec![volume("/data")], ..request("a", count(1)) });
+    world.apply(Input::Rescan);
+    let old = world.scan.clone().unwrap();
+    world.settle();
+    world.written.insert("/data".into());
+    world.exit(a);
+    world.apply(Input::Scanned(old));
+    world.settle();
+    assert_eq!(world.ledger.hold(a).map(|hold| hold.kept_volumes().len()), Some(1));
 }
 
 #[test]
