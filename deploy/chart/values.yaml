@@ -92,6 +92,9 @@ livenessProbe:
 maxUnavailable: 10%
 # Start a node's new pod before the old one is stopped, so that the node stays guarded. It waits on a node that has no room for it.
 surge: true
+# The chart's own class evicts nobody. The kubelet never evicts a system-node-critical agent, but at an
+# upgrade that one preempts a pod on each node that is at maxPods.
+priorityClassName: holdover
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}

@@ -3,23 +3,27 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use holdover_ebpf::{DeviceFence, FenceRules};
 use resource_manager::pods::Fence;
 
 use super::NodeHost;
+use crate::linux::cgroups;
 use crate::linux::devices::number;
 
 pub struct KernelFence {
     fence: DeviceFence,
     /// What the kernel has, if that is known.
     wanted: Option<Fence>,
+    /// The pods' newest cgroup when a device was last closed.
+    newest: u64,
 }
 
 impl KernelFence {
     pub fn new(fence: DeviceFence) -> Self {
-        Self { fence, wanted: None }
+        Self { fence, wanted: None, newest: 0 }
     }
 
     /// `None` if that is no change.
@@ -32,25 +36,31 @@ impl KernelFence {
         Some(written)
     }
 
-    fn write(&mut self, host: &NodeHost, Fence { devices, containers }: &Fence) -> io::Result<()> {
+    fn write(&mut self, host: &NodeHost, Fence { devices, admitted }: &Fence) -> io::Result<()> {
         let id = |path: &PathBuf| host.cgroup(path).id().ok();
         let mut rules = FenceRules::default();
-        for (cgroup, may_open) in
-            containers.iter().filter_map(|(path, may_open)| Some((id(path)?, may_open)))
-        {
-            rules.newest = rules.newest.max(cgroup.0);
-            rules.admitted.extend(may_open.then_some(cgroup));
-        }
+        rules.admitted.extend(admitted.iter().filter_map(id));
         for (node, holders) in devices {
             rules.devices.insert(number(*node), holders.iter().filter_map(id).collect());
         }
         if let Some(top) = devices.values().flatten().find_map(|holder| pods_cgroup(holder)) {
-            self.fence
-                .attach(File::open(host.cgroup(top).unified())?.as_fd())
-                .map_err(io::Error::other)?;
+            let top = host.cgroup(top).unified();
+            self.fence.attach(File::open(&top)?.as_fd()).map_err(io::Error::other)?;
+            let is_closed =
+                |node| self.wanted.as_ref().is_some_and(|old| old.devices.contains_key(node));
+            if !devices.keys().all(is_closed) {
+                self.newest = newest_cgroup(top)?;
+            }
+            rules.newest = self.newest;
         }
         self.fence.set(&rules).map_err(io::Error::other)
     }
+}
+
+/// By the kernel's word, since the agent may have yet to hear of a container that runs.
+fn newest_cgroup(top: PathBuf) -> io::Result<u64> {
+    let all = cgroups::subtree(top).map_err(io::Error::other)?;
+    Ok(all.iter().filter_map(|dir| Some(dir.metadata().ok()?.ino())).max().unwrap_or_default())
 }
 
 /// The cgroup that has every pod, given a container's. It has nothing else, so the host's processes pass no filter.

@@ -74,7 +74,11 @@ impl Host for NodeHost {
 
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
         let (top, mut names) = (self.cgroup(Path::new("")).unified(), Vec::new());
-        for pod in kubelet::pod_cgroups(&top, uid)? {
+        let pods = kubelet::pod_cgroups(&top, uid)?;
+        if pods.is_empty() {
+            return Err(CgroupError::Gone);
+        }
+        for pod in pods {
             let children = cgroups::children(&pod)?;
             let paths = children.iter().filter_map(|dir| dir.strip_prefix(&top).ok());
             let populated = paths.filter(|path| self.state(path) == CgroupState::Populated);

@@ -179,6 +179,10 @@ pub fn peek(dir: &Path) -> (Vec<Record>, bool) {
     }
 }
 
+pub fn exists(dir: &Path) -> bool {
+    dir.join(JOURNAL).exists()
+}
+
 /// With a full disk there is no lock, and that on the cgroup root has to do.
 fn lock(dir: &Path) -> Result<Option<File>> {
     let (opened, dir) =

@@ -52,7 +52,7 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: holdover
-      priorityClassName: holdover
+      priorityClassName: {{ .Values.priorityClassName | default "holdover" }}
       tolerations:
         - operator: Exists
       nodeSelector: {{ toJson .Values.nodeSelector }}

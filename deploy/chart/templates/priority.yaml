@@ -1,3 +1,4 @@
+{{- if eq (.Values.priorityClassName | default "holdover") "holdover" -}}
 # The highest that is not the system's own. A critical pod would evict another from a full node at each upgrade.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -6,3 +7,14 @@ metadata:
   labels: {{- include "holdover.labels" . | nindent 4 }}
 value: 1000000000
 preemptionPolicy: Never
+{{- else if hasPrefix "system-" .Values.priorityClassName -}}
+# Some clusters, GKE's among them, admit critical pods only to a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {{- include "holdover.metadata" . | nindent 2 }}
+spec:
+  hard: {pods: "100000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ .Values.priorityClassName }}]}
+{{- end }}

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::lease::{Lease, Need};
 use super::{
-    ApiRequest, Claim, ClaimMount, ContainerSpec, Host, LeaseEvent, LeaseRequest, OtherWriter,
-    PodManager, PodRecord, PodSpec, Reach, Refusal, Sandbox, Warning, Writer, WriterMount,
-    WriterState, volumes,
+    ApiRequest, CgroupError, Claim, ClaimMount, ContainerSpec, Host, LeaseEvent, LeaseRequest,
+    OtherWriter, PodManager, PodRecord, PodSpec, Reach, Refusal, Sandbox, Warning, Writer,
+    WriterMount, WriterState, volumes,
 };
 use crate::{Hold, HoldId, Ledger, Moment, Sharing, Volume};
 
-/// How often to ask the kernel about the pod of an inherited Lease, of which no event may tell.
+/// How often to ask the kernel about a pod that may have tasks of which no event will tell.
 const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -239,15 +239,18 @@ impl<H: Host> PodManager<H> {
 
     fn send_next(&mut self, lease: &mut Lease, need: Need) {
         let now = self.host.now();
+        // The runtime's list can be as late as another pod's grace period is long.
+        let has_list = self.leases.sandboxes.is_some();
         let is_informed =
-            self.leases.is_listed && self.leases.sandboxes.is_some() && self.api.is_listed();
+            self.leases.is_listed && self.api.is_listed() && (has_list || need == Need::Release);
         let mut next = lease.next(need, is_informed);
         if let Some((_, LeaseRequest::Delete(uid))) = &next {
+            let knows_tasks = has_list && !lease.is_inherited;
             // A pod that is deleted no longer races.
-            if need == Need::Release && !lease.is_inherited {
+            if need == Need::Release && knows_tasks {
                 lease.kept_until = now;
             }
-            if lease.is_inherited && lease.kept_until <= now && self.has_unknown_tasks(uid) {
+            if !knows_tasks && lease.kept_until <= now && self.has_unknown_tasks(uid) {
                 lease.kept_until = now + POLL_PERIOD;
             }
             if lease.kept_until > now {
@@ -265,17 +268,21 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// Whether a pod has tasks outside its sandboxes and known containers. The runtime does not list a stopped one.
+    /// Whether a pod may have tasks outside its sandboxes and known containers. The runtime does not list a stopped one.
     fn has_unknown_tasks(&self, uid: &str) -> bool {
+        let (populated, listed) = match (self.host.populated_cgroups(uid), &self.leases.sandboxes) {
+            (Ok(populated), Some(listed)) => (populated, listed),
+            (Err(CgroupError::Gone), _) => return false,
+            // Without the list, any sandbox can have a container that is about to start.
+            _ => return true,
+        };
         let records = || self.pods.of_uid(uid).filter_map(|id| self.record(id));
         let is_known = |cgroup: &String| {
             let containers = records().flat_map(|record| &record.containers).map(|known| &known.id);
-            let sandboxes = records()
-                .map(|record| &record.sandbox.id)
-                .chain(self.leases.sandboxes.iter().flatten());
+            let sandboxes = records().map(|record| &record.sandbox.id).chain(listed);
             containers.chain(sandboxes).any(|id| cgroup.contains(id))
         };
-        !self.host.populated_cgroups(uid).is_ok_and(|all| all.iter().all(is_known))
+        !populated.iter().all(is_known)
     }
 }
 

@@ -113,8 +113,13 @@ impl<H: Host> PodManager<H> {
         self.unread_pod(ledger, id).or_else(|| self.volume_conflict(ledger, id))
     }
 
+    /// Another that is on something which the pod has been granted, and may not use yet.
+    pub fn granted_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
+        self.volume_conflict(ledger, id).or_else(|| self.device_conflict(ledger, id))
+    }
+
     /// A volume that was granted while the pod waited can since have been taken without the gate, or left to a holdover.
-    pub fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
+    fn volume_conflict(&self, ledger: &Ledger, id: HoldId) -> Option<Obstacle> {
         let (hold, unused) = (ledger.hold(id)?, &self.record(id)?.unused_volumes);
         let mut volumes = hold.grant()?.volumes.clone();
         volumes.retain(|volume| unused.contains_key(&volume.path));
@@ -147,7 +152,8 @@ impl<H: Host> PodManager<H> {
         if !is_granted {
             return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
         }
-        match self.pod_on(ledger, id, &needs.cpus).or(job) {
+        let holdover = self.device_conflict(ledger, id).filter(|_| !needs.devices.is_empty());
+        match self.pod_on(ledger, id, &needs.cpus).or(job).or(holdover) {
             Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
             None => Ok(()),
         }
@@ -181,6 +187,9 @@ impl<H: Host> PodManager<H> {
         self.note_admitted(id, spec, was_gated);
         if let Some(pod) = self.pods.get_mut(id) {
             pod.record.containers.retain(|known| !(known.pending && known.name == spec.name));
+            if was_gated && !spec.devices.is_empty() {
+                pod.record.fenced_by.clear();
+            }
         }
         self.register(id, spec);
     }

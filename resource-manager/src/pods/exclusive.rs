@@ -3,14 +3,9 @@
 //! A container's record changes only after the kernel has confirmed its move, and its old CPUs are
 //! released only after that.
 
-use std::time::Duration;
-
 use super::{Container, ContainerSpec, Cpus, Host, PodManager, Resources, Warning};
 use crate::enforcement::Cpuset;
 use crate::{CpuAssignment, CpuSet, Hold, HoldId, Input, Ledger, Partition};
-
-/// systemd puts a unit's cpuset and quota back as they were when it reloads, and no event tells of that.
-const RESYNC_PERIOD: Duration = Duration::from_secs(5);
 
 impl<H: Host> PodManager<H> {
     /// Moves the containers whose assignments have changed, and releases the CPUs that nothing needs.
@@ -18,8 +13,6 @@ impl<H: Host> PodManager<H> {
         let has_cpus = |hold: &&Hold| hold.grant().is_some_and(|grant| !grant.cpus.is_empty());
         let holds: Vec<_> =
             ledger.resource_holders().filter(|hold| hold.is_pod()).filter(has_cpus).collect();
-        self.next_resync = (!holds.is_empty())
-            .then(|| self.next_resync.unwrap_or(self.host.now() + RESYNC_PERIOD));
         for hold in holds {
             if self.follow_hotplug(ledger, hold) || !hold.is_live_pod() {
                 continue;
@@ -72,13 +65,6 @@ impl<H: Host> PodManager<H> {
             && let Some(known) = self.container_mut(id, container)
         {
             known.cpus = Cpus::managed_shared(own);
-        }
-    }
-
-    /// Corrects whatever else has changed the containers' cgroups.
-    pub(super) fn resync_cpusets(&mut self, ledger: &Ledger) {
-        for (id, container) in self.all_ids(|container| !container.pending) {
-            self.apply_cpuset(ledger, id, &container);
         }
     }
 

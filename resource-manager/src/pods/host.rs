@@ -25,7 +25,8 @@ pub trait Host {
     fn is_populated(&self, watch: &Self::Watch) -> bool;
     /// The same for a cgroup that is not watched.
     fn state(&self, cgroup: &Path) -> CgroupState;
-    /// The names of the cgroups that have tasks, in the cgroup of the pod with this UID. It searches, so it is slow.
+    /// The names of the cgroups that have tasks, in the cgroup of the pod with this UID, unless that is gone.
+    /// It searches, so it is slow.
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError>;
 
     /// The CPUs that a container's tasks may use.

@@ -13,6 +13,7 @@ mod create;
 mod dra;
 mod drain;
 mod exclusive;
+mod fence;
 mod host;
 mod lease;
 mod lifecycle;
@@ -23,6 +24,7 @@ mod record;
 mod reflector;
 mod refusal;
 mod request;
+mod resync;
 mod shared_pool;
 mod stats;
 mod steering;
@@ -42,10 +44,10 @@ pub use self::api_cache::{
     ApiEvent, ApiPod, Claim, ClaimMount, ClaimName, PodContainer, PodSpec, Reach,
 };
 pub use self::dra::{Allocation, DraDevice};
+pub use self::fence::Fence;
 pub use self::host::{ApiRequest, CgroupError, CgroupState, Engine, Host};
 pub use self::lease::{LeaseAnswer, LeaseEvent, LeaseRequest};
 pub use self::nri::{Call, Reply, Resources, Response};
-pub use self::overlap::Fence;
 pub use self::record::{Container, ContainerSpec, Cpus, Gap, PodRecord, Sandbox};
 pub use self::reflector::{Reflector, WatchFailure};
 pub use self::refusal::{Refusal, Waiter, Warning};
@@ -90,7 +92,7 @@ pub struct PodManager<H: Host> {
     held: Option<CpuSet>,
     /// When to check the pods of which no event will tell.
     next_poll: Option<Moment>,
-    /// When to read back the containers' cpusets, while any container has exclusive CPUs.
+    /// When to read back the containers' cpusets.
     next_resync: Option<Moment>,
     /// If not, its records keep older cpusets, and only the cgroups are right.
     runtime_takes_updates: bool,
@@ -185,6 +187,7 @@ impl<H: Host> PodManager<H> {
         if self.mode == Mode::Manage {
             self.reconcile_exclusive(ledger);
         }
+        self.schedule_resync(ledger);
         self.schedule_poll(ledger);
         self.end_overlaps(ledger);
         let is_live = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Allocation;
-use crate::{CpuSet, Device, DeviceNode, Grant, Memory, NumaSet, Port, Volume};
+use crate::{CpuSet, Device, DeviceNode, Grant, HoldId, Memory, NumaSet, Port, Volume};
 
 /// One incarnation of a pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +42,9 @@ pub struct PodRecord {
     /// The path of each volume that no container has started on, and the last container to ask for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unused_volumes: BTreeMap<String, String>,
+    /// The holdovers whose fenced devices it has taken without the gate. It does not share those on purpose.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub fenced_by: BTreeSet<HoldId>,
     #[serde(default, skip_serializing_if = "Allocation::is_empty")]
     pub allocation: Allocation,
 }
@@ -65,9 +68,6 @@ pub struct Container {
     /// It was taken on before its volumes could be read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unread: bool,
-    /// It was there already when the agent first heard of it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub ungated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

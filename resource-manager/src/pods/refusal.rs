@@ -158,7 +158,7 @@ impl<H: Host> PodManager<H> {
             self.release_idle_cpus(ledger, hold.id, &hold.outstanding().cpus);
             if hold.is_live_pod()
                 && ledger.obstacles(hold.id).is_empty()
-                && self.volume_conflict(ledger, hold.id).is_none()
+                && self.granted_conflict(ledger, hold.id).is_none()
                 && !(self.refusal(hold.id).is_some_and(Refusal::is_for_lease)
                     && self.awaits_lease(hold.id))
                 && let Some(pod) = self.pods.get_mut(hold.id)

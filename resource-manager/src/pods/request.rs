@@ -119,9 +119,8 @@ impl<H: Host> PodManager<H> {
         }
         let ContainerSpec { id, name, cgroup, cpus, gaps, memory, .. } = spec.clone();
         let unread = gaps.contains(&Gap::Unread);
-        let (pending, partitioned, ungated) = (true, false, false);
-        let container =
-            Container { id, name, cgroup, cpus, pending, memory, partitioned, unread, ungated };
+        let (pending, partitioned) = (true, false);
+        let container = Container { id, name, cgroup, cpus, pending, memory, partitioned, unread };
         pod.record.containers.push(container);
         for gap in gaps {
             *self.stats.unguarded.entry(gap).or_default() += 1;

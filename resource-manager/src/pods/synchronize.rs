@@ -104,11 +104,7 @@ impl<H: Host> PodManager<H> {
             self.drop_assignment(ledger, id, &spec.name);
         }
         // Register the container first: a deleted pod's hold is released as soon as it has none.
-        let is_new = self.container(id, &spec.id).is_none();
         self.register(id, spec);
-        if is_new && let Some(known) = self.container_mut(id, &spec.id) {
-            known.ungated = true;
-        }
         self.apply_api_state_to_new(ledger, id);
         id
     }
@@ -181,6 +177,7 @@ impl<H: Host> PodManager<H> {
     fn occupy_spec(&mut self, ledger: &Ledger, id: HoldId, spec: &mut ContainerSpec) {
         self.complete_spec(id, spec);
         self.note_admitted(id, spec, false);
+        self.note_fenced(ledger, id, &spec.devices);
         // The pod's later containers have yet to pass the gate with their memory.
         if let Some(known) = self.container_mut(id, &spec.id) {
             known.memory.clone_from(&spec.memory);

@@ -166,6 +166,11 @@ impl World {
                 self.save(id);
             }
             let is_alive = !self.kernel().has_agent_died;
+            if is_alive && input.is_none() {
+                let Agent { ledger, pods, .. } = self.agent();
+                let fence = pods.fence(ledger);
+                self.set_fence(fence);
+            }
             let Some(input) = input.filter(|_| is_alive) else { return self.send_requests() };
             self.count(name(&input));
             let now = self.kernel().now;

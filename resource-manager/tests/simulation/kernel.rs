@@ -149,6 +149,7 @@ impl Host for NodeHost {
 
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
         let (kernel, pod) = (self.0.borrow(), format!("kubepods/{uid}/"));
+        kernel.cgroups.get(pod.trim_end_matches('/')).ok_or(CgroupError::Gone)?;
         let populated = kernel.cgroups.iter().filter(|(_, cgroup)| cgroup.has_tasks);
         Ok(populated.filter_map(|(path, _)| path.strip_prefix(&pod)).map(str::to_owned).collect())
     }

@@ -214,7 +214,7 @@ impl World {
                 agent.pods.records().filter(|(_, record)| record.sandbox.id == pod.sandbox.id);
             let waits = holds.any(|(id, _)| {
                 !agent.ledger.obstacles(id).is_empty()
-                    || agent.pods.volume_conflict(&agent.ledger, id).is_some()
+                    || agent.pods.granted_conflict(&agent.ledger, id).is_some()
             });
             assert!(waits, "{} can start, and the kubelet was not told", pod.sandbox.id);
         }

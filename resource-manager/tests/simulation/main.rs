@@ -16,6 +16,7 @@ mod trace;
 mod across_nodes;
 mod agent;
 mod apiserver;
+mod fence;
 mod jobs;
 mod kernel;
 mod kubelet;

@@ -1,9 +1,10 @@
 //! What is really so of a pod and its containers.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use resource_manager::pods::{ClaimName, PodContainer, PodSpec, Sandbox};
-use resource_manager::{CpuSet, Grant, Memory};
+use resource_manager::{CpuSet, Device, Grant, Memory};
 
 use crate::kernel::{EXEMPT_NAMESPACE, Kernel};
 
@@ -92,6 +93,8 @@ pub struct Pod {
     pub asked_at: Option<u32>,
     /// The last time that it took resources without the gate.
     pub ungated_at: Option<u32>,
+    /// The devices that were fenced when a container of it got in without the gate, each with a holdover's cgroup.
+    pub shut_out: Vec<(Device, PathBuf)>,
     pub is_abandoned: bool,
     /// The agent has refused it for what another holds, and has yet to have the kubelet retry it.
     pub awaits_retry: bool,

@@ -141,6 +141,7 @@ impl World {
             _ => {
                 trace!("    it goes ahead without the gate");
                 self.count("ungated");
+                self.meet_fence(pod, &container.declared.claims.devices);
                 container.is_ungated = true;
                 None
             }

@@ -244,6 +244,9 @@ impl World {
             declared.count,
             "the exclusive CPUs of {id}"
         );
+        for device in self.closed_to(pod) {
+            assert!(!declared.claims.devices.contains(device), "{id} gets a fenced device");
+        }
         let has_one_writer =
             |claims: &Grant| claims.volumes.iter().any(|volume| volume.path == VOLUMES[3]);
         let mut earlier = pod.containers[..container].iter();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use resource_manager::pods::{Mode, PodRecord};
+use resource_manager::pods::{Fence, Mode, PodRecord};
 use resource_manager::*;
 
 use crate::Counts;
@@ -116,6 +116,7 @@ pub struct World {
     pub leaks: Vec<Leak>,
     pub journal: BTreeMap<HoldId, (Hold, Option<PodRecord>)>,
     pub agent: Option<Agent>,
+    pub fence: Fence,
     /// Something has taken memory that the agent could not refuse it.
     pub is_memory_excused: bool,
     /// CPUs have come or gone, and the agent has yet to notice.
@@ -161,6 +162,7 @@ impl World {
             leaks: Vec::new(),
             journal: BTreeMap::new(),
             agent: None,
+            fence: Fence::default(),
             is_memory_excused: mode == Mode::Observe,
             is_hotplug_pending: false,
             has_lost_a_cpu: false,

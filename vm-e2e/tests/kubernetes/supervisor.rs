@@ -232,7 +232,11 @@ fn a_first_install_waits_for_a_pod_that_is_stopping_and_holds_up_no_other() {
     until_true("status names it", || {
         scene.status()["caveats"].to_string().contains("when default/a has stopped")
     });
-    let [b] = scene.run([Spec::new("b")]);
+    let writer = scene.export("once", "ReadWriteOnce").writer("writer");
+    let [b, writer] = scene.run([Spec::new("b"), writer]);
+    until_true("the writer has a Lease", || scene.writers() == ["node"]);
+    writer.finish();
+    until_true("its Lease is gone", || scene.writers().is_empty());
     a.assert_running();
     a.finish();
     scene.await_gate();
@@ -275,11 +279,18 @@ fn with_every_process_of_ours_dead_a_holdovers_device_stays_closed_until_it_exit
     let [a] = scene.run([opener("a")]);
     a.force_delete();
     until_true("it drains", || a.holds()[0]["phase"] == "draining");
+    // That passes the gate, which must not make the pod seem to share the device on purpose.
+    let mut sidecar = Spec::container("sidecar", "b-sidecar", "stubborn");
+    sidecar["restartPolicy"] = "Always".into();
+    let b = opener("b").with("initContainers", json!([sidecar])).create(&scene);
+    b.assert_waits("default/a");
     scene.remove_agent();
-    let [b] = scene.run([opener("b")]);
+    while_nudging(&b, || b.started());
     assert!(!opens("b").contains("yes") && !opens("a").contains("no"));
     scene.allow_agent();
-    until_true("the agent has taken it on", || !b.holds().is_empty());
+    until_true("the agent has taken it on", || {
+        b.holds().iter().any(|hold| hold["devices"].to_string().contains(&device))
+    });
     assert!(!opens("b").contains("yes"));
     if !runtime_lacks(Needs::PluginToConnectWhileAContainerStops) {
         scene.remove_agent();

@@ -104,10 +104,8 @@ impl Keeper {
                 if !has_worked && predecessor.as_mut().is_some_and(stands_by) {
                     refuse!("the agent has not come up in {span}, so the earlier one goes on");
                 }
-                error!(
-                    "the agent has been down for over {span}: unless fail_closed is set, no container is refused"
-                );
             }
+            warn_if_overdue(relay);
             sleep_until(
                 started + if relay.is_overdue() { START_PERIOD_WHEN_OVERDUE } else { START_PERIOD },
             )
@@ -137,7 +135,16 @@ impl Keeper {
             info!("the agent hangs, so it is killed");
         }
         child.process.signal(Signal::KILL);
-        let status = child.wait().await;
+        let pid = child.process.pid();
+        let status = loop {
+            match timeout(START_PERIOD_WHEN_OVERDUE, child.wait()).await {
+                Ok(status) => break status,
+                Err(_) => error!(
+                    "the agent, pid {pid}, is killed and has not exited, so no other can start"
+                ),
+            }
+            warn_if_overdue(relay);
+        };
         self.child = None;
         status
     }
@@ -158,6 +165,15 @@ impl Child {
     async fn wait(&mut self) -> io::Result<ExitStatus> {
         self.process.exited().await;
         self.handle.wait()
+    }
+}
+
+fn warn_if_overdue(relay: &Relay) {
+    if relay.is_overdue() {
+        let span = humantime::format_duration(MAX_ABSENCE);
+        error!(
+            "the agent has been down for over {span}: unless fail_closed is set, no container is refused"
+        );
     }
 }
 

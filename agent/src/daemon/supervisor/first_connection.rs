@@ -1,7 +1,7 @@
 //! When a supervisor first connects to the runtime.
 //!
 //! Before a runtime takes a new plugin on, it waits for the containers that it is stopping, and
-//! creates none meanwhile. So where the wait costs no protection, the supervisor waits instead.
+//! creates none meanwhile. So where no pod counts on the gate yet, the supervisor waits instead.
 
 use std::path::Path;
 use std::time::Duration;
@@ -28,7 +28,7 @@ const PATIENCE_WHEN_OVERDUE: Duration = Duration::from_secs(300);
 pub fn has_guarded(state_dir: &Path) -> bool {
     let (records, is_whole) = journal::peek(state_dir);
     let has_pods = records.iter().any(|record| matches!(record.owner, Owner::Pod(_)));
-    has_pods || (!is_whole && state_dir.exists())
+    has_pods || (!is_whole && journal::exists(state_dir))
 }
 
 /// Returns once no pod is stopping, or the API server does not tell.

@@ -85,11 +85,11 @@ impl Supervisor {
     async fn run(&self, keeper: Keeper, node: &str) -> Result {
         let stopped = stopped()?;
         let (predecessor, connection) = self.peers.take_over().await;
-        let Fallback { config, state_dir, .. } = &self.relay.fallback;
+        let Fallback { mode, config, state_dir } = &self.relay.fallback;
         let is_optional = connection.is_none() && !config.fail_closed;
         let other = if is_optional { self.other_agent().await } else { None };
-        let can_wait =
-            is_optional && (other.is_some() || !first_connection::has_guarded(state_dir));
+        let is_needed = || *mode != Mode::Observe && first_connection::has_guarded(state_dir);
+        let can_wait = is_optional && (other.is_some() || !is_needed());
         if can_wait {
             self.relay.postpone(NOT_CONNECTED.to_owned());
         }

@@ -132,6 +132,10 @@ impl StaticPods<'_> {
     }
 
     async fn attend(&self, pod: &mut Idle) -> Result<(), Error> {
+        // By now the kubelet may reject it for something that cannot pass.
+        if pod.told.take_if(|at| at.elapsed() > EVENT_PERIOD).is_some() {
+            (pod.rejection, pod.pauses) = (None, SEARCHES.build());
+        }
         if pod.rejection.is_none() {
             pod.rejection = self.rejection(&pod.manifest).await?;
             if pod.rejection.is_some() {
@@ -155,7 +159,7 @@ impl StaticPods<'_> {
         if !on_disk(withdraw).await? {
             return Ok(());
         }
-        if pod.told.is_none_or(|at| at.elapsed() > EVENT_PERIOD) {
+        if pod.told.is_none() {
             pod.told = Some(Instant::now());
             let message = format!(
                 "The kubelet has rejected this static pod ({reason}), and is made to try it again until it runs"
