@@ -69,7 +69,7 @@ impl World {
         self.sync_pod(0);
     }
 
-    fn sandbox(&self, namespace: &str, name: String) -> Sandbox {
+    pub fn sandbox(&self, namespace: &str, name: String) -> Sandbox {
         let (id, uid) = (format!("p{}", self.pods.len()), format!("u{}", self.pods.len()));
         let cgroup = Some(format!("kubepods/{uid}").into());
         Sandbox {

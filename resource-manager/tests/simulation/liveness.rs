@@ -95,7 +95,7 @@ impl World {
         self.check_safety();
     }
 
-    fn deliver_all(&mut self) {
+    pub fn deliver_all(&mut self) {
         self.step += 1;
         self.pass(Duration::from_secs(6));
         self.connect();

@@ -26,6 +26,7 @@ mod pod;
 mod runtime;
 mod safety;
 mod schedule;
+mod stories;
 mod world;
 
 use std::collections::BTreeMap;

@@ -181,16 +181,8 @@ impl World {
             Feature::Operator => self.operate(),
             Feature::CgroupFaults => {
                 let (pod, index) = self.any_running().filter(|(pod, _)| *pod > 0)?;
-                let is_shown = self.pods[pod].shown_at.is_some();
                 let container = &mut self.pods[pod].containers[index];
-                let was_moved =
-                    self.kernel.borrow().cgroups.get(&container.cgroup)?.cpus != container.recorded;
-                let is_read_back = match self.mode {
-                    Mode::Observe => false,
-                    Mode::Guard => is_shown && was_moved && container.declared.count.is_none(),
-                    Mode::Manage => container.declared.count.is_some(),
-                };
-                if is_read_back {
+                if self.mode == Mode::Manage && container.declared.count.is_some() {
                     trace!("systemd resets the cgroup of {}", container.id);
                     container.has_drifted = true;
                     self.set_cpus(pod, index, None);

@@ -1,0 +1,89 @@
+//! Cases that random steps do not reach, in the same world and under the same checks.
+
+use std::time::Duration;
+
+use resource_manager::Grant;
+use resource_manager::pods::Mode;
+
+use crate::pod::{Declared, Ending, Pod};
+use crate::world::{World, device};
+
+impl World {
+    /// A node in `guard` mode, with no faults, whose runtime fails open and is sent no updates.
+    fn quiet() -> Self {
+        let mut world = Self {
+            mode: Mode::Guard,
+            fails_closed: false,
+            has_supervisor: false,
+            is_crio: true,
+            features: Vec::new(),
+            ..Self::new(0)
+        };
+        world.add_own_pod();
+        world.start_agent();
+        world.deliver_all();
+        world
+    }
+
+    /// Adds a pod with one container, which starts unless it is refused.
+    fn try_pod(&mut self, name: &str, claims: Grant) -> usize {
+        let count = Some(claims.cpus.len()).filter(|count| *count > 0);
+        let pod = Pod {
+            sandbox: self.sandbox("default", name.into()),
+            declared: vec![Declared { name: "main", count, memory: 0, claims }],
+            created_at: self.step,
+            ..Pod::default()
+        };
+        self.api.apply(&pod);
+        self.pods.push(pod);
+        let index = self.pods.len() - 1;
+        self.try_start(index);
+        index
+    }
+
+    fn try_start(&mut self, pod: usize) -> bool {
+        self.sync_pod(pod) && self.sync_pod(pod)
+    }
+
+    fn force_delete(&mut self, pod: usize) {
+        self.end_pod(pod, Ending::ForceDeleted);
+        self.deliver_all();
+    }
+}
+
+#[test]
+fn a_container_that_has_met_the_fence_waits_when_it_restarts() {
+    let mut world = World::quiet();
+    let claims = Grant { devices: vec![device(0)], ..Grant::default() };
+    let holdover = world.try_pod("a", claims.clone());
+    world.force_delete(holdover);
+    world.disconnect();
+    let newcomer = world.try_pod("b", claims);
+    world.deliver_all();
+    assert_eq!(world.closed_to(&world.pods[newcomer]).count(), 1);
+
+    world.end_tasks(newcomer, 0);
+    world.stop_container(newcomer, 0);
+    assert!(!world.try_start(newcomer));
+    world.end_tasks(holdover, 0);
+    world.deliver_all();
+    assert!(!world.pods[newcomer].awaits_retry, "the kubelet is not told to try again");
+    assert!(world.try_start(newcomer));
+}
+
+#[test]
+fn a_deleted_pod_is_moved_again_after_systemd_has_put_it_back() {
+    let mut world = World::quiet();
+    let shared = world.try_pod("shared", Grant::default());
+    world.force_delete(shared);
+    world.try_pod("exclusive", Grant { cpus: "1".parse().unwrap(), ..Grant::default() });
+    let is_on_it = |world: &World| {
+        world.kernel().cgroups[&world.pods[shared].containers[0].cgroup].cpus.contains(1)
+    };
+    assert!(!is_on_it(&world));
+    world.set_cpus(shared, 0, None);
+    assert!(is_on_it(&world));
+    world.pass(Duration::from_secs(5));
+    world.fire_timers();
+    assert!(!is_on_it(&world));
+}
