@@ -197,7 +197,7 @@ fn a_signal_to_the_group_reaches_the_job_once() {
     {
         let mut shell = node.shell(script);
         shell.arg("bash");
-        let job = Job::spawn(shell, node.trace(&format!("job{index}")), "stubborn");
+        let mut job = Job::spawn(shell, node.trace(&format!("job{index}")), "stubborn");
         let launcher: u32 =
             holdover_tests::proc_status(job.started().pid, "PPid").unwrap().parse().unwrap();
         let group = if script.contains("setsid") { launcher } else { job.launcher() };
@@ -211,6 +211,8 @@ fn a_signal_to_the_group_reaches_the_job_once() {
         }
         assert_eq!(job.signals(), ["SIGINT", "SIGUSR2"].repeat(20), "{script}");
         job.finish();
+        // In a session of its own it would outlast the test, waiting for the agent to confirm the release.
+        assert!(job.returned().success());
     }
 }
 
@@ -220,7 +222,7 @@ fn where_run_leads_a_session_only_a_signal_to_its_group_reaches_the_jobs_childre
     let mut shell =
         node.shell("setsid $H run -- bash -c 'trap : USR2 TERM; \"$@\" & until wait; do :; done' bash \"$@\"; :");
     shell.arg("bash");
-    let child = Job::spawn(shell, node.trace("child"), "stubborn");
+    let mut child = Job::spawn(shell, node.trace("child"), "stubborn");
     let parent = |pid| holdover_tests::proc_status(pid, "PPid").unwrap().parse::<u32>().unwrap();
     let launcher = parent(parent(child.started().pid));
     for round in 1..=20 {
@@ -231,6 +233,7 @@ fn where_run_leads_a_session_only_a_signal_to_its_group_reaches_the_jobs_childre
     }
     assert_eq!(child.signals(), ["SIGTERM"].repeat(20));
     child.finish();
+    assert!(child.returned().success());
 }
 
 #[test]
