@@ -6,10 +6,12 @@ use std::cell::RefCell;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Node, Plan, Signal, cpus, send, sh};
+use holdover_tests::{
+    Crowd, Node, Plan, Signal, cpus, is_alive, proc_status, send, sh, until_true,
+};
 
 use crate::footprint::{RESTARTS, resident};
 use crate::runtime::{Pod, Runtime, api_server};
@@ -23,6 +25,11 @@ struct Scene {
     /// These come and go.
     shared: Pod,
     exclusive: Pod,
+    /// It has the same CPU, and the API server does not know it.
+    forgotten: Pod,
+    /// The hierarchies that the pods are in. The last has their cpusets.
+    mounts: Vec<PathBuf>,
+    listener: UnixListener,
     _crowd: Crowd,
     node: Node,
 }
@@ -40,15 +47,26 @@ impl Scene {
             cpu,
         };
         let mut pods = Vec::from_iter((0..=count).map(|n| pod(n, "burstable", None)));
-        pods.push(pod(count + 1, "guaranteed", Some(node.cpu)));
+        pods.extend([1, 2].map(|n| pod(count + n, "guaranteed", Some(node.cpu))));
         let crowd = Crowd::of(count);
-        populate(&node, &pods, &crowd);
+        let mounts = populate(&node, &pods, &crowd);
+        let forgotten = pods.pop().unwrap();
         fs::write(node.path("kubeconfig"), api_server(&pods)).unwrap();
         let listener = UnixListener::bind(node.path("nri")).unwrap();
         node.spawn_agent();
         let (exclusive, shared) = (pods.pop().unwrap(), pods.pop().unwrap());
         let runtime = Runtime::accept(&listener, &pods);
-        let scene = Self { runtime, running: pods, shared, exclusive, _crowd: crowd, node };
+        let scene = Self {
+            runtime,
+            running: pods,
+            shared,
+            exclusive,
+            forgotten,
+            mounts,
+            listener,
+            _crowd: crowd,
+            node,
+        };
         scene.await_start(1);
         scene
     }
@@ -78,26 +96,25 @@ impl Scene {
 
     /// The same moves with no agent: each shared container's cpuset is written and read back.
     fn move_by_hand(&self) -> Duration {
-        let v1 = sh("findmnt -no TARGET -t cgroup -O cpuset || true");
-        let (top, effective) = match v1.trim() {
-            "" => (sh("findmnt -no TARGET -t cgroup2"), "cpuset.cpus.effective"),
-            _ => (v1, "cpuset.effective_cpus"),
-        };
-        let dirs = Vec::from_iter(
-            self.running.iter().map(|pod| format!("{}{}/main", top.trim(), pod.cgroup)),
-        );
-        let all = fs::read_to_string(format!("{}/{effective}", dirs[0])).unwrap();
+        let is_hybrid = self.mounts.len() > 1;
+        let effective = if is_hybrid { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
+        let dirs = Vec::from_iter(self.running.iter().map(|pod| self.cpuset_of(pod)));
+        let all = fs::read_to_string(dirs[0].join(effective)).unwrap();
         let others = cpus(all.trim()).into_iter().filter(|cpu| *cpu != self.node.cpu);
         let others = others.map(|cpu| cpu.to_string()).collect::<Vec<_>>().join(",");
         let [took, _] = [others, all].map(|list| {
             let began = Instant::now();
             for dir in &dirs {
-                fs::write(format!("{dir}/cpuset.cpus"), &list).unwrap();
-                fs::read(format!("{dir}/{effective}")).unwrap();
+                fs::write(dir.join("cpuset.cpus"), &list).unwrap();
+                fs::read(dir.join(effective)).unwrap();
             }
             began.elapsed()
         });
         took
+    }
+
+    fn cpuset_of(&self, pod: &Pod) -> PathBuf {
+        pod.container_cgroup(self.mounts.last().unwrap())
     }
 
     /// The supervisor's child.
@@ -106,12 +123,7 @@ impl Scene {
     }
 
     fn await_start(&self, count: usize) {
-        // The usual wait doubles its pauses, which would round the time up.
-        let began = Instant::now();
-        while self.starts() < count {
-            assert!(began.elapsed() < Duration::from_secs(60), "the agent does not start");
-            std::thread::sleep(Duration::from_millis(2));
-        }
+        soon("the agent starts", || self.starts() >= count);
     }
 
     fn starts(&self) -> usize {
@@ -131,10 +143,45 @@ impl Scene {
         self.runtime.tell("StopPodSandbox", &self.shared);
         took
     }
+
+    /// Two pods get one CPU while both processes are dead. From the supervisor's start until the kernel has the forgotten one elsewhere.
+    fn end_overlap(mut self) -> Duration {
+        let agent = self.agent();
+        self.node.stop_agent(Signal::SIGKILL);
+        until_true("the agent has ended too", || !is_alive(agent));
+        let (both, cpu) = (Crowd::of(2), self.node.cpu);
+        let pids = Vec::from_iter(both.pids());
+        for (pod, pid) in [&self.forgotten, &self.exclusive].into_iter().zip(&pids) {
+            fs::write(self.cpuset_of(pod).join("cpuset.cpus"), cpu.to_string()).unwrap();
+            for dir in self.mounts.iter().map(|mount| pod.container_cgroup(mount)) {
+                fs::write(dir.join("cgroup.procs"), pid.to_string()).unwrap();
+            }
+        }
+        let allowed = |pid| cpus(&proc_status(pid, "Cpus_allowed_list").unwrap());
+        assert_eq!([allowed(pids[0]), allowed(pids[1])], [[cpu], [cpu]]);
+        self.running.extend([self.forgotten, self.exclusive]);
+
+        let began = Instant::now();
+        self.node.spawn_agent();
+        let _runtime = Runtime::accept(&self.listener, &self.running);
+        soon("the overlap ends", || !allowed(pids[0]).contains(&cpu));
+        let took = began.elapsed();
+        assert_eq!(allowed(pids[1]), [cpu]);
+        took
+    }
 }
 
-/// Gives each pod's container a cgroup with a cpuset, and a process for as long as the crowd lasts.
-fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) {
+/// The usual wait doubles its pauses, which would round a time up.
+fn soon(what: &str, check: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !check() {
+        assert!(began.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Gives each pod's container a cgroup with a cpuset, and a process for as long as the crowd lasts. Returns the hierarchies.
+fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) -> Vec<PathBuf> {
     let mut tops = vec![node.spare_cgroup(None)];
     let is_hybrid = !sh("findmnt -t cgroup -O cpuset || true").is_empty();
     if is_hybrid {
@@ -144,10 +191,11 @@ fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) {
             tops[1]
         ));
     }
-    for top in tops {
-        let (mount, mut pids) = (Path::new(&top).parent().unwrap(), crowd.pids());
+    let mounts = Vec::from_iter(tops.iter().map(|top| Path::new(top).parent().unwrap().to_owned()));
+    for mount in &mounts {
+        let mut pids = crowd.pids();
         for pod in pods {
-            let dir = mount.join(&pod.cgroup[1..]).join("main");
+            let dir = pod.container_cgroup(mount);
             fs::create_dir_all(&dir).unwrap();
             let above: Vec<_> = dir.ancestors().skip(1).take(4).collect();
             for above in above.into_iter().rev().filter(|_| !is_hybrid) {
@@ -158,6 +206,7 @@ fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) {
             }
         }
     }
+    mounts
 }
 
 /// What this machine takes to wake an idle thread, and then its caller.
@@ -206,4 +255,10 @@ pub fn exclusive() {
         let title = format!("CreateContainer that takes a CPU from {count} others");
         compare(&title, rounds().div_ceil(10), cases);
     }
+}
+
+pub fn overlap() {
+    let cases = SIZES
+        .map(|count| case(&format!("{count} pods"), move |_| Scene::with(count).end_overlap()));
+    compare("An overlap of CPUs, from the supervisor's start to its end", RESTARTS, cases.into());
 }

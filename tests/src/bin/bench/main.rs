@@ -13,7 +13,7 @@ mod rate;
 mod runtime;
 mod stats;
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 10] = [
     ("handover", handover::quiet),
     ("load", handover::beset),
     ("waiters", handover::long_queue),
@@ -23,6 +23,7 @@ const PARTS: [(&str, fn()); 9] = [
     ("footprint", footprint::run),
     ("gate", gate::run),
     ("exclusive", gate::exclusive),
+    ("overlap", gate::overlap),
 ];
 
 fn main() {

@@ -5,6 +5,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
 
 use prost::encoding::{bytes, uint64};
 use serde_json::json;
@@ -36,6 +37,10 @@ pub struct Pod {
 }
 
 impl Pod {
+    pub fn container_cgroup(&self, mount: &Path) -> PathBuf {
+        mount.join(&self.cgroup[1..]).join("main")
+    }
+
     fn sandbox(&self) -> Vec<u8> {
         let name = self.name.as_bytes();
         message(&[
