@@ -22,7 +22,7 @@ unsafe impl aya::Pod for abi::Fenced {}
 pub struct FenceRules {
     /// Each node to close, and the cgroups for as long as whose tasks. Only the first seven count.
     pub devices: BTreeMap<DeviceNumber, Vec<CgroupId>>,
-    /// A node that is closed now stays open to this cgroup, and to all older ones.
+    /// A node that was open until now stays open to this cgroup, and to all older ones.
     pub newest: u64,
     /// These may open any, however new they are.
     pub admitted: BTreeSet<CgroupId>,

@@ -17,13 +17,11 @@ pub struct KernelFence {
     fence: DeviceFence,
     /// What the kernel has, if that is known.
     wanted: Option<Fence>,
-    /// The pods' newest cgroup when a device was last closed.
-    newest: u64,
 }
 
 impl KernelFence {
     pub fn new(fence: DeviceFence) -> Self {
-        Self { fence, wanted: None, newest: 0 }
+        Self { fence, wanted: None }
     }
 
     /// `None` if that is no change.
@@ -49,9 +47,8 @@ impl KernelFence {
             let is_closed =
                 |node| self.wanted.as_ref().is_some_and(|old| old.devices.contains_key(node));
             if !devices.keys().all(is_closed) {
-                self.newest = newest_cgroup(top)?;
+                rules.newest = newest_cgroup(top)?;
             }
-            rules.newest = self.newest;
         }
         self.fence.set(&rules).map_err(io::Error::other)
     }

@@ -24,6 +24,10 @@ labels: {{- include "holdover.labels" . | nindent 2 }}
 {{ dig "avoidDrainingNodes" true .Values.AsMap }}
 {{- end }}
 
+{{- define "holdover.priorityClass" -}}
+{{ .Values.priorityClassName | default "holdover" }}
+{{- end }}
+
 {{- define "holdover.config" -}}
 {{- with .Values.config }}{{ . }}
 {{ end -}}

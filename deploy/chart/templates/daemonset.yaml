@@ -52,7 +52,7 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: holdover
-      priorityClassName: {{ .Values.priorityClassName | default "holdover" }}
+      priorityClassName: {{ include "holdover.priorityClass" . }}
       tolerations:
         - operator: Exists
       nodeSelector: {{ toJson .Values.nodeSelector }}

@@ -152,7 +152,7 @@ impl<H: Host> PodManager<H> {
         if !is_granted {
             return Err(Refusal::Obstacles(ledger.obstacles(id).to_vec()));
         }
-        let holdover = self.device_conflict(ledger, id).filter(|_| !needs.devices.is_empty());
+        let holdover = needs.devices.first().and_then(|_| self.device_conflict(ledger, id));
         match self.pod_on(ledger, id, &needs.cpus).or(job).or(holdover) {
             Some(obstacle) => Err(Refusal::Obstacles(vec![obstacle])),
             None => Ok(()),

@@ -10,10 +10,7 @@ use crate::{CpuAssignment, CpuSet, Hold, HoldId, Input, Ledger, Partition};
 impl<H: Host> PodManager<H> {
     /// Moves the containers whose assignments have changed, and releases the CPUs that nothing needs.
     pub(super) fn reconcile_exclusive(&mut self, ledger: &Ledger) {
-        let has_cpus = |hold: &&Hold| hold.grant().is_some_and(|grant| !grant.cpus.is_empty());
-        let holds: Vec<_> =
-            ledger.resource_holders().filter(|hold| hold.is_pod()).filter(has_cpus).collect();
-        for hold in holds {
+        for hold in pods_with_cpus(ledger) {
             if self.follow_hotplug(ledger, hold) || !hold.is_live_pod() {
                 continue;
             }
@@ -190,4 +187,9 @@ impl<H: Host> PodManager<H> {
         let own = self.container(id, container).and_then(|known| known.cpus.own());
         own.cloned().unwrap_or_default()
     }
+}
+
+pub(super) fn pods_with_cpus(ledger: &Ledger) -> impl Iterator<Item = &Hold> {
+    let has_cpus = |hold: &Hold| hold.grant().is_some_and(|grant| !grant.cpus.is_empty());
+    ledger.resource_holders().filter(move |hold| hold.is_pod() && has_cpus(hold))
 }

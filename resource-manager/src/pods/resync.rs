@@ -3,21 +3,20 @@
 
 use std::time::Duration;
 
+use super::exclusive::pods_with_cpus;
 use super::{Host, Mode, PodManager};
-use crate::{Hold, Ledger};
+use crate::Ledger;
 
 const RESYNC_PERIOD: Duration = Duration::from_secs(5);
 
 impl<H: Host> PodManager<H> {
     pub(super) fn schedule_resync(&mut self, ledger: &Ledger) {
-        let has_cpus =
-            |hold: &Hold| hold.is_pod() && hold.grant().is_some_and(|grant| !grant.cpus.is_empty());
         let drains = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_some());
         let is_needed = match self.mode {
             Mode::Observe => false,
             // The kubelet does the same for the pods that it remembers.
             Mode::Guard => self.pods.active().any(|(id, _)| drains(id)),
-            Mode::Manage => ledger.resource_holders().any(has_cpus),
+            Mode::Manage => pods_with_cpus(ledger).next().is_some(),
         };
         self.next_resync =
             is_needed.then(|| self.next_resync.unwrap_or(self.host.now() + RESYNC_PERIOD));

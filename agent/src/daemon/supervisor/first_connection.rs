@@ -76,3 +76,22 @@ fn only_a_long_grace_period_is_waited_for_without_end() {
         assert_eq!(is_worth_waiting_for(spans.0, spans.1), waits, "{spans:?}");
     }
 }
+
+#[test]
+fn pods_count_on_the_gate_only_if_this_boots_journal_has_one_or_is_damaged() {
+    let of_another_boot =
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-1-pods.jsonl"));
+    let with_pods = of_another_boot.replacen("fixture", &crate::linux::boot_id().unwrap(), 1);
+    let header = with_pods.split_inclusive('\n').next().unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    assert!(!has_guarded(dir.path()));
+    for (journal, counts) in [
+        (of_another_boot, false),
+        (header, false),
+        (&with_pods, true),
+        (&format!("{header}{{\"put\n"), true),
+    ] {
+        std::fs::write(dir.path().join("holds.jsonl"), journal).unwrap();
+        assert_eq!(has_guarded(dir.path()), counts, "{journal}");
+    }
+}
