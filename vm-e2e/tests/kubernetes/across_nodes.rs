@@ -38,7 +38,7 @@ fn cut_power(node: &Scene) {
 }
 
 #[test]
-fn core_a_statefulsets_successor_on_another_node_waits_for_the_exit() {
+fn in_a_statefulset_the_successor_on_another_node_waits_for_the_exit() {
     let (first, second) = Scene::pair(&[]);
     let export = first.export("once-pod", "ReadWriteOncePod");
     let [old, new] = database(&export, &first, &second);
