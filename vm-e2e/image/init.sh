@@ -5,10 +5,10 @@ set -e
 mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t devtmpfs dev /dev
-mkdir -p /dev/pts /opt/holdover
+mkdir -p /dev/{pts,shm} /opt/holdover
 ln -s /proc/self/fd /dev/fd
 mount -t devpts pts /dev/pts
-for dir in /run /tmp /opt/holdover; do mount -t tmpfs tmpfs $dir; done
+for dir in /dev/shm /run /tmp /opt/holdover; do mount -t tmpfs tmpfs $dir; done
 mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t bpf bpf /sys/fs/bpf
 ip link set lo up

@@ -161,7 +161,7 @@ EOF
 up() {
     [ "$1" != systemd ] || until systemctl is-active --quiet dbus 2>/dev/null; do sleep 0.2; done
     mount --make-rshared /
-    mkdir -p /dev/shm /run/traces /etc/{containerd,crio,cdi,cni/net.d,kubernetes/manifests}
+    mkdir -p /run/traces /etc/{containerd,crio,cdi,cni/net.d,kubernetes/manifests}
     modprobe -a virtio_net overlay
     echo 16 >/proc/sys/vm/nr_hugepages
     echo "$2" >/proc/sys/kernel/hostname

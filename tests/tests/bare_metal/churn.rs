@@ -140,7 +140,9 @@ fn a_killed_agent_loses_no_job_runs_none_twice_and_leaves_nothing() {
     ["jobs", VOLUMES[0].0, VOLUMES[1].0].iter().for_each(|name| drop(node.directory(name)));
     let (next, turned_away) = Default::default();
     let churn = Churn { dir: node.path(""), disk: LoopDevice::attach(), seed, next, turned_away };
-    node.holdover(&format!("run --device {} -- true", churn.disk)).ok();
+    // The file probes are attached at the first device, and the first volume.
+    let both = format!("--device {} --volume {}", churn.disk, node.path("data"));
+    node.holdover(&format!("run {both} -- true")).ok();
     let mut usual = belongings(&node);
 
     let mut spans = churn.until(jobs, || {
