@@ -346,6 +346,7 @@ impl Drop for Node {
             }
         }
         drop(self.agent.take().map(Reaped));
+        kill_clients(&self.path("socket"));
         for kind in ["holdover", "holdover-writes", "holdover-fence"] {
             let _ = fs::remove_dir_all(format!("/sys/fs/bpf/{kind}:{}", self.cgroup_root()));
         }
@@ -367,6 +368,21 @@ impl Drop for Node {
             std::thread::sleep(Duration::from_millis(10));
         }
         eprintln!("could not remove {:?}", self.cgroups());
+    }
+}
+
+/// One that a shell has started would outlast the test, waiting for its agent to come back.
+fn kill_clients(socket: &str) {
+    let variable = format!("HOLDOVER_SOCKET={socket}");
+    let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+    for pid in names.filter_map(|name| name.to_str()?.parse().ok()) {
+        let read = |file| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        // The name first, since reading the environment of a stuck process can block.
+        if read("comm") == b"holdover\n"
+            && read("environ").split(|byte| *byte == 0).any(|one| one == variable.as_bytes())
+        {
+            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
+        }
     }
 }
 

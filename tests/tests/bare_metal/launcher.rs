@@ -211,7 +211,6 @@ fn a_signal_to_the_group_reaches_the_job_once() {
         }
         assert_eq!(job.signals(), ["SIGINT", "SIGUSR2"].repeat(20), "{script}");
         job.finish();
-        // In a session of its own it would outlast the test, waiting for the agent to confirm the release.
         assert!(job.returned().success());
     }
 }
