@@ -1,9 +1,11 @@
 //! The device filter on the pods' cgroup, which goes on while no agent runs.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use aya::maps::{HashMap, MapData};
+use aya::maps::{HashMap, MapData, MapError};
 use aya::programs::links::FdLink;
 use aya::programs::{BtfTracePoint, CgroupDevice, ProgramFd};
 
@@ -22,8 +24,6 @@ unsafe impl aya::Pod for abi::Fenced {}
 pub struct FenceRules {
     /// Each node to close, and the cgroups for as long as whose tasks. Only the first seven count.
     pub devices: BTreeMap<DeviceNumber, Vec<CgroupId>>,
-    /// A node that was open until now stays open to this cgroup, and to all older ones.
-    pub newest: u64,
     /// These may open any, however new they are.
     pub admitted: BTreeSet<CgroupId>,
 }
@@ -81,17 +81,28 @@ impl DeviceFence {
     }
 
     /// Whatever opens comes before whatever closes, so no container is shut out for a moment.
+    ///
+    /// A node that was open until now stays open to the `newest` cgroup, and to all older ones.
     pub fn set(
         &mut self,
-        FenceRules { devices, newest, admitted }: &FenceRules,
+        FenceRules { devices, admitted }: &FenceRules,
+        newest: impl FnOnce() -> io::Result<CgroupId>,
     ) -> Result<(), Error> {
         let step = "updating the device fence";
+        let newest = LazyCell::new(newest);
         retain(&mut self.fenced, |key| devices.contains_key(&DeviceNumber::from_key(key)));
         for cgroup in admitted {
             self.admitted.insert(cgroup.0, 0, 0).map_err(during(step))?;
         }
         for (node, holders) in devices {
-            let newest = self.fenced.get(&node.key(), 0).map_or(*newest, |earlier| earlier.newest);
+            let newest = match self.fenced.get(&node.key(), 0) {
+                Ok(earlier) => earlier.newest,
+                Err(MapError::KeyNotFound) => match &*newest {
+                    Ok(cgroup) => cgroup.0,
+                    Err(error) => return Err(Error::Refused { step, cause: error.to_string() }),
+                },
+                Err(error) => return Err(during(step)(error)),
+            };
             let holders = std::array::from_fn(|at| holders.get(at).map_or(0, |cgroup| cgroup.0));
             for holder in holders.iter().filter(|holder| **holder != 0) {
                 self.occupied.insert(holder, 0, 0).map_err(during(step))?;

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use holdover_ebpf::{DeviceFence, FenceRules};
+use holdover_ebpf::{CgroupId, DeviceFence, FenceRules};
 use resource_manager::pods::Fence;
 
 use super::NodeHost;
@@ -41,23 +41,22 @@ impl KernelFence {
         for (node, holders) in devices {
             rules.devices.insert(number(*node), holders.iter().filter_map(id).collect());
         }
-        if let Some(top) = devices.values().flatten().find_map(|holder| pods_cgroup(holder)) {
-            let top = host.cgroup(top).unified();
-            self.fence.attach(File::open(&top)?.as_fd()).map_err(io::Error::other)?;
-            let is_closed =
-                |node| self.wanted.as_ref().is_some_and(|old| old.devices.contains_key(node));
-            if !devices.keys().all(is_closed) {
-                rules.newest = newest_cgroup(top)?;
-            }
+        let top = devices.values().flatten().find_map(|holder| pods_cgroup(holder));
+        let top = top.map(|top| host.cgroup(top).unified());
+        if let Some(top) = &top {
+            self.fence.attach(File::open(top)?.as_fd()).map_err(io::Error::other)?;
         }
-        self.fence.set(&rules).map_err(io::Error::other)
+        self.fence
+            .set(&rules, || top.map_or(Ok(CgroupId(0)), newest_cgroup))
+            .map_err(io::Error::other)
     }
 }
 
 /// By the kernel's word, since the agent may have yet to hear of a container that runs.
-fn newest_cgroup(top: PathBuf) -> io::Result<u64> {
+fn newest_cgroup(top: PathBuf) -> io::Result<CgroupId> {
     let all = cgroups::subtree(top).map_err(io::Error::other)?;
-    Ok(all.iter().filter_map(|dir| Some(dir.metadata().ok()?.ino())).max().unwrap_or_default())
+    let ids = all.iter().filter_map(|dir| Some(dir.metadata().ok()?.ino()));
+    Ok(CgroupId(ids.max().unwrap_or_default()))
 }
 
 /// The cgroup that has every pod, given a container's. It has nothing else, so the host's processes pass no filter.
