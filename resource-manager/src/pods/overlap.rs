@@ -1,17 +1,19 @@
 //! What is done about a pod that has gone ahead without the gate, on a holdover's CPUs.
 
+use super::exclusive::pods_with_cpus;
 use super::{Container, Cpus, Host, Mode, PodManager};
 use crate::{CpuSet, Hold, Input, Ledger};
 
 impl<H: Host> PodManager<H> {
     /// Moves a draining pod's containers to the shared CPUs if a live pod is on theirs. Only the former can spare them.
     pub(super) fn end_cpu_overlaps(&mut self, ledger: &Ledger) {
-        let pods = || ledger.resource_holders().filter(|hold| hold.is_pod());
-        let draining = pods().filter(|hold| hold.drain().is_some() && !hold.cpus().is_empty());
-        for hold in draining.filter(|_| self.mode != Mode::Observe).collect::<Vec<_>>() {
-            for live in
-                pods().filter(|live| live.is_live_pod() && live.cpus().intersects(&hold.cpus()))
-            {
+        if self.mode == Mode::Observe {
+            return;
+        }
+        for hold in pods_with_cpus(ledger).filter(|hold| hold.drain().is_some()) {
+            let overlaps =
+                |live: &&Hold| live.is_live_pod() && live.cpus().intersects(&hold.cpus());
+            for live in pods_with_cpus(ledger).filter(overlaps) {
                 let taken = &live.cpus() - &self.idle_cpus(live);
                 let is_on =
                     |known: &Container| known.cpus.own().is_some_and(|own| own.intersects(&taken));
