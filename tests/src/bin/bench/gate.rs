@@ -1,213 +1,15 @@
 //! The agent on Kubernetes, by its number of pods: a decision, its memory, and the time to restart.
-//!
-//! Each pod has a real cgroup with a process in it.
 
 use std::cell::RefCell;
-use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use holdover_tests::{
-    Crowd, Node, Plan, Signal, cpus, is_alive, proc_status, send, sh, until_true,
-};
-
 use crate::footprint::{RESTARTS, resident};
-use crate::runtime::{Pod, Runtime, api_server};
+use crate::scene::Scene;
 use crate::stats::{Turn, case, compare, rounds};
 
 const SIZES: [usize; 2] = [250, 2500];
-
-struct Scene {
-    runtime: Runtime,
-    running: Vec<Pod>,
-    /// These come and go.
-    shared: Pod,
-    exclusive: Pod,
-    /// It has the same CPU, and the API server does not know it.
-    forgotten: Pod,
-    /// The hierarchies that the pods are in. The last has their cpusets.
-    mounts: Vec<PathBuf>,
-    listener: UnixListener,
-    _crowd: Crowd,
-    node: Node,
-}
-
-impl Scene {
-    fn with(count: usize) -> Self {
-        let wrapper = r#"set -- "$@" --kubernetes guard --node-name node
-            exec env -u http_proxy -u https_proxy -u HTTP_PROXY -u HTTPS_PROXY KUBECONFIG={dir}/kubeconfig"#;
-        let config = "kubernetes = { nri_socket = '{dir}/nri', kubelet_dir = '{dir}' }".to_owned();
-        let mut node =
-            Node::prepare(Plan { config, wrapper: wrapper.to_owned(), ..Plan::default() });
-        let pod = |n: usize, class: &str, cpu| Pod {
-            name: format!("{n:032x}"),
-            cgroup: format!("/{}.spare/{class}/pod{n}", node.cgroup_root()),
-            cpu,
-        };
-        let mut pods = Vec::from_iter((0..=count).map(|n| pod(n, "burstable", None)));
-        pods.extend([1, 2].map(|n| pod(count + n, "guaranteed", Some(node.cpu))));
-        let crowd = Crowd::of(count);
-        let mounts = populate(&node, &pods, &crowd);
-        let forgotten = pods.pop().unwrap();
-        fs::write(node.path("kubeconfig"), api_server(&pods)).unwrap();
-        let listener = UnixListener::bind(node.path("nri")).unwrap();
-        node.spawn_agent();
-        let (exclusive, shared) = (pods.pop().unwrap(), pods.pop().unwrap());
-        let runtime = Runtime::accept(&listener, &pods);
-        let scene = Self {
-            runtime,
-            running: pods,
-            shared,
-            exclusive,
-            forgotten,
-            mounts,
-            listener,
-            _crowd: crowd,
-            node,
-        };
-        scene.await_start(1);
-        scene
-    }
-
-    fn decide(&mut self, exclusive: bool) -> Duration {
-        let pod = if exclusive { &self.exclusive } else { &self.shared };
-        self.runtime.tell("RunPodSandbox", pod);
-        // A runtime has milliseconds of its own work between two calls.
-        std::thread::sleep(Duration::from_millis(5));
-        let began = Instant::now();
-        if let Err(refusal) = self.runtime.ask("CreateContainer", pod) {
-            assert!(exclusive && refusal.contains("too busy"), "{refusal}");
-            // The kubelet waits for seconds. This waits only until the agent has caught up.
-            self.node.holds();
-            self.runtime.tell("CreateContainer", pod);
-            println!("refused as too late, and admitted at the next try");
-        }
-        let took = began.elapsed();
-        self.runtime.tell("StopPodSandbox", pod);
-        if exclusive {
-            // Giving the CPU back takes as long again, and is no part of the next turn.
-            self.node.holds();
-        }
-        std::thread::sleep(Duration::from_millis(5));
-        took
-    }
-
-    /// The same moves with no agent: each shared container's cpuset is written and read back.
-    fn move_by_hand(&self) -> Duration {
-        let is_hybrid = self.mounts.len() > 1;
-        let effective = if is_hybrid { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
-        let dirs = Vec::from_iter(self.running.iter().map(|pod| self.cpuset_of(pod)));
-        let all = fs::read_to_string(dirs[0].join(effective)).unwrap();
-        let others = cpus(all.trim()).into_iter().filter(|cpu| *cpu != self.node.cpu);
-        let others = others.map(|cpu| cpu.to_string()).collect::<Vec<_>>().join(",");
-        let [took, _] = [others, all].map(|list| {
-            let began = Instant::now();
-            for dir in &dirs {
-                fs::write(dir.join("cpuset.cpus"), &list).unwrap();
-                fs::read(dir.join(effective)).unwrap();
-            }
-            began.elapsed()
-        });
-        took
-    }
-
-    fn cpuset_of(&self, pod: &Pod) -> PathBuf {
-        pod.container_cgroup(self.mounts.last().unwrap())
-    }
-
-    /// The supervisor's child.
-    fn agent(&self) -> u32 {
-        sh(&format!("pgrep -P {}", self.node.agent_pid())).trim().parse().unwrap()
-    }
-
-    fn await_start(&self, count: usize) {
-        soon("the agent starts", || self.starts() >= count);
-    }
-
-    fn starts(&self) -> usize {
-        self.node.log().matches("is ready").count()
-    }
-
-    /// From the agent's death until the next one has decided on a container.
-    fn restart(&mut self) -> Duration {
-        // The supervisor would wait for as much after the last start.
-        std::thread::sleep(Duration::from_secs(2));
-        let (agent, starts) = (self.agent(), self.starts());
-        let began = Instant::now();
-        send(agent, Signal::SIGKILL);
-        self.await_start(starts + 1);
-        self.runtime.tell("CreateContainer", &self.shared);
-        let took = began.elapsed();
-        self.runtime.tell("StopPodSandbox", &self.shared);
-        took
-    }
-
-    /// Two pods get one CPU while both processes are dead. From the supervisor's start until the kernel has the forgotten one elsewhere.
-    fn end_overlap(mut self) -> Duration {
-        let agent = self.agent();
-        self.node.stop_agent(Signal::SIGKILL);
-        until_true("the agent has ended too", || !is_alive(agent));
-        let (both, cpu) = (Crowd::of(2), self.node.cpu);
-        let pids = Vec::from_iter(both.pids());
-        for (pod, pid) in [&self.forgotten, &self.exclusive].into_iter().zip(&pids) {
-            fs::write(self.cpuset_of(pod).join("cpuset.cpus"), cpu.to_string()).unwrap();
-            for dir in self.mounts.iter().map(|mount| pod.container_cgroup(mount)) {
-                fs::write(dir.join("cgroup.procs"), pid.to_string()).unwrap();
-            }
-        }
-        let allowed = |pid| cpus(&proc_status(pid, "Cpus_allowed_list").unwrap());
-        assert_eq!([allowed(pids[0]), allowed(pids[1])], [[cpu], [cpu]]);
-        self.running.extend([self.forgotten, self.exclusive]);
-
-        let began = Instant::now();
-        self.node.spawn_agent();
-        let _runtime = Runtime::accept(&self.listener, &self.running);
-        soon("the overlap ends", || !allowed(pids[0]).contains(&cpu));
-        let took = began.elapsed();
-        assert_eq!(allowed(pids[1]), [cpu]);
-        took
-    }
-}
-
-/// The usual wait doubles its pauses, which would round a time up.
-fn soon(what: &str, check: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !check() {
-        assert!(began.elapsed() < Duration::from_secs(60), "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
-
-/// Gives each pod's container a cgroup with a cpuset, and a process for as long as the crowd lasts. Returns the hierarchies.
-fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) -> Vec<PathBuf> {
-    let mut tops = vec![node.spare_cgroup(None)];
-    let is_hybrid = !sh("findmnt -t cgroup -O cpuset || true").is_empty();
-    if is_hybrid {
-        tops.push(node.spare_cgroup(Some("cpuset")));
-        sh(&format!(
-            "cd {}; cp ../cpuset.cpus ../cpuset.mems .; echo 1 >cgroup.clone_children",
-            tops[1]
-        ));
-    }
-    let mounts = Vec::from_iter(tops.iter().map(|top| Path::new(top).parent().unwrap().to_owned()));
-    for mount in &mounts {
-        let mut pids = crowd.pids();
-        for pod in pods {
-            let dir = pod.container_cgroup(mount);
-            fs::create_dir_all(&dir).unwrap();
-            let above: Vec<_> = dir.ancestors().skip(1).take(4).collect();
-            for above in above.into_iter().rev().filter(|_| !is_hybrid) {
-                fs::write(above.join("cgroup.subtree_control"), "+cpuset").unwrap();
-            }
-            if let Some(pid) = pids.next() {
-                fs::write(dir.join("cgroup.procs"), pid.to_string()).unwrap();
-            }
-        }
-    }
-    mounts
-}
 
 /// What this machine takes to wake an idle thread, and then its caller.
 fn echo() -> (String, Turn<'static>) {
@@ -258,7 +60,17 @@ pub fn exclusive() {
 }
 
 pub fn overlap() {
-    let cases = SIZES
-        .map(|count| case(&format!("{count} pods"), move |_| Scene::with(count).end_overlap()));
-    compare("An overlap of CPUs, from the supervisor's start to its end", RESTARTS, cases.into());
+    for count in SIZES {
+        // Each round needs a scene of its own, since the overlap's end is for good.
+        let scene = RefCell::new(None);
+        let cases = vec![
+            case("the floor: moving the others", |_| {
+                scene.borrow_mut().insert(Scene::with(count)).move_by_hand()
+            }),
+            case("holdover", |_| scene.take().unwrap().end_overlap()),
+        ];
+        let title =
+            format!("An overlap among {count} pods, from the supervisor's start to its end");
+        compare(&title, RESTARTS, cases);
+    }
 }

@@ -11,6 +11,7 @@ mod gate;
 mod handover;
 mod rate;
 mod runtime;
+mod scene;
 mod stats;
 
 const PARTS: [(&str, fn()); 10] = [
