@@ -170,9 +170,15 @@ impl Node {
         dir
     }
 
-    /// Where the agent pins its file probes.
+    /// Where the agent pins its probes of device files.
     pub fn pins(&self) -> PathBuf {
-        format!("/sys/fs/bpf/holdover:{}", self.cgroup_root()).into()
+        let [devices, ..] = self.all_pins();
+        devices
+    }
+
+    pub fn all_pins(&self) -> [PathBuf; 3] {
+        ["holdover", "holdover-writes", "holdover-fence"]
+            .map(|kind| format!("/sys/fs/bpf/{kind}:{}", self.cgroup_root()).into())
     }
 
     pub fn start_agent(&mut self) {
@@ -347,8 +353,8 @@ impl Drop for Node {
         }
         drop(self.agent.take().map(Reaped));
         kill_clients(&self.path("socket"));
-        for kind in ["holdover", "holdover-writes", "holdover-fence"] {
-            let _ = fs::remove_dir_all(format!("/sys/fs/bpf/{kind}:{}", self.cgroup_root()));
+        for dir in self.all_pins() {
+            let _ = fs::remove_dir_all(dir);
         }
         for _ in 0..1000 {
             let named = |suffix| self.cgroup_dirs(&format!("{}{suffix}", self.cgroup_root()));

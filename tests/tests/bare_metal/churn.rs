@@ -118,7 +118,7 @@ fn belongings(node: &Node) -> Belongings {
     let count = |dir: std::path::PathBuf| fs::read_dir(dir).map_or(0, Iterator::count);
     Belongings {
         descriptors: count(format!("/proc/{}/fd", node.agent_pid()).into()),
-        pins: count(node.pins()) + count(node.pins().join("v1")),
+        pins: node.all_pins().into_iter().map(|dir| count(dir.join("v1")) + count(dir)).sum(),
         device_filters: node.cgroups().iter().filter_map(|dir| bpf::device_filters(dir)).sum(),
     }
 }

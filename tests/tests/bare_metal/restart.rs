@@ -231,7 +231,8 @@ fn cleanup_waits_for_the_agent_and_its_jobs_and_then_leaves_nothing() {
     for _ in 0..2 {
         node.holdover(&cleanup).ok();
         let left = ["socket", "state"].map(|name| std::fs::exists(node.path(name)).unwrap());
-        assert_eq!((left, node.cgroups(), node.pins().exists()), ([false; 2], Vec::new(), false));
+        let pinned = node.all_pins().map(|dir| dir.exists());
+        assert_eq!((left, node.cgroups(), pinned), ([false; 2], Vec::new(), [false; 3]));
     }
 }
 
