@@ -21,15 +21,15 @@ part host SHIPPED=1 host-test browser-test churn
 part batch SHIPPED=1 batch-test
 for kernel in 6.1 6.12 newest; do part "vm-$kernel" SHIPPED=1 vm-test "KERNEL=$kernel"; done
 part churn SHIPPED=1 cluster-churn
-part_in_shards cgroupfs 3 SHIPPED=1 cluster-test
-part_in_shards containerd-2 3 SHIPPED=1 cluster-test DRIVER=systemd RUNTIME=containerd-2
-part_in_shards manage 3 SHIPPED=1 cluster-test DRIVER=systemd MODE=manage
+part_in_shards cgroupfs 6 SHIPPED=1 cluster-test
+part_in_shards containerd-2 6 SHIPPED=1 cluster-test DRIVER=systemd RUNTIME=containerd-2
+part_in_shards manage 6 SHIPPED=1 cluster-test DRIVER=systemd MODE=manage
 # Debian has no runtime that can fail closed.
 for runtime in ${RUNTIMES:-}; do
-    part_in_shards "$(basename "$runtime")" 3 SHIPPED=1 cluster-test DRIVER=systemd "RUNTIME=$runtime"
+    part_in_shards "$(basename "$runtime")" 6 SHIPPED=1 cluster-test DRIVER=systemd "RUNTIME=$runtime"
 done
 for place in host policy vm batch; do part "sabotage-$place" sabotage "ON=$place"; done
-part_in_shards sabotage-cluster 3 sabotage ON=cluster
+part_in_shards sabotage-cluster 12 sabotage ON=cluster
 
 if [ "${1:-}" = list ]; then
     for name in "${names[@]}"; do printf '%-16s make %s\n' "$name" "${arguments[$name]}"; done
