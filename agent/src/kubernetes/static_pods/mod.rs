@@ -140,6 +140,9 @@ impl StaticPods<'_> {
             pod.rejection = self.rejection(&pod.manifest).await?;
             if pod.rejection.is_some() {
                 pod.pauses = RETRIES.build();
+                // An earlier agent may have left it withdrawn. Withdrawing that would start the pod and kill it at once.
+                let path = pod.manifest.path.clone();
+                return on_disk(move || manifest::offer(&path)).await;
             }
         }
         let Some(Rejection { uid, reason }) = &pod.rejection else { return Ok(()) };
