@@ -138,6 +138,11 @@ impl Scene {
         self.guest(&format!("pgrep -f '{AGENT}'"))
     }
 
+    /// With its supervisor's lines.
+    pub fn agent_log(&self) -> String {
+        self.guest("cat /var/log/pods/holdover_*/agent/*.log")
+    }
+
     pub fn supervisor_pid(&self) -> String {
         self.guest(&format!("ps -o ppid= {}", self.agent_pid())).trim().to_owned()
     }

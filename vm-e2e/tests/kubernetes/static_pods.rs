@@ -50,8 +50,7 @@ fn a_kill_at_each_step_of_a_retry_changes_no_manifest() {
     let pod = rejected(&scene, "crashed");
     let content = "cd /etc/kubernetes/manifests; stat -c '%n %a %u %y' *; cat *";
     let before = scene.guest(content);
-    let log = || scene.guest("cat /var/log/pods/holdover_*/agent/*.log");
-    let retries = || log().matches("is made to try it again").count();
+    let retries = || scene.agent_log().matches("is made to try it again").count();
     for (call, turn) in [("fsync", 1), ("renameat2", 1), ("renameat2", 2), ("lchown", 1)] {
         let pid = scene.agent_pid();
         if call == "lchown" {

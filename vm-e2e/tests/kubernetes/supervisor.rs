@@ -106,11 +106,14 @@ fn an_agent_that_cannot_start_stops_only_what_could_conflict_and_only_for_a_whil
     scene.assert_never_refused(&others[0]);
 
     // Each line of the log is a condition of its own, because together they outlast a test's wait.
-    let log = || scene.guest("cat /var/log/pods/holdover_*/agent/*.log");
-    until_true("it has been tried often", || log().matches("is started again").count() > 15);
-    until_true("the log says that it has given up", || log().contains("no container is refused"));
+    until_true("it has been tried often", || {
+        scene.agent_log().matches("is started again").count() > 15
+    });
+    until_true("the log says that it has given up", || {
+        scene.agent_log().contains("no container is refused")
+    });
     exclusive.started();
-    assert!(log().contains("default/exclusive goes ahead unguarded"));
+    assert!(scene.agent_log().contains("default/exclusive goes ahead unguarded"));
     for pod in others.iter().chain([&exclusive]) {
         let cpus = holdover_tests::cpus(&pod.started().cpus);
         assert!(owner.cpus().iter().all(|cpu| !cpus.contains(cpu)), "{} is on {cpus:?}", pod.name);

@@ -88,7 +88,8 @@ impl Scene {
 
     /// The same moves with no agent: each shared container's cpuset is written and read back.
     pub fn move_by_hand(&self) -> Duration {
-        let effective = if is_hybrid() { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
+        let is_hybrid = self.mounts.len() > 1;
+        let effective = if is_hybrid { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
         let dirs = Vec::from_iter(self.running.iter().map(|pod| self.cpuset_of(pod)));
         let all = fs::read_to_string(dirs[0].join(effective)).unwrap();
         let others = cpus(all.trim()).into_iter().filter(|cpu| *cpu != self.node.cpu);
@@ -175,14 +176,10 @@ fn soon(what: &str, check: impl Fn() -> bool) {
     }
 }
 
-fn is_hybrid() -> bool {
-    !sh("findmnt -t cgroup -O cpuset || true").is_empty()
-}
-
 /// Gives each pod's container a cgroup with a cpuset, and a process for as long as the crowd lasts. Returns the hierarchies.
 fn populate(node: &Node, pods: &[Pod], crowd: &Crowd) -> Vec<PathBuf> {
     let mut tops = vec![node.spare_cgroup(None)];
-    let is_hybrid = is_hybrid();
+    let is_hybrid = !sh("findmnt -t cgroup -O cpuset || true").is_empty();
     if is_hybrid {
         tops.push(node.spare_cgroup(Some("cpuset")));
         sh(&format!(
