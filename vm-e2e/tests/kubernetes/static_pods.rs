@@ -51,12 +51,12 @@ fn a_kill_at_each_step_of_a_retry_changes_no_manifest() {
     let content = "cd /etc/kubernetes/manifests; stat -c '%n %a %u %y' *; cat *";
     let before = scene.guest(content);
     let retries = || scene.agent_log().matches("is made to try it again").count();
+    let mut by_earlier_agents = 0;
     for (call, turn) in [("fsync", 1), ("renameat2", 1), ("renameat2", 2), ("lchown", 1)] {
         let pid = scene.agent_pid();
         if call == "lchown" {
             // From then on, that call ends a withdrawal.
-            let earlier = retries();
-            until_true("it has withdrawn the pod", || retries() > earlier);
+            until_true("it has withdrawn the pod", || retries() > by_earlier_agents);
         }
         let strace = format!(
             "strace -f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={turn} -p {pid}"
@@ -66,6 +66,7 @@ fn a_kill_at_each_step_of_a_retry_changes_no_manifest() {
             assert_eq!(scene.guest(content), before);
             scene.try_guest(&format!("test -e /proc/{pid}")).is_err()
         });
+        by_earlier_agents = retries();
         assert_eq!(scene.guest(content), before);
         scene.await_gate();
     }
