@@ -229,3 +229,17 @@ fn the_page_of_an_idle_node_says_so() {
     assert_eq!(browser.text("#empty"), "No job held or waited for anything in this time.");
     assert_self_contained(&browser, &url);
 }
+
+#[test]
+fn jobs_that_are_too_short_to_see_are_drawn_as_running() {
+    let (browser, node) = (Browser::start(), Node::start());
+    node.bash("for n in $(seq 20); do $H run --cpus 1 -- sleep 0.1; done").ok();
+    fs::write(node.path("timeline.html"), node.holdover("timeline --since 1h").ok()).unwrap();
+    browser.open(&format!("file://{}", node.path("timeline.html")));
+    let states =
+        Vec::from_iter(lanes(&browser).into_iter().flat_map(|lane| lane.bars).map(|bar| bar.state));
+    assert!(
+        states.contains(&"running".into()) && !states.contains(&"draining".into()),
+        "{states:?}"
+    );
+}

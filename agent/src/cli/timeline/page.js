@@ -22,8 +22,8 @@ const STATES = {
   resetting: "The device is being reset, before or after the job",
   abandoned: "An operator gave up on it, without the kernel's confirmation",
 };
-/** Where several spans fall on one pixel, the one latest in this list is drawn. */
-const RANKS = ["waiting", "reserved", "running", "resetting", "draining", "abandoned", "stuck"];
+/** Where several spans fall on one pixel, the one latest in this list is drawn, or else the longest. */
+const ALARMS = ["abandoned", "stuck"];
 const HOLDERS = { pitch: 22, cap: 5 }, WAITERS = { pitch: 9, cap: 4 };
 const SLIVER_PX = 3, TICK_PX = 110;
 const MS = 1e3, SECOND = 1e6, MINUTE = 60 * SECOND, HOUR = 60 * MINUTE, DAY = 24 * HOUR;
@@ -188,7 +188,15 @@ function makeLane([name, own]) {
 
 const clamp = (/** @type {number} */ n, /** @type {number} */ low, /** @type {number} */ high) => Math.max(low, Math.min(n, high));
 const xOf = (/** @type {number} */ us, /** @type {number} */ width) => ((us - view.from) / (view.to - view.from)) * width;
-const rank = (/** @type {Span} */ span) => RANKS.indexOf(span.state) + (matches.has(span) ? 10 : 0) + (span === current?.span ? 20 : 0);
+const rank = (/** @type {Span} */ span) => ALARMS.indexOf(span.state) + (matches.has(span) ? 10 : 0) + (span === current?.span ? 20 : 0);
+const outranks = (/** @type {Span} */ a, /** @type {Span} */ b) => (rank(a) - rank(b) || total([a]) - total([b])) > 0;
+
+/** Every job is reserved and drains for a moment. Drawn as slivers, those would hide that it ran. @param {Span} span @param {number} width */
+function isNegligible(span, width) {
+  if (!["reserved", "draining"].includes(span.state) || span.open || span === current?.span) return false;
+  if (xOf(span.end_us, width) - xOf(span.start_us, width) >= 1) return false;
+  return total([span]) < total((lives.get(span.id) ?? []).filter((own) => own.state === "running"));
+}
 
 /** The bars in view, less those that would only paint over another. @param {Lane} lane @param {number} width */
 function barsOf(lane, width) {
@@ -197,12 +205,12 @@ function barsOf(lane, width) {
   /** @type {Map<number, Bar>} */
   const lastInRow = new Map();
   lane.spans.forEach((span, i) => {
-    if (span.end_us < view.from || span.start_us > view.to) return;
+    if (span.end_us < view.from || span.start_us > view.to || isNegligible(span, width)) return;
     const left = clamp(xOf(span.start_us, width), 0, width - SLIVER_PX);
     const bar = { span, top: lane.tops[i], left, right: clamp(xOf(span.end_us, width), left + SLIVER_PX, width), covers: 0 };
     const last = lastInRow.get(bar.top);
     if (last && bar.right < last.right + SLIVER_PX - 1) {
-      if (rank(span) <= rank(last.span)) return void last.covers++;
+      if (!outranks(span, last.span)) return void last.covers++;
       if (isSliver(last)) return void Object.assign(last, { span, covers: last.covers + 1 });
     }
     found.push(bar);
