@@ -107,7 +107,7 @@ simulate:
 	SCHEDULES=$(or $(SCHEDULES),1000000) cargo test --locked --release --package holdover-resource-manager --test simulation -- --nocapture
 
 churn: programs
-	CHURN=$(CHURN) $(TESTED) cargo test $(ALL) $(AS_ROOT) --test bare_metal -- churn:: --nocapture
+	CHURN=$(CHURN) DETACHED=1000 $(TESTED) cargo test $(ALL) $(AS_ROOT) --test bare_metal -- churn:: detached_waiters --test-threads 1 --nocapture
 
 cluster-churn: programs
 	CLUSTER_CHURN=$(KILLS),$(UPGRADES) $(TESTED) $(CLUSTER) --driver $(DRIVER) --mode $(MODE) test churn::

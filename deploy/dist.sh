@@ -27,6 +27,7 @@ completions() { "$binary" completions "$1" | install -D --mode 644 /dev/stdin "$
 ln -s holdover "$root/usr/bin/kubectl-holdover"
 put 644 etc/holdover deploy/systemd/config.toml deploy/slurm/slurm.sh
 put 644 usr/lib/systemd/system deploy/systemd/holdover*
+install -D --mode 644 deploy/systemd/logind.conf "$root/usr/lib/systemd/logind.conf.d/holdover.conf"
 put 755 usr/lib/holdover/slurm deploy/slurm/{prolog,bind,epilog,unkillable,resume}.sh
 put 644 usr/lib/holdover/slurm deploy/slurm/common.sh
 put 644 usr/share/holdover deploy/chart/{alerts.yaml,dashboard.json} deploy/systemd/example.service agent/api/proto/holdover/v1/holdover.proto

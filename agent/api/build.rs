@@ -1,7 +1,7 @@
 //! Generates the API's code with `protox`, so that building needs no `protoc`.
 
 /// Each field of an enum type, and that type. prost stores them as integers; JSON gets their names.
-const ENUM_FIELDS: [(&str, &str); 11] = [
+const ENUM_FIELDS: [(&str, &str); 14] = [
     ("Evidence.tasks", "Source"),
     ("Evidence.files", "Source"),
     ("Enforcement.cpus", "Mechanism"),
@@ -13,6 +13,9 @@ const ENUM_FIELDS: [(&str, &str); 11] = [
     ("Event.cause", "Cause"),
     ("Event.via", "Source"),
     ("Span.state", "State"),
+    ("Job.outcome", "Outcome"),
+    ("Job.cause", "Cause"),
+    ("Member.state", "Use"),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

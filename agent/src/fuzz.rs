@@ -60,6 +60,7 @@ pub fn config(bytes: &[u8]) {
 
 /// Whatever can be read of a journal is stored as it was read, and the ledger can go on from it.
 pub fn state(bytes: &[u8]) {
+    crate::state::accounting::Book::parse(bytes).weeks();
     let records = journal::records_in(bytes).into_iter().chain(Record::from_xattr(bytes));
     let holds = records.map(|record| {
         assert_eq!(Record::from_xattr(&record.clone().into_xattr()).as_ref(), Some(&record));

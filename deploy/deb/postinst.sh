@@ -11,6 +11,7 @@ else
 fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || true
+    systemctl kill --signal HUP systemd-logind.service 2>/dev/null || true
     # The old agent has run until now. Jobs go on through the restart, and waiters keep their place.
     if [ "$1" = configure ] && [ -n "$2" ]; then action=restart; else action=start; fi
     deb-systemd-invoke $action holdover.service || echo "holdover did not start; see: journalctl -u holdover" >&2

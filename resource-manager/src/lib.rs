@@ -21,7 +21,7 @@
 //!   loses all but its devices and volumes when its tasks are gone. It loses each of those when a [`Scan`]
 //!   that began after that finds nobody left on it.
 //!
-//! A job's resources are chosen here, in a queue. A pod's are chosen by the kubelet: [`Input::Assign`]
+//! A job's resources are chosen here, in a queue where users take turns. A pod's are chosen by the kubelet: [`Input::Assign`]
 //! takes the place of `Submit`, and the ledger only keeps the pod off what an earlier hold still has.
 //! With [`Input::RequestCpus`], a pod joins the queue for its exclusive CPUs alone. [`pods`] sends these.
 //!

@@ -231,7 +231,11 @@ impl Node {
     /// The same as another user, from a copy of the binary that the user can reach.
     pub fn command_as(&self, uid: u32, gid: u32, args: &str) -> Command {
         let mut command = self.command_from(&self.reachable(holdover()), args);
-        command.uid(uid).gid(gid).current_dir("/");
+        command
+            .uid(uid)
+            .gid(gid)
+            .current_dir("/")
+            .env("XDG_STATE_HOME", self.path(&format!("home-{uid}")));
         command
     }
 
@@ -239,6 +243,7 @@ impl Node {
         let mut command = Command::new(binary);
         command
             .env("HOLDOVER_SOCKET", self.path("socket"))
+            .env("XDG_STATE_HOME", self.path("root"))
             .args(args.split_whitespace())
             .stdin(Stdio::null());
         command
@@ -302,12 +307,31 @@ impl Node {
 
     #[track_caller]
     pub fn status(&self) -> Value {
-        serde_json::from_str(&self.holdover("status -o json").ok()).unwrap()
+        self.json("status")
     }
 
     #[track_caller]
     pub fn holds(&self) -> Vec<Value> {
         self.status()["holds"].as_array().unwrap().clone()
+    }
+
+    /// What `holdover ARGS -o json` prints.
+    #[track_caller]
+    pub fn json(&self, args: &str) -> Value {
+        serde_json::from_str(&self.holdover(&format!("{args} -o json")).ok()).unwrap()
+    }
+
+    /// The latest job of this name, once it has finished.
+    #[track_caller]
+    pub fn finished(&self, name: &str) -> Value {
+        let latest = || {
+            self.json("status --finished")["jobs"]
+                .as_array()?
+                .iter()
+                .rfind(|job| job["name"] == name)
+                .cloned()
+        };
+        until(&format!("{name} has finished"), latest)
     }
 
     /// The latest hold of this name, once it is in this phase.

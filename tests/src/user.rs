@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::node::Reaped;
-use crate::{Job, Node, Outcome, Trace, beside, holdover, run, until_true, workload};
+use crate::{
+    Job, LoopDevice, Node, Outcome, Plan, Trace, beside, holdover, run, sh, until_true, workload,
+};
 
 /// The group of every [`User`]. A node's config has to name it.
 pub const GROUP: u32 = 61000;
@@ -23,6 +25,21 @@ pub struct User<'a> {
 pub struct Pest(Reaped);
 
 impl Node {
+    /// A node for [`GROUP`], whose class `gpu` is these disks, as `gpu0`, `gpu1`... in its directory.
+    /// `config` may go on with that class's keys.
+    pub fn with_gpus(disks: &[LoopDevice], config: &str) -> Self {
+        let config = format!("group = {GROUP}\n[devices.gpu]\npaths = ['{{dir}}/gpu*']\n{config}");
+        let mut node = Self::prepare(Plan { config, ..Plan::default() });
+        for (index, disk) in disks.iter().enumerate() {
+            sh(&format!(
+                "mknod -m 666 {} b $(stat -c '0x%t 0x%T' {disk})",
+                node.path(&format!("gpu{index}"))
+            ));
+        }
+        node.start_agent();
+        node
+    }
+
     pub fn user(&self, uid: u32) -> User<'_> {
         User { uid, node: self }
     }
@@ -60,7 +77,22 @@ impl User<'_> {
         self.launch(self.command(&format!("run --name {label} {args} --")), label, behaviour)
     }
 
-    /// The same from within a cgroup.
+    /// The same with `--detach`. It has returned.
+    #[track_caller]
+    pub fn detach(&self, label: &str, args: &str, behaviour: &str) -> Job {
+        let mut job = self.submit(label, &format!("--detach {args}"), behaviour);
+        assert!(job.returned().success(), "{}", job.stderr());
+        job
+    }
+
+    /// Detaches a line of shell, and gives the job's id.
+    #[track_caller]
+    pub fn detach_script(&self, args: &str, script: &str) -> String {
+        let mut run = self.command(&format!("run --detach {args} -- sh -c"));
+        Outcome::of(run.arg(script).current_dir(self.home())).ok().trim().to_owned()
+    }
+
+    /// [`Self::submit`] from within a cgroup.
     pub fn submit_from(&self, cgroup: &str, label: &str, args: &str, behaviour: &str) -> Job {
         let mut shell = self.shell_in(cgroup, &format!("exec $H run {args} -- \"$@\""));
         shell.arg("sh");
@@ -73,7 +105,10 @@ impl User<'_> {
             "echo $$ >{cgroup}/cgroup.procs && exec setpriv --reuid {} --regid {GROUP} --clear-groups sh -c \"$0\" \"$@\"",
             self.uid
         ));
-        shell.arg(script).env("H", self.node.reachable(holdover()));
+        shell
+            .arg(script)
+            .env("H", self.node.reachable(holdover()))
+            .env("XDG_STATE_HOME", self.home());
         shell
     }
 

@@ -27,7 +27,7 @@ fn anchors(page: &str) -> Vec<String> {
 #[test]
 fn every_test_that_the_guarantees_name_exists() {
     let mut grep = Command::new("grep");
-    grep.args(["-rhoE", "--include=*.rs", "--exclude-dir=target", r"fn \w+\(\)"]);
+    grep.args(["-rhoE", "--include=*.rs", "--exclude-dir=target", r"fn \w+\("]);
     let source = run(grep.current_dir(top()));
     let promises = include_str!("../../docs/guarantees.md").split("## Limits").next().unwrap();
     let quoted = promises.split(['`', '=', '\n']);
@@ -35,7 +35,7 @@ fn every_test_that_the_guarantees_name_exists() {
     let named: Vec<_> = quoted.filter(is_name).collect();
     assert!(named.len() > 40);
     for test in named {
-        assert!(source.contains(&format!("fn {test}()")), "there is no test {test}");
+        assert!(source.contains(&format!("fn {test}(")), "there is no test {test}");
     }
 }
 

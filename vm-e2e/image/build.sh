@@ -14,7 +14,7 @@ NEXT_SUITE=forky
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 GUEST_PACKAGES=busybox-static,debian-archive-keyring,e2fsprogs,fdisk,iproute2,kmod,mount,procps,psmisc,strace
 NODE_PACKAGES=conmon,containerd,containernetworking-plugins,crun,dbus,iptables,nfs-kernel-server,runc,skopeo,systemd
-BATCH_PACKAGES=man-db,munge,slurm-client,slurmctld,slurmd
+BATCH_PACKAGES=libpam-systemd,man-db,munge,openssh-client,openssh-server,slurm-client,slurmctld,slurmd
 
 here=$(dirname "$(realpath "$0")")
 dir=$2
@@ -32,6 +32,8 @@ base() {
 
 disk() {
     bootstrap root --variant=essential --include="$2"
+    # Only the tests that log in start it.
+    rm -f root/etc/systemd/system/*.wants/ssh*
     mkdir -p root/usr/lib/modules root/share
     mke2fs -qt ext4 -d root root.img "$1" >/dev/null
     cp root/usr/bin/busybox root/etc/apt/sources.list root$KEYRING .

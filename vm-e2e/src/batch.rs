@@ -22,7 +22,7 @@ pub fn boot(kernel: Kernel) -> Result<Guest> {
         programs.push((name, package));
     }
     programs.push(("batch-node", workspace().join("vm-e2e/image/batch.sh")));
-    let args = "holdover.systemd systemd.mask=systemd-logind.service";
+    let args = "holdover.systemd";
     let mut guest = Guest::boot_from(Image::get(kernel, Role::Batch)?, kernel, &programs, args)?;
     let output = guest.run("batch-node up")?;
     if output.status != 0 {

@@ -16,7 +16,8 @@ use tonic::{Code, Response, Status};
 use crate::Error;
 use crate::v1::why_request::Subject;
 use crate::v1::{
-    StatusRequest, StatusResponse, WaitRequest, WaitResponse, WhyRequest, WhyResponse,
+    Job, JobsRequest, StatusRequest, StatusResponse, WaitRequest, WaitResponse, WhyRequest,
+    WhyResponse,
 };
 
 /// Where the agent listens by default.
@@ -79,7 +80,14 @@ impl Client {
 
     /// Describes the node and every unfinished hold.
     pub async fn status(&self) -> Result<StatusResponse, Error> {
-        self.call(async |api| api.status(StatusRequest { openers: false }).await).await
+        self.call(async |api| api.status(StatusRequest::default()).await).await
+    }
+
+    /// The job with this id, or the caller's latest of this name, finished or not.
+    pub async fn job(&self, job: &str) -> Result<Job, Error> {
+        let request = JobsRequest { job: Some(job.to_owned()), uid: None };
+        let mut found = self.call(async |api| api.jobs(request).await).await?;
+        found.jobs.pop().ok_or_else(|| Error::NotFound(format!("there is no job {job}")))
     }
 
     /// Explains a hold or a resource. With `quick`, the agent does not scan every process.

@@ -8,7 +8,8 @@
 //!
 //! let status = Client::new(DEFAULT_SOCKET).status().await?;
 //! let screen = render::Screen::new(80, false);
-//! print!("{}", screen.text(&render::status(&screen, &status, |uid| uid.to_string())));
+//! let lines = render::status(&screen, &status, render::Listing::default(), |uid| uid.to_string());
+//! print!("{}", screen.text(&lines));
 //! # Ok(()) }
 //! ```
 

@@ -1,8 +1,10 @@
 //! Methods of the generated messages, and conversions from the resource manager's types.
 
+use nix::sys::signal::Signal;
 use resource_manager::{Memory, Pages};
 
-use crate::v1;
+use crate::text::label;
+use crate::{Named, v1};
 
 impl v1::Cause {
     /// The cause as a clause, such as "it was deleted".
@@ -24,6 +26,43 @@ impl v1::Hold {
                 "it was force-deleted"
             }
             cause => cause.phrase(),
+        }
+    }
+}
+
+impl v1::Job {
+    /// How its main process ended, such as "status 1" or "SIGKILL".
+    pub fn exit(&self) -> Option<String> {
+        let name = |number| {
+            Signal::try_from(number).map_or(format!("signal {number}"), |known| known.to_string())
+        };
+        self.exit_code.map(|code| format!("status {code}")).or(self.signal.map(name))
+    }
+
+    /// What there is to add to its outcome, in a few words.
+    pub fn detail(&self) -> String {
+        let cause = !matches!(self.cause(), v1::Cause::Unspecified | v1::Cause::Exited);
+        let cause = cause.then(|| self.cause().word().replace('_', " "));
+        let memory = (self.oom_kills > 0).then(|| "out of memory".to_owned());
+        let exit = self.exit().filter(|_| self.outcome() != v1::Outcome::Succeeded);
+        crate::text::list([memory, cause, exit].into_iter().flatten())
+    }
+}
+
+impl std::fmt::Display for v1::Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (job, detail) = (label(&self.name, &self.id), self.detail());
+        match self.outcome() {
+            v1::Outcome::Unspecified => write!(f, "{job} has not finished"),
+            v1::Outcome::Succeeded => write!(f, "{job} succeeded"),
+            v1::Outcome::Failed if detail.is_empty() => {
+                write!(f, "{job} ended, and its status is unknown")
+            }
+            v1::Outcome::Failed => write!(f, "{job} failed: {detail}"),
+            v1::Outcome::Cancelled => write!(f, "{job} did not start: {}", self.cause().phrase()),
+            v1::Outcome::Lost => {
+                write!(f, "{job} was lost while the agent was down, as in a reboot")
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ macro_rules! named {
         }
     )*};
 }
-named!(Cause, Kind, Mechanism, Phase, Source, Stage, State);
+named!(Cause, Kind, Mechanism, Outcome, Phase, Source, Stage, State, Use);
 
 /// Serialises an enum field as its name, and an unspecified or unknown value as null.
 pub fn by_name<E: Named, S: serde::Serializer>(value: &i32, output: S) -> Result<S::Ok, S::Error> {

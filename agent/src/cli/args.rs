@@ -1,14 +1,13 @@
 //! The commands and their flags. Doc comments here are the text of `--help`.
 
-use std::ffi::OsString;
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use resource_manager::{CpuSet, Name};
+use clap_complete::ArgValueCandidates;
 
-use super::values::*;
+use super::complete;
+use super::flags::*;
 use crate::daemon::{AgentArgs, NodeArgs};
 use crate::util::Output;
 use crate::util::units::parse_duration;
@@ -47,12 +46,46 @@ pub enum Command {
     Agent(AgentArgs),
     /// Wait for resources, run a command on them, and exit with its status once they are released
     #[command(
-        after_help = "Example:\n  holdover run --name train --cpus 4 --device gpu:1 --volume /scratch -- ./train"
+        after_help = "Examples:\n  holdover run --name train --cpus 4 --gpus 1 --volume /scratch -- ./train\n  holdover run --detach --after train --gpus 1 -- ./evaluate"
     )]
     Run(RunArgs),
-    /// Terminate a job, and return when it is released
-    #[command(after_help = "Example:\n  holdover delete train --grace 10s")]
+    /// Print the output of a detached job of yours
+    #[command(after_help = "Example:\n  holdover logs train --follow")]
+    Logs {
+        /// The job's name or id
+        #[arg(add = ArgValueCandidates::new(complete::jobs_ever))]
+        job: String,
+        /// Go on until the job has finished
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Terminate jobs or take them out of the queue, and return when they are released
+    #[command(
+        after_help = "Examples:\n  holdover delete train --grace 10s\n  holdover delete --waiting --match 'sweep-*'"
+    )]
     Delete(DeleteArgs),
+    /// Move waiting jobs in the queue, as root
+    #[command(
+        after_help = "Examples:\n  holdover priority top 15dbde7011938741\n  holdover priority -5 --user 1000"
+    )]
+    Priority(PriorityArgs),
+    /// Take devices or CPUs out of service until uncordon, as root. A job that has one finishes
+    #[command(after_help = "Example:\n  holdover cordon gpu2 --reason 'ECC errors'")]
+    Cordon {
+        /// Members of classes, by path or name, or CPUs such as cpu:2-3
+        #[arg(required = true, value_name = "DEVICE|cpu:LIST", add = ArgValueCandidates::new(complete::devices))]
+        resources: Vec<String>,
+        /// Why. Every user is shown it
+        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+        reason: String,
+    },
+    /// Put devices or CPUs back in service, as root
+    #[command(after_help = "Example:\n  holdover uncordon gpu2")]
+    Uncordon {
+        /// As for cordon
+        #[arg(required = true, value_name = "DEVICE|cpu:LIST", add = ArgValueCandidates::new(complete::devices))]
+        resources: Vec<String>,
+    },
     /// Reserve resources for a workload that Slurm or systemd runs, or bind them to its cgroup, as root
     #[command(
         after_help = "It waits for the resources, and prints them as shell variables. Repeating it changes nothing.\n\nExamples:\n  holdover acquire job-7 --device /dev/nvidia0 --wait 5m\n  holdover acquire job-7 --cgroup-of 4242"
@@ -65,19 +98,22 @@ pub enum Command {
         name: String,
     },
     /// Show the node's CPUs, devices and volumes, who has them, and who waits
-    #[command(after_help = "Examples:\n  holdover status --watch\n  holdover status -o json")]
-    Status {
-        /// Keep it up to date, until you interrupt it
-        #[arg(short, long)]
-        watch: bool,
-    },
+    #[command(
+        after_help = "Examples:\n  holdover status --watch\n  holdover status --finished\n  holdover status -o json"
+    )]
+    Status(StatusArgs),
+    /// Show the device-hours, CPU-hours and waits of each user's jobs in each week
+    #[command(
+        after_help = "Examples:\n  holdover usage --weeks 4\n  holdover usage --csv > usage.csv"
+    )]
+    Usage(UsageArgs),
     /// Explain what a job waits for, or who has a resource
     #[command(
         after_help = "Examples:\n  holdover why train\n  holdover why default/web-0\n  holdover why /dev/nvme1n1\n  holdover why 2-3"
     )]
     Why {
         /// A job's name or id, a pod's NAMESPACE/NAME, a device class or id, a CPU list, or a path with a slash in it
-        #[arg(value_name = "NAME|RESOURCE")]
+        #[arg(value_name = "NAME|RESOURCE", add = ArgValueCandidates::new(complete::subjects))]
         subject: String,
         /// Leave nothing out to fit the screen
         #[arg(short, long)]
@@ -85,7 +121,7 @@ pub enum Command {
     },
     /// Return when jobs have been released, or resources are free. It reserves nothing
     #[command(
-        after_help = "Examples:\n  holdover wait train --timeout 10m\n  holdover wait /dev/nvidia0"
+        after_help = "Examples:\n  holdover wait train --timeout 10m\n  holdover wait --check train\n  holdover wait /dev/nvidia0"
     )]
     Wait(WaitArgs),
     /// Print a web page of who had, and waited for, each resource
@@ -107,6 +143,9 @@ pub enum Command {
         #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "holdover-bundle.tar.gz")]
         bundle: Option<PathBuf>,
     },
+    /// Try a config file without starting an agent
+    #[command(after_help = "Example:\n  holdover config check /etc/holdover/config.toml")]
+    Config(ConfigArgs),
     /// Free the resources of a draining hold that will never clear, without the kernel's confirmation, as root
     #[command(
         after_help = "A process of it that wakes can still finish a write to what is then another's. Who did it, and why, is recorded.\n\nExample:\n  holdover abandon 15dbde7011938741 --reason 'the NFS server is gone for good'"
@@ -133,7 +172,7 @@ pub enum Command {
         #[arg(short, long)]
         all: bool,
     },
-    /// Print a script that completes these commands in a shell
+    /// Print a script that completes these commands, and the names of jobs and devices, in a shell
     #[command(
         after_help = "Example:\n  holdover completions bash > ~/.local/share/bash-completion/completions/holdover"
     )]
@@ -151,6 +190,21 @@ pub enum Command {
     /// Ask about this container's supervisor, as the chart has the kubelet do
     #[command(hide = true, after_help = "Example:\n  holdover probe ready")]
     Probe(ProbeArgs),
+}
+
+#[derive(Args)]
+pub struct ConfigArgs {
+    /// What to do
+    pub action: ConfigAction,
+    /// The file
+    #[arg(default_value = "/etc/holdover/config.toml")]
+    pub file: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum ConfigAction {
+    /// Fail if an agent on this node would refuse it, and warn of what would not work
+    Check,
 }
 
 #[derive(Args)]
@@ -182,96 +236,6 @@ pub struct CleanupArgs {
     /// Leave the agents' Leases, as for agents that go on observing
     #[arg(long, requires = "all_nodes")]
     pub keep_leases: bool,
-}
-
-// What `run` and `acquire` ask for.
-#[derive(Args)]
-pub struct ResourceArgs {
-    /// This many exclusive CPUs [default: the shared CPUs]
-    #[arg(long, value_name = "COUNT", value_parser = parse_cpu_count, allow_negative_numbers = true)]
-    pub cpus: Option<NonZeroU32>,
-    /// These exclusive CPUs, such as 2-3,8
-    #[arg(long, value_name = "LIST", conflicts_with = "cpus")]
-    pub cpuset: Option<CpuSet>,
-    /// How its CPUs are chosen, such as numa=single-numa-node,cores=whole; may be repeated. The keys are
-    /// numa, nodes, cores, align, mems, pool and partition [default: the node's]
-    #[arg(long, value_name = "KEY=VALUE,...", value_parser = parse_policy)]
-    pub policy: Vec<String>,
-    /// A device to have exclusively; may be repeated
-    #[arg(long, value_name = "PATH|ID|CLASS[:COUNT]", value_parser = parse_device)]
-    pub device: Vec<DeviceArg>,
-    /// A directory to have exclusively, with all beneath it; may be repeated
-    #[arg(long, value_name = "DIR")]
-    pub volume: Vec<PathBuf>,
-    /// Give up after waiting this long [default: never]
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-    pub wait: Option<Duration>,
-    /// Give up unless the job can start now
-    #[arg(long, conflicts_with = "wait")]
-    pub no_wait: bool,
-}
-
-#[derive(Args)]
-pub struct RunArgs {
-    /// A name for the job, unique among yours [default: its id]
-    #[arg(long)]
-    pub name: Option<Name>,
-    #[command(flatten)]
-    pub resources: ResourceArgs,
-    /// This much memory, such as 8GiB (8G is 8 billion bytes): it waits until that is free, and can use no more
-    #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_negative_numbers = true)]
-    pub memory: Option<u64>,
-    /// The time between SIGTERM and the kill, at least 1s [default: the agent's, 30s]
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-    pub grace: Option<Duration>,
-    /// Terminate the job when it has run this long
-    #[arg(long, value_name = "DUR", value_parser = parse_runtime, allow_negative_numbers = true)]
-    pub max_runtime: Option<Duration>,
-    /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub command: Vec<OsString>,
-}
-
-#[derive(Args)]
-pub struct DeleteArgs {
-    /// The job's name or id
-    pub name: String,
-    /// The time between SIGTERM and the kill, at least 1s [default: the job's own]
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-    pub grace: Option<Duration>,
-    /// Return at once and free the name. The job keeps its resources until it is gone
-    #[arg(long)]
-    pub force: bool,
-}
-
-#[derive(Args)]
-pub struct AcquireArgs {
-    /// A name for the hold, or the id of one that is acquired
-    pub name: Name,
-    #[command(flatten)]
-    pub resources: ResourceArgs,
-    /// Bind the hold, once it is granted, to the Slurm job, systemd unit or cgroup that this process is in
-    #[arg(long, value_name = "PID|self", value_parser = parse_pid, allow_negative_numbers = true)]
-    pub cgroup_of: Option<u32>,
-    /// How long its manager may take to end it after a release; stuck_after counts from then [default: the agent's, 30s]
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-    pub grace: Option<Duration>,
-}
-
-#[derive(Args)]
-pub struct WaitArgs {
-    /// Jobs, pods or resources, as for why [default: every hold that is draining]
-    #[arg(value_name = "NAME|RESOURCE")]
-    pub subjects: Vec<String>,
-    /// Wait until the node has no hold at all
-    #[arg(long, conflicts_with = "subjects")]
-    pub all: bool,
-    /// Give up after this long [default: never]
-    #[arg(long, visible_alias = "wait", value_name = "DUR", value_parser = parse_duration, allow_negative_numbers = true)]
-    pub timeout: Option<Duration>,
-    /// Check once, without waiting
-    #[arg(long, conflicts_with = "timeout")]
-    pub no_wait: bool,
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! `holdover cleanup`: removes all that an agent has left on its node.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
@@ -19,9 +20,10 @@ use crate::linux::cgroups::Cgroup;
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::{self, partition, topology};
 use crate::server::metrics::{Backend, Monitor};
+use crate::state::accounting::Accounting;
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
-use crate::state::{Owner, Record};
+use crate::state::{Owner, Record, cordons};
 use crate::util::failure::refuse;
 use crate::util::text::{count, list, say};
 use crate::{devices, explain};
@@ -58,7 +60,7 @@ pub async fn run(args: CleanupArgs, socket: Option<PathBuf>, output: Output) -> 
 
 /// Changes nothing if an agent, a job or an acquired hold is still there.
 fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
-    let Paths { socket, state_dir, history_dir, root_name } = paths;
+    let Paths { socket, state_dir, history_dir, lasting_dir, root_name } = paths;
     if std::os::unix::net::UnixStream::connect(socket).is_ok() {
         refuse!("an agent is listening on {}; stop it first", socket.display());
     }
@@ -75,9 +77,10 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
         Ok(None) => refuse!("an agent is running on the cgroup {root_name}; stop it first"),
         locked => linux::unless_gone(locked)?,
     };
-    let jobs = root.jobs()?;
+    let jobs = Vec::from_iter(root.jobs()?.into_iter().chain(root.launchers()?));
     let is_empty = |job: &Cgroup| job.processes().is_ok_and(|pids| pids.is_empty());
-    let occupied = list(jobs.iter().filter(|(_, job)| !is_empty(job)).map(|(id, _)| id));
+    let occupied =
+        list(BTreeSet::from_iter(jobs.iter().filter(|(_, job)| !is_empty(job)).map(|(id, _)| id)));
     if !occupied.is_empty() {
         refuse!(
             "these jobs still have processes: {occupied}; start the agent and delete them first"
@@ -102,7 +105,7 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
             widen(&hierarchy, pod, shared.as_ref())?;
         }
     }
-    for job in jobs.into_values() {
+    for (_, job) in jobs {
         partition::undo(&job).and_then(|()| job.remove())?;
     }
     devices::remove_resets(state_dir, &resets_cgroup(&root));
@@ -114,6 +117,8 @@ fn clean(paths: &Paths, shared: Option<CpuSet>) -> Result {
     if std::fs::metadata(socket).is_ok_and(|file| file.file_type().is_socket()) {
         let _ = std::fs::remove_file(socket);
     }
+    cordons::destroy(lasting_dir);
+    Accounting::destroy(lasting_dir);
     HistoryLog::destroy(history_dir);
     Ok(journal.destroy()?)
 }

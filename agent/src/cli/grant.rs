@@ -26,6 +26,8 @@ pub struct GrantWait<'a> {
     timer: WaitTimer,
     /// The agent may be applying an earlier caller's timeout to the hold, so the client applies its own.
     pub hold_is_shared: bool,
+    /// Nobody is watching, so nothing is said until the wait has failed.
+    pub is_quiet: bool,
     /// A connection for the first attempt.
     pub connection: Option<Api>,
     reason: String,
@@ -40,6 +42,7 @@ impl<'a> GrantWait<'a> {
             client,
             timer,
             hold_is_shared: false,
+            is_quiet: false,
             connection: None,
             reason: String::new(),
             reported: None,
@@ -135,7 +138,12 @@ impl<'a> GrantWait<'a> {
     /// When the next progress message is due, if there is one.
     fn next_report(&self) -> Option<Instant> {
         match &self.reported {
-            _ if self.reason.is_empty() || self.timer.timeout == Some(Duration::ZERO) => None,
+            _ if self.is_quiet
+                || self.reason.is_empty()
+                || self.timer.timeout == Some(Duration::ZERO) =>
+            {
+                None
+            }
             None => Some(self.timer.began),
             Some((reason, at)) if *reason != self.reason => Some(*at + MIN_MESSAGE_GAP),
             Some((_, at)) => Some(*at + self.reminder_delay),

@@ -5,18 +5,33 @@ use std::path::Path;
 
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
+use clap_complete::env::Shells;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::stdout::write_out;
-use super::{Cli, Failure, Result};
+use super::{Cli, Failure, Result, complete};
 use crate::util::text::reason;
 
 const SEE_ALSO: &str = "holdover(1). The manual is in /usr/share/doc/holdover, and the config in /etc/holdover/config.toml.";
 
+/// From `fpath`, zsh runs the script in place of the first completion.
+const ZSH_AUTOLOAD: &str = "[[ $funcstack[1] != _holdover ]] || _clap_dynamic_completer_holdover\n";
+
 pub fn completions(shell: Shell) -> Result {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "holdover", &mut script);
+    if let Some(completer) = Shells::builtins().completer(&shell.to_string()) {
+        completer.write_registration(
+            complete::VARIABLE,
+            "holdover",
+            "holdover",
+            "holdover",
+            &mut script,
+        )?;
+    }
+    if shell == Shell::Zsh {
+        script.extend(ZSH_AUTOLOAD.bytes());
+    }
     write_out(script)
 }
 

@@ -3,11 +3,12 @@
 use std::path::{Path, absolute};
 use std::time::Duration;
 
-use holdover_api::v1::SubmitRequest;
 use holdover_api::v1::submit_request::Cpus;
+use holdover_api::v1::{ClassCount, SubmitRequest};
 
 use super::values::DeviceArg;
 use super::{Failure, ResourceArgs, Result};
+use crate::linux::discovery::Builtin;
 use crate::util::text::reason;
 use crate::util::units::millis;
 
@@ -21,6 +22,10 @@ impl ResourceArgs {
             policy: self.policy.join(","),
             ..SubmitRequest::default()
         };
+        let gpus = self
+            .gpus
+            .map(|count| ClassCount { class: Builtin::Gpu.name().to_owned(), count: count.get() });
+        request.device_classes.extend(gpus);
         for device in &self.device {
             match device {
                 DeviceArg::Path(path) => request.device_paths.push(canonical(path)?),
@@ -58,8 +63,12 @@ impl ResourceArgs {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Self { cpus, cpuset, device, volume, .. } = self;
-        cpus.is_none() && cpuset.is_none() && device.is_empty() && volume.is_empty()
+        let Self { cpus, cpuset, gpus, device, volume, .. } = self;
+        cpus.is_none()
+            && gpus.is_none()
+            && cpuset.is_none()
+            && device.is_empty()
+            && volume.is_empty()
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use holdover_api::v1::ClassCount;
+use holdover_api::v1::prioritize_request::To;
 use resource_manager::{BadPolicy, Policy};
 
 use crate::util::units::{BadDuration, parse_duration};
@@ -27,6 +28,12 @@ pub enum BadValue {
     ZeroRuntime,
     #[error("give a process's id, or self")]
     Pid,
+    #[error("give a whole number from 1")]
+    Count,
+    #[error("there is no such user; give a name or a uid")]
+    User,
+    #[error("give top, bottom or a whole number")]
+    Priority,
 }
 
 #[derive(Clone)]
@@ -56,6 +63,22 @@ pub fn parse_device(text: &str) -> Result<DeviceArg, BadValue> {
 
 pub fn parse_cpu_count(text: &str) -> Result<NonZeroU32, BadValue> {
     text.trim().parse().map_err(|_| BadValue::CpuCount)
+}
+
+pub fn parse_count(text: &str) -> Result<NonZeroU32, BadValue> {
+    text.trim().parse().map_err(|_| BadValue::Count)
+}
+
+pub fn parse_user(text: &str) -> Result<u32, BadValue> {
+    crate::linux::accounts::user_id(text.trim()).ok_or(BadValue::User)
+}
+
+pub fn parse_priority(text: &str) -> Result<To, BadValue> {
+    match text.trim().to_lowercase().as_str() {
+        "top" => Ok(To::Top(true)),
+        "bottom" => Ok(To::Top(false)),
+        number => number.parse().map(To::Priority).map_err(|_| BadValue::Priority),
+    }
 }
 
 pub fn parse_policy(text: &str) -> Result<String, BadPolicy> {

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use holdover_api::v1::why_request::Subject;
-use holdover_api::v1::{Event, EventsRequest, Stage, WhyResponse};
+use holdover_api::v1::{Event, EventsRequest, Outcome, Stage, WhyResponse};
 use holdover_api::{Client, Error, render};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
 use super::waiting::{FIRST_REMINDER, WaitTimer, connect, next_reminder};
-use super::{Exit, Output, Result, WaitArgs, print, why};
+use super::{Exit, Failure, Output, Result, WaitArgs, print, why};
 use crate::util::text::say;
 use crate::util::units::millis;
 
@@ -30,12 +30,38 @@ enum Goal {
 
 pub async fn run(client: &Client, args: WaitArgs, output: Output) -> Result {
     let timer = WaitTimer::start(args.timeout.or(args.no_wait.then_some(Duration::ZERO)));
+    if args.check {
+        return timer.limit(check(client, &args.subjects, timer, output)).await;
+    }
     let mut goals: Vec<_> = args.subjects.into_iter().map(Goal::Unresolved).collect();
     if goals.is_empty() {
         goals.push(if args.all { Goal::NoHolds } else { Goal::NoDrainingHolds });
     }
     timer.limit(wait_for(client, goals, timer)).await?;
     print(output, &json!({ "waited_ms": millis(timer.began.elapsed()) }), |_| Vec::new())
+}
+
+/// Waits for jobs, and fails as the first of them did that has not succeeded.
+async fn check(client: &Client, words: &[String], timer: WaitTimer, output: Output) -> Result {
+    connect(client, timer.timeout).await?;
+    let mut ids = Vec::new();
+    for word in words {
+        ids.push(client.job(word).await?.id);
+    }
+    let mut jobs = Vec::new();
+    for id in &ids {
+        wait_for(client, vec![Goal::Released(vec![id.clone()])], timer).await?;
+        jobs.push(client.job(id).await?);
+    }
+    print(output, &json!({ "waited_ms": millis(timer.began.elapsed()), "jobs": jobs }), |_| {
+        Vec::new()
+    })?;
+    let Some(failed) = jobs.iter().find(|job| job.outcome() != Outcome::Succeeded) else {
+        return Ok(());
+    };
+    let status = failed.exit_code.or(failed.signal.map(|signal| 128 + signal));
+    let status = status.and_then(|status| u8::try_from(status).ok()).filter(|status| *status != 0);
+    Err(Failure::new(status.map_or(Exit::Refused, Exit::Job), failed))
 }
 
 async fn wait_for(client: &Client, mut goals: Vec<Goal>, timer: WaitTimer) -> Result {

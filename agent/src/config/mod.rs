@@ -19,7 +19,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 pub use self::kubernetes::Kubernetes;
-pub use self::settings::Settings;
+pub use self::settings::{Runtimes, Settings};
 pub use self::values::*;
 use crate::linux::cgroups::RootName;
 use crate::linux::discovery::Builtin;
@@ -50,6 +50,8 @@ pub struct Config {
     pub max_jobs_per_user: Option<NonZeroUsize>,
     pub keep_device_rules: Option<bool>,
     pub grace: Option<Span>,
+    pub default_runtime: Option<Runtime>,
+    pub max_runtime: Option<Runtime>,
     pub stuck_after: Option<Span>,
     pub ebpf: Option<bool>,
     pub file_probes: Option<bool>,
@@ -75,6 +77,8 @@ pub struct DeviceClass {
     pub paths: Vec<Glob>,
     pub max: Option<NonZeroUsize>,
     pub per_user: Option<NonZeroUsize>,
+    pub default_runtime: Option<Runtime>,
+    pub max_runtime: Option<Runtime>,
     pub resource: Option<ResourceName>,
     pub foreign: Option<Foreign>,
     pub reset: Option<Reset>,

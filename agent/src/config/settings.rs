@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resource_manager::{MAX_HOLDS, NodePolicy, Partitions};
 
-use super::{Config, DEFAULT_GRACE, MemoryPool};
+use super::{Config, DEFAULT_GRACE, MemoryPool, Runtime};
 use crate::linux::cgroups::Cgroup;
 use crate::linux::{memory, partition};
 
@@ -12,8 +12,32 @@ const DEFAULT_JOBS_PER_USER: usize = MAX_HOLDS / 4;
 /// A partition takes CPUs from the host itself, so that is the operator's to allow.
 const DEFAULT_LOCKED: &str = "partition";
 
+/// The operator's limits on how long jobs run.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Runtimes {
+    pub default: Option<Runtime>,
+    pub max: Option<Runtime>,
+}
+
+impl Runtimes {
+    /// The shorter of each.
+    pub fn and(self, other: Self) -> Self {
+        let shorter = |a: Option<Runtime>, b| a.into_iter().chain(b).min();
+        Self { default: shorter(self.default, other.default), max: shorter(self.max, other.max) }
+    }
+
+    /// The limit of a job that has asked for this one. Fails with the maximum if that is less.
+    pub fn limit(self, asked: Option<Duration>) -> Result<Option<Duration>, Duration> {
+        match (asked, self.max) {
+            (Some(asked), Some(Runtime(max))) if asked > max => Err(max),
+            _ => Ok(asked.or(self.default.into_iter().chain(self.max).min().map(|limit| limit.0))),
+        }
+    }
+}
+
 pub struct Settings {
     pub grace: Duration,
+    pub runtimes: Runtimes,
     pub policy: NodePolicy,
     pub partitions: Partitions,
     pub memory_pool: MemoryPool,
@@ -29,6 +53,7 @@ impl Settings {
             config.locked_policy.as_ref().map(|keys| keys.iter().map(|key| key.0.0).collect());
         Self {
             grace: config.grace.as_ref().map_or(DEFAULT_GRACE, |grace| grace.0),
+            runtimes: Runtimes { default: config.default_runtime, max: config.max_runtime },
             policy: NodePolicy {
                 default: config.policy.0,
                 locked: locked.unwrap_or(vec![DEFAULT_LOCKED]),

@@ -62,6 +62,8 @@ read_by! {
         "there is no group {:?}; create it, or give a group id";
     Span: |text| parse_duration(text).ok().map(Self),
         "{:?} is not a duration; write one such as 500ms, 30s, 2m or 1h";
+    Runtime: |text| parse_duration(text).ok().filter(|span| !span.is_zero()).map(Self),
+        "{:?} cannot be a run time; write one such as 30m or 2d, or leave the key out for no limit";
     Timeout: |text| parse_duration(text).ok().filter(|span| !span.is_zero() && span.as_secs() <= 86400).map(Self),
         "{:?} cannot be a timeout; give a duration of more than 0, and at most 24h";
     Space: Space::parse, "{:?} is not a size; write one such as 500MB, 10GiB or 5%";
@@ -90,6 +92,9 @@ pub struct ClassKey(pub ClassName);
 
 #[derive(Debug, PartialEq)]
 pub struct Span(pub Duration);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Runtime(pub Duration);
 
 #[derive(Debug, PartialEq)]
 pub struct Timeout(pub Duration);

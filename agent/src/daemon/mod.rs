@@ -18,8 +18,8 @@ use futures_util::future::OptionFuture;
 use holdover_api::DEFAULT_SOCKET;
 use holdover_api::v1::{Enforcement, Mechanism};
 use holdover_ebpf::PinDirs;
-use resource_manager::MAX_HOLDS;
 use resource_manager::pods::Mode;
+use resource_manager::{Cordons, MAX_HOLDS, Node};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -33,7 +33,7 @@ use self::reload::Reloader;
 use self::settings::{Fixed, Loaded};
 use self::workloads::Kinds;
 use crate::batch::external::{self, ExternalHolds};
-use crate::batch::run::{Jobs, Survivors};
+use crate::batch::run::{Jobs, RestoreUse, Survivors};
 use crate::config::{AbsolutePath, Config};
 use crate::devices::{Resets, Scanner, Tracker, Users};
 use crate::enforce::cpuset;
@@ -48,9 +48,11 @@ use crate::linux::malloc::trim;
 use crate::linux::task_watch::TaskWatch;
 use crate::server::grpc::{self, DESCRIPTORS, Limits, Listener, Service};
 use crate::server::metrics::{Backend, Monitor};
-use crate::state::Owner;
+use crate::state::accounting::Accounting;
 use crate::state::history::HistoryLog;
 use crate::state::journal::Journal;
+use crate::state::{Owner, cordons};
+use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::failure::{Failure, Result, refuse};
 use crate::util::text::reason;
 use crate::util::threads::{self, aside};
@@ -58,12 +60,15 @@ use crate::util::{Current, Output};
 use crate::volumes::{WriteTracker, Writers};
 
 const DEFAULT_STATE_DIR: &str = "/run/holdover/state";
+const DEFAULT_LASTING_DIR: &str = "/var/lib/holdover";
 
 /// What tells one agent from another on a node.
 pub struct Paths {
     pub socket: PathBuf,
     pub state_dir: PathBuf,
     pub history_dir: PathBuf,
+    /// For what is to outlast a reboot.
+    pub lasting_dir: PathBuf,
     pub root_name: RootName,
 }
 
@@ -72,10 +77,21 @@ impl Paths {
         let take = |path: &mut Option<AbsolutePath>| path.take().map(|path| path.0);
         let socket = socket.or(take(&mut config.socket)).unwrap_or(DEFAULT_SOCKET.into());
         let state_dir = args.state_dir.clone().or(take(&mut config.state_dir));
-        let state_dir = state_dir.unwrap_or(DEFAULT_STATE_DIR.into());
-        let history_dir = take(&mut config.history_dir).unwrap_or(state_dir.clone());
+        let history_dir = take(&mut config.history_dir).or(state_dir.clone());
+        // A pod's `/var/lib` is not the node's.
+        let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        let lasting_dir = if is_in_pod { DEFAULT_STATE_DIR } else { DEFAULT_LASTING_DIR };
+        let lasting_dir = history_dir.clone().unwrap_or(lasting_dir.into());
+        let [state_dir, history_dir] =
+            [state_dir, history_dir].map(|dir| dir.unwrap_or(DEFAULT_STATE_DIR.into()));
         let root_name = args.cgroup_root.clone().or(config.cgroup_root.take().map(|name| name.0));
-        Self { socket, state_dir, history_dir, root_name: root_name.unwrap_or_default() }
+        Self {
+            socket,
+            state_dir,
+            history_dir,
+            lasting_dir,
+            root_name: root_name.unwrap_or_default(),
+        }
     }
 }
 
@@ -86,6 +102,32 @@ pub fn load_config(args: &NodeArgs, who: &str) -> Result<Config> {
         refuse!("{who} manages cgroups, so it must be root; run it with sudo");
     }
     Ok(config.unwrap_or_default())
+}
+
+/// What would not work of a config that an agent on this node would take. Can block.
+pub fn check_config(path: &std::path::Path) -> Result<Vec<String>> {
+    let (mut config, flags) = (Config::load(path)?, Flags { cpu_pool: None, mode: None });
+    let limits = config.devices.values().map(|class| (class.default_runtime, class.max_runtime));
+    let is_cut = limits
+        .chain([(config.default_runtime, config.max_runtime)])
+        .any(|(default, max)| max.is_some() && default > max);
+    let cut = is_cut.then(|| {
+        "a default_runtime is longer than its max_runtime, which counts in its place".to_owned()
+    });
+    let name = config.cgroup_root.take().map(|name| name.0).unwrap_or_default();
+    let (pools, root) =
+        (Pools::new(&flags, &mut config)?, Cgroup::root(Hierarchy::discover()?, &name));
+    let Loaded { engine: Configure { classes, .. }, caveats, .. } =
+        Loaded::new(config, &flags, pools, &root);
+    let empty = classes
+        .list()
+        .into_iter()
+        .filter(|(name, all)| all.is_empty() && classes.is_configured(name));
+    Ok(empty
+        .map(|(name, _)| format!("the class {name} matches no device, so jobs would wait for it"))
+        .chain(caveats)
+        .chain(cut)
+        .collect())
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future ends with the first.
@@ -131,7 +173,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
         config.only_observe();
     }
     let fixed = Fixed::of(&config);
-    let Paths { socket, state_dir, history_dir, root_name } =
+    let Paths { socket, state_dir, history_dir, lasting_dir, root_name } =
         Paths::new(&args.node, socket, &mut config);
     let mut kubernetes = match args.kubernetes.zip(args.supervised) {
         Some((mode, restarts)) => {
@@ -144,6 +186,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let boot = linux::boot_id()?;
     let (mut journal, mut records) =
         Journal::open(&state_dir, boot.clone(), root_name.to_string())?;
+    let cordons = stored_cordons(lasting_dir.clone()).await?;
     let listener = Listener::bind(&socket, config.group.as_ref().map(|group| group.0))?;
     let configured_address = config.metrics_address.take().map(|address| address.0);
     let monitor = match &mut kubernetes {
@@ -194,17 +237,29 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let (handle, inbox) = Handle::new();
 
     let rules = DeviceRules::new(guard);
+    let to_engine = handle.clone();
+    let accounting =
+        Accounting::open(&lasting_dir, move |stored| to_engine.notify(RestoreUse::of(stored)));
+    let accounting =
+        accounting.map_err(|error| Failure::cannot("start a thread", reason(&error)))?;
     let pods = |of: &Kubernetes| {
         of.pods(&root, watch.clone(), abilities.fence.and_then(Result::ok), settings.clone())
     };
     let kinds = Kinds {
-        jobs: Jobs::new(root.clone(), handle.clone(), watch.clone(), rules, scans.inventory()),
+        jobs: Jobs::new(
+            root.clone(),
+            handle.clone(),
+            watch.clone(),
+            rules,
+            scans.inventory(),
+            accounting.clone(),
+        ),
         external: ExternalHolds::new(root.clone(), handle.clone(), watch.clone()),
         pods: kubernetes.as_ref().map(pods),
     };
     let (workloads, holds) = kinds.recover(records, survivors, &node.pool, &mut journal).await?;
     let io = Io { journal, history, scans, watch, hotplug, inbox };
-    let mut engine = Engine::open(node, holds, workloads, io);
+    let mut engine = Engine::open(Node { cordons, ..node }, holds, workloads, io);
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.get::<Pods>().map(|pods| pods.health.caveats()).unwrap_or_default();
@@ -219,6 +274,8 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
         settings: settings.clone(),
         enforcement: Enforcement { cpus: cpus.into(), devices: devices.into() },
         caveats: Current::new(caveats),
+        accounting,
+        cordons_dir: Arc::new(lasting_dir.into()),
         config: args.node.config.and_then(|path| std::path::absolute(path).ok()),
     };
     let limits = Limits::new(settings, files);
@@ -249,6 +306,17 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     bpf::pins(&root_name).iter().for_each(holdover_ebpf::unpin_unattached);
     info!("stopped; {} unfinished jobs are left as they are", engine.ledger().unsorted().len());
     outcome
+}
+
+/// An agent that cannot know what is out of service would grant it.
+async fn stored_cordons(dir: PathBuf) -> Result<Cordons> {
+    let hangs = Failure::refused(format!("{} does not answer; check its disk", dir.display()));
+    let read = run_with_deadline(Kind::Cordons, "", move || cordons::load(&dir))
+        .await
+        .map_err(|_| hangs)?;
+    read.map_err(|error| {
+        Failure::refused(format!("{error}; mend it, or remove it to put all back in service"))
+    })
 }
 
 /// Each job costs a few descriptors. Returns the limit.

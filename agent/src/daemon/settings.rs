@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use resource_manager::Node;
+use resource_manager::{Cordons, Node};
 
 use super::pools::{Flags, Pools};
 use crate::config::{Config, Require, Settings};
@@ -41,6 +41,7 @@ impl Loaded {
             classes: classes.limits(),
             has_conditions: config.require != Require::default(),
             stuck_after: config.stuck_after.map_or(DEFAULT_STUCK_AFTER, |span| span.0),
+            cordons: Cordons::default(),
         };
         let (_, fallback) = settings.partitions.resolve(settings.policy.default.partition);
         let caveats = fallback.iter().map(ToString::to_string).chain(classes.caveats()).collect();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use resource_manager::{Class, ClassName, Device};
 
 use super::{Inventory, reset_command};
-use crate::config::{ClassKey, DeviceClass, Foreign, Reset};
+use crate::config::{ClassKey, DeviceClass, Foreign, Reset, Runtimes};
 use crate::linux::devices;
 use crate::linux::discovery::Builtin;
 use crate::util::deadline::{Kind, run_with_deadline};
@@ -32,6 +32,18 @@ impl Classes {
             }
         };
         self.0.iter().map(|(name, class)| (name.clone(), limit(class))).collect()
+    }
+
+    /// The classes that limit how long jobs run.
+    pub fn runtimes(&self) -> impl Iterator<Item = (&ClassName, Runtimes)> {
+        let of = |class: &DeviceClass| Runtimes {
+            default: class.default_runtime,
+            max: class.max_runtime,
+        };
+        self.0
+            .iter()
+            .map(move |(name, class)| (name, of(class)))
+            .filter(|(_, own)| *own != Runtimes::default())
     }
 
     /// The classes that are offered to the kubelet, each with its resource's name.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use resource_manager::{Device, DeviceState, NotReset};
+use resource_manager::{Device, DeviceState, ExitStatus, NotReset};
 use tokio::sync::Notify;
 use tracing::{error, info};
 
@@ -14,7 +14,7 @@ use super::reset_command::{self, ResetError};
 use super::{Classes, Inventory, Purpose, ScanContext};
 use crate::config::{Reset, When};
 use crate::linux::devices;
-use crate::linux::process::exited_with_zero;
+use crate::linux::process::exit_status;
 use crate::util::Current;
 use crate::util::deadline::{Kind, run_with_deadline};
 use crate::util::units::brief;
@@ -151,9 +151,8 @@ impl Resets {
         for &(ref device, main) in &context.exited {
             let mut dirty = self.state().marks.of(device);
             dirty.retain(|mark| !mark.clean && classes.reset(&mark.class).is_some_and(trusts));
-            let succeeded =
-                run_with_deadline(Kind::Process, main.pid, move || exited_with_zero(main));
-            if !dirty.is_empty() && succeeded.await == Ok(true) {
+            let exited = run_with_deadline(Kind::Process, main.pid, move || exit_status(main));
+            if !dirty.is_empty() && exited.await == Ok(Some(ExitStatus::Code(0))) {
                 let State { marks, tries } = &mut *self.state();
                 dirty.retain(|mark| !tries.contains_key(&key(&mark.member)));
                 dirty.into_iter().for_each(|mark| marks.put(Mark { clean: true, ..mark }));

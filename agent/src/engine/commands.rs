@@ -1,6 +1,6 @@
 //! The commands that concern every kind of workload. Each kind has its own beside its code.
 
-use resource_manager::{Hold, HoldId, Input, Node};
+use resource_manager::{Cordons, Hold, HoldId, Input, Node};
 
 use super::{Command, Engine, Updates};
 use crate::config::Require;
@@ -21,8 +21,19 @@ impl Command for Configure {
 
     fn execute(self, engine: &mut Engine) {
         engine.io.scans.configure(self.classes, self.allow, self.require);
-        let topology = engine.ledger.node().topology.clone();
-        engine.apply(Input::Configure(Node { topology, ..self.node }.into()));
+        let Node { topology, cordons, .. } = engine.ledger.node().clone();
+        engine.apply(Input::Configure(Node { topology, cordons, ..self.node }.into()));
+    }
+}
+
+/// These are now out of service.
+pub struct Cordon(pub Cordons);
+
+impl Command for Cordon {
+    type Reply = ();
+
+    fn execute(self, engine: &mut Engine) {
+        engine.apply(Input::Cordon(self.0));
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 
 use super::HEAD_START;
 use crate::explain::{self, Told, Viewer};
-use crate::linux::{now, wall_micros};
+use crate::linux::{now, wall_micros, wall_micros_at};
 use crate::state::history::{Entry, EventKind, HistoryLog, Sample, Source};
 
 /// How many events are kept in memory, and how far a follower may fall behind.
@@ -88,8 +88,7 @@ impl History {
 
     pub(super) fn recovered(&mut self, ledger: &Ledger, hold: &Hold) {
         self.push(Entry::about(hold, EventKind::Recovered, held(hold)));
-        let age = u64::try_from(now().since(hold.since).as_micros()).unwrap_or(u64::MAX);
-        self.sample(ledger, hold, wall_micros().saturating_sub(age));
+        self.sample(ledger, hold, wall_micros_at(hold.since));
     }
 
     pub(super) fn abandoned(&mut self, hold: &Hold, by: &str, reason: &str) {
@@ -226,6 +225,8 @@ mod tests {
         let volumes = vec![Volume::new("/long".repeat(1000), Vec::new())];
         let hold = Hold {
             granted: None,
+            priority: 0,
+            exit: None,
             id: HoldId(1),
             seq: 0,
             request: Request::new("a".parse().unwrap(), UserId(1), Duration::ZERO),

@@ -23,7 +23,7 @@ use resource_manager::{
 };
 use tracing::warn;
 
-pub use self::commands::{Abandon, AbandonError, Configure, Follow, RestoreJournal};
+pub use self::commands::{Abandon, AbandonError, Configure, Cordon, Follow, RestoreJournal};
 pub use self::deferred::Deferred;
 use self::deferred::sleep_until;
 pub use self::handle::{Command, Handle, Inbox};

@@ -11,7 +11,7 @@ use resource_manager::{
 pub use self::pods::{contested, refusal, warning};
 pub use self::redact::{Told, Viewer};
 pub use self::waits::{
-    Reason, device_state, in_the_way, obstacles, owner, reasons, sentence, some_of,
+    Reason, cordon, device_state, in_the_way, obstacles, owner, reasons, sentence, some_of,
 };
 use crate::util::text::{count, cpus, label, list, load};
 

@@ -78,6 +78,11 @@ impl Viewer {
         self.user.is_root()
     }
 
+    /// What goes before advice that only root can follow.
+    pub fn ask_root(&self) -> &'static str {
+        if self.is_root() { "" } else { "ask root to " }
+    }
+
     /// For what is left of a finished hold of `owner`, whose paths are theirs to see.
     pub fn reading(self, owner: UserId) -> Self {
         if self.user == owner { Self::ROOT } else { self }
@@ -125,9 +130,13 @@ impl Viewer {
     }
 
     /// A job's arguments can have paths and secrets. Its program's name is in its processes' too.
-    pub fn command(&self, hold: &Hold, command: &[String]) -> Vec<String> {
+    pub fn command(&self, owner: UserId, command: &[String]) -> Vec<String> {
         let program = command.first().and_then(|path| path.rsplit('/').next());
-        if self.owns(hold) { command.to_vec() } else { Vec::from_iter(program.map(Into::into)) }
+        if self.is_root() || self.user == owner {
+            command.to_vec()
+        } else {
+            Vec::from_iter(program.map(Into::into))
+        }
     }
 
     pub fn request(&self, hold: &Hold) -> Request {

@@ -36,6 +36,7 @@ pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
     });
     let written = hold.kept_volumes().iter().filter_map(|volume| {
         Some(volume_use(
+            viewer,
             &viewer.volume(Some(hold), &volume.path),
             ledger.volume_use(hold.id, volume)?,
         ))
@@ -47,16 +48,17 @@ pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
         .collect()
 }
 
-fn volume_use(path: &str, found: &VolumeUse) -> Reason {
+fn volume_use(viewer: &Viewer, path: &str, found: &VolumeUse) -> Reason {
     let name = |FileWriter { pid, comm, .. }: &FileWriter| format!("pid {pid} ({comm})");
+    let ask = viewer.ask_root();
     let (text, remedy) = match found {
         VolumeUse::Written(all) if let Some(first) = all.iter().find(|one| !one.unseen) => {
             let seen = Vec::from_iter(all.iter().filter(|one| !one.unseen).cloned());
             (
                 format!("a file in {path} is open for writing in {}", some_of(&seen, name)),
                 format!(
-                    "end {} or have it close its files in {path}; if it may write beside any job, put it in [allow] in the config",
-                    name(first)
+                    "{} or have it close its files in {path}; if it may write beside any job, {ask}put it in [allow] in the config",
+                    end(viewer, &name(first))
                 ),
             )
         }
@@ -65,14 +67,30 @@ fn volume_use(path: &str, found: &VolumeUse) -> Reason {
                 "a file that {} opened for writing is still open where no process shows it, as in a socket's queue or io_uring",
                 some_of(all, name)
             ),
-            "end the process to which the file was sent, and which has yet to take it".to_owned(),
+            format!(
+                "{ask}end the process to which the file was sent, and which has yet to take it"
+            ),
         ),
         VolumeUse::Unknown(cause) => (
             format!("{path} may be written to: {cause}"),
-            "see holdover doctor and dmesg for what hangs".to_owned(),
+            format!("{ask}see holdover doctor and dmesg for what hangs"),
         ),
     };
     Reason { text, holder: None, remedy: Some(remedy) }
+}
+
+/// Advice to end a process, which may be another user's.
+fn end(viewer: &Viewer, process: &str) -> String {
+    if viewer.is_root() { format!("end {process}") } else { format!("have its user end {process}") }
+}
+
+/// Why a resource is out of service.
+pub fn cordon(viewer: &Viewer, what: &str, reason: &str) -> Reason {
+    let remedy = format!(
+        "{}put {what} back in service with holdover uncordon, once that is right",
+        viewer.ask_root()
+    );
+    Reason { text: format!("{what} is cordoned: {reason}"), holder: None, remedy: Some(remedy) }
 }
 
 /// Obstacles that the ledger need not have kept, in one line.
@@ -117,6 +135,11 @@ fn obstacle(
             format!("the node has {present} of class {class}, and the job needs {wanted}")
         }
         Obstacle::CpusLost(lost) => format!("the pool has lost {}", cpus(lost)),
+        Obstacle::Cordoned(what, reason) => {
+            let found = cordon(viewer, &resource(viewer, Some(hold), what), reason);
+            return Some(Reason { text: format!("it cannot fit while {}", found.text), ..found });
+        }
+        Obstacle::After(job) => format!("it is to run after {}", label(*job)),
         Obstacle::NoFit { count, policy, fits } => {
             let (what, pool) = (cpu_count(*count, *policy), ledger.node().pool_for(*policy));
             match fits {
@@ -160,6 +183,7 @@ fn obstacle(
         Obstacle::NotEnforced(error) => error.clone(),
         Obstacle::Checking => return None,
     };
+    let ask = viewer.ask_root();
     let remedy = match obstacle {
         Obstacle::Condition(_) => "fix the condition, or take it out of [require] in the config",
         Obstacle::ClassShort { .. } => {
@@ -170,11 +194,12 @@ fn obstacle(
         }
         Obstacle::CpusLost(_) => "bring the CPUs back online, or into the pool",
         Obstacle::MemoryShort(..) | Obstacle::NoFit { fits: Fits::Never, .. } => {
-            "ask for less, or give the node back what it had"
+            let remedy = format!("ask for less, or {ask}give the node back what it had");
+            return Some(Reason { text, holder: None, remedy: Some(remedy) });
         }
         _ => return Some(Reason { text, holder: obstacle.holder(), remedy: None }),
     };
-    Some(Reason { text, holder: None, remedy: Some(remedy.to_owned()) })
+    Some(Reason { text, holder: None, remedy: Some(format!("{ask}{remedy}")) })
 }
 
 /// It leaves out how much space is free, or the words would change at every scan.
@@ -323,28 +348,32 @@ pub fn device_state(
         DeviceState::Missing => format!("{path} has left the node"),
         DeviceState::Unknown(cause) => format!("{path} may be in use: {cause}"),
     };
-    Some(Reason { text, holder, remedy: remedy(path, device_state) })
+    Some(Reason { text, holder, remedy: remedy(viewer, path, device_state) })
 }
 
-fn remedy(path: &str, device_state: &DeviceState) -> Option<String> {
+fn remedy(viewer: &Viewer, path: &str, device_state: &DeviceState) -> Option<String> {
+    let ask = viewer.ask_root();
     Some(match device_state {
         DeviceState::Clear | DeviceState::Resetting => return None,
         DeviceState::Used(all) => match all.iter().find(|one| !one.unseen && one.hold.is_none()) {
             Some(DeviceUser { pid, comm, .. }) => format!(
-                "end pid {pid} ({comm}) or have it close {path}; if it only monitors, put it in [allow] in the config"
+                "{} or have it close {path}; if it only monitors, {ask}put it in [allow] in the config",
+                end(viewer, &format!("pid {pid} ({comm})"))
             ),
             None if all.iter().all(|user| user.unseen) => {
-                format!("end the process to which {path} was sent, and which has yet to take it")
+                format!(
+                    "{ask}end the process to which {path} was sent, and which has yet to take it"
+                )
             }
             None => return None,
         },
         DeviceState::Dirty(_) => format!(
-            "if the reset of {path} fails, fix what the agent's log says; it is tried again by itself"
+            "if the reset of {path} fails, {ask}fix what the agent's log says; it is tried again by itself"
         ),
-        DeviceState::Claimed(_) => format!("unmount or detach {path}"),
-        DeviceState::Missing => format!("bring {path} back, or ask for another device"),
+        DeviceState::Claimed(_) => format!("{ask}unmount or detach {path}"),
+        DeviceState::Missing => format!("{ask}bring {path} back, or ask for another device"),
         DeviceState::Unknown(_) => {
-            format!("see holdover doctor and dmesg for what hangs on {path}")
+            format!("{ask}see holdover doctor and dmesg for what hangs on {path}")
         }
     })
 }

@@ -32,6 +32,11 @@ pub fn user_name(uid: u32) -> String {
     crate::util::lock(&CACHE).entry(uid).or_insert_with(look_up).clone()
 }
 
+/// The uid for a name or a number.
+pub fn user_id(name: &str) -> Option<u32> {
+    name.parse().ok().or_else(|| getent("passwd", name, 2)?.parse().ok())
+}
+
 pub fn group_id(name: &str) -> Option<u32> {
     getent("group", name, 2)?.parse().ok()
 }

@@ -28,6 +28,7 @@ const PREFIX: &str = "hold-";
 pub const LIMITS: &str = "limits-";
 /// With systemd, crun keeps a container's tasks and their limits in this child.
 const CRUN_LEAF: &str = "container";
+const LAUNCHER: &str = "launcher-";
 const ACQUIRED: &str = "acquired-";
 /// Only root can read or write a `trusted` attribute.
 const XATTR: &str = "trusted.holdover";
@@ -84,6 +85,11 @@ impl RootName {
 /// The hold that a cgroup of this name belongs to.
 pub fn hold_named(name: &str) -> Option<HoldId> {
     name.strip_prefix(PREFIX)?.parse().ok()
+}
+
+/// The job whose detached launcher has a cgroup of this name.
+pub fn launcher_named(name: &str) -> Option<HoldId> {
+    name.strip_prefix(LAUNCHER)?.parse().ok()
 }
 
 /// Whether a cgroup of this name is a copy of a caller's limits.
@@ -145,16 +151,31 @@ impl Cgroup {
         self.child(format!("{PREFIX}{id}"))
     }
 
+    /// The cgroup beside a job's for its detached launcher.
+    pub fn launcher(&self, id: HoldId) -> Self {
+        Self::at(self.hierarchy.clone(), self.path.with_file_name(format!("{LAUNCHER}{id}")))
+    }
+
     /// The jobs that have a cgroup under this root, in any hierarchy.
     pub fn jobs(&self) -> Result<BTreeMap<HoldId, Self>> {
-        let mut jobs = BTreeMap::new();
+        self.named(PREFIX)
+    }
+
+    /// The same for detached launchers.
+    pub fn launchers(&self) -> Result<BTreeMap<HoldId, Self>> {
+        self.named(LAUNCHER)
+    }
+
+    fn named(&self, prefix: &str) -> Result<BTreeMap<HoldId, Self>> {
+        let child = |parent: &Self, id| (id, parent.child(format!("{prefix}{id}")));
+        let mut all = BTreeMap::new();
         for dir in self.dirs() {
-            jobs.extend(ids_in(&dir, PREFIX)?.into_iter().map(|id| (id, self.job(id))));
+            all.extend(ids_in(&dir, prefix)?.into_iter().map(|id| child(self, id)));
         }
         for copy in self.copies()? {
-            jobs.extend(ids_in(&copy.unified(), PREFIX)?.into_iter().map(|id| (id, copy.job(id))));
+            all.extend(ids_in(&copy.unified(), prefix)?.into_iter().map(|id| child(&copy, id)));
         }
-        Ok(jobs)
+        Ok(all)
     }
 
     /// The cgroup one level below this one's on the way to `path`, which need not lie within it.

@@ -94,6 +94,12 @@ pub fn oom_kills(cgroup: &Cgroup) -> u64 {
     count(v1.unwrap_or_else(|| cgroup.unified().join("memory.events")), "oom_kill")
 }
 
+/// The most that was ever charged to a cgroup, if it has a memory controller.
+pub fn peak(cgroup: &Cgroup) -> Option<u64> {
+    let v1 = cgroup.memory_v1().map(|dir| dir.join("memory.max_usage_in_bytes"));
+    number(v1.unwrap_or_else(|| cgroup.unified().join("memory.peak")))
+}
+
 /// What is charged to a cgroup and cannot be reclaimed though its tasks are gone: its files in memory.
 /// Those of its removed children count too.
 pub fn in_files(cgroup: &Cgroup, pages: Pages) -> Result<u64> {

@@ -118,6 +118,11 @@ pub fn wall_micros() -> u64 {
     u64::try_from(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros()).unwrap_or(u64::MAX)
 }
 
+/// What [`wall_micros`] was at a moment, by the clock as it is set now.
+pub fn wall_micros_at(moment: Moment) -> u64 {
+    wall_micros().saturating_sub(u64::try_from(now().since(moment).as_micros()).unwrap_or(u64::MAX))
+}
+
 /// The running kernel's major and minor version.
 pub fn version() -> (u32, u32) {
     let release = read("/proc/sys/kernel/osrelease").unwrap_or_default();

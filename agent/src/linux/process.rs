@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::ClockId;
 use procfs::process::Stat;
 use procfs::{FromRead, ProcError};
-use resource_manager::Moment;
+use resource_manager::{ExitStatus, Moment};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -166,10 +167,13 @@ pub fn born_since(pid: u32, moment: Moment) -> bool {
     started(pid).is_some_and(|ticks| since_boot(ticks + 1) > then)
 }
 
-/// Whether a process has exited with status 0. Once it has been reaped, that is not known. Can block.
-pub fn exited_with_zero(id: ProcessId) -> bool {
-    let Ok(stat) = stat(id.pid) else { return false };
-    stat.starttime == id.started && stat.state == 'Z' && stat.exit_code == Some(0)
+/// How a process has ended. Once it has been reaped, that is not known.
+pub fn exit_status(id: ProcessId) -> Option<ExitStatus> {
+    // Reading the `stat` of a zombie cannot block.
+    let is_zombie = status_field(id.pid, "State:").is_some_and(|state| state == "Z");
+    let stat = is_zombie.then(|| stat(id.pid))?.ok().filter(|stat| stat.starttime == id.started)?;
+    let status = std::process::ExitStatus::from_raw(stat.exit_code?);
+    status.code().map(ExitStatus::Code).or(status.signal().map(ExitStatus::Signal))
 }
 
 #[derive(Debug, thiserror::Error)]

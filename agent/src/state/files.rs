@@ -1,7 +1,7 @@
 //! Files of JSON lines that only the agent may read or write.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -22,6 +22,23 @@ pub fn private_file() -> fs::OpenOptions {
     let mut options = File::options();
     options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
     options
+}
+
+/// Gives a file new content. A crash of the machine leaves it whole, with the old or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let (dir, new) = (path.parent().unwrap_or(path), path.with_extension("new"));
+    make_dir(dir)?;
+    let mut file = private_file().open(&new)?;
+    file.set_len(0)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&new, path)?;
+    File::open(dir)?.sync_all()
+}
+
+/// Removes a file that [`replace`] writes.
+pub fn remove(path: &Path) {
+    let _ = [path, &path.with_extension("new")].map(fs::remove_file);
 }
 
 /// A journal names processes that the agent will signal, so only its own will do.

@@ -1,5 +1,7 @@
-//! What outlasts the agent: the journal of holds, and the history.
+//! What outlasts the agent: the journal of holds, the history, the accounting and the cordons.
 
+pub mod accounting;
+pub mod cordons;
 mod files;
 pub mod history;
 pub mod journal;

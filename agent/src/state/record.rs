@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use resource_manager::Hold;
 use resource_manager::pods::PodRecord;
+use resource_manager::{Hold, Moment};
 use serde::{Deserialize, Serialize};
 
 use super::files::line;
@@ -58,6 +58,12 @@ pub struct JobRecord {
     /// What it runs, for people to read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,
+    /// Its launcher has a cgroup of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub detached: bool,
+    /// When its tasks were found gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vacated: Option<Moment>,
 }
 
 /// Who answers for a hold. This is what is stored.

@@ -35,6 +35,8 @@ pub enum Kind {
     Gate,
     /// Reads or writes static pods' manifests.
     Manifests,
+    /// Reads or writes what is out of service.
+    Cordons,
     ProcScan,
 }
 
@@ -42,7 +44,7 @@ impl Kind {
     fn limit(self) -> Duration {
         Duration::from_secs(match self {
             Self::Caller(_) | Self::Process | Self::ProcessInfo | Self::Scan | Self::Gate => 2,
-            Self::Path(_) | Self::Manifests => 10,
+            Self::Path(_) | Self::Manifests | Self::Cordons => 10,
             Self::ProcScan => 60,
         })
     }

@@ -2,14 +2,28 @@
 
 use std::fmt::Display;
 
-/// An exit status that is holdover's and not the job's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
-    Unreachable = 123,
-    GaveUp = 124,
-    Refused = 125,
-    NotExecutable = 126,
-    NotFound = 127,
+    Unreachable,
+    GaveUp,
+    Refused,
+    NotExecutable,
+    NotFound,
+    /// That of a job that was waited for.
+    Job(u8),
+}
+
+impl Exit {
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Unreachable => 123,
+            Self::GaveUp => 124,
+            Self::Refused => 125,
+            Self::NotExecutable => 126,
+            Self::NotFound => 127,
+            Self::Job(status) => status,
+        }
+    }
 }
 
 /// Why a command failed. The message has the cause and the remedy.

@@ -2,15 +2,16 @@
 
 mod assigned;
 mod preferred;
+mod queue;
 mod serve;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::time::Duration;
 
 pub use self::preferred::DeviceQuery;
 use self::serve::{Depth, Reasons};
-use crate::admission::{admit, admit_members};
+use crate::admission::{FairShare, admit, admit_members};
 use crate::model::{Holds, Scans};
 use crate::{
     Allocator, Cause, Change, CpuRequest, CpuSet, Device, DeviceState, Drain, Effect, Grant, Hold,
@@ -30,6 +31,9 @@ pub struct Ledger {
     pub(crate) reasons: Reasons,
     /// The waiters that could not start, and why. The agent finds them again after a restart.
     pub(crate) suspended: BTreeMap<HoldId, Suspension>,
+    /// The waiters that are to run after other jobs.
+    dependents: BTreeSet<HoldId>,
+    fair_share: FairShare,
     /// When to walk the whole queue, if the last walk was cut short.
     pub(crate) catch_up: Option<Moment>,
     pub(crate) scans: Scans,
@@ -52,6 +56,7 @@ impl Ledger {
                 hold.request.allocator = Allocator::Kubelet;
             }
             ledger.next_seq = ledger.next_seq.max(hold.seq.saturating_add(1));
+            ledger.dependents.extend((!hold.request.after.is_empty()).then_some(hold.id));
             ledger.holds.insert(hold);
         }
         ledger.holds.reindex();
@@ -79,7 +84,7 @@ impl Ledger {
     pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
         let is_waiting = |id| self.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting);
         let depth = match &input {
-            Input::Started(_) => Depth::Head,
+            Input::Started(_) | Input::Exited(..) => Depth::Head,
             Input::Drain { id, .. } if !is_waiting(*id) => Depth::Head,
             Input::Vacated(_) => Depth::FirstGrant,
             // A free device counts only in the step of its scan, so none must be left for those further back.
@@ -112,6 +117,15 @@ impl Ledger {
             Input::ReleaseCpus(id, cpus) => self.release_cpus(id, &cpus),
             Input::Started(id) => self.start(id),
             Input::Drain { id, cause, grace, force } => self.drain(id, cause, grace, force),
+            Input::Delete { ids, grace, force } => {
+                ids.into_iter().for_each(|id| self.drain(id, Cause::Deleted, grace, force));
+            }
+            Input::Exited(id, status) => {
+                self.holds.get_mut(&id).into_iter().for_each(|hold| hold.exit = Some(status));
+            }
+            Input::Prioritize(ids, priority) => {
+                ids.into_iter().for_each(|id| self.prioritize(id, priority));
+            }
             Input::Abandon(id) => self.abandon(id),
             Input::Vacated(id) => self.vacate(id, &Memory::default()),
             Input::VacatedExcept(id, memory) => self.vacate(id, &memory),
@@ -121,10 +135,12 @@ impl Ledger {
             Input::Capacity(memory) => self.node.memory = memory,
             Input::Leftover(memory) => self.scans.leftover = memory,
             Input::Configure(node) => (self.node, self.scans.is_due) = (*node, true),
+            Input::Cordon(cordons) => (self.node.cordons, self.scans.is_due) = (cordons, true),
+            Input::PastUse(all) => all.into_iter().for_each(|past| self.fair_share.add(past, now)),
             Input::Tick => self.escalate(),
         }
         self.serve_queue(fresh, depth);
-        let scan = self.scans.request(self.holds.values(), self.next_seq);
+        let scan = self.scans.request(self.holds.values(), self.next_seq, &self.node.cordons);
         self.effects.extend(scan.map(Effect::Scan));
         take(&mut self.effects)
     }
@@ -154,6 +170,12 @@ impl Ledger {
         self.holds.resource_holders()
     }
 
+    /// Those that have a device, or a part of it.
+    pub fn holders_of(&self, device: &Device) -> impl Iterator<Item = &Hold> {
+        self.resource_holders()
+            .filter(|hold| hold.devices().iter().any(|held| held.conflicts_with(device)))
+    }
+
     pub fn queue_length(&self) -> usize {
         self.holds.queue_length()
     }
@@ -178,10 +200,12 @@ impl Ledger {
         &self.scans.leftover
     }
 
-    /// The online CPUs that are not isolated, and that no hold has to itself. With strict reservation,
+    /// The online CPUs that are not isolated or cordoned, and that no hold has to itself. With strict reservation,
     /// only those in the pool, while there are any.
     pub fn shared_cpus(&self) -> CpuSet {
         let all = &(self.node.topology.online() - &self.node.isolated) - &self.held_cpus();
+        let in_service = &all - &self.node.cordons.cpu_set();
+        let all = if in_service.is_empty() { all } else { in_service };
         let strict = self.node.strict_reservation && all.intersects(&self.node.pool);
         if strict { &all & &self.node.pool } else { all }
     }
@@ -242,6 +266,7 @@ impl Ledger {
     }
 
     pub(crate) fn insert(&mut self, id: HoldId, request: Request) {
+        self.dependents.extend((!request.after.is_empty()).then_some(id));
         self.holds.insert(Hold::new(id, self.next_seq, request, self.now));
         self.next_seq = self.next_seq.saturating_add(1);
         self.effects.push(Effect::Changed(id, Change::Submitted));
@@ -426,7 +451,13 @@ impl Ledger {
 
     pub(crate) fn finish(&mut self, id: HoldId, outcome: Outcome) {
         self.suspended.remove(&id);
-        let hold = self.holds.remove(&id);
-        self.effects.extend(hold.map(|hold| Effect::Finished(hold.into(), outcome)));
+        let Some(hold) = self.holds.remove(&id) else { return };
+        if hold.grant().is_some() {
+            self.fair_share.charge(&hold, self.shares_of(&hold), self.now);
+        }
+        if hold.exit.zip(hold.drain()).is_some_and(|(exit, drain)| exit.is_success(drain.cause)) {
+            self.release_dependents(id);
+        }
+        self.effects.push(Effect::Finished(hold.into(), outcome));
     }
 }

@@ -83,9 +83,7 @@ impl Ledger {
     }
 
     fn readiness(&self, device: &Device, state: Option<&DeviceState>) -> Readiness {
-        let has = |hold: &&Hold| hold.devices().iter().any(|held| held.conflicts_with(device));
-        let holders = self.holds.values().filter(has);
-        let held = holders.map(|hold| match self.scans.state(hold, |_| false) {
+        let held = self.holders_of(device).map(|hold| match self.scans.state(hold, |_| false) {
             HolderState::Draining if hold.is_vacated() => Readiness::Resetting,
             HolderState::Draining => Readiness::Draining,
             HolderState::Stuck | HolderState::Leaked => Readiness::Stuck,

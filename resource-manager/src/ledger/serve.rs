@@ -66,7 +66,7 @@ impl Ledger {
         // These come first: what the kubelet has assigned has no substitute.
         let mut decisions = self.serve_pods(fresh);
         let is_complete =
-            self.holds.queued().next().is_none() || self.pass(fresh, depth, &mut decisions);
+            self.holds.lanes().next().is_none() || self.pass(fresh, depth, &mut decisions);
         self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
 
         for id in std::mem::take(&mut self.reasons.gave_up) {
@@ -96,6 +96,8 @@ impl Ledger {
                 }
             }
         }
+        // Such a job has earmarked nothing, so its going changes no decision.
+        while self.cancel_dependents() {}
         for id in self.holds.reindex() {
             if !self.hold(id).is_some_and(Hold::waits) && !self.reasons.gave_up.contains(&id) {
                 self.reasons.clear(id);
@@ -107,7 +109,7 @@ impl Ledger {
 
     /// Adds the queue's decisions. Returns whether it came to its end.
     fn pass(&self, fresh: bool, mut depth: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
-        let mut pass = Pass::new(&self.node, &self.scans, fresh, &self.holds);
+        let mut pass = Pass::new(&self.node, &self.scans, fresh, &self.holds, self.now);
         let decided: BTreeSet<_> = decisions.iter().map(|(id, _)| *id).collect();
         for (id, decision) in decisions.iter() {
             if let (Some(hold), Decision::Wait(obstacles)) = (self.hold(*id), decision) {
@@ -115,17 +117,15 @@ impl Ledger {
             }
         }
         let mut unserved = 0;
-        for hold in self.holds.queued().filter(|hold| !decided.contains(&hold.id)) {
+        for hold in self.queue().filter(|hold| !decided.contains(&hold.id)) {
             if depth == Depth::Head && unserved >= STRIDE {
                 return false;
             }
-            let decision = match self.suspended.get(&hold.id) {
-                Some(reason) if hold.deadline().is_some_and(|deadline| deadline <= self.now) => {
-                    Decision::GiveUp(vec![Obstacle::Suspended(*reason)])
-                }
-                Some(reason) => Decision::Wait(vec![Obstacle::Suspended(*reason)]),
-                None if hold.is_pod() => pass.allocate(hold),
-                None => pass.serve(hold, self.now),
+            let decision = match self.not_ready(hold) {
+                none if none.is_empty() && hold.is_pod() => pass.allocate(hold),
+                none if none.is_empty() => pass.serve(hold),
+                why if hold.deadline().is_some_and(|at| at <= self.now) => Decision::GiveUp(why),
+                why => Decision::Wait(why),
             };
             unserved += 1;
             if matches!(decision, Decision::Grant(_)) && depth != Depth::Whole {

@@ -59,6 +59,30 @@ pub struct Hold {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted: Option<Moment>,
     pub phase: Phase,
+    /// A job goes before those that have less. Only an operator changes it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub priority: i32,
+    /// How a job's main process ended, once that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit: Option<ExitStatus>,
+}
+
+fn is_zero(number: &i32) -> bool {
+    *number == 0
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExitStatus {
+    Code(i32),
+    Signal(i32),
+}
+
+impl ExitStatus {
+    /// A job that was told to stop has not succeeded, whatever it then exited with.
+    pub fn is_success(self, cause: Cause) -> bool {
+        (self, cause) == (Self::Code(0), Cause::Exited)
+    }
 }
 
 /// Where an unfinished hold is in its life.
@@ -95,12 +119,13 @@ pub enum Cause {
     Failed,
     Stopped,
     Released,
+    Dependency,
 }
 
 impl Cause {
-    pub const ALL: [Self; 8] = {
+    pub const ALL: [Self; 9] = {
         use Cause::*;
-        [Exited, Deleted, Orphaned, Overran, GaveUp, Failed, Stopped, Released]
+        [Exited, Deleted, Orphaned, Overran, GaveUp, Failed, Stopped, Released, Dependency]
     };
 
     /// The cause, as a clause of a sentence.
@@ -114,6 +139,7 @@ impl Cause {
             Self::Failed => "the agent could not start it",
             Self::Stopped => "its sandbox stopped",
             Self::Released => "its manager gave it up",
+            Self::Dependency => "a job that it was to run after did not succeed",
         }
     }
 }
@@ -179,6 +205,8 @@ impl Hold {
             since: now,
             granted: None,
             phase,
+            priority: 0,
+            exit: None,
         }
     }
 
@@ -288,6 +316,16 @@ impl Hold {
     /// Whether it is a live pod with a container that has yet to get its exclusive CPUs.
     pub fn needs_cpus(&self) -> bool {
         self.is_live_pod() && !self.request.assignments.iter().all(CpuAssignment::is_allocated)
+    }
+
+    /// When its limits will have ended its tasks, if it has any limit.
+    pub(crate) fn latest_end(&self, now: Moment) -> Option<Moment> {
+        match (&self.phase, self.stage()) {
+            (_, Some(Stage::Terminating { kill_at })) => Some(kill_at),
+            (_, Some(_)) => Some(now),
+            (Phase::Running(_), _) => self.request.latest_end(self.since),
+            _ => self.request.latest_end(now),
+        }
     }
 
     /// When time alone will next move it on.

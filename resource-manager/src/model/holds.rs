@@ -3,17 +3,30 @@
 //! A hold that is borrowed for a change goes into every index, and [`Holds::reindex`] takes it out of those
 //! where it does not belong. So an index never lacks a hold, and each reader checks what it finds.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
-use crate::{Grant, Hold, HoldId, Moment, Pages, Phase};
+use crate::{Grant, Hold, HoldId, Moment, Pages, Phase, UserId};
+
+/// A part of the queue that is served in order of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    /// Pods and acquired holds, whose own managers decide what is fair.
+    Managed,
+    /// One user's jobs of one priority.
+    Jobs(Reverse<i32>, UserId),
+}
+
+type Place = (Lane, u64, HoldId);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holds {
     all: BTreeMap<HoldId, Hold>,
     /// Changed, added or removed since the last [`Holds::reindex`].
     touched: BTreeSet<HoldId>,
-    /// By arrival: those that the queue serves, and the pods that wait for what the kubelet has assigned.
-    queued: BTreeSet<(u64, HoldId)>,
+    queued: BTreeSet<Place>,
+    /// By arrival, the pods that wait for what the kubelet has assigned.
     assigned: BTreeSet<(u64, HoldId)>,
     granted: BTreeSet<HoldId>,
     resource_holders: BTreeSet<HoldId>,
@@ -24,6 +37,18 @@ pub(crate) struct Holds {
 }
 
 impl Hold {
+    /// It must not change while the hold is among [`Holds`].
+    pub(crate) fn lane(&self) -> Lane {
+        if self.is_pod() || self.request.open_ended {
+            return Lane::Managed;
+        }
+        Lane::Jobs(Reverse(self.priority), self.request.user)
+    }
+
+    fn place(&self) -> Place {
+        (self.lane(), self.seq, self.id)
+    }
+
     fn is_queued(&self) -> bool {
         (self.phase == Phase::Waiting && !self.is_pod()) || self.needs_cpus()
     }
@@ -62,29 +87,29 @@ impl Holds {
             for (pages, bytes) in memory_of(hold) {
                 *self.memory.entry(pages).or_default() -= bytes;
             }
-            self.touch(hold.seq, *id);
+            self.touch(hold.place());
         }
         self.all.get_mut(id)
     }
 
     pub fn insert(&mut self, hold: Hold) {
         self.remove(&hold.id);
-        self.touch(hold.seq, hold.id);
+        self.touch(hold.place());
         self.all.insert(hold.id, hold);
     }
 
-    fn touch(&mut self, seq: u64, id: HoldId) {
+    fn touch(&mut self, place @ (_, seq, id): Place) {
         self.touched.insert(id);
-        self.queued.insert((seq, id));
+        self.queued.insert(place);
         self.assigned.insert((seq, id));
         self.granted.insert(id);
         self.resource_holders.insert(id);
     }
 
     pub fn remove(&mut self, id: &HoldId) -> Option<Hold> {
-        let place = (self.get_mut(id)?.seq, *id);
+        let place @ (_, seq, _) = self.get_mut(id)?.place();
         self.queued.remove(&place);
-        self.assigned.remove(&place);
+        self.assigned.remove(&(seq, *id));
         self.granted.remove(id);
         self.resource_holders.remove(id);
         self.all.remove(id)
@@ -94,7 +119,7 @@ impl Holds {
     pub fn reindex(&mut self) -> BTreeSet<HoldId> {
         let touched = std::mem::take(&mut self.touched);
         for (&id, hold) in touched.iter().filter_map(|id| self.all.get_key_value(id)) {
-            keep_if(&mut self.queued, (hold.seq, id), hold.is_queued());
+            keep_if(&mut self.queued, hold.place(), hold.is_queued());
             keep_if(&mut self.assigned, (hold.seq, id), hold.lacks_assigned());
             keep_if(&mut self.granted, id, hold.grant().is_some());
             keep_if(&mut self.resource_holders, id, hold.holds_resources());
@@ -106,9 +131,19 @@ impl Holds {
         touched
     }
 
+    /// The lanes that may have a waiter.
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
+        let after = |lane: &Lane| {
+            let end = Bound::Excluded((*lane, u64::MAX, HoldId(u64::MAX)));
+            Some(self.queued.range((end, Bound::Unbounded)).next()?.0)
+        };
+        std::iter::successors(self.queued.first().map(|place| place.0), after)
+    }
+
     /// In order of arrival.
-    pub fn queued(&self) -> impl Iterator<Item = &Hold> {
-        self.among(self.queued.iter().map(|(_, id)| id), Hold::is_queued)
+    pub fn queued(&self, lane: Lane) -> impl Iterator<Item = &Hold> {
+        let places = (lane, 0, HoldId(0))..=(lane, u64::MAX, HoldId(u64::MAX));
+        self.among(self.queued.range(places).map(|(.., id)| id), Hold::is_queued)
     }
 
     /// Exact between steps.

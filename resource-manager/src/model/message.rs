@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{
-    Cause, CpuAssignment, CpuSet, Grant, Hold, HoldId, Memory, Node, Obstacle, Outcome, Policy,
-    Request, Scan, ScanRequest, Sharing, Suspension, Topology, Volume,
+    Cause, Cordons, CpuAssignment, CpuSet, ExitStatus, Grant, Hold, HoldId, Memory, Node, Obstacle,
+    Outcome, PastUse, Policy, Request, Scan, ScanRequest, Sharing, Suspension, Topology, Volume,
 };
 
 /// Something that happened. One that is repeated, or names a finished hold, changes nothing.
@@ -46,6 +46,16 @@ pub enum Input {
         /// Frees its name at once, and nothing else.
         force: bool,
     },
+    /// [`Input::Drain`] of several that a user deletes, so that none is granted what another leaves.
+    Delete {
+        ids: Vec<HoldId>,
+        grace: Option<Duration>,
+        force: bool,
+    },
+    /// This is how a job's main process ended.
+    Exited(HoldId, ExitStatus),
+    /// An operator gives jobs that wait this priority.
+    Prioritize(Vec<HoldId>, i32),
     /// An operator frees all of a draining workload's resources, without evidence.
     Abandon(HoldId),
     /// The kernel, asked after the drain began, shows no task of this workload.
@@ -64,6 +74,10 @@ pub enum Input {
     Leftover(Memory),
     /// The operator has changed what the node offers. What is granted stays so.
     Configure(Box<Node>),
+    /// These are now out of service.
+    Cordon(Cordons),
+    /// What jobs had that finished before this ledger was opened.
+    PastUse(Vec<PastUse>),
     /// [`Ledger::next_deadline`](crate::Ledger::next_deadline) has come.
     Tick,
 }
@@ -115,7 +129,7 @@ pub enum Change {
     Reserved,
     /// It was granted these as well.
     Extended(Grant),
-    /// The pod watch confirmed it, it asked for something else, or it went back to the queue.
+    /// The pod watch confirmed it, it asked for something else, or its place in the queue changed.
     Amended,
     Running,
     Draining(Cause),

@@ -1,5 +1,6 @@
 //! What a workload asks for and has, what goes into the ledger, and what comes out.
 
+mod cordon;
 mod grant;
 mod hold;
 mod holds;
@@ -9,11 +10,15 @@ mod obstacle;
 mod rejection;
 mod request;
 mod scan;
+mod shares;
 mod time;
 
+pub use cordon::Cordons;
 pub use grant::Grant;
-pub use hold::{BadHoldId, Cause, Drain, Hold, HoldId, HolderState, Outcome, Phase, Stage};
-pub(crate) use holds::Holds;
+pub use hold::{
+    BadHoldId, Cause, Drain, ExitStatus, Hold, HoldId, HolderState, Outcome, Phase, Stage,
+};
+pub(crate) use holds::{Holds, Lane};
 pub use message::{Change, Effect, Input};
 pub use node::{Class, Node};
 pub use obstacle::{Fits, Obstacle, Resource, Suspension};
@@ -24,4 +29,5 @@ pub use scan::{
     Condition, DeviceState, DeviceUser, FileWriter, KeptVolume, KernelUse, NotReset, Scan, ScanId,
     ScanRequest, VolumeUse,
 };
+pub use shares::{PastUse, ResourceKind, Shares};
 pub use time::Moment;

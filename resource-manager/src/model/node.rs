@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{ClassName, CpuSet, Memory, NodePolicy, Partitions, Policy, Pool, Topology};
+use crate::{ClassName, Cordons, CpuSet, Memory, NodePolicy, Partitions, Policy, Pool, Topology};
 
 /// The node's CPUs and the operator's policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub struct Node {
     pub has_conditions: bool,
     /// How long a killed hold may keep tasks before it counts as stuck.
     pub stuck_after: Duration,
+    pub cordons: Cordons,
 }
 
 /// What is known of a device class without a scan.

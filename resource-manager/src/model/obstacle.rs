@@ -44,6 +44,10 @@ pub enum Obstacle {
     },
     /// These CPUs have gone offline, or left the pool, since the request was admitted.
     CpusLost(CpuSet),
+    /// It cannot fit without these CPUs or this device, which an operator has taken out of service for this reason.
+    Cordoned(Resource, String),
+    /// It is to run after this job, which has not finished.
+    After(HoldId),
     /// No `count` of the free CPUs keep to the policy.
     NoFit {
         count: usize,
@@ -87,8 +91,21 @@ impl Obstacle {
     pub fn holder(&self) -> Option<HoldId> {
         match self {
             Self::Hold { by, .. } | Self::NotMoved(by, _) | Self::VolumesUnknown(by) => Some(*by),
+            Self::After(job) => Some(*job),
             _ => None,
         }
+    }
+
+    /// Whether no turn in the queue would get its waiter past it.
+    pub(crate) fn outlasts_turn(&self) -> bool {
+        !matches!(
+            self,
+            Self::Hold { .. }
+                | Self::NoFit { .. }
+                | Self::Capped { .. }
+                | Self::Device(..)
+                | Self::Checking
+        )
     }
 
     /// Whether only another scan can show that it has passed.

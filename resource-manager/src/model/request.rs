@@ -9,12 +9,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClassName, CpuAssignment, CpuSet, Device, DeviceNode, Grant, Inventory, Memory, Policy, Port,
-    Sharing, Volume,
+    ClassName, CpuAssignment, CpuSet, Device, DeviceNode, Grant, HoldId, Inventory, Memory, Moment,
+    Policy, Port, Sharing, Volume,
 };
 
 /// The user who asked. Names are unique per user.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct UserId(pub u32);
 
 impl UserId {
@@ -91,7 +91,7 @@ pub enum DeviceRequest {
 /// Who chooses a workload's resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Allocator {
-    /// The ledger, in order of arrival. Nothing is shared.
+    /// The ledger, in its queue. Nothing is shared.
     #[default]
     #[serde(rename = "queued")]
     Queue,
@@ -139,6 +139,9 @@ pub struct Request {
     /// By the path of each of a pod's volumes, unless that has the default.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sharing: BTreeMap<String, Sharing>,
+    /// The jobs that have yet to succeed before it may start.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub after: BTreeSet<HoldId>,
     /// It is queued and need never end, as a service. The agent sets this again after a restart.
     #[serde(skip)]
     pub open_ended: bool,
@@ -164,8 +167,14 @@ impl Request {
             excluded: BTreeSet::new(),
             unallocated: BTreeSet::new(),
             sharing: BTreeMap::new(),
+            after: BTreeSet::new(),
             open_ended: false,
         }
+    }
+
+    /// When it is killed at the latest, if it starts at `start`.
+    pub(crate) fn latest_end(&self, start: Moment) -> Option<Moment> {
+        Some(start + self.max_runtime? + self.grace)
     }
 
     /// The resources that it names one by one.
@@ -183,6 +192,15 @@ impl Request {
         self.cpus = if cpus.is_empty() { CpuRequest::Shared } else { CpuRequest::Exact(cpus) };
         self.devices = devices.into_iter().map(DeviceRequest::Exact).collect();
         (self.volumes, self.memory, self.ports) = (volumes, memory, ports);
+    }
+
+    /// How many exclusive CPUs it asks for.
+    pub fn cpu_count(&self) -> usize {
+        match &self.cpus {
+            CpuRequest::Shared => 0,
+            CpuRequest::Count(count) => count.get(),
+            CpuRequest::Exact(cpus) => cpus.len(),
+        }
     }
 
     /// The devices asked for one by one.
@@ -212,7 +230,7 @@ impl Request {
     }
 
     /// How many members of a class it asks for, by count or one by one.
-    pub(crate) fn count_of(&self, class: &ClassName, inventory: &Inventory) -> usize {
+    pub fn count_of(&self, class: &ClassName, inventory: &Inventory) -> usize {
         let counted = self.class_counts().into_iter().find(|(name, _)| *name == class);
         let named = Device::count_among(self.exact_devices(), class, inventory);
         counted.map_or(named, |(_, count)| count.saturating_add(named))

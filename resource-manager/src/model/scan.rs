@@ -8,8 +8,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    ClassName, Device, Hold, HoldId, HolderState, Inventory, Memory, Moment, Phase, Sharing, Stage,
-    Volume,
+    ClassName, Cordons, Device, Hold, HoldId, HolderState, Inventory, Memory, Moment, Phase,
+    Sharing, Stage, Volume,
 };
 
 /// Pairs a scan with its request.
@@ -27,6 +27,8 @@ pub struct ScanRequest {
     classes: BTreeSet<ClassName>,
     /// Devices of holds that may still have tasks. A scan could disturb those tasks, and would free nothing.
     occupied: Vec<Device>,
+    /// No waiter can have these, so none is reset for one.
+    cordons: Cordons,
 }
 
 /// A volume whose holder has no task left. It stays held while a file in it is open for writing that the holder
@@ -60,6 +62,7 @@ impl ScanRequest {
     /// The devices whose state the scan must report, given the members of each class.
     pub fn devices(&self, inventory: &Inventory) -> BTreeSet<Device> {
         let members = self.classes.iter().filter_map(|class| inventory.get(class)).flatten();
+        let members = members.filter(|member| self.cordons.of_device(member, inventory).is_none());
         let is_idle = |ours: &&Device| !self.occupied.iter().any(|busy| busy.conflicts_with(ours));
         self.devices.iter().chain(members).filter(is_idle).cloned().collect()
     }
@@ -210,20 +213,23 @@ impl Scans {
         &mut self,
         holds: impl Iterator<Item = &'a Hold>,
         next_seq: u64,
+        cordons: &Cordons,
     ) -> Option<ScanRequest> {
         if !self.is_due || self.pending.is_some() {
             return None;
         }
         self.is_due = false;
         let id = ScanId(self.latest.id.0 + 1);
-        let mut request = ScanRequest { id, ..ScanRequest::default() };
+        let mut request = ScanRequest { id, cordons: cordons.clone(), ..ScanRequest::default() };
+        let in_service =
+            |device: &&Device| cordons.of_device(device, &self.latest.inventory).is_none();
         let mut vacated = BTreeSet::new();
         for hold in holds {
             let held = hold.owned_devices();
             request.devices.extend(hold.outstanding().devices);
             if hold.phase == Phase::Waiting && !hold.is_pod() {
                 request.conditions = true;
-                request.devices.extend(hold.request.exact_devices().cloned());
+                request.devices.extend(hold.request.exact_devices().filter(in_service).cloned());
                 let classes = hold.request.class_counts();
                 request.classes.extend(classes.into_iter().map(|(class, _)| class.clone()));
             } else if hold.is_vacated() {

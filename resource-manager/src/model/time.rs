@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 pub struct Moment(pub u64);
 
 impl Moment {
+    /// The moment that was `span` earlier, unless that was before the clock began.
+    pub fn before(self, span: Duration) -> Option<Self> {
+        self.0.checked_sub(span.as_nanos().try_into().ok()?).map(Self)
+    }
+
     /// The time from `earlier` to this moment, or zero if that is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))

@@ -53,6 +53,11 @@ pub struct Device {
 }
 
 impl Device {
+    /// What it is called from one boot to the next.
+    pub fn id(&self) -> &str {
+        self.names.first().unwrap_or(&self.path)
+    }
+
     /// The NUMA nodes that these are attached to.
     pub fn nodes_of<'a>(devices: impl IntoIterator<Item = &'a Self>) -> NumaSet {
         devices.into_iter().filter_map(|device| device.numa).collect()

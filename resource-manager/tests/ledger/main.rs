@@ -3,6 +3,10 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod allocation;
+mod backfill;
+mod cordons;
+mod dependencies;
+mod fair_share;
 mod guard;
 mod load;
 mod placement;

@@ -23,6 +23,8 @@ enum Step {
     ToggleOpen(u32),
     TogglePlugged(u32),
     ToggleDisk,
+    ToggleCordon(u32),
+    Prioritize(Index, i32),
     AnswerScan,
     Pass(u64),
     Restart,
@@ -44,8 +46,9 @@ fn any_request() -> impl Strategy<Value = Request> {
     let (devices, volumes) =
         (prop::collection::vec(device, 0..2), prop::collection::vec(volume, 0..2));
     let memory = select(&[0, 0, 0, 30, 50, MEMORY]).prop_map(Memory::normal);
-    ((0..40u8, cpus), devices, volumes, memory, span(), span()).prop_map(
-        |((name, cpus), devices, volumes, memory, wait_timeout, max_runtime)| Request {
+    ((0..40u8, 0..3u32, cpus), devices, volumes, memory, span(), span()).prop_map(
+        |((name, user, cpus), devices, volumes, memory, wait_timeout, max_runtime)| Request {
+            user: UserId(user),
             memory,
             devices,
             volumes,
@@ -67,6 +70,8 @@ fn any_step() -> impl Strategy<Value = Step> {
         2 => (0..DEVICES).prop_map(Step::ToggleOpen),
         1 => (0..GPUS).prop_map(Step::TogglePlugged),
         1 => Just(Step::ToggleDisk),
+        1 => (0..GPUS).prop_map(Step::ToggleCordon),
+        1 => (any::<Index>(), -1..=1).prop_map(|(hold, priority)| Step::Prioritize(hold, priority)),
         2 => (0..70u64).prop_map(Step::Pass),
         1 => Just(Step::Restart),
     ]
@@ -118,6 +123,17 @@ impl World {
                 }
             }),
             Step::ToggleDisk => self.change(|world| world.disk_full ^= true),
+            Step::ToggleCordon(minor) => {
+                let (mut cordons, path) = (self.ledger.node().cordons.clone(), device(minor).path);
+                if cordons.devices.remove(&path).is_none() {
+                    cordons.devices.insert(path, "broken".into());
+                }
+                self.apply(Input::Cordon(cordons));
+            }
+            Step::Prioritize(index, priority) => {
+                let ids = Vec::from_iter(choose(index, self.ids().into_iter()));
+                self.apply(Input::Prioritize(ids, priority));
+            }
             Step::AnswerScan => self.answer_scan(),
             Step::Pass(seconds) => self.pass(Duration::from_secs(seconds)),
             Step::Restart => self.restart(),
@@ -175,6 +191,7 @@ impl World {
             !taken.devices.contains(device)
                 && !self.open.contains_key(device)
                 && !self.unplugged.contains(device)
+                && !node.cordons.devices.contains_key(&device.path)
         };
         let free_gpus = (0..GPUS).map(device).filter(free).count();
         cpus && !(self.disk_full && node.has_conditions)
@@ -255,7 +272,7 @@ proptest! {
                 continue;
             }
             let mut ahead = Vec::new();
-            for hold in world.ledger.holds().into_iter().filter(|hold| hold.phase == Phase::Waiting) {
+            for hold in world.ledger.queue() {
                 prop_assert!(!world.has_room(&hold.request, &ahead), "{hold:?} could run");
                 prop_assert!(!world.ledger.obstacles(hold.id).is_empty());
                 ahead.push(&hold.request);
@@ -268,6 +285,7 @@ proptest! {
             world.unplugged.clear();
             world.disk_full = false;
         });
+        world.apply(Input::Cordon(Cordons::default()));
         world.settle();
         while !world.ids().is_empty() {
             let granted = world.ledger.holds().into_iter().find(|hold| hold.grant().is_some());

@@ -304,16 +304,7 @@ fn partitions_conflict_with_their_disk_and_not_with_each_other() {
 
 #[test]
 fn a_full_node_rejects_a_job_and_still_takes_a_pod() {
-    let waiter = |n: u64| Hold {
-        granted: None,
-        id: HoldId(n),
-        seq: n,
-        request: request(&n.to_string(), count(1)),
-        forgotten: false,
-        submitted: Moment(0),
-        since: Moment(0),
-        phase: Phase::Waiting,
-    };
+    let waiter = |n: u64| Hold::new(HoldId(n), n, request(&n.to_string(), count(1)), Moment(0));
     let most = MAX_HOLDS as u64;
     let (mut ledger, _) = Ledger::open(node("1"), (1..most).map(waiter).collect(), Moment(0));
     let mut submit =

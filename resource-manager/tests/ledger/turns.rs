@@ -4,10 +4,6 @@ use resource_manager::*;
 
 use crate::world::*;
 
-fn with_gpus(name: &str, count: usize) -> Request {
-    Request { devices: vec![gpus(count)], ..request(name, CpuRequest::Shared) }
-}
-
 #[test]
 fn a_waiter_reserves_nothing_behind_a_hold_with_no_end_in_sight() {
     for open_ended in [false, true] {

@@ -41,6 +41,10 @@ pub fn request(name: &str, cpus: CpuRequest) -> Request {
     Request { cpus, ..Request::new(name.parse().unwrap(), UserId(0), GRACE) }
 }
 
+pub fn with_gpus(name: &str, count: usize) -> Request {
+    Request { devices: vec![gpus(count)], ..request(name, CpuRequest::Shared) }
+}
+
 /// Eight CPUs: two NUMA nodes of two cores of two threads.
 pub fn node(pool: &str) -> Node {
     Node {
@@ -227,6 +231,27 @@ impl World {
         self.alive.remove(&id);
         self.apply(Input::drain(id, Cause::Exited));
         self.apply(Input::Vacated(id));
+    }
+
+    /// Runs the queue until `end`, each job for as long as `lasts` says. Calls `after_exit` with each that has ended.
+    pub fn run_until(
+        &mut self,
+        end: Moment,
+        lasts: impl Fn(&Hold) -> Duration,
+        mut after_exit: impl FnMut(&mut Self, Hold),
+    ) {
+        loop {
+            self.settle();
+            self.effects.clear();
+            let running = self.ledger.granted().map(|hold| (hold.since + lasts(hold), hold));
+            let next = running.min_by_key(|(at, hold)| (*at, hold.id)).filter(|(at, _)| *at <= end);
+            let Some((at, hold)) = next.map(|(at, hold)| (at, hold.clone())) else { break };
+            self.now = self.now.max(at);
+            self.exit(hold.id);
+            self.settle();
+            after_exit(self, hold);
+        }
+        self.now = end;
     }
 
     pub fn force_delete(&mut self, id: HoldId) {

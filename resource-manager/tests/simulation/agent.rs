@@ -48,6 +48,7 @@ macro_rules! inputs {
 inputs! {
     Submit Assign Occupy RequestCpus SetMemory SetSharing Confirm ReleaseCpus Suspend Requeue Started Drain
     Abandon Vacated VacatedExcept Scanned Rescan Topology Capacity Leftover Configure Tick
+    Delete Exited Prioritize Cordon PastUse
 }
 
 impl Engine for World {

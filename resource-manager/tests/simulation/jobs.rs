@@ -22,6 +22,7 @@ pub struct Job {
     /// The ledger has told this agent to start it.
     pub may_start: bool,
     pub has_started: bool,
+    pub exit_code: i32,
     /// Ctrl-Z has stopped it while it waited.
     pub is_suspended: bool,
     pub is_deleted: bool,
@@ -65,6 +66,9 @@ impl World {
             _ => None,
         });
         request.wait_timeout = (rng.u8(..5) == 0).then(|| Duration::from_secs(rng.u64(..60)));
+        request.max_runtime = rng.bool().then(|| Duration::from_secs(rng.u64(1..200)));
+        let earlier = self.jobs.iter().rfind(|job| !job.is_finished).filter(|_| rng.u8(..5) == 0);
+        request.after.extend(earlier.map(|job| job.id));
         trace!("The job {id:?} asks for {:?} and {}", request.cpus, brief(&request.exact()));
         self.jobs.push(Job {
             id,
@@ -74,6 +78,7 @@ impl World {
             cpus: CpuSet::default(),
             may_start: false,
             has_started: false,
+            exit_code: self.rng.i32(0..2),
             is_suspended: self.rng.u8(..8) == 0,
             is_deleted: false,
             is_killed: false,
@@ -87,7 +92,35 @@ impl World {
         let (id, force) = (self.jobs[index].id, self.rng.bool());
         trace!("The job {id:?} is deleted");
         self.jobs[index].is_deleted = true;
-        self.apply(Input::Drain { id, cause: Cause::Deleted, grace: None, force });
+        self.apply(Input::Delete { ids: vec![id], grace: None, force });
+    }
+
+    /// One CPU, one device, both or neither are out of service from now on.
+    pub fn cordon(&mut self) {
+        let cpu = self.rng.bool().then(|| (self.rng.u16(1..8), String::new()));
+        let device = self
+            .rng
+            .bool()
+            .then(|| (device(self.rng.u32(..DEVICES)).id().to_owned(), String::new()));
+        self.config.cordons =
+            Cordons { cpus: cpu.into_iter().collect(), devices: device.into_iter().collect() };
+        trace!("The cordons are {:?}", self.config.cordons);
+        self.apply(Input::Cordon(self.config.cordons.clone()));
+    }
+
+    pub fn reorder_jobs(&mut self) {
+        let (user, lasted) = (UserId(self.rng.u32(1..3)), Duration::from_secs(self.rng.u64(..600)));
+        let input = match self.any_job(Job::is_waiting).filter(|_| self.rng.bool()) {
+            Some(job) => Input::Prioritize(vec![self.jobs[job].id], self.rng.i32(-1..=1)),
+            None => Input::PastUse(vec![PastUse {
+                user,
+                shares: Shares(vec![(ResourceKind::Cpus, 1.0)]),
+                lasted,
+                ago: Duration::ZERO,
+            }]),
+        };
+        trace!("The queue is reordered: {input:?}");
+        self.apply(input);
     }
 
     pub fn end_job(&mut self, index: usize) {
@@ -146,6 +179,8 @@ impl World {
         let job = self.jobs.iter().find(|job| job.id == id && job.grant.is_none());
         if let Some((job, hold)) = job.zip(agent.ledger.hold(id)) {
             if hold.drain().is_some() {
+                let status = job.has_started.then_some(ExitStatus::Code(job.exit_code));
+                agent.inputs.extend(status.map(|status| Input::Exited(id, status)));
                 agent.inputs.push_back(Input::Vacated(id));
             } else if job.has_started {
                 agent.inputs.push_back(Input::drain(id, Cause::Exited));
@@ -171,6 +206,17 @@ impl World {
                 (job.has_started, job.grant) = (true, Some(grant.clone()));
                 job.cpus = ledger.cpus_of(hold).unwrap();
                 self.check_job_start(index);
+                for earlier in
+                    self.jobs.iter().filter(|job| self.jobs[index].request.after.contains(&job.id))
+                {
+                    let has_succeeded =
+                        earlier.has_started && earlier.grant.is_none() && earlier.exit_code == 0;
+                    assert!(
+                        has_succeeded,
+                        "the job {id:?} runs before {:?} has succeeded",
+                        earlier.id
+                    );
+                }
             }
             Effect::Start(_) => job.may_start = true,
             Effect::Repin(_, cpus) => job.cpus = cpus,
@@ -183,6 +229,7 @@ impl World {
                 let has_cause = match outcome {
                     Outcome::Rejected(_) => true,
                     Outcome::Cancelled(Cause::GaveUp) => hold.request.wait_timeout.is_some(),
+                    Outcome::Cancelled(Cause::Dependency) => !hold.request.after.is_empty(),
                     _ => !job.is_waiting(),
                 };
                 assert!(has_cause, "the job {:?} was dropped: {outcome:?}", hold.id);

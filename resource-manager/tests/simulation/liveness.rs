@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use resource_manager::pods::{Call, Mode};
-use resource_manager::{CpuRequest, CpuSet, Grant, Input, Memory, Pages};
+use resource_manager::{Cordons, CpuRequest, CpuSet, Grant, Input, Memory, Pages};
 
 use crate::pod::{Container, Ending, Pod, State};
 use crate::trace::brief;
@@ -16,7 +16,7 @@ impl World {
     pub fn check_liveness(&mut self) {
         trace!("-- The faults end");
         self.features.retain(|feature| *feature == Feature::ForgottenPods);
-        self.config.pool = POOL.parse().unwrap();
+        (self.config.pool, self.config.cordons) = (POOL.parse().unwrap(), Cordons::default());
         self.kernel_mut().writes_left = None;
         self.is_hotplug_pending = true;
         self.kernel_mut().online = (0..8).collect();

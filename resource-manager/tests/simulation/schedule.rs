@@ -197,8 +197,10 @@ impl World {
     }
 
     fn operate(&mut self) {
-        match self.rng.u8(..6) {
+        match self.rng.u8(..8) {
             0 => self.abandon(),
+            6 => self.cordon(),
+            7 => self.reorder_jobs(),
             1 => self.kernel_mut().memory = 120,
             2 => {
                 self.config.pool = self.rng.choice([POOL, "1-5"]).unwrap().parse().unwrap();

@@ -102,3 +102,21 @@ fn a_bad_agent_setting_is_refused() {
     assert_eq!(std::fs::read_to_string(file).unwrap(), "precious");
     assert!(node.cgroups().is_empty());
 }
+
+#[test]
+fn a_config_is_checked_without_an_agent() {
+    let node = Node::prepare(holdover_tests::Plan::default());
+    let check = |text: &str| {
+        std::fs::write(node.path("tried.toml"), text).unwrap();
+        node.holdover(&format!("config check {}", node.path("tried.toml")))
+    };
+    check("grace = '1m'\nmax_runtime = 0")
+        .assert_fails(125, "tried.toml:2: \"0\" cannot be a run time");
+    check("cpu_pool = '8000'").assert_fails(125, "does not exist");
+    assert!(
+        check("devices.fpga.paths = ['/dev/nonesuch*']")
+            .ok()
+            .starts_with("warning: the class fpga matches no device")
+    );
+    assert_eq!((check("grace = '1m'").ok().lines().count(), node.cgroups().len()), (1, 0));
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdover_tests::{Node, Plan, Signal, overlap, proc_status, until_true};
 
 /// Whether every thread of the agent sleeps with no timeout, so that only an event can wake it.
-fn sleeps_without_a_timer(node: &Node) -> bool {
+fn sleeps_for(node: &Node, least_ms: u32) -> bool {
     let threads = fs::read_dir(format!("/proc/{}/task", node.agent_pid())).unwrap();
     threads.flatten().all(|thread| {
         let call = fs::read_to_string(thread.path().join("syscall")).unwrap_or_default();
@@ -15,7 +15,8 @@ fn sleeps_without_a_timer(node: &Node) -> bool {
         match (fields[0].parse::<libc::c_long>(), fields.get(4)) {
             (Ok(libc::SYS_futex), Some(&"0x0")) => true,
             (Ok(_), Some(timeout)) => {
-                timeout.ends_with("ffffffff") && wchan(&thread.path()).contains("poll")
+                let ms = u64::from_str_radix(timeout.trim_start_matches("0x"), 16).unwrap() as u32;
+                ms >= least_ms && wchan(&thread.path()).contains("poll")
             }
             _ => false,
         }
@@ -90,10 +91,12 @@ fn the_idle_agent_polls_nothing_and_is_small() {
     let a = node.running("a", "--cpus 1", "");
     let b = node.submit("b", "--cpus 1", "brief");
     b.assert_waits("is running on");
-    until_true("no timer, with one job running and one waiting", || sleeps_without_a_timer(&node));
+    until_true("only the accounts have a timer, with one job running and one waiting", || {
+        sleeps_for(&node, 120_000)
+    });
     a.finish();
     node.assert_nothing_left();
-    until_true("no timer, with no job", || sleeps_without_a_timer(&node));
+    until_true("no timer, with no job", || sleeps_for(&node, u32::MAX));
 
     // The code of a debug build is larger than all of a shipped agent.
     let counted = if std::env::var_os("HOLDOVER_BIN").is_some() { "VmRSS" } else { "RssAnon" };

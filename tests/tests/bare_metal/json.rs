@@ -49,7 +49,12 @@ fn every_command_keeps_its_fields_and_their_types() {
     }
     note(&node, &format!("abandon {} --reason test", a.started().id));
     a.returned();
-    note(&node, "events");
+    let cpu = format!("cpu:{}", node.cpu);
+    for args in
+        ["events", "status --finished", "usage", &format!("cordon {cpu} --reason test"), "status"]
+    {
+        note(&node, args);
+    }
     node.stop_agent(Signal::SIGTERM);
     note(
         &node,
@@ -58,4 +63,24 @@ fn every_command_keeps_its_fields_and_their_types() {
 
     let promised = include_str!("../../json-fields.txt").lines();
     assert_eq!(Vec::from_iter(promised.filter(|field| !all.contains(*field))), [""; 0]);
+}
+
+#[test]
+fn an_error_is_json_too() {
+    let node = Node::start();
+    for (args, status, cause) in [
+        ("why nonesuch -o json", 125, "there is no job"),
+        ("-o json run --cpus many -- true", 125, "whole number"),
+        ("status --output=JSON --socket /nonesuch", 123, "no agent"),
+    ] {
+        let failed = node.holdover(args);
+        let error: Value =
+            serde_json::from_str(&failed.stderr).unwrap_or_else(|_| panic!("{failed:?}"));
+        assert!(
+            error["exit_status"] == status && error["error"].to_string().contains(cause),
+            "{error}"
+        );
+        assert_eq!((failed.status.code(), &*failed.stdout), (Some(status), ""));
+    }
+    node.holdover("run -- nonesuch -o json").assert_fails(127, "cannot run");
 }

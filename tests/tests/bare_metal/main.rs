@@ -1,11 +1,14 @@
 //! The bare-metal product, tested through its command line on the kernel that runs the tests.
 
 mod abandon;
+mod accounts;
 mod acquire;
 mod bad_input;
 mod boundaries;
 mod churn;
 mod conditions;
+mod cordon;
+mod detach;
 mod devices;
 mod enforcement;
 mod evidence;
@@ -22,6 +25,7 @@ mod restart;
 mod screens;
 mod services;
 mod state;
+mod turns;
 mod upkeep;
 mod volumes;
 mod waiting;

@@ -29,7 +29,7 @@ fn status_has_the_map_the_resources_and_the_queue_at_any_width() {
         row.split_whitespace().collect::<Vec<_>>().join(" ")
     };
     assert!(row("NUMA ").ends_with("a]") && status.contains("NUMA 0    0[-"), "{status}");
-    assert!(row(&disk.to_string()).contains("disk draining train ("), "{status}");
+    assert!(row(&disk.to_string()).contains("disk draining root train ("), "{status}");
     assert!(row(&data).contains("draining train ("), "{status}");
     assert!(
         row("a ").contains("train (deleted) root draining")
@@ -102,4 +102,68 @@ fn why_fits_one_screen_and_ends_with_what_to_do() {
         why.lines().last().unwrap().starts_with(&format!("Next: end pid {}", opener.started().pid)),
         "{why}"
     );
+}
+
+#[test]
+fn thirty_two_jobs_fit_one_screen_that_says_what_each_device_is_doing() {
+    let gpus = [(); 6].map(|()| LoopDevice::attach());
+    let node = Node::with_gpus(&gpus, "");
+    let (alice, bob) = (node.user(61001), node.user(61002));
+    let gpu = |n: usize| node.path(&format!("gpu{n}"));
+    alice.detach("train", &format!("--device {}", gpu(0)), "slow").started();
+    bob.detach("old", &format!("--device {} --grace 10m", gpu(1)), "slow stubborn").started();
+    bob.holdover("delete old --force").ok();
+    let outsider = node.stranger("outsider", &format!("slow open={}", gpu(2)));
+    node.holdover(&format!("cordon {} --reason ECC", gpu(3))).ok();
+    bob.detach("large", &format!("--device {} --device {}", gpu(0), gpu(4)), "");
+    (0..29)
+        .for_each(|n| _ = alice.detach(&format!("sweep{n}"), &format!("--device {}", gpu(0)), ""));
+
+    let screen = node.bash("COLUMNS=80 $H status | sed -n '/^DEVICE/,$p'").ok();
+    assert!(
+        screen.lines().count() <= 17 && screen.lines().all(|line| line.len() <= 80),
+        "{screen}"
+    );
+    let rows = Vec::from_iter(
+        screen.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")),
+    );
+    let opener = format!("open user root, pid {}", outsider.started().pid);
+    let states = [
+        "running 61001 train (",
+        "draining 61002 old (",
+        &opener,
+        "cordoned ECC",
+        "reserved 61002 large (",
+        "free",
+    ];
+    assert!(rows[1..].iter().zip(states).all(|(row, state)| row.contains(state)), "{screen}");
+    assert!(rows.iter().any(|row| row.starts_with("2 sweep0 +28 61001")), "{screen}");
+
+    assert!(node.bash("COLUMNS=80 $H status --all").ok().contains("sweep28"));
+    assert!(!node.holdover("status --user 61002").ok().contains("sweep0"));
+    let why = alice.holdover("why large").ok();
+    assert!(
+        !bob.holdover("why train").ok().contains("holdover delete")
+            && why.contains("holdover delete"),
+        "{why}"
+    );
+}
+
+#[test]
+fn a_shell_completes_commands_and_the_callers_own_plain_names() {
+    let node = Node::with_gpus(&[], "");
+    let _jobs = [node.running("train", "", ""), node.running("odd", "--name t;reboot", "")];
+    node.user(61001).detach("theirs", "", "").started();
+    let complete = |words: &str| {
+        let script = format!(
+            "PATH=$(dirname $H):$PATH; source <(holdover completions bash); COMP_WORDS=(holdover {words})
+            COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _clap_complete_holdover holdover ${{COMP_WORDS[-1]}}; echo ${{COMPREPLY[@]}}"
+        );
+        node.bash(&script).ok()
+    };
+    assert_eq!(
+        ["acq", "delete t", "logs t", "run --after t"].map(complete),
+        ["acquire\n", "train\n", "train\n", "train\n"]
+    );
+    assert_eq!(complete("run --device g"), "gpu\n");
 }

@@ -3,4 +3,5 @@
 mod machine;
 mod package;
 mod service;
+mod shared_server;
 mod slurm;

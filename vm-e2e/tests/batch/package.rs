@@ -43,7 +43,7 @@ fn it_installs_ready_with_the_full_guarantee_under_its_hardening() {
 
     assert!(sh("man holdover-run").contains("--max-runtime"));
     let complete = "source /usr/share/bash-completion/completions/holdover
-        COMP_WORDS=(holdover acq) COMP_CWORD=1; _holdover holdover acq holdover; echo $COMPREPLY";
+        COMP_WORDS=(holdover acq) COMP_CWORD=1; _clap_complete_holdover holdover acq holdover; echo $COMPREPLY";
     assert_eq!(try_sh(complete).ok(), "acquire\n");
     sh(&format!("holdover doctor --bundle {}", machine.path("bundle")));
     assert!(

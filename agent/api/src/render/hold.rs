@@ -3,13 +3,16 @@
 use anstyle::Style;
 use resource_manager::Memory;
 
-use super::screen::{BAD, DIM, DRAINING, LIVE, WAITING};
+use super::UserName;
+use super::screen::{BAD, Column, DIM, DRAINING, LIVE, WAITING};
 use crate::Named;
-use crate::text::{label, list, load};
+use crate::text::{label, list, load, quoted};
 use crate::units::brief_ms;
 use crate::v1::{Hold, Phase, Stage};
 
 const MAX_PROCESSES: usize = 3;
+/// A job that was given no name has its id for one, which is of use only whole.
+pub const NAME: Column = Column { title: "NAME", min_width: Some(16), drop_order: 0 };
 
 /// Why a hold is not released yet, in one line.
 pub fn release_delay(hold: &Hold) -> String {
@@ -60,6 +63,18 @@ pub fn resources(hold: &Hold) -> String {
     parts.extend(hold.devices.iter().chain(&hold.volumes).cloned());
     parts.extend(load(&hold.memory.as_ref().map(Memory::from).unwrap_or_default(), &hold.ports));
     list(parts)
+}
+
+pub fn user(hold: &Hold, user_name: UserName) -> String {
+    match hold {
+        Hold { pod: Some(_), .. } => "(pod)".to_owned(),
+        Hold { acquired: true, .. } => "(acquired)".to_owned(),
+        Hold { uid, .. } => user_name(*uid),
+    }
+}
+
+pub fn command(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ")
 }
 
 pub fn style(hold: &Hold) -> Style {

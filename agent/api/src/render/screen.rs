@@ -71,8 +71,8 @@ impl Line {
     }
 }
 
-pub struct Column {
-    pub title: &'static str,
+pub struct Column<'a> {
+    pub title: &'a str,
     /// With `None`, the column is never cut.
     pub min_width: Option<usize>,
     /// If cutting is not enough, the highest is dropped first. 0 is never dropped.
@@ -90,6 +90,11 @@ impl Screen {
     /// A screen of `width` columns, but at least 20. With `usize::MAX`, no line is wrapped.
     pub fn new(width: usize, colour: bool) -> Self {
         Self { width: width.max(MIN_WIDTH), colour }
+    }
+
+    /// Whether it has an edge, unlike a pipe.
+    pub fn is_limited(&self) -> bool {
+        self.width < usize::MAX
     }
 
     pub fn text(&self, lines: &[Line]) -> String {

@@ -3,25 +3,38 @@
 use resource_manager::Memory;
 
 use super::screen::{Column, DRAINING, Line, PLAIN, Screen, TITLE};
-use super::{UserName, cpu_map, hold};
+use super::{UserName, cpu_map, devices, hold, holds};
 use crate::Named;
-use crate::text::{self, label, list, quoted};
-use crate::units::brief_ms;
-use crate::v1::{Hold, Kubernetes, Phase, StatusResponse};
+use crate::text::{self, label, list};
+use crate::v1::{Hold, Kubernetes, StatusResponse};
 
-const STATE: Column = Column { title: "STATE", min_width: None, drop_order: 0 };
-const HOLDER: Column = Column { title: "HOLDER", min_width: Some(8), drop_order: 0 };
+/// Which of the holds to list.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Listing {
+    /// Only this user's.
+    pub uid: Option<u32>,
+    /// A long queue has one row for a user's waiters that want the same.
+    pub folds: bool,
+}
 
 /// What `holdover status` prints.
-pub fn status(screen: &Screen, status: &StatusResponse, user_name: UserName) -> Vec<Line> {
+pub fn status(
+    screen: &Screen,
+    status: &StatusResponse,
+    listing: Listing,
+    user_name: UserName,
+) -> Vec<Line> {
+    let listed = Vec::from_iter(
+        status.holds.iter().filter(|hold| listing.uid.is_none_or(|uid| hold.uid == uid)),
+    );
     let mut sections = vec![
         summary(screen, status),
-        devices(screen, status),
-        volumes(screen, &status.holds),
-        holds(screen, &status.holds, Table::Granted, user_name),
-        holds(screen, &status.holds, Table::Queue, user_name),
+        devices::table(screen, status, user_name),
+        volumes(screen, &listed),
+        holds::granted(screen, &listed, &cpu_map::letters(&status.holds), user_name),
+        holds::queue(screen, &listed, listing.folds, user_name),
     ];
-    if status.holds.is_empty() {
+    if listed.is_empty() {
         sections.push(vec![Line::plain("No jobs.")]);
     }
     sections.retain(|section| !section.is_empty());
@@ -38,6 +51,9 @@ fn summary(screen: &Screen, status: &StatusResponse) -> Vec<Line> {
     ];
     rows.extend(status.kubernetes.iter().flat_map(kubernetes));
     rows.extend(status.caveats.iter().map(|caveat| ("Caveat", caveat.clone())));
+    rows.extend(
+        status.cordons.iter().map(|one| ("Cordoned", format!("{}: {}", one.resource, one.reason))),
+    );
     rows.extend(status.openers.iter().map(|opener| ("Open", opener.to_string())));
     if let (Some(held), Some(pool)) = (&status.memory_held, &status.memory_pool) {
         let pool = Memory::from(pool);
@@ -77,105 +93,16 @@ fn kubernetes(status: &Kubernetes) -> [(&'static str, String); 4] {
     ]
 }
 
-fn state(hold: &Hold) -> Line {
-    Line::of(hold::style(hold), hold::state(hold))
-}
-
-/// The cells that name a resource, and then the state and the name of its holder.
-fn resource_row(cells: &[&str], holder: Option<&Hold>) -> Vec<Line> {
-    let holder = match holder {
-        Some(hold) => [state(hold), Line::plain(label(&hold.name, &hold.id))],
-        None => [Line::plain("not held"), Line::default()],
+fn volumes(screen: &Screen, holds: &[&Hold]) -> Vec<Line> {
+    let row = |hold: &Hold, path| {
+        let state = Line::of(hold::style(hold), hold::state(hold));
+        vec![Line::plain(path), state, Line::plain(label(&hold.name, &hold.id))]
     };
-    cells.iter().map(Line::plain).chain(holder).collect()
-}
-
-/// Each member of a class, and then each other device that is held.
-fn devices(screen: &Screen, status: &StatusResponse) -> Vec<Line> {
-    let mut rows = Vec::new();
-    for class in &status.classes {
-        if class.devices.is_empty() {
-            rows.push(["none", &class.name, "", "", ""].map(Line::plain).to_vec());
-        }
-        for (index, (path, id)) in class.devices.iter().zip(&class.ids).enumerate() {
-            let hold = status.holds.iter().find(|hold| Some(&hold.id) == class.holders.get(index));
-            rows.push(resource_row(&[path, &class.name, if id == path { "" } else { id }], hold));
-        }
-    }
-    let is_member = |path| status.classes.iter().any(|class| class.devices.contains(path));
-    for hold in &status.holds {
-        let others = hold.devices.iter().filter(|path| !is_member(path));
-        rows.extend(others.map(|path| resource_row(&[path, "", ""], Some(hold))));
-    }
-    let device = Column { title: "DEVICE", min_width: Some(16), drop_order: 0 };
-    let class = Column { title: "CLASS", min_width: Some(5), drop_order: 1 };
-    let id = Column { title: "ID", min_width: Some(12), drop_order: 2 };
-    screen.table(&[device, class, id, STATE, HOLDER], &rows)
-}
-
-fn volumes(screen: &Screen, holds: &[Hold]) -> Vec<Line> {
-    let mut rows = Vec::new();
-    for hold in holds {
-        rows.extend(hold.volumes.iter().map(|path| resource_row(&[path], Some(hold))));
-    }
-    let volume = Column { title: "VOLUME", min_width: Some(16), drop_order: 0 };
-    screen.table(&[volume, STATE, HOLDER], &rows)
-}
-
-enum Table {
-    Granted,
-    Queue,
-}
-
-/// A row for each hold that belongs in `table`, with its reasons beneath it.
-fn holds(screen: &Screen, all: &[Hold], table: Table, user_name: UserName) -> Vec<Line> {
-    let (queued, granted): (Vec<_>, _) =
-        all.iter().partition(|hold| hold.phase() == Phase::Waiting);
-    let (holds, first_title, resources_title) = match table {
-        Table::Granted => (granted, "", "RESOURCES"),
-        Table::Queue => (queued, "QUEUE", "WANTS"),
-    };
+    let rows = holds.iter().flat_map(|hold| hold.volumes.iter().map(move |path| row(hold, path)));
     let columns = [
-        Column { title: first_title, min_width: None, drop_order: 0 },
-        Column { title: "ID", min_width: None, drop_order: 5 },
-        Column { title: "NAME", min_width: Some(12), drop_order: 0 },
-        Column { title: "USER", min_width: Some(8), drop_order: 3 },
-        Column { title: "PHASE", min_width: None, drop_order: 0 },
-        Column { title: "FOR", min_width: None, drop_order: 1 },
-        Column { title: resources_title, min_width: Some(12), drop_order: 2 },
-        Column { title: "COMMAND", min_width: Some(10), drop_order: 4 },
+        Column { title: "VOLUME", min_width: Some(16), drop_order: 0 },
+        Column { title: "STATE", min_width: None, drop_order: 0 },
+        Column { title: "HOLDER", min_width: Some(8), drop_order: 0 },
     ];
-    let letters = cpu_map::letters(all);
-    let rows: Vec<_> = holds.iter().map(|hold| hold_row(hold, &letters, user_name)).collect();
-    let mut rows = screen.table(&columns, &rows).into_iter();
-    let mut lines = Vec::from_iter(rows.next());
-    for (row, hold) in rows.zip(holds) {
-        lines.push(row);
-        let reasons = hold::reasons(hold);
-        if !reasons.is_empty() {
-            lines.extend(screen.wrap(Line::plain("    "), hold::style(hold), &reasons));
-        }
-    }
-    lines
-}
-
-fn hold_row(hold: &Hold, letters: &cpu_map::Letters, user_name: UserName) -> Vec<Line> {
-    let (first, phase) = match hold.phase() {
-        Phase::Waiting => (Line::plain(list(hold.position)), Line::default()),
-        _ => (letters.get(&*hold.id).cloned().unwrap_or_default(), state(hold)),
-    };
-    let name = match hold {
-        Hold { forgotten: false, name, .. } => name.clone(),
-        Hold { acquired: true, name, .. } => format!("{name} (given up)"),
-        Hold { name, .. } => format!("{name} (deleted)"),
-    };
-    let user = match hold {
-        Hold { pod: Some(_), .. } => "(pod)".to_owned(),
-        Hold { acquired: true, .. } => "(acquired)".to_owned(),
-        Hold { uid, .. } => user_name(*uid),
-    };
-    let command = Vec::from_iter(hold.command.iter().map(|word| quoted(word))).join(" ");
-    let [id, name, user, command] = [&hold.id, &name, &user, &command].map(Line::plain);
-    let [age, resources] = [brief_ms(hold.phase_age_ms), hold::resources(hold)].map(Line::plain);
-    vec![first, id, name, user, phase, age, resources, command]
+    screen.table(&columns, &Vec::from_iter(rows))
 }

@@ -40,6 +40,10 @@ fn lines(screen: &Screen, answer: &WhyResponse, limits: Limits, user_name: UserN
         let has = if hold.phase() == Phase::Waiting { "Wants" } else { "Has" };
         let mut rows = vec![(has, hold::resources(hold))];
         rows.extend(hold.cgroup.clone().map(|path| ("Cgroup", path)));
+        rows.extend(hold.start_in_ms.map(|ms| {
+            ("Starts", format!("within {}, if the queue keeps its order", brief_ms(ms)))
+        }));
+        rows.extend((hold.priority != 0).then(|| ("Priority", hold.priority.to_string())));
         if hold.stage() != Stage::Unspecified {
             rows.push(("Because", hold.because().to_owned()));
         }

@@ -47,10 +47,13 @@ impl Cleanup {
         (!self.reports.is_empty() || !self.removals.is_empty()).then_some(self.after)
     }
 
-    pub fn end_step(&mut self) {
-        if self.deadline().is_none_or(|at| at <= now()) {
+    /// Returns whether it has dealt with a finished job.
+    pub fn end_step(&mut self) -> bool {
+        let is_due = self.deadline().map(|at| at <= now());
+        if is_due != Some(false) {
             self.run();
         }
+        is_due == Some(true)
     }
 
     pub fn run(&mut self) {

@@ -1,22 +1,15 @@
-//! What clients ask of jobs: a launcher submits one, its child enters it, and its user deletes it.
-
-use std::io;
-use std::time::Duration;
+//! What clients ask of jobs: a launcher submits one, and its child enters it.
 
 use resource_manager::enforcement::Cpuset;
-use resource_manager::{
-    Cause, Hold, HoldId, Input, Ledger, Name, Pages, Rejection, Request, UserId,
-};
+use resource_manager::{Hold, HoldId, Input, Ledger, Pages, Rejection, Request, UserId};
 
+use super::place::place;
 use super::{Event, Jobs, Placed};
-use crate::enforce::{cpuset, inherit, limits};
-use crate::engine::{Command, Engine, Progress, Updates, Workload};
-use crate::linux::cgroups::{Cgroup, DevicesV1, Occupancy};
+use crate::enforce::limits;
+use crate::engine::{Command, Engine, Progress, Updates};
 use crate::linux::paths::Caller;
-use crate::linux::process::{Membership, Process};
-use crate::linux::{self, During};
+use crate::linux::process::Membership;
 use crate::state::JobRecord;
-use crate::util::text::list;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
@@ -42,6 +35,16 @@ pub enum JobError {
     External(String),
     #[error("job {0} is another user's; ask them, or root")]
     NotYours(String),
+    #[error(
+        "job {0} has not succeeded, so nothing can run after it; see holdover status --finished"
+    )]
+    HasFailed(String),
+    #[error("{0} is no job of holdover run, so its success cannot be known; use holdover wait")]
+    NoOutcome(String),
+    #[error("this is already inside job {0}; run the command directly, or from outside it")]
+    Nested(HoldId),
+    #[error("a launcher can be detached only before its child has entered the job")]
+    Entered,
 }
 
 /// Queues a launcher's job. Replies with its id, which is `id` unless the launcher has asked before.
@@ -50,6 +53,10 @@ pub struct Submit {
     pub launcher: Caller,
     pub request: Request,
     pub command: Vec<String>,
+    /// Names or ids.
+    pub after: Vec<String>,
+    /// The job for whose launcher its cgroup was made.
+    pub inside: Option<HoldId>,
     /// Root has no such limit.
     pub jobs_per_user: usize,
 }
@@ -84,39 +91,29 @@ impl Command for Enter {
     }
 }
 
-/// Drains the job with this name or id. Replies with both.
-pub struct Delete {
-    pub job: String,
-    pub user: UserId,
-    pub grace: Option<Duration>,
-    pub force: bool,
-}
-
-impl Command for Delete {
-    type Reply = Result<(HoldId, Name), JobError>;
-
-    fn execute(self, engine: &mut Engine) -> Self::Reply {
-        engine.step(|jobs: &mut Jobs, ledger| jobs.delete(ledger, self))
-    }
-}
-
 /// The hold with this id, else the user's with this name. A force-deleted hold has no name.
 pub fn find_job<'a>(ledger: &'a Ledger, user: UserId, job: &str) -> Option<&'a Hold> {
     let is_own = |hold: &&Hold| {
         hold.request.name.as_str() == job && hold.request.user == user && !hold.forgotten
     };
     let by_id = job.parse().ok().and_then(|id| ledger.hold(id));
-    by_id.or_else(|| ledger.holds().into_iter().find(is_own))
+    by_id.or_else(|| ledger.unsorted().find(is_own))
 }
 
 impl Jobs {
     fn submit(&mut self, ledger: &Ledger, submit: Submit) -> Result<HoldId, JobError> {
-        let Submit { id, launcher, request, command, jobs_per_user } = submit;
+        let Submit { id, launcher, mut request, command, after, inside, jobs_per_user } = submit;
         let earlier = self.jobs.iter().find(|(_, job)| job.record.launcher == Some(launcher.id));
         if let Some((&id, _)) = earlier {
             return Ok(id);
         }
+        if let Some(other) = inside {
+            return Err(JobError::Nested(other));
+        }
         let user = launcher.credentials.user;
+        for word in after {
+            request.after.extend(self.unless_succeeded(ledger, user, word)?);
+        }
         let own = self.jobs.values().filter(|job| job.user == user);
         if !user.is_root() && own.count() >= jobs_per_user {
             return Err(JobError::TooMany(jobs_per_user));
@@ -128,6 +125,26 @@ impl Jobs {
         }
         self.inputs.push_back(Input::Submit(id, request));
         Ok(id)
+    }
+
+    /// The id of a job that has yet to succeed.
+    fn unless_succeeded(
+        &self,
+        ledger: &Ledger,
+        user: UserId,
+        word: String,
+    ) -> Result<Option<HoldId>, JobError> {
+        let has_succeeded =
+            || self.accounting.read(|book| Some(book.find(user, &word)?.has_succeeded()));
+        match find_job(ledger, user, &word) {
+            Some(hold) if self.jobs.contains_key(&hold.id) => Ok(Some(hold.id)),
+            Some(_) => Err(JobError::NoOutcome(word)),
+            None => match has_succeeded() {
+                Some(true) => Ok(None),
+                Some(false) => Err(JobError::HasFailed(word)),
+                None => Err(JobError::NoSuchJob(word)),
+            },
+        }
     }
 
     fn enter(&mut self, ledger: &Ledger, enter: &Enter) -> Result<Updates, JobError> {
@@ -185,55 +202,4 @@ impl Jobs {
             Err(error) => self.fail(id, &error),
         }
     }
-
-    fn delete(&mut self, ledger: &Ledger, delete: Delete) -> Result<(HoldId, Name), JobError> {
-        let Delete { job, user, grace, force } = delete;
-        let Some(hold) = find_job(ledger, user, &job) else { return Err(not_found(ledger, job)) };
-        if !self.has(hold.id) {
-            return Err(if hold.is_pod() { JobError::Pod(job) } else { JobError::External(job) });
-        }
-        if hold.request.user != user && !user.is_root() {
-            return Err(JobError::NotYours(job));
-        }
-        self.inputs.push_back(Input::Drain { id: hold.id, cause: Cause::Deleted, grace, force });
-        Ok((hold.id, hold.request.name.clone()))
-    }
-}
-
-fn not_found(ledger: &Ledger, job: String) -> JobError {
-    let named = ledger.holds().into_iter().filter(|hold| hold.request.name.as_str() == job);
-    let others = list(named.map(|Hold { id, forgotten, request, .. }| match forgotten {
-        true => format!("{id} (force-deleted)"),
-        false => format!("{id} (uid {})", request.user.0),
-    }));
-    if others.is_empty() { JobError::NoSuchJob(job) } else { JobError::OnlyNamesakes(job, others) }
-}
-
-/// cgroups take only a pid, so the pidfd must show the process alive both before and after.
-fn place(
-    cgroup: &Cgroup,
-    main: &Process,
-    caller: &Membership,
-    idle: &Cpuset,
-    memory: u64,
-    keeps_device_rules: bool,
-) -> linux::Result<Occupancy> {
-    let alive = || {
-        let gone = io::Error::from_raw_os_error(libc::ESRCH);
-        let found = if main.has_exited() { Err(gone) } else { Ok(()) };
-        found.during("move a process to", cgroup.unified())
-    };
-    cgroup.create()?;
-    // A crash just before its start leaves it a partition, which would not leave its CPUs.
-    linux::partition::undo(cgroup)?;
-    cpuset::apply(cgroup, idle)?;
-    let devices =
-        if keeps_device_rules { inherit::device_rules(cgroup, caller)? } else { DevicesV1::Join };
-    alive()?;
-    if memory > 0 {
-        linux::memory::limit(cgroup, memory, main.pid())?;
-    }
-    cgroup.add(main.pid(), devices)?;
-    alive()?;
-    cgroup.occupancy()
 }

@@ -14,7 +14,7 @@ use crate::batch::RECHECK_PERIOD;
 use crate::enforce::cpuset;
 use crate::explain;
 use crate::linux::cgroups::{Cgroup, Tasks};
-use crate::linux::process::{Process, comm};
+use crate::linux::process::{Process, comm, exit_status};
 use crate::linux::{self, partition, unless_gone};
 use crate::util::text;
 
@@ -65,7 +65,8 @@ impl Jobs {
             self.deferred.retries.add(id, RETRY);
             return false;
         }
-        job.pinned = None;
+        (job.pinned, job.record.vacated) = (None, Some(linux::now()));
+        self.inputs.extend(job.exit(hold));
         if hold.grant().is_some_and(|grant| !grant.memory.is_empty()) {
             self.measure_leftover(ledger, Some(hold));
         }
@@ -122,16 +123,21 @@ impl Jobs {
 }
 
 impl Job {
+    /// How its main process has ended, if that is news. Its launcher reaps it only after the release.
+    pub(super) fn exit(&self, hold: &Hold) -> Option<Input> {
+        let main = self.record.main.filter(|_| self.record.started && hold.exit.is_none())?;
+        Some(Input::Exited(hold.id, exit_status(main)?))
+    }
+
     /// What was killed in a finished job, other than at somebody's order.
-    pub(super) fn kills(&self, hold: &Hold) -> Option<String> {
-        let kills = if self.record.started { linux::memory::oom_kills(&self.cgroup) } else { 0 };
+    pub(super) fn kills(&self, hold: &Hold, oom_kills: u64) -> Option<String> {
         let mut all = Vec::new();
-        if kills > 0 {
+        if oom_kills > 0 {
             let limit = match hold.request.memory.of(Pages::Normal) {
                 0 => String::new(),
                 bytes => format!("; its --memory is {}", text::size(bytes)),
             };
-            let killed = format!("the kernel killed {kills} of its processes");
+            let killed = format!("the kernel killed {oom_kills} of its processes");
             all.push(format!("the job ran out of memory, and {killed}{limit}"));
         }
         let exited = hold.drain().is_some_and(|drain| drain.cause == Cause::Exited);

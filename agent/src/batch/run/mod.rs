@@ -3,12 +3,16 @@
 //! A job is two processes. The launcher submits it, and its exit orphans the job. The main process,
 //! its child, is moved into the cgroup while it waits, and execs when it is told to start.
 
+mod account;
 mod cleanup;
 mod commands;
 mod cpus;
+mod detach;
 mod drain;
 mod memory;
+mod place;
 mod recovery;
+mod selection;
 mod start;
 mod strays;
 
@@ -25,8 +29,11 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tracing::warn;
 
-pub use self::commands::{Delete, Enter, JobError, Submit, find_job};
+pub use self::account::RestoreUse;
+pub use self::commands::{Enter, JobError, Submit, find_job};
+pub use self::detach::Detach;
 pub use self::recovery::Survivors;
+pub use self::selection::{Delete, Prioritize, Priority, Selection, Whose};
 use crate::devices::ScanContext;
 use crate::enforce::cpuset;
 use crate::enforce::devices::DeviceRules;
@@ -37,6 +44,7 @@ use crate::linux;
 use crate::linux::cgroups::{Cgroup, Occupancy};
 use crate::linux::process::Process;
 use crate::linux::task_watch::{TaskWatch, Watched};
+use crate::state::accounting::{Accounting, JobEntry, JobState};
 use crate::state::history::Source;
 use crate::state::{JobRecord, Owner, Record};
 
@@ -54,6 +62,8 @@ enum Event {
     Strays(Vec<Arc<Process>>),
     StrayExited,
     Placed(Placed),
+    /// The job's cgroup, whether its launcher is now beside that, and who waits to know.
+    Detached(Box<(Cgroup, linux::Result<()>, detach::Moved)>),
     /// These processes were still there when the main one had gone.
     LeftBehind(String),
     /// It has had its SIGTERM.
@@ -91,6 +101,7 @@ pub struct Jobs {
     watch: TaskWatch,
     device_rules: DeviceRules,
     inventory: watch::Receiver<Inventory>,
+    accounting: Accounting,
     inputs: VecDeque<Input>,
     changed: BTreeSet<HoldId>,
     deferred: DeferredWork,
@@ -107,6 +118,8 @@ struct DeferredWork {
     /// Waiters for memory that is in files. No event tells when those are removed.
     short_of_memory: Deferred,
     cleanup: cleanup::Cleanup,
+    /// When to bring the accounts of running jobs up to date.
+    checkpoint: Option<Moment>,
 }
 
 impl Job {
@@ -131,9 +144,21 @@ impl Jobs {
         watch: TaskWatch,
         device_rules: DeviceRules,
         inventory: watch::Receiver<Inventory>,
+        accounting: Accounting,
     ) -> Self {
         let (jobs, inputs, changed, deferred) = Default::default();
-        Self { root, jobs, engine, watch, device_rules, inventory, inputs, changed, deferred }
+        Self {
+            root,
+            jobs,
+            engine,
+            watch,
+            device_rules,
+            inventory,
+            accounting,
+            inputs,
+            changed,
+            deferred,
+        }
     }
 
     fn on_event(&mut self, ledger: &Ledger, id: HoldId, event: Event) {
@@ -145,6 +170,7 @@ impl Jobs {
                 self.inputs.push_back(Input::drain(id, Cause::Orphaned));
             }
             Event::MainExited => {
+                self.inputs.extend(ledger.hold(id).and_then(|hold| job.exit(hold)));
                 self.inputs.push_back(Input::drain(id, Cause::Exited));
                 self.check(ledger, id);
             }
@@ -155,6 +181,7 @@ impl Jobs {
             }
             Event::StrayExited => drop(self.check(ledger, id)),
             Event::Placed(placed) => self.placed(ledger, id, placed),
+            Event::Detached(outcome) => self.detached(id, *outcome),
             Event::LeftBehind(processes) => {
                 job.record.untidy = true;
                 job.left_behind = Some(processes);
@@ -217,7 +244,11 @@ impl Jobs {
             write_xattr(&job.cgroup, hold, &job.record);
         }
         match change {
-            Change::Running | Change::Draining(_) => job.reporter.publish(ledger, hold),
+            Change::Running => {
+                job.reporter.publish(ledger, hold);
+                self.plan_checkpoint(ledger, std::iter::once(hold));
+            }
+            Change::Draining(_) => job.reporter.publish(ledger, hold),
             Change::Abandoned => self.repin(ledger, id),
             _ => {}
         }
@@ -229,10 +260,26 @@ impl Jobs {
         if !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some() {
             self.deferred.cleanup.remove_cgroup(job);
         }
-        job.reporter.failure = job.reporter.failure.take().or_else(|| job.kills(hold));
+        if let Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) =
+            outcome
+        {
+            let ran_in = Some(&job.cgroup).filter(|_| job.record.started);
+            let oom_kills = ran_in.map_or(0, linux::memory::oom_kills);
+            let (state, peak_bytes) =
+                (JobState::Finished(cause), ran_in.and_then(linux::memory::peak));
+            self.accounting.put(JobEntry {
+                state,
+                oom_kills,
+                peak_bytes,
+                ..job.entry(ledger, hold)
+            });
+            job.reporter.failure =
+                job.reporter.failure.take().or_else(|| job.kills(hold, oom_kills));
+        }
         let last = job.reporter.last(ledger, hold, outcome);
         self.deferred.cleanup.report(job.reporter.clone(), last);
         (job.watched, job.pinned) = (None, None);
+        self.deferred.checkpoint.take_if(|_| ledger.granted().next().is_none());
         if !job.launcher_lives {
             self.jobs.remove(&hold.id);
         }
@@ -329,9 +376,10 @@ impl Workload for Jobs {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        let DeferredWork { retries, rechecks, reports, short_of_memory, cleanup } = &self.deferred;
+        let DeferredWork { retries, rechecks, reports, short_of_memory, cleanup, checkpoint } =
+            &self.deferred;
         let timers = [retries, rechecks, reports, short_of_memory].map(Deferred::deadline);
-        timers.into_iter().flatten().chain(cleanup.deadline()).min()
+        timers.into_iter().flatten().chain(cleanup.deadline()).chain(*checkpoint).min()
     }
 
     fn tick(&mut self, ledger: &Ledger) {
@@ -350,12 +398,18 @@ impl Workload for Jobs {
             }
         }
         self.remeasure_if_due(ledger);
+        if self.deferred.checkpoint.take_if(|at| *at <= linux::now()).is_some() {
+            self.checkpoint(ledger);
+            self.plan_checkpoint(ledger, ledger.granted());
+        }
     }
 
     fn resume(&mut self, ledger: &Ledger) {
         for hold in ledger.holds() {
             self.resume_job(ledger, hold);
         }
+        self.checkpoint(ledger);
+        self.plan_checkpoint(ledger, ledger.granted());
         self.measure_leftover(ledger, None);
         self.follow_cpus(ledger);
         self.device_rules.read_partitions(ledger);
@@ -364,7 +418,9 @@ impl Workload for Jobs {
     }
 
     fn reconcile(&mut self, ledger: &Ledger) {
-        self.deferred.cleanup.end_step();
+        if self.deferred.cleanup.end_step() {
+            self.accounting.flush();
+        }
         self.apply_device_rules(ledger);
     }
 
@@ -385,6 +441,8 @@ impl Workload for Jobs {
     fn shutdown(&mut self, ledger: &Ledger) {
         self.deferred.cleanup.run();
         self.remove_unused_cgroups(ledger);
+        self.checkpoint(ledger);
+        self.accounting.close();
     }
 
     fn caveats(&self, _: &Ledger) -> Vec<String> {

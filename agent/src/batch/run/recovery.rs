@@ -103,10 +103,13 @@ impl Jobs {
             };
             records.insert(id, record);
         }
-        let mut holds = Vec::new();
+        let (mut holds, mut launchers) = (Vec::new(), self.root.launchers()?);
         for (id, (hold, record)) in records {
             let launcher = reopen(record.launcher, &mut reopened).await?;
             let main = reopen(record.main, &mut reopened).await?;
+            if let Some(cgroup) = launchers.remove(&id) {
+                tokio::spawn(cleanup::remove(cgroup, launcher.clone(), None));
+            }
             // Its cgroup is removed only once it has finished, so the journal has missed that.
             let ended = main.is_none() && (record.main.is_some() || launcher.is_none());
             let found = cgroups.remove(&id);
@@ -130,6 +133,9 @@ impl Jobs {
                 self.follow_cgroup(&hold, found)?;
             }
             holds.push(hold);
+        }
+        for cgroup in launchers.into_values() {
+            tokio::spawn(cleanup::remove(cgroup, None, None));
         }
         Ok(holds)
     }
@@ -174,6 +180,7 @@ impl Jobs {
                 cgroup.remove_if_unused();
             }
         }
+        self.root.launchers().unwrap_or_default().values().for_each(Cgroup::remove_if_unused);
         limits::remove_unused(&self.root);
         if !memory::has_files(&self.root) {
             self.root.remove_if_unused();

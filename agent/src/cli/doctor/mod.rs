@@ -91,7 +91,10 @@ pub async fn run(client: &Client, bundle: Option<PathBuf>, output: Output) -> Re
             checks.push(fail("cpus", cause, remedy));
         }
     }
-    match client.call(async |api| api.status(StatusRequest { openers: true }).await).await {
+    match client
+        .call(async |api| api.status(StatusRequest { openers: true, members: false }).await)
+        .await
+    {
         Ok(status) => {
             checks.extend(agent(&status, &checks));
             checks.extend(status.openers.iter().map(opener));

@@ -12,6 +12,7 @@ use resource_manager::CpuSet;
 use tokio::io::AsyncReadExt;
 
 use super::command::cannot_run;
+use super::detach::Detached;
 use super::signals::Inherited;
 use super::to_async;
 use crate::cli::grant::GrantWait;
@@ -24,6 +25,7 @@ pub fn run(
     request: &SubmitRequest,
     inherited: &Inherited,
     mut launcher: UnixStream,
+    unannounced: Option<Detached>,
 ) -> Result<Infallible> {
     inherited.restore_mask();
     // The exec is inside, so that the runtime is not torn down on the way to it.
@@ -34,12 +36,13 @@ pub fn run(
             let (id, connection) = tokio::join!(receive_id(&launcher), client.connect());
             let request = EnterRequest { id: id? };
             let mut wait = GrantWait::new(client, timer);
-            wait.connection = connection.ok();
+            (wait.connection, wait.is_quiet) = (connection.ok(), args.detach);
             let is_orphaned = || matches!((&launcher).read(&mut [0]), Ok(0));
             wait.run(async |api: &mut Api| api.enter(request.clone()).await, is_orphaned).await
         };
         let start = timer.limit(granted).await?;
         args.resources.check_links(request)?;
+        unannounced.map_or(Ok(()), Detached::announce)?;
         let _ = launcher.write_all(&[1]);
         Err(exec(args, inherited, start))
     })
@@ -49,7 +52,7 @@ async fn receive_id(launcher: &UnixStream) -> Result<String> {
     let mut id = [0; 16];
     if to_async(launcher)?.read_exact(&mut id).await.is_err() {
         // The launcher was refused, and says why, or it was killed.
-        std::process::exit(Exit::Refused as i32);
+        std::process::exit(Exit::Refused.code().into());
     }
     Ok(String::from_utf8_lossy(&id).into_owned())
 }

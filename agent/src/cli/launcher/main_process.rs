@@ -53,6 +53,8 @@ pub struct MainProcess {
     groups: Groups,
     /// There is one while the launcher is in the caller's group and the job is not.
     group_signals: Option<GroupSignals>,
+    /// Its group is nobody's to signal, so that needs no watching.
+    is_detached: bool,
     signals: SignalFd,
     readiness: Readiness,
     /// The child sends one byte when it is about to exec. `None` once that has come, or never will.
@@ -61,7 +63,7 @@ pub struct MainProcess {
 }
 
 impl MainProcess {
-    pub fn new(pid: Pid, link: &UnixStream) -> Result<Self> {
+    pub fn new(pid: Pid, link: &UnixStream, is_detached: bool) -> Result<Self> {
         let signals =
             SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_NONBLOCK).map_err(cannot_launch)?;
         let readiness = Readiness::new(&signals, Interest::READABLE).map_err(cannot_launch)?;
@@ -71,7 +73,16 @@ impl MainProcess {
         if children(std::process::id()).is_some() {
             set_child_subreaper(true).map_err(cannot_launch)?;
         }
-        Ok(Self { pid, groups, group_signals: None, signals, readiness, link, started: None })
+        Ok(Self {
+            pid,
+            groups,
+            group_signals: None,
+            is_detached,
+            signals,
+            readiness,
+            link,
+            started: None,
+        })
     }
 
     /// Whether the child reached its exec. Call once it has ended.
@@ -110,7 +121,7 @@ impl MainProcess {
                 self.group_signals = None;
                 return termination;
             }
-            if self.groups.follow_job() && self.group_signals.is_none() {
+            if self.groups.follow_job() && self.group_signals.is_none() && !self.is_detached {
                 self.group_signals = GroupSignals::watch().ok();
             }
             let poll_interval = self.poll_interval();

@@ -28,11 +28,20 @@ const MAX_LOSSES: u32 = 5;
 /// A connection costs the agent more memory than a job does, so it is kept only this long.
 const KEEP_CONNECTION: Duration = Duration::from_millis(30);
 
-pub fn run(client: &Client, job: SubmitRequest, pid: Pid, link: UnixStream) -> Result<Infallible> {
-    close_inherited_files(link.as_raw_fd());
+/// A detached job has its `id` already, and none of its caller's files.
+pub fn run(
+    client: &Client,
+    job: SubmitRequest,
+    id: Option<String>,
+    pid: Pid,
+    link: UnixStream,
+) -> Result<Infallible> {
+    if id.is_none() {
+        close_inherited_files(link.as_raw_fd());
+    }
     // The exit is inside, so that the runtime is not torn down on the way to it.
     crate::util::threads::block_on(async {
-        let termination = supervise(client, job, pid, &link).await;
+        let termination = supervise(client, job, id, pid, &link).await;
         // Reaping the child adds its CPU time to the launcher's.
         let _ = waitpid(pid, Some(WaitPidFlag::WNOHANG));
         termination?.exit()
@@ -42,21 +51,27 @@ pub fn run(client: &Client, job: SubmitRequest, pid: Pid, link: UnixStream) -> R
 async fn supervise(
     client: &Client,
     request: SubmitRequest,
+    id: Option<String>,
     pid: Pid,
     mut link: &UnixStream,
 ) -> Result<Termination> {
-    let mut child = MainProcess::new(pid, link)?;
+    let mut child = MainProcess::new(pid, link, request.detach)?;
+    let submit = async {
+        match id {
+            Some(id) => Ok((None, id)),
+            None => submit(client, request).await.map(|(api, id)| (Some(api), id)),
+        }
+    };
     let submitted = tokio::select! {
         termination = child.wait() => return Ok(termination),
-        submitted = submit(client, request) => submitted,
+        submitted = submit => submitted,
     };
     if submitted.is_err() {
         let _ = link.shutdown(Shutdown::Both);
         child.wait().await;
     }
-    let (api, id) = submitted?;
+    let (mut kept, id) = submitted?;
     let _ = link.write_all(id.as_bytes());
-    let mut kept = Some(api);
     let termination = match timeout(KEEP_CONNECTION, child.wait()).await {
         Ok(termination) => termination,
         Err(_) => {
@@ -99,7 +114,7 @@ fn report(end: &WaitResponse, termination: Termination) -> Termination {
 }
 
 /// An agent that is lost during the call may have taken the job, so the call is repeated.
-async fn submit(client: &Client, mut request: SubmitRequest) -> Result<(Api, String), Error> {
+pub async fn submit(client: &Client, mut request: SubmitRequest) -> Result<(Api, String), Error> {
     let timer = WaitTimer::start(request.wait_ms.map(Duration::from_millis));
     let mut connection = Some(connect(client, timer.timeout).await?);
     let mut delays = BACKOFF.build();
@@ -109,6 +124,12 @@ async fn submit(client: &Client, mut request: SubmitRequest) -> Result<(Api, Str
             request.wait_ms = timer.left().map(millis);
             match api.submit(request.clone()).await.map_err(|status| client.error(&status)) {
                 Err(error) if error.is_unreachable() => losses += 1,
+                Ok(reply)
+                    if !reply.get_ref().knows_after
+                        && (request.detach || !request.after.is_empty()) =>
+                {
+                    return Err(Error::Unimplemented);
+                }
                 reply => return Ok((api, reply?.into_inner().id)),
             }
             if losses == 1 {

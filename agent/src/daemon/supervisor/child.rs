@@ -91,7 +91,7 @@ impl Keeper {
             let outcome = self.run_once(relay, port).await;
             let has_worked = relay.absence().is_some();
             match outcome {
-                Ok(status) if !has_worked && status.code() == Some(Exit::Refused as i32) => {
+                Ok(status) if !has_worked && status.code() == Some(Exit::Refused.code().into()) => {
                     refuse!("the agent cannot start; fix what it says above")
                 }
                 Ok(status) => error!("the agent has ended ({status}), and is started again"),

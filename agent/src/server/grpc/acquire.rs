@@ -25,6 +25,9 @@ impl Service {
         if sent.max_runtime_ms.is_some() || sent.memory_bytes.is_some() {
             reject!("an acquired hold's limits on time and memory are its manager's to set");
         }
+        if sent.detach || !sent.after.is_empty() {
+            reject!("an acquired hold's manager decides when and where its workload runs");
+        }
         let id = linux::new_id();
         let (caller, membership) = peer.identify().await?;
         let request =

@@ -42,8 +42,14 @@ impl From<JobError> for Status {
                 Code::NotFound
             }
             JobError::NotLaunchersChild | JobError::NotYours(_) => Code::PermissionDenied,
-            JobError::Rejected(_) | JobError::TooMany(_) => Code::FailedPrecondition,
-            JobError::Pod(_) | JobError::External(_) => Code::InvalidArgument,
+            JobError::Rejected(_)
+            | JobError::TooMany(_)
+            | JobError::HasFailed(_)
+            | JobError::Entered => Code::FailedPrecondition,
+            JobError::Pod(_)
+            | JobError::External(_)
+            | JobError::NoOutcome(_)
+            | JobError::Nested(_) => Code::InvalidArgument,
         };
         refuse(code, error)
     }

@@ -1,17 +1,22 @@
 //! The gRPC API. Its messages are also the command line's JSON.
 
 mod abandon;
+mod accounts;
 mod acquire;
 mod advice;
 mod bystanders;
 mod connection;
 mod convert;
+mod cordon;
 mod error;
 mod events;
+mod launch;
 mod limits;
 mod listener;
+mod members;
 mod openers;
 mod peer;
+mod selection;
 mod server;
 mod service;
 mod status;
@@ -34,6 +39,7 @@ pub use self::openers::openers;
 use crate::config::Settings;
 use crate::devices::Scanner;
 use crate::engine::{Command, Engine, Handle};
+use crate::state::accounting::Accounting;
 use crate::util::Current;
 
 #[derive(Clone)]
@@ -45,6 +51,9 @@ pub struct Service {
     /// What this kernel lacks, and what is wrong with the config.
     pub caveats: Current<Vec<String>>,
     pub config: Option<PathBuf>,
+    pub accounting: Accounting,
+    /// It is locked for as long as the cordons are being changed.
+    pub cordons_dir: Arc<tokio::sync::Mutex<PathBuf>>,
 }
 
 impl Service {

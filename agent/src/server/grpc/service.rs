@@ -1,7 +1,5 @@
 //! The RPCs. Each does what can block out here, and sends the engine a command only to decide.
 
-use std::time::Duration;
-
 use holdover_api::v1;
 use holdover_api::v1::holdover_server::Holdover;
 use resource_manager::HoldId;
@@ -16,10 +14,8 @@ use super::limits::in_turn;
 use super::peer::Peer;
 use super::{Service, acquire, convert, submit};
 use crate::batch::external::{Accept, Bind, Release};
-use crate::batch::run::{Delete, Enter, Submit};
+use crate::batch::run::Enter;
 use crate::engine::{Follow, Progress};
-use crate::linux;
-use crate::util::text::clip_words;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -38,21 +34,7 @@ fn steps(progress: watch::Receiver<Progress>, peer: Peer) -> Reply<BoxStream<v1:
 #[tonic::async_trait]
 impl Holdover for Service {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Reply<v1::SubmitResponse> {
-        let (peer, id) = (Peer::of(&request)?, linux::new_id());
-        let (turn, this) = (peer.allowance.turn_to_act().await, self.clone());
-        let read = async move {
-            let (launcher, membership) = peer.identify().await?;
-            submit::refuse_nesting(&membership, id)?;
-            let (mut sent, classes) = (request.into_inner(), this.scanner.classes.get());
-            let command = clip_words(std::mem::take(&mut sent.command));
-            let request = submit::request(id, &peer, sent, &this.settings.get(), &classes).await?;
-            Ok((launcher, request, command))
-        };
-        let (launcher, request, command) = in_turn(turn, read).await?;
-        let policy = Some(request.policy.to_string());
-        let jobs_per_user = self.settings.get().jobs_per_user;
-        let id = self.send(Submit { id, launcher, request, command, jobs_per_user }).await??;
-        Ok(Response::new(v1::SubmitResponse { id: id.to_string(), policy }))
+        self.submit_job(Peer::of(&request)?, request.into_inner()).await.map(Response::new)
     }
 
     type EnterStream = BoxStream<v1::EnterResponse>;
@@ -88,15 +70,43 @@ impl Holdover for Service {
         let peer = Peer::of(&request)?;
         let _turn = peer.allowance.turn_to_act().await;
         let v1::DeleteRequest { job, grace_ms, force } = request.into_inner();
-        let (user, grace) = (peer.user, grace_ms.map(Duration::from_millis));
-        let (id, name) = self.send(Delete { job, user, grace, force }).await??;
-        Ok(Response::new(v1::DeleteResponse { id: id.to_string(), name: name.to_string() }))
+        let selection = Some(v1::Selection { jobs: vec![job], ..v1::Selection::default() });
+        let request = v1::DeleteManyRequest { selection, grace_ms, force };
+        let (mut deleted, mut errors) = self.delete_jobs(peer.user, request).await?;
+        errors
+            .pop()
+            .map_or(Ok(Response::new(deleted.pop().unwrap_or_default())), |error| Err(error.into()))
+    }
+
+    async fn delete_many(
+        &self,
+        request: Request<v1::DeleteManyRequest>,
+    ) -> Reply<v1::DeleteManyResponse> {
+        let peer = Peer::of(&request)?;
+        let _turn = peer.allowance.turn_to_act().await;
+        let (deleted, errors) = self.delete_jobs(peer.user, request.into_inner()).await?;
+        let errors =
+            errors.into_iter().map(|error| Status::from(error).message().to_owned()).collect();
+        Ok(Response::new(v1::DeleteManyResponse { deleted, errors }))
+    }
+
+    async fn jobs(&self, request: Request<v1::JobsRequest>) -> Reply<v1::JobsResponse> {
+        let peer = Peer::of(&request)?;
+        let turn = peer.allowance.turn_to_query().await;
+        in_turn(turn, self.clone().list_jobs(peer.user, request.into_inner()))
+            .await
+            .map(Response::new)
+    }
+
+    async fn usage(&self, request: Request<v1::UsageRequest>) -> Reply<v1::UsageResponse> {
+        let turn = Peer::of(&request)?.allowance.turn_to_query().await;
+        in_turn(turn, self.clone().add_up(request.into_inner())).await.map(Response::new)
     }
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
         let peer = Peer::of(&request)?;
         let turn = peer.allowance.turn_to_query().await;
-        let describe = self.clone().describe(peer, request.get_ref().openers);
+        let describe = self.clone().describe(peer, request.into_inner());
         in_turn(turn, describe).await.map(Response::new)
     }
 
@@ -153,5 +163,21 @@ impl Holdover for Service {
     async fn abandon(&self, request: Request<v1::AbandonRequest>) -> Reply<v1::AbandonResponse> {
         let peer = Peer::root(&request, "abandon a hold")?;
         self.abandon_hold(peer, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn cordon(&self, request: Request<v1::CordonRequest>) -> Reply<v1::CordonResponse> {
+        let peer = Peer::root(&request, "change what is in service")?;
+        // What is stored must take effect, even if the caller has gone.
+        in_turn(None, self.clone().change_cordons(peer, request.into_inner()))
+            .await
+            .map(Response::new)
+    }
+
+    async fn prioritize(
+        &self,
+        request: Request<v1::PrioritizeRequest>,
+    ) -> Reply<v1::PrioritizeResponse> {
+        let peer = Peer::root(&request, "move a job in the queue")?;
+        self.move_jobs(peer.user, request.into_inner()).await.map(Response::new)
     }
 }

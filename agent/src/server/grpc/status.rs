@@ -1,5 +1,7 @@
 //! The answers to `status` and `why`, from the engine and from the kernel.
 
+use std::collections::BTreeMap;
+
 use holdover_api::v1::why_request::Subject;
 use holdover_api::v1::{self, StatusResponse, WhyResponse};
 use resource_manager::pods::Mode;
@@ -9,7 +11,7 @@ use super::error::{Result, reject};
 use super::peer::Peer;
 use super::view::HoldView;
 use super::why::Answer;
-use super::{Service, advice, bystanders, convert, openers, submit, view, why};
+use super::{Service, accounts, advice, bystanders, convert, openers, submit, view, why};
 use crate::devices::{Inventory, Scanner};
 use crate::engine::Engine;
 use crate::explain;
@@ -56,7 +58,22 @@ impl Service {
         }
     }
 
-    pub(super) async fn describe(self, peer: Peer, with_openers: bool) -> Result<StatusResponse> {
+    /// The accounts say how a job ended. Only the history knows of pods, and of why a hold was rejected or abandoned.
+    async fn why_finished(&self, peer: &Peer, word: String) -> Result<Answer> {
+        let end = self.end_of(peer, word.clone()).await?;
+        let sought = end.as_ref().map_or(word.clone(), |entry| entry.id.to_string());
+        if end.is_none() {
+            self.accounting.loaded().await;
+        }
+        let job = self.accounting.read(|book| book.find(peer.user, &sought).cloned());
+        why::finished(end, job.map(|entry| accounts::job(&entry, peer.user)), peer.user, &word)
+    }
+
+    pub(super) async fn describe(
+        self,
+        peer: Peer,
+        request: v1::StatusRequest,
+    ) -> Result<StatusResponse> {
         let classes = self.scanner.classes.get();
         let mut inventory = match classes.inventory().await {
             Some(fresh) => fresh,
@@ -64,12 +81,17 @@ impl Service {
         };
         let (mut status, views) = self.snapshot(Viewer::of(peer.user)).await?;
         let mode = status.kubernetes.as_ref().map(|pods| &*pods.mode);
-        if with_openers || mode == Some(Mode::Observe.name()) {
+        if request.openers || mode == Some(Mode::Observe.name()) {
             let context = self.query(|engine| engine.scan_context()).await?;
             status.openers = openers(&self.scanner.users, &classes, &inventory, context).await;
         }
         inventory.retain(|name, all| !all.is_empty() || classes.is_configured(name));
-        status.classes = inventory.into_iter().map(|class| view::class(class, &views)).collect();
+        let members = match request.members && !inventory.is_empty() {
+            true => self.members(Viewer::of(peer.user), &inventory).await?,
+            false => BTreeMap::new(),
+        };
+        status.classes =
+            inventory.into_iter().map(|class| view::class(class, &views, &members)).collect();
         status.holds = view::complete(views, false).await;
         Ok(status)
     }
@@ -87,7 +109,7 @@ impl Service {
                 let asked = word.clone();
                 match self.query(move |engine| why::word(engine, &known, user, &asked)).await?? {
                     Some(answer) => answer,
-                    None => why::finished(self.end_of(&peer, word.clone()).await?, user, &word)?,
+                    None => self.why_finished(&peer, word).await?,
                 }
             }
             Some(Subject::Resource(word)) => {
@@ -98,7 +120,8 @@ impl Service {
             Some(Subject::Path(path)) => self.why_path(&peer, &inventory, path).await?,
             None => reject!("name a job or a resource"),
         };
-        let Answer { summary, mut holds, subjects, unheld, enough, finished } = answer;
+        let Answer { summary, mut holds, subjects, unheld, enough, finished, mut cordoned } =
+            answer;
         let context = self.query(|engine| engine.scan_context()).await?;
 
         let mut bystanders = Vec::new();
@@ -118,8 +141,10 @@ impl Service {
         let is_unused =
             |state: &&DeviceState| matches!(state, DeviceState::Clear | DeviceState::Dirty(_));
         let unused = states.values().filter(is_unused).count();
-        let free =
-            enough.map_or(holds.is_empty() && unused == states.len(), |enough| unused >= enough);
+        let free = enough
+            .map_or(holds.is_empty() && cordoned.is_empty() && unused == states.len(), |enough| {
+                unused >= enough
+            });
         let explain = move |engine: &Engine| {
             view::number(engine, &mut holds);
             let (ledger, viewer) = (engine.ledger(), Viewer::of(user));
@@ -130,12 +155,13 @@ impl Service {
             let reason = |(device, state): (&Device, _)| {
                 explain::device_state(ledger, &viewer, &device.path, state)
             };
-            (convert::obstacles(states.iter().filter_map(reason)), bystanders, holds)
+            cordoned.extend(states.iter().filter_map(reason));
+            (convert::obstacles(cordoned), bystanders, holds)
         };
         let (obstacles, bystanders, holds) = self.query(explain).await?;
         let (holds, next) = (view::complete(holds, true).await, Vec::new());
         let whole =
             WhyResponse { summary, holds, obstacles, bystanders, subjects, free, finished, next };
-        Ok(WhyResponse { next: advice::next(&whole), ..whole })
+        Ok(WhyResponse { next: advice::next(&whole, user), ..whole })
     }
 }

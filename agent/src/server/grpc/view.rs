@@ -9,7 +9,7 @@ use resource_manager::{
 };
 use tokio::task::JoinSet;
 
-use super::convert;
+use super::{convert, cordon};
 use crate::engine::{Engine, Progress};
 use crate::explain::{self, Viewer};
 use crate::kubernetes::{Gate, Pods};
@@ -43,7 +43,7 @@ impl HoldView {
 pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
     let ledger = engine.ledger();
     let (node, shared) = (ledger.node(), ledger.shared_cpus());
-    let free = &node.online_pool() - &ledger.held_cpus();
+    let free = &(&node.online_pool() - &ledger.held_cpus()) - &node.cordons.cpu_set();
     let held = ledger.granted().filter_map(Hold::grant).flat_map(|grant| grant.memory.iter());
     let core = |(numa, cpus): (_, CpuSet)| v1::Core { numa, cpus: cpus.to_string() };
     v1::StatusResponse {
@@ -65,6 +65,7 @@ pub fn node(engine: &Engine, files: v1::Source) -> v1::StatusResponse {
         node: linux::host_name().unwrap_or_default(),
         memory_pool: Some((&node.memory).into()),
         memory_held: Some((&held.collect::<Memory>()).into()),
+        cordons: cordon::shown(&node.cordons),
         kubernetes: engine.get::<Pods>().map(kubernetes),
         ..v1::StatusResponse::default()
     }
@@ -90,16 +91,21 @@ fn kubernetes(pods: &Pods) -> v1::Kubernetes {
     }
 }
 
-pub fn class((name, members): (ClassName, Vec<Device>), holds: &[HoldView]) -> v1::Class {
-    let id = |member: &Device| member.names.first().unwrap_or(&member.path).clone();
+pub fn class(
+    (name, members): (ClassName, Vec<Device>),
+    holds: &[HoldView],
+    states: &BTreeMap<Device, v1::Member>,
+) -> v1::Class {
     let holder = |member: &Device| {
         let has = |grant: &Grant| grant.devices.iter().any(|held| held.conflicts_with(member));
         let holder = holds.iter().find(|view| has(&view.grant));
         holder.map_or(String::new(), |view| view.hold.id.clone())
     };
-    let (ids, holders) = members.iter().map(|member| (id(member), holder(member))).unzip();
-    let devices = members.into_iter().map(|member| member.path).collect();
-    v1::Class { name: name.0, devices, ids, holders }
+    let (ids, holders) =
+        members.iter().map(|member| (member.id().to_owned(), holder(member))).unzip();
+    let devices = members.iter().map(|member| member.path.clone()).collect();
+    let members = members.iter().filter_map(|member| states.get(member).cloned()).collect();
+    v1::Class { name: name.0, devices, ids, holders, members }
 }
 
 pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
@@ -126,7 +132,10 @@ pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
         age_ms: millis(now.since(hold.submitted)),
         phase_age_ms: millis(now.since(hold.since)),
         pid: details.pid,
-        command: viewer.command(hold, &details.command),
+        command: viewer.command(hold.request.user, &details.command),
+        priority: hold.priority,
+        after: hold.request.after.iter().map(ToString::to_string).collect(),
+        max_runtime_ms: hold.request.max_runtime.map(millis),
         acquired: details.is_external,
         cgroup: bound.map(|cgroup| format!("/{}", cgroup.path().display())),
         pod: details.sandbox.map(pod),
@@ -194,8 +203,16 @@ pub fn hold_view(engine: &Engine, viewer: &Viewer, hold: &Hold) -> HoldView {
 pub fn number(engine: &Engine, views: &mut [HoldView]) {
     let ledger = engine.ledger();
     let waits = |hold: &&Hold| hold.grant().is_none() || !ledger.obstacles(hold.id).is_empty();
-    let places: BTreeMap<_, _> =
-        ledger.holds().into_iter().filter(waits).map(|hold| hold.id).zip(1..).collect();
+    // One that is to run after another holds up nobody.
+    let (ready, later): (Vec<_>, Vec<_>) =
+        ledger.queue().partition(|hold| hold.request.after.is_empty());
+    let mut queue = ready.into_iter().chain(later).map(|hold| hold.id);
+    let queued = BTreeSet::from_iter(queue.clone());
+    // Those outside the queue keep their places by arrival, and the queue fills the others.
+    let ids = ledger.holds().into_iter().filter(|hold| queued.contains(&hold.id) || waits(hold));
+    let ids =
+        ids.filter_map(|hold| if queued.contains(&hold.id) { queue.next() } else { Some(hold.id) });
+    let places: BTreeMap<_, _> = ids.zip(1..).collect();
     for HoldView { hold, .. } in views {
         hold.position = hold.id.parse().ok().and_then(|id| places.get(&id).copied());
     }

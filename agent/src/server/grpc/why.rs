@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use holdover_api::Named;
-use holdover_api::v1::Kind;
+use holdover_api::v1::{self, Kind};
 use resource_manager::{ClassName, CpuSet, Device, Grant, Hold, HoldId, Ledger, UserId, Volume};
 use tonic::Status;
 
@@ -13,9 +13,10 @@ use super::view::{HoldView, hold_view};
 use crate::batch::run::find_job;
 use crate::devices::{Classes, Inventory};
 use crate::engine::Engine;
-use crate::explain::Viewer;
+use crate::explain::{self, Reason, Viewer};
 use crate::state::history::{Entry, EventKind};
 use crate::util::text::{self, count, list};
+use crate::util::units::millis;
 
 /// An answer, less what only the kernel knows.
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub struct Answer {
     /// The subject is any this many of those devices.
     pub enough: Option<usize>,
     pub finished: bool,
+    /// Why parts of the subject are out of service.
+    pub cordoned: Vec<Reason>,
 }
 
 type Lookup = Result<Option<Answer>>;
@@ -111,7 +114,14 @@ pub fn resource(engine: &Engine, inventory: &Inventory, user: UserId, word: &str
             if enough.is_some_and(|enough| !(1..=members.len()).contains(&enough)) {
                 reject!("class {class} has {all}; give a count from 1 up to that");
             }
-            let held = members.len() - answer.unheld.devices.len();
+            let is_held = |member: &&Device| {
+                answer
+                    .holds
+                    .iter()
+                    .flat_map(|view| &view.grant.devices)
+                    .any(|held| held.conflicts_with(member))
+            };
+            let held = members.iter().filter(is_held).count();
             let summary = format!("class {class} has {all}; jobs hold {held}");
             Ok(Answer { summary, enough, ..answer })
         }
@@ -132,7 +142,12 @@ pub fn is_end_of(entry: &Entry, word: &str) -> bool {
 }
 
 /// What became of a job, given its last event. An id that has none is of a job that has left the history.
-pub fn finished(end: Option<Arc<Entry>>, user: UserId, word: &str) -> Result<Answer> {
+pub fn finished(
+    end: Option<Arc<Entry>>,
+    job: Option<v1::Job>,
+    user: UserId,
+    word: &str,
+) -> Result<Answer> {
     let summary = match end.map(|entry| super::convert::event(&entry, user)) {
         Some(event) => {
             let why = match (event.kind(), &event.reason) {
@@ -141,8 +156,11 @@ pub fn finished(end: Option<Arc<Entry>>, user: UserId, word: &str) -> Result<Ans
                 (_, None) => event.cause().phrase(),
             };
             let who = text::label(&event.name, &event.id);
-            format!("{who} was {} at {}: {why}", event.kind().word(), event.time)
+            let exit =
+                job.and_then(|job| job.exit()).map(|exit| format!(" ({exit})")).unwrap_or_default();
+            format!("{who} was {} at {}: {why}{exit}", event.kind().word(), event.time)
         }
+        None if let Some(job) = job => job.to_string(),
         None if word.parse::<HoldId>().is_ok() => format!("no unfinished job has the id {word}"),
         None => return Err(unknown(word)),
     };
@@ -170,6 +188,13 @@ fn jobs(engine: &Engine, viewer: &Viewer, subjects: Vec<&Hold>) -> Answer {
         }
         next += 1;
     }
+    for (view, hold) in
+        holds.iter_mut().zip(&subjects).filter(|(_, hold)| hold.grant().is_none()).take(1)
+    {
+        let now = crate::linux::now();
+        view.hold.start_in_ms =
+            engine.ledger().expected_start(hold.id, now).map(|at| millis(at.since(now)));
+    }
     let subjects = subjects.iter().map(|hold| hold.id.to_string()).collect();
     Answer { summary, holds, subjects, ..Answer::default() }
 }
@@ -187,7 +212,9 @@ fn cpus(engine: &Engine, viewer: &Viewer, cpus: &CpuSet) -> Result<Answer> {
         answer.summary =
             format!("the pool leaves {} to the system and to shared jobs", text::cpus(cpus));
     }
-    Ok(answer)
+    let cordon =
+        |cpu| Some(explain::cordon(viewer, &format!("CPU {cpu}"), node.cordons.cpus.get(&cpu)?));
+    Ok(Answer { cordoned: cpus.iter().filter_map(cordon).collect(), ..answer })
 }
 
 pub fn devices(engine: &Engine, viewer: &Viewer, what: &str, mut devices: Vec<Device>) -> Answer {
@@ -195,8 +222,16 @@ pub fn devices(engine: &Engine, viewer: &Viewer, what: &str, mut devices: Vec<De
         |grant: &Grant, device: &_| grant.devices.iter().any(|held| held.conflicts_with(device));
     let has_any = |grant: &Grant| devices.iter().any(|device| has(grant, device));
     let answer = holders(engine, viewer, what, has_any);
-    devices.retain(|device| !answer.holds.iter().any(|view| has(&view.grant, device)));
-    Answer { unheld: Grant { devices, ..Grant::default() }, ..answer }
+    let ledger = engine.ledger();
+    let cordon = |device: &Device| ledger.node().cordons.of_device(device, ledger.inventory());
+    let cordoned = devices
+        .iter()
+        .filter_map(|device| Some(explain::cordon(viewer, &device.path, cordon(device)?)));
+    let cordoned = cordoned.collect();
+    devices.retain(|device| {
+        cordon(device).is_none() && !answer.holds.iter().any(|view| has(&view.grant, device))
+    });
+    Answer { unheld: Grant { devices, ..Grant::default() }, cordoned, ..answer }
 }
 
 pub fn volume(engine: &Engine, viewer: &Viewer, volume: Volume) -> Answer {

@@ -101,6 +101,10 @@ impl Pass<'_> {
         if !fits(candidates) {
             return attempt.stall(no_fit(Fits::Never));
         }
+        let (all, candidates) = (candidates, &(candidates - &self.node.cordons.cpu_set()));
+        if all != candidates && !fits(candidates) {
+            return self.stall_on_cordons(&(all - candidates), attempt);
+        }
         let mut reservations: Vec<_> = reservations.collect();
         reservations.retain(|taken| taken.grant.cpus.intersects(candidates));
         let fits_without = |stays: fn(&Reservation) -> bool| {
@@ -120,6 +124,15 @@ impl Pass<'_> {
         reservations.sort_by_key(|taken| (taken.state == HolderState::Ahead, is_live_pod(taken)));
         for taken in reservations {
             attempt.add(taken.obstacle(Resource::Cpus(&taken.grant.cpus & candidates)));
+        }
+    }
+
+    fn stall_on_cordons(&self, cordoned: &CpuSet, attempt: &mut Attempt) {
+        let reasons =
+            || cordoned.iter().filter_map(|cpu| Some((cpu, self.node.cordons.cpus.get(&cpu)?)));
+        for (_, reason) in reasons() {
+            let alike = reasons().filter(|(_, other)| *other == reason).map(|(cpu, _)| cpu);
+            attempt.stall(Obstacle::Cordoned(Resource::Cpus(alike.collect()), reason.clone()));
         }
     }
 }

@@ -56,7 +56,9 @@ impl Pass<'_> {
         // Whether these are enough, and as close together as its policy asks.
         let suffice = |devices: Vec<&Device>| {
             let idle = || {
-                let held = busy.iter().filter(|(_, why)| !matches!(why, Obstacle::Capped { .. }));
+                let held = busy.iter().filter(|(_, why)| {
+                    !matches!(why, Obstacle::Capped { .. } | Obstacle::Cordoned(..))
+                });
                 let all = free.iter().chain(held.map(|(member, _)| member));
                 self.gathered(request.policy, all, wanted).1
             };
@@ -77,6 +79,11 @@ impl Pass<'_> {
         let coming = busy.iter().filter(|(_, obstacle)| !self.is_indefinite(obstacle));
         let coming = coming.map(|(member, _)| member);
         attempt.indefinite |= !suffice(free.iter().chain(coming).collect());
+        // A cordon is worth naming only where the other members are too few.
+        let is_cordon = |(_, why): &(Device, Obstacle)| matches!(why, Obstacle::Cordoned(..));
+        if present - busy.iter().filter(|one| is_cordon(one)).count() >= wanted {
+            busy.retain(|one| !is_cordon(one));
+        }
         for (member, obstacle) in busy {
             if !matches!(obstacle, Obstacle::Capped { .. }) {
                 free.push(member);
@@ -113,6 +120,9 @@ impl Pass<'_> {
     }
 
     fn device_obstacle(&self, device: &Device) -> Option<Obstacle> {
+        if let Some(reason) = self.node.cordons.of_device(device, self.inventory) {
+            return Some(Obstacle::Cordoned(Resource::Device(device.path.clone()), reason.into()));
+        }
         for taken in &self.reservations {
             let mut devices = taken.grant.devices.iter();
             if let Some(held) = devices.find(|held| held.conflicts_with(device)) {

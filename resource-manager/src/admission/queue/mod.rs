@@ -1,9 +1,10 @@
-//! Soft admission: walks the queue in order of arrival and decides who can be served now.
+//! Soft admission: walks the queue and decides who can be served now.
 //!
 //! A request that must wait earmarks what it could use, so that later ones pass it only with the
 //! rest. One that waits on something with no end in sight earmarks nothing.
 
 mod affinity;
+mod backfill;
 mod caps;
 mod cpus;
 mod devices;
@@ -17,7 +18,7 @@ pub(crate) use self::affinity::Affinity;
 use crate::model::{Holds, Scans};
 use crate::{
     ClassName, CpuAssignment, CpuRequest, CpuSet, Device, DeviceState, Grant, Hold, HoldId,
-    HolderState, Inventory, Memory, Moment, Node, Obstacle, Phase, Resource, UserId,
+    HolderState, Inventory, Memory, Moment, Node, Obstacle, Phase, Request, Resource, UserId,
 };
 
 pub(crate) const MAX_OBSTACLES: usize = 16;
@@ -31,6 +32,7 @@ pub(crate) enum Decision {
 }
 
 /// Resources that are held, or earmarked, by one hold.
+#[derive(Clone)]
 struct Reservation {
     by: HoldId,
     /// Whose job it is. A pod is nobody's.
@@ -38,9 +40,16 @@ struct Reservation {
     state: HolderState,
     open_ended: bool,
     grant: Grant,
+    /// When its holder's limits end it. For an earmark, when its waiter can start, once that is worked out.
+    until: Option<Moment>,
 }
 
 impl Reservation {
+    fn of(hold: &Hold, state: HolderState, grant: Grant) -> Self {
+        let user = (!hold.is_pod()).then_some(hold.request.user);
+        Self { by: hold.id, user, state, open_ended: hold.is_open_ended(), grant, until: None }
+    }
+
     fn obstacle(&self, resource: Resource) -> Obstacle {
         Obstacle::Hold { resource, by: self.by, state: self.state }
     }
@@ -90,10 +99,13 @@ pub(crate) struct Pass<'a> {
     inventory: &'a Inventory,
     /// The latest scan arrived in this very step.
     fresh: bool,
+    now: Moment,
     /// Holds come before earmarks, so that a waiter is told of the holder first.
     reservations: Vec<Reservation>,
+    /// How many of the earmarks have had their `until` worked out.
+    estimated: usize,
     volumes: volumes::Index,
-    /// Online CPUs that no reservation covers.
+    /// Online CPUs that are in service, and that no reservation covers.
     spare: CpuSet,
     spare_memory: Memory,
     /// How many members of a capped class each user's earlier jobs wait for.
@@ -105,21 +117,33 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(node: &'a Node, scans: &'a Scans, fresh: bool, holds: &'a Holds) -> Self {
-        let mut pass = Self {
+    fn idle(node: &'a Node, scans: &'a Scans, holds: &'a Holds, now: Moment) -> Self {
+        Self {
             node,
             scans,
             inventory: &scans.latest.inventory,
-            fresh,
+            fresh: false,
+            now,
             reservations: Vec::new(),
+            estimated: 0,
             volumes: volumes::Index::default(),
-            spare: node.topology.online().clone(),
+            spare: node.topology.online() - &node.cordons.cpu_set(),
             spare_memory: node.memory.minus(&scans.leftover),
             queued: BTreeMap::new(),
             sharer: None,
             holds,
             last_decision: None,
-        };
+        }
+    }
+
+    pub fn new(
+        node: &'a Node,
+        scans: &'a Scans,
+        fresh: bool,
+        holds: &'a Holds,
+        now: Moment,
+    ) -> Self {
+        let mut pass = Self { fresh, ..Self::idle(node, scans, holds, now) };
         for hold in holds.granted() {
             let Some(grant) = hold.grant() else { continue };
             let state = scans.state(hold, |user| pass.is_waiting(user));
@@ -136,11 +160,17 @@ impl<'a> Pass<'a> {
         self.holds.get(&id).is_some_and(|hold| hold.phase == Phase::Waiting)
     }
 
-    fn decide(&mut self, hold: &Hold, now: Moment) -> Decision {
-        let request = &hold.request;
+    fn try_resources(&mut self, request: &Request) -> Attempt {
         let mut attempt = self.try_cpus_and_devices(request);
         self.try_memory(&request.memory, &mut attempt);
         self.try_volumes(&request.volumes, &mut attempt);
+        attempt
+    }
+
+    fn decide(&mut self, hold: &Hold) -> Decision {
+        let request = &hold.request;
+        let attempt = self.try_resources(request);
+        let mut attempt = self.try_backfill(request, &attempt).unwrap_or(attempt);
         for condition in &self.scans.latest.unmet {
             attempt.stall(Obstacle::Condition(condition.clone()));
         }
@@ -152,7 +182,7 @@ impl<'a> Pass<'a> {
             self.take(hold, HolderState::Live, attempt.wants.clone());
             return Decision::Grant(attempt.wants);
         }
-        if !checking && hold.deadline().is_some_and(|deadline| deadline <= now) {
+        if !checking && hold.deadline().is_some_and(|deadline| deadline <= self.now) {
             return Decision::GiveUp(attempt.obstacles);
         }
         if checking || !attempt.indefinite {
@@ -187,12 +217,25 @@ impl<'a> Pass<'a> {
             grant.devices.retain(|new| !known().any(|old| old.devices.contains(new)));
         }
         if grant != Grant::default() {
-            self.spare = &self.spare - &grant.cpus;
-            self.spare_memory = self.spare_memory.minus(&grant.memory);
-            let user = (!hold.is_pod()).then_some(hold.request.user);
-            let open_ended = hold.is_open_ended();
-            self.reservations.push(Reservation { by: hold.id, user, state, open_ended, grant });
+            let is_ending = matches!(state, HolderState::Live | HolderState::Draining);
+            let until = hold.latest_end(self.now).filter(|_| is_ending);
+            self.add(Reservation { until, ..Reservation::of(hold, state, grant) });
         }
+    }
+
+    fn add(&mut self, taken: Reservation) {
+        self.spare = &self.spare - &taken.grant.cpus;
+        self.spare_memory = self.spare_memory.minus(&taken.grant.memory);
+        self.reservations.push(taken);
+    }
+
+    /// The devices that nobody has, and that are kept for a waiter.
+    pub fn earmarked_devices(self) -> Vec<(Device, HoldId)> {
+        let earmarks =
+            self.reservations.into_iter().filter(|taken| taken.state == HolderState::Ahead);
+        let devices =
+            |taken: Reservation| taken.grant.devices.into_iter().map(move |it| (it, taken.by));
+        earmarks.flat_map(devices).collect()
     }
 
     /// Keeps later jobs off the memory that a pod waits for.

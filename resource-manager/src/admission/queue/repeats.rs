@@ -1,7 +1,7 @@
 //! A long queue is mostly one request many times over, as a job array is. That needs only one decision.
 
 use super::{Decision, Pass};
-use crate::{Hold, HoldId, Moment, Obstacle, Request};
+use crate::{Hold, HoldId, Obstacle, Request};
 
 /// A waiter that left the walk as it found it.
 pub(super) struct LastDecision<'a> {
@@ -14,20 +14,20 @@ pub(super) struct LastDecision<'a> {
 type State = (usize, usize, Option<HoldId>);
 
 impl<'a> Pass<'a> {
-    /// Decides for the next waiter in order of arrival.
-    pub fn serve(&mut self, hold: &'a Hold, now: Moment) -> Decision {
+    /// Decides for the next waiter.
+    pub fn serve(&mut self, hold: &'a Hold) -> Decision {
         let state = self.state();
         if let Some(last) = &self.last_decision
-            && hold.deadline().is_none_or(|deadline| deadline > now)
+            && hold.deadline().is_none_or(|deadline| deadline > self.now)
             && last.state == state
             && self.alike(last.hold, hold)
         {
             let same = last.obstacles.clone();
-            debug_assert!(matches!(self.decide(hold, now), Decision::Wait(anew) if anew == same));
+            debug_assert!(matches!(self.decide(hold), Decision::Wait(anew) if anew == same));
             debug_assert!(self.state() == state);
             return Decision::Wait(same);
         }
-        let decision = self.decide(hold, now);
+        let decision = self.decide(hold);
         if let Decision::Wait(obstacles) = &decision
             && self.state() == state
         {
@@ -51,20 +51,22 @@ impl<'a> Pass<'a> {
             policy,
             excluded,
             name: _,
-            grace: _,
+            grace,
             wait_timeout: _,
-            max_runtime: _,
+            max_runtime,
             allocator: _,
             ports: _,
             assignments: _,
             unallocated: _,
             sharing: _,
+            after: _,
             open_ended: _,
         } = &a.request;
         let theirs = &b.request;
         (a.seq < self.scans.covers) == (b.seq < self.scans.covers)
-            && (user, cpus, policy, memory)
-                == (&theirs.user, &theirs.cpus, &theirs.policy, &theirs.memory)
+            && (*user == theirs.user || self.node.caps().next().is_none())
+            && (cpus, policy, memory) == (&theirs.cpus, &theirs.policy, &theirs.memory)
+            && (max_runtime, grace) == (&theirs.max_runtime, &theirs.grace)
             && (devices, excluded, volumes) == (&theirs.devices, &theirs.excluded, &theirs.volumes)
     }
 }
