@@ -23,6 +23,7 @@ use self::book::{KEPT, Line};
 pub use self::job::{JobEntry, JobState};
 pub use self::weeks::{ResourceSeconds, Week};
 use super::files;
+use crate::linux::malloc::trim;
 use crate::util::lock;
 use crate::util::text::reason;
 
@@ -178,6 +179,9 @@ impl Writer {
         };
         let bytes = Vec::from_iter(book.lines().flat_map(|line| files::line(&line)));
         let written = if bytes.is_empty() { Ok(()) } else { files::replace(&self.path, &bytes) };
+        // This also gives back what reading the file took.
+        drop((book, bytes));
+        trim();
         self.appended = if written.is_ok() { 0 } else { APPENDED_BYTES };
         written
     }
