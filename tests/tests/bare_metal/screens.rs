@@ -119,7 +119,8 @@ fn thirty_two_jobs_fit_one_screen_that_says_what_each_device_is_doing() {
     (0..29)
         .for_each(|n| _ = alice.detach(&format!("sweep{n}"), &format!("--device {}", gpu(0)), ""));
 
-    let screen = node.bash("COLUMNS=80 $H status | sed -n '/^DEVICE/,$p'").ok();
+    // The caveats and the other devices are this machine's.
+    let screen = node.bash("COLUMNS=80 $H status | sed -n '/^.dev/d; /^DEVICE/,$p'").ok();
     assert!(
         screen.lines().count() <= 17 && screen.lines().all(|line| line.len() <= 80),
         "{screen}"
