@@ -54,8 +54,7 @@ impl Accounting {
     pub fn open(dir: &Path, on_load: impl FnOnce(&Book) + Send + 'static) -> io::Result<Self> {
         let ((wake, woken), (loaded, is_loaded)) = (sync_channel(2), watch::channel(false));
         let shared = Arc::<Mutex<Shared>>::default();
-        let writer =
-            Writer { path: dir.join(FILE), shared: shared.clone(), appended: 0, is_failing: false };
+        let writer = Writer { path: dir.join(FILE), shared: shared.clone(), appended: 0 };
         std::thread::Builder::new()
             .name("accounting".into())
             .spawn(move || writer.run(&woken, &loaded, on_load))?;
@@ -114,7 +113,6 @@ struct Writer {
     path: PathBuf,
     shared: Arc<Mutex<Shared>>,
     appended: usize,
-    is_failing: bool,
 }
 
 impl Writer {
@@ -143,18 +141,18 @@ impl Writer {
     }
 
     fn insist<T>(&mut self, operation: &str, attempt: impl Fn(&mut Self) -> io::Result<T>) -> T {
+        let mut has_warned = false;
         loop {
-            let outcome = attempt(self);
-            let was_failing = std::mem::replace(&mut self.is_failing, outcome.is_err());
-            match outcome {
+            match attempt(self) {
                 Ok(value) => return value,
-                Err(_) if was_failing => {}
+                Err(_) if has_warned => {}
                 Err(error) => warn!(
                     "cannot {operation} {}, and will try again: {}",
                     self.path.display(),
                     reason(&error)
                 ),
             }
+            has_warned = true;
             std::thread::sleep(RETRY);
         }
     }
