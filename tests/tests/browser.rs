@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use holdover_tests::{Browser, LoopDevice, Node, Signal, until, until_true};
 use serde::Deserialize;
+use serde_json::Value;
 
 /// Markup that would end the page's data, add an element and fail loudly, were it not kept as text.
 const MARKUP: &str = "</script><img/src=x/onerror=fail()>";
@@ -32,7 +33,7 @@ struct Bar {
 }
 
 impl Lane {
-    /// The leftmost bar in this state. Bars are in the order of tsuccessor starts.
+    /// The leftmost bar in this state. Bars are in the order of their starts.
     #[track_caller]
     fn first(&self, state: &str) -> &Bar {
         self.bars.iter().find(|bar| bar.state == state).expect(state)
@@ -233,13 +234,27 @@ fn the_page_of_an_idle_node_says_so() {
 #[test]
 fn jobs_that_are_too_short_to_see_are_drawn_as_running() {
     let (browser, node) = (Browser::start(), Node::start());
-    node.bash("for n in $(seq 20); do $H run --cpus 1 -- sleep 0.1; done").ok();
-    fs::write(node.path("timeline.html"), node.holdover("timeline --since 1h").ok()).unwrap();
+    node.holdover("run --cpus 1 -- true").ok();
+    // The real job's spans, once a minute for an hour, with lengths that no load changes.
+    let page = node.holdover("timeline").ok();
+    let (head, rest) = page.split_once(r#"id="data">"#).unwrap();
+    let (data, tail) = rest.split_once("</script>").unwrap();
+    let mut data: Value = serde_json::from_str(data).unwrap();
+    let (from_us, real) = (data["from_us"].as_u64().unwrap(), data["spans"][0].take());
+    let life = [("reserved", 0, 20), ("running", 20, 120), ("draining", 120, 125)];
+    let spans = (0..60).flat_map(|minute| life.map(|span| (minute, span)));
+    data["spans"] = Value::from_iter(spans.map(|(minute, (state, start_ms, end_ms))| {
+        let (mut span, at) = (real.clone(), |ms: u64| from_us + (minute * 60_000 + ms) * 1000);
+        (span["id"], span["state"]) = (minute.to_string().into(), state.into());
+        (span["start_us"], span["end_us"]) = (at(start_ms).into(), at(end_ms).into());
+        span
+    }));
+    data["now_us"] = (from_us + 3_600_000_000).into();
+    fs::write(node.path("timeline.html"), format!(r#"{head}id="data">{data}</script>{tail}"#))
+        .unwrap();
     browser.open(&format!("file://{}", node.path("timeline.html")));
-    let states =
-        Vec::from_iter(lanes(&browser).into_iter().flat_map(|lane| lane.bars).map(|bar| bar.state));
-    assert!(
-        states.contains(&"running".into()) && !states.contains(&"draining".into()),
-        "{states:?}"
-    );
+    let bars = until("the lane is drawn", || {
+        lanes(&browser).into_iter().map(|lane| lane.bars).find(|bars| !bars.is_empty())
+    });
+    assert_eq!(Vec::from_iter(bars.iter().map(|bar| bar.state.as_str())), ["running"; 60]);
 }
