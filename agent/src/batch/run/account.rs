@@ -11,6 +11,8 @@ use crate::state::accounting::{Book, JobEntry, JobState};
 
 /// The most of a running job's use that a crash of the machine can lose.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(600);
+/// The longest that a slow disk delays the agent's stop.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Tells the queue what the jobs of earlier agents had.
 pub struct RestoreUse(Vec<PastUse>);
@@ -71,13 +73,26 @@ impl Jobs {
         Some(self.jobs.get(&hold.id)?.entry(ledger, hold))
     }
 
-    /// Brings the accounts of every unfinished job up to date.
-    pub fn checkpoint(&self, ledger: &Ledger) {
-        ledger
-            .unsorted()
-            .filter_map(|hold| self.entry(ledger, hold))
-            .for_each(|job| self.accounting.put(job));
+    /// The accounts, with every unfinished job as it stands now.
+    pub fn book(&self, ledger: &Ledger) -> Book {
+        let mut book = self.accounting.read(Book::clone);
+        self.entries(ledger).for_each(|job| book.add(job.into()));
+        book
+    }
+
+    /// Stores every unfinished job as it stands now.
+    pub(super) fn checkpoint(&self, ledger: &Ledger) {
+        self.entries(ledger).for_each(|job| self.accounting.put(job));
         self.accounting.flush();
+    }
+
+    pub(super) fn close_accounts(&self, ledger: &Ledger) {
+        self.checkpoint(ledger);
+        self.accounting.close(CLOSE_TIMEOUT);
+    }
+
+    fn entries(&self, ledger: &Ledger) -> impl Iterator<Item = JobEntry> {
+        ledger.unsorted().filter_map(|hold| self.entry(ledger, hold))
     }
 
     /// Jobs that have nothing to count do not wake the agent.

@@ -441,8 +441,7 @@ impl Workload for Jobs {
     fn shutdown(&mut self, ledger: &Ledger) {
         self.deferred.cleanup.run();
         self.remove_unused_cgroups(ledger);
-        self.checkpoint(ledger);
-        self.accounting.close();
+        self.close_accounts(ledger);
     }
 
     fn caveats(&self, _: &Ledger) -> Vec<String> {

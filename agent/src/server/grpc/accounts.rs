@@ -10,7 +10,7 @@ use crate::batch::run::{Jobs, find_job};
 use crate::engine::Engine;
 use crate::explain::Viewer;
 use crate::linux::{timestamp, wall_micros};
-use crate::state::accounting::{Book, JobEntry, JobState, ResourceSeconds, Week};
+use crate::state::accounting::{JobEntry, JobState, ResourceSeconds, Week};
 
 impl Service {
     /// Waits until the accounts of earlier agents have been read.
@@ -52,12 +52,12 @@ impl Service {
 
     pub(super) async fn add_up(self, request: v1::UsageRequest) -> Result<v1::UsageResponse> {
         self.await_accounts().await?;
-        self.query(|engine| engine.get::<Jobs>().map(|jobs| jobs.checkpoint(engine.ledger())))
-            .await?;
+        let current = |engine: &Engine| Some(engine.get::<Jobs>()?.book(engine.ledger()));
+        let book = self.query(current).await?.unwrap_or_default();
         let first =
             request.weeks.map_or(0, |weeks| (Week::of(wall_micros()).0 + 1).saturating_sub(weeks));
         let mut rows = Vec::new();
-        for ((week, UserId(uid)), usage) in self.accounting.read(Book::clone).weeks().0 {
+        for ((week, UserId(uid)), usage) in book.weeks().0 {
             if week.0 >= first && request.uid.is_none_or(|asked| asked == uid) {
                 rows.push(v1::Usage {
                     week: timestamp(week.start_us()).chars().take_while(|c| *c != 'T').collect(),

@@ -110,13 +110,13 @@ impl Book {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use resource_manager::ClassName;
 
     use super::*;
     use crate::state::files::line;
 
-    const FORMAT_1: &[u8] =
+    pub const FORMAT_1: &[u8] =
         include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/accounting-1.jsonl"));
 
     fn text(book: &Book) -> Vec<u8> {

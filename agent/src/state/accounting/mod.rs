@@ -9,6 +9,7 @@ mod weeks;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::iter;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -39,20 +40,21 @@ struct Shared {
     book: Book,
     /// `None` if the file is to be written anew.
     unwritten: Option<Vec<Arc<JobEntry>>>,
+    /// The writer drops it once all that was put before it is written.
+    closing: Option<SyncSender<()>>,
 }
 
 #[derive(Clone)]
 pub struct Accounting {
     shared: Arc<Mutex<Shared>>,
-    /// Wakes the writer, which drops the sender in the message when it is done.
-    wake: SyncSender<Option<SyncSender<()>>>,
+    wake: SyncSender<()>,
     is_loaded: watch::Receiver<bool>,
 }
 
 impl Accounting {
     /// The writer reads the file at the first [`Self::flush`], and gives `on_load` what was in it.
     pub fn open(dir: &Path, on_load: impl FnOnce(&Book) + Send + 'static) -> io::Result<Self> {
-        let ((wake, woken), (loaded, is_loaded)) = (sync_channel(2), watch::channel(false));
+        let ((wake, woken), (loaded, is_loaded)) = (sync_channel(1), watch::channel(false));
         let shared = Arc::<Mutex<Shared>>::default();
         let writer = Writer { path: dir.join(FILE), shared: shared.clone(), appended: 0 };
         std::thread::Builder::new()
@@ -63,7 +65,7 @@ impl Accounting {
 
     /// A job that still waits is stored only once.
     pub fn put(&self, job: JobEntry) {
-        let Shared { book, unwritten } = &mut *lock(&self.shared);
+        let Shared { book, unwritten, .. } = &mut *lock(&self.shared);
         if job.state == JobState::Unfinished
             && job.started_us.is_none()
             && book.unfinished(job.id).is_some()
@@ -78,14 +80,15 @@ impl Accounting {
 
     /// Has what was put written. Every unfinished job must have been put before the first call.
     pub fn flush(&self) {
-        let _ = self.wake.try_send(None);
+        let _ = self.wake.try_send(());
     }
 
-    /// Waits a moment for what is yet to be written.
-    pub fn close(&self) {
+    /// Waits for what is yet to be written, but no longer than `patience`.
+    pub fn close(&self, patience: Duration) {
         let (done, written) = sync_channel(1);
-        let _ = self.wake.try_send(Some(done));
-        let _ = written.recv_timeout(Duration::from_secs(1));
+        lock(&self.shared).closing = Some(done);
+        self.flush();
+        let _ = written.recv_timeout(patience);
     }
 
     /// Waits for the file to have been read. Returns whether it has.
@@ -118,25 +121,24 @@ struct Writer {
 impl Writer {
     fn run(
         mut self,
-        woken: &Receiver<Option<SyncSender<()>>>,
+        woken: &Receiver<()>,
         loaded: &watch::Sender<bool>,
         on_load: impl FnOnce(&Book),
     ) {
-        let Ok(mut done) = woken.recv() else { return };
+        let Ok(()) = woken.recv() else { return };
         // A file that cannot be read must not be replaced.
         let mut stored = self.insist("read", Self::load);
         on_load(&stored);
         {
             let mut shared = lock(&self.shared);
             stored.merge(&shared.book);
-            *shared = Shared { book: stored, unwritten: None };
+            (shared.book, shared.unwritten) = (stored, None);
         }
         loaded.send_replace(true);
-        loop {
+        for () in iter::once(()).chain(woken) {
+            let closing = lock(&self.shared).closing.take();
             self.insist("write", Self::write);
-            drop(done);
-            let Ok(next) = woken.recv() else { return };
-            done = next;
+            drop(closing);
         }
     }
 
@@ -193,5 +195,27 @@ impl Writer {
             .custom_flags(libc::O_NOFOLLOW)
             .open(&self.path)?
             .write_all(&bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use resource_manager::{HoldId, UserId};
+
+    use super::book::tests::FORMAT_1;
+    use super::*;
+
+    #[test]
+    fn closing_waits_for_a_writer_that_is_behind() {
+        let job = Book::parse(FORMAT_1).find(UserId(1000), "train").unwrap().clone();
+        let dir = tempfile::tempdir().unwrap();
+        let accounting = Accounting::open(dir.path(), |_| ()).unwrap();
+        for id in 0..1000 {
+            accounting.put(JobEntry { id: HoldId(id), ..(*job).clone() });
+            accounting.flush();
+        }
+        accounting.close(Duration::MAX);
+        let stored = Book::parse(&fs::read(dir.path().join(FILE)).unwrap());
+        assert_eq!(stored.finished().count(), 1000);
     }
 }
