@@ -1,6 +1,7 @@
 //! `Cordon`: root takes CPUs and devices out of service, or puts them back.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use holdover_api::v1;
 use resource_manager::{Cordons, CpuSet, Device};
@@ -40,44 +41,20 @@ impl Service {
         let node = self.query(|engine| engine.ledger().node().clone()).await?;
         let (pool, mut all) = (&node.pool | &node.isolated_pool, node.cordons);
         for word in resources.iter().map(|word| word.trim()) {
-            let lower = word.to_lowercase();
-            // A bare number could as well mean a GPU.
-            let cpus = lower
-                .strip_prefix("cpu:")
-                .map(str::parse::<CpuSet>)
-                .transpose()
-                .map_err(invalid)?;
-            let before = all.clone();
-            // A device that has left the node can be put back too.
-            let stored = all.devices.keys().find(|id| id.eq_ignore_ascii_case(word)).cloned();
-            let ids = match (cpus, stored) {
-                (Some(cpus), _) if reason.is_some() && !cpus.is_subset(&pool) => {
-                    reject!(
-                        "CPU {} is in no pool, so no job is granted it; choose from {pool:?}",
-                        &cpus - &pool
-                    )
-                }
-                (Some(cpus), _) => {
-                    cpus.iter().for_each(|cpu| set(&mut all.cpus, cpu, reason.clone()));
-                    Vec::new()
-                }
-                (None, Some(id)) => vec![id],
-                (None, None) => member_ids(&peer, &inventory, word).await?,
-            };
-            ids.into_iter().for_each(|id| set(&mut all.devices, id, reason.clone()));
-            if reason.is_none() && all == before {
+            let Named { cpus, devices } = Named::resolve(word, &peer, &inventory, &all).await?;
+            if reason.is_some() && !cpus.is_subset(&pool) {
+                let outside = &cpus - &pool;
+                reject!(
+                    "CPU {outside} is in no pool, so no job is granted it; choose from {pool:?}"
+                );
+            }
+            let were_cordoned = set(&mut all.cpus, cpus.iter(), reason.as_ref())
+                + set(&mut all.devices, devices, reason.as_ref());
+            if reason.is_none() && were_cordoned == 0 {
                 reject!("{word} is not cordoned; see holdover status");
             }
         }
-
-        let (path, new) = (dir.clone(), all.clone());
-        let failed = |cause| {
-            refuse(Code::FailedPrecondition, format!("{cause}; check that disk, and try again"))
-        };
-        let saved = run_with_deadline(Kind::Cordons, "", move || cordons::save(&path, &new)).await;
-        saved
-            .map_err(|_| failed(format!("{} does not answer", dir.display())))?
-            .map_err(|error| failed(error.to_string()))?;
+        store(&dir, all.clone()).await?;
         match reason {
             Some(reason) => warn!("{} is cordoned: {reason}", list(&resources)),
             None => warn!("{} is back in service", list(&resources)),
@@ -88,11 +65,55 @@ impl Service {
     }
 }
 
-fn set<K: Ord>(all: &mut BTreeMap<K, String>, key: K, reason: Option<String>) {
-    match reason {
-        Some(reason) => all.insert(key, reason),
+/// What one word of a request stands for.
+#[derive(Default)]
+struct Named {
+    cpus: CpuSet,
+    devices: Vec<String>,
+}
+
+impl Named {
+    async fn resolve(
+        word: &str,
+        peer: &Peer,
+        inventory: &Inventory,
+        cordons: &Cordons,
+    ) -> Result<Self> {
+        // A bare number could as well mean a GPU.
+        if let Some(list) = word.to_lowercase().strip_prefix("cpu:") {
+            return Ok(Self { cpus: list.parse().map_err(invalid)?, ..Self::default() });
+        }
+        // A device that has left the node can be put back too.
+        let devices = match cordons.devices.keys().find(|id| id.eq_ignore_ascii_case(word)) {
+            Some(id) => vec![id.clone()],
+            None => member_ids(peer, inventory, word).await?,
+        };
+        Ok(Self { devices, ..Self::default() })
+    }
+}
+
+/// Gives each key the reason, or takes its reason away. Returns how many had one.
+fn set<K: Ord>(
+    all: &mut BTreeMap<K, String>,
+    keys: impl IntoIterator<Item = K>,
+    reason: Option<&String>,
+) -> usize {
+    let replace = |key| match reason {
+        Some(reason) => all.insert(key, reason.clone()),
         None => all.remove(&key),
     };
+    keys.into_iter().filter_map(replace).count()
+}
+
+async fn store(dir: &Path, all: Cordons) -> Result<()> {
+    let failed = |cause| {
+        refuse(Code::FailedPrecondition, format!("{cause}; check that disk, and try again"))
+    };
+    let path = dir.to_owned();
+    run_with_deadline(Kind::Cordons, "", move || cordons::save(&path, &all))
+        .await
+        .map_err(|_| failed(format!("{} does not answer", dir.display())))?
+        .map_err(|error| failed(error.to_string()))
 }
 
 /// Of each member that a path or a name leads to. Classes can know one device by different ids.
