@@ -44,7 +44,7 @@ use crate::linux;
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::hotplug::Hotplug;
-use crate::linux::malloc::trim;
+use crate::linux::malloc;
 use crate::linux::task_watch::TaskWatch;
 use crate::server::grpc::{self, DESCRIPTORS, Limits, Listener, Service};
 use crate::server::metrics::{Backend, Monitor};
@@ -152,6 +152,7 @@ pub fn resets_cgroup(root: &Cgroup) -> PathBuf {
 
 pub fn run(args: AgentArgs, socket: Option<PathBuf>, output: Output) -> Result {
     let config = load_config(&args.node, "the agent")?;
+    malloc::share_one_arena();
     let max_files = make_room_for_descriptors();
     // Whatever the caller's was: the group must reach the socket, and jobs read their cgroups.
     umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -370,6 +371,6 @@ fn abilities(config: &Config, root: &Cgroup, name: &RootName, guards_pods: bool)
         abilities.files = Err(Unavailable::TurnedOff);
     }
     // Parsing the kernel's BTF took tens of MiB.
-    trim();
+    malloc::trim();
     abilities
 }
