@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdover_api::v1::why_request::Subject;
-use holdover_api::v1::{Event, EventsRequest, Outcome, Stage, WhyResponse};
+use holdover_api::v1::{Event, EventsRequest, Job, Outcome, Stage, WhyResponse};
 use holdover_api::{Client, Error, render};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,13 +19,15 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// After a check, sleep this many times as long as it took, to limit the load on a busy agent.
 const SLEEP_FACTOR: u32 = 4;
 
-enum Goal {
+enum Goal<'a> {
     NoHolds,
     NoDrainingHolds,
     Unresolved(String),
     ResourceFree(Subject),
     /// The ids that a name resolved to. A later hold with the same name is not waited for.
     Released(Vec<String>),
+    /// The ids of jobs, and what has become of the first of them.
+    Finished(Vec<String>, &'a mut Vec<Job>),
 }
 
 pub async fn run(client: &Client, args: WaitArgs, output: Output) -> Result {
@@ -49,10 +51,7 @@ async fn check(client: &Client, words: &[String], timer: WaitTimer, output: Outp
         ids.push(client.job(word).await?.id);
     }
     let mut jobs = Vec::new();
-    for id in &ids {
-        wait_for(client, vec![Goal::Released(vec![id.clone()])], timer).await?;
-        jobs.push(client.job(id).await?);
-    }
+    wait_for(client, vec![Goal::Finished(ids, &mut jobs)], timer).await?;
     print(output, &json!({ "waited_ms": millis(timer.began.elapsed()), "jobs": jobs }), |_| {
         Vec::new()
     })?;
@@ -64,7 +63,7 @@ async fn check(client: &Client, words: &[String], timer: WaitTimer, output: Outp
     Err(Failure::new(status.map_or(Exit::Refused, Exit::Job), failed))
 }
 
-async fn wait_for(client: &Client, mut goals: Vec<Goal>, timer: WaitTimer) -> Result {
+async fn wait_for(client: &Client, mut goals: Vec<Goal<'_>>, timer: WaitTimer) -> Result {
     connect(client, timer.timeout).await?;
     let mut events = subscribe(client).await;
     let (mut remind_after, mut reminder_delay) = (FIRST_REMINDER, FIRST_REMINDER);
@@ -121,7 +120,7 @@ async fn await_events(mut feed: Streaming<Event>, mut limit: Duration) -> Option
     Some(feed)
 }
 
-impl Goal {
+impl Goal<'_> {
     /// Returns why the goal is not met yet.
     async fn check(&mut self, client: &Client) -> Result<Option<String>> {
         match self {
@@ -151,16 +150,29 @@ impl Goal {
             }
             Self::Released(ids) => {
                 while let Some(id) = ids.last() {
-                    let holds = why_or_empty(client, Subject::Word(id.clone())).await?.holds;
-                    if let Some(hold) = holds.iter().find(|hold| hold.id == *id) {
-                        return Ok(Some(render::release_delay(hold)));
+                    if let Some(reason) = release_delay(client, id).await? {
+                        return Ok(Some(reason));
                     }
                     ids.pop();
                 }
                 Ok(None)
             }
+            Self::Finished(ids, jobs) => {
+                while let Some(id) = ids.get(jobs.len()) {
+                    if let Some(reason) = release_delay(client, id).await? {
+                        return Ok(Some(reason));
+                    }
+                    jobs.push(client.job(id).await?);
+                }
+                Ok(None)
+            }
         }
     }
+}
+
+async fn release_delay(client: &Client, id: &str) -> Result<Option<String>> {
+    let holds = why_or_empty(client, Subject::Word(id.to_owned())).await?.holds;
+    Ok(holds.iter().find(|hold| hold.id == id).map(render::release_delay))
 }
 
 /// The agent forgets old holds, and knows a volume claim only while it is held.

@@ -77,19 +77,16 @@ impl Paths {
         let take = |path: &mut Option<AbsolutePath>| path.take().map(|path| path.0);
         let socket = socket.or(take(&mut config.socket)).unwrap_or(DEFAULT_SOCKET.into());
         let state_dir = args.state_dir.clone().or(take(&mut config.state_dir));
-        let history_dir = take(&mut config.history_dir).or(state_dir.clone());
+        let chosen = take(&mut config.history_dir).or(state_dir.clone());
         // A pod's `/var/lib` is not the node's.
         let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        let lasting_dir = if is_in_pod { DEFAULT_STATE_DIR } else { DEFAULT_LASTING_DIR };
-        let lasting_dir = history_dir.clone().unwrap_or(lasting_dir.into());
-        let [state_dir, history_dir] =
-            [state_dir, history_dir].map(|dir| dir.unwrap_or(DEFAULT_STATE_DIR.into()));
+        let lasting = if is_in_pod { DEFAULT_STATE_DIR } else { DEFAULT_LASTING_DIR };
         let root_name = args.cgroup_root.clone().or(config.cgroup_root.take().map(|name| name.0));
         Self {
             socket,
-            state_dir,
-            history_dir,
-            lasting_dir,
+            state_dir: state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
+            history_dir: chosen.clone().unwrap_or(DEFAULT_STATE_DIR.into()),
+            lasting_dir: chosen.unwrap_or(lasting.into()),
             root_name: root_name.unwrap_or_default(),
         }
     }

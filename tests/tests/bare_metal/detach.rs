@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::time::Duration;
 
-use holdover_tests::{GROUP, Node, Outcome, Signal, overlap, proc_status, sh, until_true};
+use holdover_tests::{
+    GROUP, LoopDevice, Node, Outcome, Signal, overlap, proc_status, sh, until_true,
+};
 
 const ONE: u32 = 61001;
 const TWO: u32 = 61002;
@@ -73,6 +75,19 @@ fn a_pipe_that_the_caller_had_is_closed_at_once_and_a_refusal_reaches_the_caller
     node.holdover("wait --check late").assert_fails(125, "did not start: it gave up waiting");
     node.holdover("delete job").ok();
     node.assert_nothing_left();
+}
+
+#[test]
+fn the_caller_hears_of_a_job_that_needs_more_devices_than_there_are() {
+    let disk = LoopDevice::attach();
+    // A class with a pattern may yet gain members.
+    let node = node(&format!("[devices.disk]\npaths = ['{disk}', '{{dir}}/later*']"));
+    let said = |count| {
+        node.bash(&format!("$H run --detach --device disk:{count} -- true 2>&1 >/dev/null"))
+    };
+    assert_eq!(said(1).ok(), "");
+    assert!(said(2).ok().contains("has 1 device of class disk, and the job waits for 2"));
+    node.holdover("delete --all").ok();
 }
 
 #[test]

@@ -37,7 +37,8 @@ impl Detached {
             drop(from_launcher);
             setsid().map_err(cannot_launch)?;
             let id = block_on(async { Ok(parent::submit(client, request.clone()).await?.1) })?;
-            return Ok(Some(Self { log: logs.create_file(id.parse()?)?, id, caller }));
+            let log = logs.create_file(id.parse()?)?;
+            return Ok(Some(Self { id, log, caller }));
         };
         drop(caller);
         let mut id = [0; 16];

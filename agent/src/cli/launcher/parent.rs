@@ -130,7 +130,11 @@ pub async fn submit(client: &Client, mut request: SubmitRequest) -> Result<(Api,
                 {
                     return Err(Error::Unimplemented);
                 }
-                reply => return Ok((api, reply?.into_inner().id)),
+                reply => {
+                    let reply = reply?.into_inner();
+                    reply.warnings.iter().for_each(say);
+                    return Ok((api, reply.id));
+                }
             }
             if losses == 1 {
                 say("waiting: lost the connection to the agent");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdover_api::v1;
-use resource_manager::Request;
+use resource_manager::{ClassName, Device, Request};
 use tonic::Code;
 
 use super::error::{Result, refuse, reject, stopping};
@@ -14,7 +14,7 @@ use crate::batch::run::{Detach, Submit};
 use crate::config::Runtime;
 use crate::linux;
 use crate::linux::cgroups::launcher_named;
-use crate::util::text::clip_words;
+use crate::util::text::{clip_words, count};
 
 const MAX_AFTER: usize = 256;
 
@@ -25,17 +25,36 @@ impl Service {
         sent: v1::SubmitRequest,
     ) -> Result<v1::SubmitResponse> {
         let (turn, detach) = (peer.allowance.turn_to_act().await, sent.detach);
-        let submit = in_turn(turn, self.clone().check_job(peer, sent)).await?;
+        let (submit, warnings) = in_turn(turn, self.clone().check_job(peer, sent)).await?;
         let (policy, launcher) = (Some(submit.request.policy.to_string()), submit.launcher.clone());
         let id = self.send(submit).await??;
         if detach {
             let moved = self.send(Detach { id, launcher }).await??.await.map_err(|_| stopping())?;
             moved.map_err(|error| refuse(Code::FailedPrecondition, error))?;
         }
-        Ok(v1::SubmitResponse { id: id.to_string(), policy, knows_after: true })
+        Ok(v1::SubmitResponse { id: id.to_string(), policy, knows_after: true, warnings })
     }
 
-    async fn check_job(self, peer: Peer, mut sent: v1::SubmitRequest) -> Result<Submit> {
+    /// Such a job is not rejected, since a driver may yet load. Nobody watches a detached one wait.
+    async fn shortages(&self, request: &Request) -> Vec<String> {
+        let inventory = self.scanner.classes.get().inventory().await.unwrap_or_default();
+        let shortage = |(class, members): (&ClassName, &Vec<Device>)| {
+            let wanted = request.count_of(class, &inventory);
+            (wanted > members.len()).then(|| {
+                let present = count(members.len(), "device");
+                format!("the node has {present} of class {class}, and the job waits for {wanted}")
+            })
+        };
+        inventory.iter().filter_map(shortage).collect()
+    }
+
+    /// Also returns the warnings for its caller.
+    async fn check_job(
+        self,
+        peer: Peer,
+        mut sent: v1::SubmitRequest,
+    ) -> Result<(Submit, Vec<String>)> {
+        let detach = sent.detach;
         let (id, settings) = (linux::new_id(), self.settings.get());
         let (launcher, membership) = peer.identify().await?;
         // A detached launcher is there when it has to ask again. Anything else would get its limits twice.
@@ -52,15 +71,10 @@ impl Service {
         let mut request =
             submit::request(id, &peer, sent, &settings, &self.scanner.classes.get()).await?;
         request.max_runtime = self.runtime(&request).await?;
-        Ok(Submit {
-            id,
-            launcher,
-            request,
-            command,
-            after,
-            inside,
-            jobs_per_user: settings.jobs_per_user,
-        })
+        let may_lack = detach && !request.devices.is_empty();
+        let warnings = if may_lack { self.shortages(&request).await } else { Vec::new() };
+        let jobs_per_user = settings.jobs_per_user;
+        Ok((Submit { id, launcher, request, command, after, inside, jobs_per_user }, warnings))
     }
 
     /// Within the limits of the node, and of each class that it asks for a member of.
