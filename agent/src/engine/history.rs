@@ -226,6 +226,7 @@ mod tests {
         let hold = Hold {
             granted: None,
             priority: 0,
+            passed: None,
             exit: None,
             id: HoldId(1),
             seq: 0,

@@ -136,7 +136,9 @@ impl Ledger {
             Input::Leftover(memory) => self.scans.leftover = memory,
             Input::Configure(node) => (self.node, self.scans.is_due) = (*node, true),
             Input::Cordon(cordons) => (self.node.cordons, self.scans.is_due) = (cordons, true),
-            Input::PastUse(all) => all.into_iter().for_each(|past| self.fair_share.add(past, now)),
+            Input::PastUse(all) => {
+                all.into_iter().for_each(|past| self.fair_share.add(past, &self.holds, now))
+            }
             Input::Tick => self.escalate(),
         }
         self.serve_queue(fresh, depth);
@@ -306,6 +308,7 @@ impl Ledger {
 
     fn drain(&mut self, id: HoldId, cause: Cause, grace: Option<Duration>, force: bool) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
+        let grace = grace.map(|asked| asked.min(hold.longest_grace(self.now)));
         let deadline = self.now + grace.unwrap_or(hold.request.grace).max(MIN_GRACE);
         let forget = force && !hold.forgotten;
         hold.forgotten |= force;
@@ -453,7 +456,7 @@ impl Ledger {
         self.suspended.remove(&id);
         let Some(hold) = self.holds.remove(&id) else { return };
         if hold.grant().is_some() {
-            self.fair_share.charge(&hold, self.shares_of(&hold), self.now);
+            self.fair_share.charge(&hold, self.shares_of(&hold), &self.holds, self.now);
         }
         if hold.exit.zip(hold.drain()).is_some_and(|(exit, drain)| exit.is_success(drain.cause)) {
             self.release_dependents(id);

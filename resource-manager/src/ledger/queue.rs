@@ -2,7 +2,7 @@
 
 use super::Ledger;
 use crate::admission::{Pass, Waiters};
-use crate::model::Holds;
+use crate::model::{Holds, Lane};
 use crate::{
     Cause, Change, Device, Effect, Hold, HoldId, Moment, Obstacle, Outcome, Phase, Shares,
 };
@@ -57,6 +57,16 @@ impl Ledger {
             .into_iter()
             .chain(hold.request.after.iter().copied().map(Obstacle::After))
             .collect()
+    }
+
+    /// Records which waiter of its own user's a job goes ahead of. Call before its grant.
+    pub(super) fn note_passed(&mut self, id: HoldId) {
+        let Some(job) = self.hold(id).filter(|hold| hold.lane() != Lane::Managed) else { return };
+        let first = self.first_contender(job.lane());
+        let passed = first.filter(|first| first.seq < job.seq).map(|first| first.id);
+        if let Some(job) = self.holds.get_mut(&id) {
+            job.passed = passed;
+        }
     }
 
     pub(super) fn prioritize(&mut self, id: HoldId, priority: i32) {

@@ -76,6 +76,7 @@ impl Ledger {
         for (id, decision) in decisions {
             match decision {
                 Decision::Grant(grant) => {
+                    self.note_passed(id);
                     self.enter(id, Phase::Reserved(grant), Change::Reserved);
                     starts.push(Effect::Start(id));
                 }

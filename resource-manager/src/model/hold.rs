@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
@@ -62,6 +63,9 @@ pub struct Hold {
     /// A job goes before those that have less. Only an operator changes it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub priority: i32,
+    /// The first waiter of its user's, if it was granted ahead of that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed: Option<HoldId>,
     /// How a job's main process ended, once that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub exit: Option<ExitStatus>,
@@ -206,6 +210,7 @@ impl Hold {
             granted: None,
             phase,
             priority: 0,
+            passed: None,
             exit: None,
         }
     }
@@ -326,6 +331,11 @@ impl Hold {
             (Phase::Running(_), _) => self.request.latest_end(self.since),
             _ => self.request.latest_end(now),
         }
+    }
+
+    /// Others count on a job's limit, so no grace period that is given later takes it beyond that.
+    pub(crate) fn longest_grace(&self, now: Moment) -> Duration {
+        self.latest_end(now).map_or(Duration::MAX, |end| end.since(now).max(self.request.grace))
     }
 
     /// When time alone will next move it on.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClassName, Inventory, Node, Pages, Request, UserId};
+use crate::{ClassName, HoldId, Inventory, Node, Pages, Request, UserId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,4 +62,6 @@ pub struct PastUse {
     pub lasted: Duration,
     /// The time since its release.
     pub ago: Duration,
+    /// As in its hold.
+    pub passed: Option<HoldId>,
 }

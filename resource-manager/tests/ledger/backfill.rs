@@ -69,6 +69,17 @@ fn a_start_time_counts_the_jobs_that_are_ahead() {
     );
 }
 
+#[test]
+fn a_long_grace_period_at_its_deletion_does_not_take_a_job_past_its_limit() {
+    let mut world = World::new(node("2-7"));
+    let (job, next) =
+        (world.run(limited("job", GPUS as usize, 2)), world.run(with_gpus("next", 1)));
+    let promised = world.ledger.expected_start(next, world.now);
+    world.pass(HOUR);
+    world.apply(Input::Delete { ids: vec![job], grace: Some(1000 * HOUR), force: true });
+    assert_eq!(world.ledger.expected_start(next, world.now), promised);
+}
+
 /// When each job started, with each running for its hours.
 fn starts(jobs: &[(usize, usize, u32)]) -> (BTreeMap<HoldId, Moment>, Option<(HoldId, Moment)>) {
     let (mut world, mut hours) = (World::new(node("2-7")), BTreeMap::new());

@@ -31,6 +31,7 @@ impl World {
             shares: Shares(vec![(ResourceKind::Class(gpu()), 1.0)]),
             lasted,
             ago: HOUR,
+            passed: None,
         }]));
     }
 
@@ -93,6 +94,42 @@ fn gpus_that_are_kept_for_a_large_job_do_not_go_back_to_whoever_left_them() {
         assert!(!world.is_running(alices[GPUS as usize]));
     }
     assert!(world.is_running(large));
+}
+
+#[test]
+fn a_backfilled_job_does_not_cost_its_users_large_job_its_turn() {
+    let limited =
+        |user, name: &str, lasts| Request { user, max_runtime: Some(lasts), ..with_gpus(name, 1) };
+    let mut world = new_world();
+    world.has_used(BOB, 7 * DAY);
+    let alices = Vec::from_iter((0..9).map(|n| world.run(limited(ALICE, &n.to_string(), DAY))));
+    let (running, next) = (&alices[..GPUS as usize], alices[GPUS as usize]);
+    world.run(Request { user: BOB, after: [running[0]].into(), ..with_gpus("report", 1) });
+    let large = world.add(BOB, GPUS as usize);
+    world.pass(HOUR);
+    running[1..].iter().for_each(|job| world.exit(*job));
+    for name in ["short", "again"] {
+        let short = world.run(limited(BOB, name, HOUR));
+        world.pass(MINUTE);
+        assert!(world.is_running(short) && !world.is_running(next));
+        world.exit(short);
+        assert!(!world.is_running(next));
+    }
+    world.exit(running[0]);
+    assert!(world.is_running(large));
+}
+
+#[test]
+fn jobs_that_ran_while_an_earlier_one_could_not_still_count_against_that() {
+    let mut world = new_world();
+    let first = world.run(Request { user: BOB, ..request("first", count(1)) });
+    let then = world.run(Request { user: BOB, after: [first].into(), ..with_gpus("then", 1) });
+    world.add_many(BOB, GPUS as usize);
+    world.pass(DAY);
+    let alices = world.add(ALICE, 1);
+    world.apply(Input::Exited(first, ExitStatus::Code(0)));
+    world.exit(first);
+    assert_eq!(world.order(), [alices, then]);
 }
 
 #[test]

@@ -113,6 +113,7 @@ impl World {
         let input = match self.any_job(Job::is_waiting).filter(|_| self.rng.bool()) {
             Some(job) => Input::Prioritize(vec![self.jobs[job].id], self.rng.i32(-1..=1)),
             None => Input::PastUse(vec![PastUse {
+                passed: None,
                 user,
                 shares: Shares(vec![(ResourceKind::Cpus, 1.0)]),
                 lasted,

@@ -1,8 +1,9 @@
 //! What became of each job, and what each user's jobs had.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
-use holdover_tests::{LoopDevice, Node, Signal, overlap, sh, until_true};
+use holdover_tests::{Job, LoopDevice, Node, Signal, overlap, sh, until_true};
 use serde_json::json;
 
 const ONE: u32 = 61001;
@@ -43,21 +44,52 @@ fn each_kind_of_end_is_recorded_and_a_script_that_waits_is_told() {
     );
 }
 
-#[test]
-fn a_job_that_a_reboot_has_ended_is_lost_and_what_it_had_still_counts() {
-    let mut node = Node::with_config("history_dir = '{dir}/disk'");
-    let mut job = node.running("job", "--cpus 1", "");
+/// Leaves what a crash of the machine would: the accounts, and neither the job nor the state.
+fn crash(node: &mut Node, mut job: Job) {
     let cgroup = node.job_cgroup(&job);
-    node.stop_agent(Signal::SIGTERM);
+    node.stop_agent(Signal::SIGKILL);
     holdover_tests::send(job.launcher(), Signal::SIGKILL);
     job.finish();
     job.returned();
     until_true("its cgroup is gone", || fs::remove_dir(&cgroup).is_ok());
     fs::remove_dir_all(node.path("state")).unwrap();
     node.start_agent();
+}
+
+#[test]
+fn a_job_that_a_crash_has_ended_is_lost_and_what_it_had_still_counts() {
+    let disk = LoopDevice::attach();
+    let mut node = Node::with_config(format!(
+        "history_dir = '{{dir}}/disk'\n[devices.disk]\npaths = ['{disk}']"
+    ));
+    node.holdover("run --name job -- true").ok();
+    let job = node.running("job", "--device disk", "");
+    let (accounts, id) = (node.path("disk/accounting-v1.jsonl"), job.started().id);
+    until_true("its start is stored", || {
+        let text = fs::read_to_string(&accounts).unwrap_or_default();
+        text.lines().any(|line| line.contains(&id) && !line.contains(r#""started_us":null"#))
+    });
+    // The next agent stores the job again before it knows the class's members.
+    node.stop_agent(Signal::SIGKILL);
+    let old = fs::File::open(&accounts).unwrap();
+    node.start_agent();
+    until_true("the accounts are written anew", || old.metadata().unwrap().nlink() == 0);
+    crash(&mut node, job);
 
     node.holdover("wait --check job").assert_fails(125, "was lost");
-    assert!(node.json("usage")["rows"][0]["held"]["cpus"].as_f64() > Some(0.0));
+    node.holdover("run --after job -- true").assert_fails(125, "has not succeeded");
+    assert!(node.json("usage")["rows"][0]["held"]["devices"]["disk"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn a_force_deleted_job_is_not_taken_for_an_earlier_one_of_its_name() {
+    let node = Node::start();
+    node.holdover("run --name job -- true").ok();
+    let job = node.running("job", "--grace 1h", "stubborn");
+    node.holdover("delete --force job").ok();
+    node.holdover("wait --check --no-wait job").assert_fails(124, "gave up");
+    node.holdover("run --no-wait --after job -- true").assert_fails(124, "is to run after");
+    job.finish();
 }
 
 #[test]

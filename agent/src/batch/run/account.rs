@@ -11,6 +11,8 @@ use crate::state::accounting::{Book, JobEntry, JobState};
 
 /// The most of a running job's use that a crash of the machine can lose.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(600);
+/// A job that lasts longer is stored before its end. A crash would otherwise leave its name to an earlier job.
+pub(super) const ENTRY_DELAY: Duration = Duration::from_millis(200);
 /// The longest that a slow disk delays the agent's stop.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -24,7 +26,13 @@ impl RestoreUse {
         let past = |job: &JobEntry| {
             let (lasted, ago) =
                 (between(job.started_us?, job.until_us), between(job.until_us, wall_micros()));
-            Some(PastUse { user: job.user, shares: job.shares.clone(), lasted, ago })
+            Some(PastUse {
+                user: job.user,
+                shares: job.shares.clone(),
+                lasted,
+                ago,
+                passed: job.passed,
+            })
         };
         Self(stored.finished().filter_map(|job| past(job)).collect())
     }
@@ -54,6 +62,7 @@ impl Job {
             cpus: request.cpu_count() as u32,
             devices: counts.filter(|(_, count)| *count > 0).collect(),
             shares: ledger.shares_of(hold),
+            passed: hold.passed,
             submitted_us: wall_micros_at(hold.submitted),
             started_us: self.record.started.then(|| wall_micros_at(hold.granted_at())),
             ended_us: hold.drain().map(|_| wall_micros_at(hold.since)),
@@ -76,23 +85,39 @@ impl Jobs {
     /// The accounts, with every unfinished job as it stands now.
     pub fn book(&self, ledger: &Ledger) -> Book {
         let mut book = self.accounting.read(Book::clone);
-        self.entries(ledger).for_each(|job| book.add(job.into()));
+        let unfinished = ledger.unsorted().filter_map(|hold| self.entry(ledger, hold));
+        unfinished.for_each(|job| book.add(job.into()));
         book
     }
 
     /// Stores every unfinished job as it stands now.
     pub(super) fn checkpoint(&self, ledger: &Ledger) {
-        self.entries(ledger).for_each(|job| self.accounting.put(job));
+        self.store_entries(ledger, ledger.unsorted());
+    }
+
+    pub(super) fn store_entries<'a>(
+        &self,
+        ledger: &Ledger,
+        holds: impl IntoIterator<Item = &'a Hold>,
+    ) {
+        let entries = holds.into_iter().filter_map(|hold| self.entry(ledger, hold));
+        entries.for_each(|job| self.accounting.put(job));
         self.accounting.flush();
+    }
+
+    pub(super) fn account_if_due(&mut self, ledger: &Ledger) {
+        let new = self.deferred.unaccounted.take_due();
+        if self.deferred.checkpoint.take_if(|at| *at <= now()).is_some() {
+            self.checkpoint(ledger);
+            self.plan_checkpoint(ledger, ledger.granted());
+        } else if !new.is_empty() {
+            self.store_entries(ledger, new.into_iter().filter_map(|id| ledger.hold(id)));
+        }
     }
 
     pub(super) fn close_accounts(&self, ledger: &Ledger) {
         self.checkpoint(ledger);
         self.accounting.close(CLOSE_TIMEOUT);
-    }
-
-    fn entries(&self, ledger: &Ledger) -> impl Iterator<Item = JobEntry> {
-        ledger.unsorted().filter_map(|hold| self.entry(ledger, hold))
     }
 
     /// Jobs that have nothing to count do not wake the agent.

@@ -10,6 +10,7 @@ use crate::engine::{Command, Engine, Progress, Updates};
 use crate::linux::paths::Caller;
 use crate::linux::process::Membership;
 use crate::state::JobRecord;
+use crate::state::accounting::JobState;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
@@ -134,14 +135,15 @@ impl Jobs {
         user: UserId,
         word: String,
     ) -> Result<Option<HoldId>, JobError> {
-        let has_succeeded =
-            || self.accounting.read(|book| Some(book.find(user, &word)?.has_succeeded()));
+        let stored = || self.accounting.read(|book| book.find(user, &word).cloned());
         match find_job(ledger, user, &word) {
             Some(hold) if self.jobs.contains_key(&hold.id) => Ok(Some(hold.id)),
             Some(_) => Err(JobError::NoOutcome(word)),
-            None => match has_succeeded() {
-                Some(true) => Ok(None),
-                Some(false) => Err(JobError::HasFailed(word)),
+            None => match stored() {
+                // It is force-deleted, and still drains.
+                Some(job) if job.state == JobState::Unfinished => Ok(Some(job.id)),
+                Some(job) if job.has_succeeded() => Ok(None),
+                Some(_) => Err(JobError::HasFailed(word)),
                 None => Err(JobError::NoSuchJob(word)),
             },
         }

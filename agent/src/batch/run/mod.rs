@@ -118,6 +118,8 @@ struct DeferredWork {
     /// Waiters for memory that is in files. No event tells when those are removed.
     short_of_memory: Deferred,
     cleanup: cleanup::Cleanup,
+    /// Jobs that have been submitted or started, of which the accounts do not know yet.
+    unaccounted: Deferred,
     /// When to bring the accounts of running jobs up to date.
     checkpoint: Option<Moment>,
 }
@@ -246,8 +248,12 @@ impl Jobs {
         match change {
             Change::Running => {
                 job.reporter.publish(ledger, hold);
+                self.deferred.unaccounted.add(id, account::ENTRY_DELAY);
                 self.plan_checkpoint(ledger, std::iter::once(hold));
             }
+            Change::Submitted => self.deferred.unaccounted.add(id, account::ENTRY_DELAY),
+            // From now on only the accounts know it by its name.
+            Change::Forgotten => self.store_entries(ledger, [hold]),
             Change::Draining(_) => job.reporter.publish(ledger, hold),
             Change::Abandoned => self.repin(ledger, id),
             _ => {}
@@ -260,9 +266,18 @@ impl Jobs {
         if !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some() {
             self.deferred.cleanup.remove_cgroup(job);
         }
-        if let Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) =
-            outcome
-        {
+        self.deferred.unaccounted.remove(hold.id);
+        let is_accounted = || self.accounting.read(|book| book.unfinished(hold.id).is_some());
+        let cause = match outcome {
+            Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) => {
+                Some(cause)
+            }
+            // A waiter can be rejected once its class's members are known.
+            Outcome::Rejected(_) => {
+                (job.record.detached || is_accounted()).then_some(Cause::Failed)
+            }
+        };
+        if let Some(cause) = cause {
             let ran_in = Some(&job.cgroup).filter(|_| job.record.started);
             let oom_kills = ran_in.map_or(0, linux::memory::oom_kills);
             let (state, peak_bytes) =
@@ -376,10 +391,11 @@ impl Workload for Jobs {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        let DeferredWork { retries, rechecks, reports, short_of_memory, cleanup, checkpoint } =
+        let DeferredWork { retries, rechecks, reports, short_of_memory, unaccounted, .. } =
             &self.deferred;
-        let timers = [retries, rechecks, reports, short_of_memory].map(Deferred::deadline);
-        timers.into_iter().flatten().chain(cleanup.deadline()).chain(*checkpoint).min()
+        let timers = [retries, rechecks, reports, short_of_memory, unaccounted];
+        let others = [self.deferred.cleanup.deadline(), self.deferred.checkpoint];
+        timers.map(Deferred::deadline).into_iter().chain(others).flatten().min()
     }
 
     fn tick(&mut self, ledger: &Ledger) {
@@ -398,10 +414,7 @@ impl Workload for Jobs {
             }
         }
         self.remeasure_if_due(ledger);
-        if self.deferred.checkpoint.take_if(|at| *at <= linux::now()).is_some() {
-            self.checkpoint(ledger);
-            self.plan_checkpoint(ledger, ledger.granted());
-        }
+        self.account_if_due(ledger);
     }
 
     fn resume(&mut self, ledger: &Ledger) {

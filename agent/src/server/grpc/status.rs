@@ -17,6 +17,7 @@ use crate::engine::Engine;
 use crate::explain;
 use crate::explain::Viewer;
 use crate::linux::paths::Target;
+use crate::state::accounting::JobState;
 
 /// The most holds for which one `why` searches for bystanders.
 const MAX_SEARCHED: usize = 4;
@@ -66,6 +67,7 @@ impl Service {
             self.accounting.loaded().await;
         }
         let job = self.accounting.read(|book| book.find(peer.user, &sought).cloned());
+        let job = job.filter(|entry| entry.state != JobState::Unfinished);
         why::finished(end, job.map(|entry| accounts::job(&entry, peer.user)), peer.user, &word)
     }
 

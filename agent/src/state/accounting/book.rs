@@ -50,11 +50,17 @@ impl Book {
         weeks.chain(self.jobs().cloned().map(Line::Job))
     }
 
-    pub fn add(&mut self, job: Arc<JobEntry>) {
+    pub fn add(&mut self, mut job: Arc<JobEntry>) {
+        // An agent that has just started does not yet know the members of any class.
+        let knew_more = |earlier: &Arc<JobEntry>| earlier.devices.len() > job.devices.len();
+        if let Some(earlier) = self.unfinished.remove(&job.id).filter(knew_more) {
+            let job = Arc::make_mut(&mut job);
+            job.devices.clone_from(&earlier.devices);
+            job.shares.clone_from(&earlier.shares);
+        }
         if job.state == JobState::Unfinished {
             return drop(self.unfinished.insert(job.id, job));
         }
-        self.unfinished.remove(&job.id);
         *self.counts.entry(job.user).or_default() += 1;
         self.finished.push_back(job);
         if self.finished.len() > KEPT {
@@ -72,15 +78,16 @@ impl Book {
         Some(())
     }
 
-    /// Adds what has happened since this was stored. An unfinished job that `newer` does not know is lost.
-    pub fn merge(&mut self, newer: &Self) {
+    /// Marks as lost each unfinished job that `newer` does not know.
+    pub fn lose_all_but(&mut self, newer: &Self) {
         let known = BTreeSet::from_iter(newer.jobs().map(|job| job.id));
-        let gone = std::mem::take(&mut self.unfinished)
-            .into_values()
-            .filter(|job| !known.contains(&job.id));
-        for job in gone {
-            self.add(JobEntry { state: JobState::Lost, ..Arc::unwrap_or_clone(job) }.into());
-        }
+        let gone = self.unfinished.values().filter(|job| !known.contains(&job.id));
+        let lost = gone.map(|job| JobEntry { state: JobState::Lost, ..JobEntry::clone(job) });
+        Vec::from_iter(lost).into_iter().for_each(|job| self.add(job.into()));
+    }
+
+    /// Adds what has happened since this was stored.
+    pub fn merge(&mut self, newer: &Self) {
         newer.jobs().for_each(|job| self.add(job.clone()));
     }
 
@@ -92,10 +99,11 @@ impl Book {
         self.finished.iter()
     }
 
-    /// The finished job with this id, else the user's latest with this name.
+    /// The job with this id, else the one that the user last submitted with this name.
     pub fn find(&self, user: UserId, word: &str) -> Option<&Arc<JobEntry>> {
-        let by_id = word.parse().ok().and_then(|id| self.finished().rfind(|job| job.id == id));
-        by_id.or_else(|| self.finished().rfind(|job| job.user == user && job.name == word))
+        let by_id = word.parse().ok().and_then(|id| self.jobs().find(|job| job.id == id));
+        let named = self.jobs().filter(|job| job.user == user && job.name == word);
+        by_id.or_else(|| named.max_by_key(|job| job.submitted_us))
     }
 
     pub fn weeks(&self) -> Weeks {

@@ -15,6 +15,8 @@ pub struct JobEntry {
     pub cpus: u32,
     pub devices: BTreeMap<ClassName, u32>,
     pub shares: Shares,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed: Option<HoldId>,
     pub submitted_us: u64,
     pub started_us: Option<u64>,
     /// When it began to drain, and when its tasks were gone, if its devices or volumes outlasted those.

@@ -128,6 +128,7 @@ impl Writer {
         let Ok(()) = woken.recv() else { return };
         // A file that cannot be read must not be replaced.
         let mut stored = self.insist("read", Self::load);
+        stored.lose_all_but(&lock(&self.shared).book);
         on_load(&stored);
         {
             let mut shared = lock(&self.shared);
