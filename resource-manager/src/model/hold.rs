@@ -215,6 +215,11 @@ impl Hold {
         }
     }
 
+    /// The name that reaches it. One that was force-deleted has none.
+    pub fn current_name(&self) -> Option<&str> {
+        (!self.forgotten).then(|| self.request.name.as_str())
+    }
+
     pub fn grant(&self) -> Option<&Grant> {
         match &self.phase {
             Phase::Waiting => None,

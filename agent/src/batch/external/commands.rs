@@ -155,7 +155,7 @@ fn live(ledger: &Ledger, id: HoldId) -> Option<&Hold> {
 impl ExternalHolds {
     /// The hold with this id, or the one that has this name now.
     fn find<'a>(&self, ledger: &'a Ledger, name: &str) -> Option<&'a Hold> {
-        let has_name = |hold: &Hold| !hold.forgotten && hold.request.name.as_str() == name;
+        let has_name = |hold: &Hold| hold.current_name() == Some(name);
         let mut holds = self.entries.keys().filter_map(|id| ledger.hold(*id));
         holds.find(|hold| name.parse() == Ok(hold.id) || has_name(hold))
     }

@@ -94,9 +94,7 @@ impl Command for Enter {
 
 /// The hold with this id, else the user's with this name. A force-deleted hold has no name.
 pub fn find_job<'a>(ledger: &'a Ledger, user: UserId, job: &str) -> Option<&'a Hold> {
-    let is_own = |hold: &&Hold| {
-        hold.request.name.as_str() == job && hold.request.user == user && !hold.forgotten
-    };
+    let is_own = |hold: &&Hold| hold.current_name() == Some(job) && hold.request.user == user;
     let by_id = job.parse().ok().and_then(|id| ledger.hold(id));
     by_id.or_else(|| ledger.unsorted().find(is_own))
 }

@@ -101,8 +101,7 @@ impl Jobs {
         if jobs.is_empty() {
             holds.extend(owned.filter(|hold| self.jobs.contains_key(&hold.id)));
         } else {
-            let named =
-                owned.filter(|hold| !hold.forgotten).map(|hold| (hold.request.name.as_str(), hold));
+            let named = owned.filter_map(|hold| Some((hold.current_name()?, hold)));
             let named = BTreeMap::from_iter(named);
             for word in jobs {
                 let by_id = word.parse().ok().and_then(|id| ledger.hold(id));
