@@ -25,12 +25,25 @@ pub struct Output {
 
 /// QEMU's fault. A kernel patches its code through a breakpoint, and another CPU's thread can still run that afterwards.
 #[derive(Debug)]
-pub(crate) struct StaleBreakpoint;
+struct StaleBreakpoint;
 
 impl std::fmt::Display for StaleBreakpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("the emulator ran a breakpoint that the kernel had removed")
     }
+}
+
+/// Repeats `run`, twice at most, if the emulator's own fault has ended its guest.
+pub fn despite_stale_breakpoints<T>(mut run: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 0..2 {
+        match run() {
+            Err(error) if error.is::<StaleBreakpoint>() => {
+                eprintln!("vm-e2e: booting again: {error:#}");
+            }
+            result => return result,
+        }
+    }
+    run()
 }
 
 /// It is powered off when dropped. After a failure, its console and the agents' logs are kept.

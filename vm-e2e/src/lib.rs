@@ -14,7 +14,7 @@ pub mod programs;
 
 use std::path::{Path, PathBuf};
 
-pub use guest::{Guest, Output, shell};
+pub use guest::{Guest, Output, despite_stale_breakpoints, shell};
 pub use image::Kernel;
 
 fn workspace() -> &'static Path {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use holdover_vm_e2e::{Guest, Kernel, batch, cluster, programs};
+use holdover_vm_e2e::{Guest, Kernel, batch, cluster, despite_stale_breakpoints, programs};
 
 /// Runs holdover's tests on Debian's kernels in QEMU.
 #[derive(Parser)]
@@ -104,7 +104,8 @@ fn test(
 ) -> Result<()> {
     let script = format!("scenarios_only={scenarios}\n{SUITES_SCRIPT}");
     // The scenarios expect the last CPU but one to be isolated.
-    run_suite(Guest::boot(kernel, programs, "isolcpus=6")?, &script, filters)
+    let boot = || Guest::boot(kernel, programs, "isolcpus=6");
+    despite_stale_breakpoints(|| run_suite(boot()?, &script, filters))
 }
 
 fn run_suite(mut guest: Guest, script: &str, filters: &[String]) -> Result<()> {

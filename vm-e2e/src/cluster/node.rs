@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use holdover_tests::run;
 
 use super::{Driver, Options, release};
-use crate::guest::StaleBreakpoint;
+use crate::guest::despite_stale_breakpoints;
 use crate::image::{Image, Member, Role};
 use crate::{Guest, workspace};
 
@@ -83,13 +83,7 @@ pub struct Node {
 
 impl Node {
     pub fn boot(dir: &Path, member: Member) -> Result<Self> {
-        Self::boot_once(dir, member).or_else(|error| {
-            if !error.is::<StaleBreakpoint>() {
-                return Err(error);
-            }
-            eprintln!("vm-e2e: booting again: {error:#}");
-            Self::boot_once(dir, member)
-        })
+        despite_stale_breakpoints(|| Self::boot_once(dir, member))
     }
 
     fn boot_once(dir: &Path, member: Member) -> Result<Self> {
