@@ -65,7 +65,7 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let evidence = "holdover status; squeue; sinfo -R; journalctl -n 40 -t holdover -t holdover-slurm -t slurmstepd -t systemd -o short-monotonic; tail -n 25 /var/log/slurm/*.log";
+            let evidence = "holdover status; squeue; sinfo -R; journalctl -n 40 -t holdover -t holdover-slurm -t slurmstepd -t sshd-session -t systemd -o short-monotonic; tail -n 25 /var/log/slurm/*.log";
             let _ = Command::new("sh").args(["-c", evidence]).status();
         }
         let _ = fs::remove_dir_all(self.dir.path());

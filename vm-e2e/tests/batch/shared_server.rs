@@ -31,7 +31,7 @@ const LOGINS: &str = r"
         install -d -o $user -m 700 /home/$user /home/$user/.ssh
         install -o $user /root/key.pub /home/$user/.ssh/authorized_keys
     done
-    systemctl start ssh";
+    systemctl start systemd-user-sessions ssh";
 
 fn login(user: &str, line: &str) -> Outcome {
     let mut ssh = Command::new("ssh");
@@ -111,7 +111,8 @@ fn the_page_takes_four_users_from_the_package_to_taking_turns() {
     let mut page = Page::read();
     assert!(!page.run_through("config check").contains("warning"));
     page.run_through("set-property");
-    assert!(login("alice", "head -c0 /dev/nvidia0").stderr.contains("not permitted"));
+    let opened = login("alice", "head -c0 /dev/nvidia0");
+    assert!(opened.stderr.contains("not permitted"), "{opened:?}");
     login("alice", "setsid sleep 4321 </dev/null &>/dev/null & grep session- /proc/self/cgroup")
         .ok();
 
