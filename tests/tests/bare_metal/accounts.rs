@@ -63,7 +63,7 @@ fn a_job_that_a_crash_has_ended_is_lost_and_what_it_had_still_counts() {
         "history_dir = '{{dir}}/disk'\n[devices.disk]\npaths = ['{disk}']"
     ));
     node.holdover("run --name job -- true").ok();
-    let job = node.running("job", "--device disk", "");
+    let job = node.running("job", "--cpus 1 --device disk", "");
     let (accounts, id) = (node.path("disk/accounting-v1.jsonl"), job.started().id);
     until_true("its start is stored", || {
         let text = fs::read_to_string(&accounts).unwrap_or_default();
@@ -78,6 +78,7 @@ fn a_job_that_a_crash_has_ended_is_lost_and_what_it_had_still_counts() {
 
     node.holdover("wait --check job").assert_fails(125, "was lost");
     node.holdover("run --after job -- true").assert_fails(125, "has not succeeded");
+    assert!(node.json("usage")["rows"][0]["held"]["cpus"].as_f64() > Some(0.0));
     assert!(node.json("usage")["rows"][0]["held"]["devices"]["disk"].as_f64() > Some(0.0));
 }
 
