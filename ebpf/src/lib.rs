@@ -14,6 +14,7 @@ mod hooks;
 mod object;
 mod pins;
 mod syscall;
+mod tasks;
 mod writes;
 
 pub use cgroups::{CgroupEvent, CgroupProbe};
@@ -22,6 +23,7 @@ pub use fence::{DeviceFence, FenceRules};
 pub use files::{Closes, Doubt, FileProbe, OpenFile};
 pub use object::{Probes, Settings};
 pub use pins::{PinDirs, unpin, unpin_unattached};
+pub use tasks::{Activity, NodeUse, Process, TaskIterators};
 pub use writes::{Filesystem, WriteProbe, WrittenFile, WrittenFiles};
 
 /// A cgroup v2 directory's inode number. It is not used again before a reboot.

@@ -25,7 +25,7 @@ pub(crate) const WRITE_PROGRAMS: [&str; 2] = ["write_freed", "write_opened"];
 pub(crate) const FENCE_FILTER: &str = "fence_devices";
 
 /// Each global of the probes, and the struct and field whose offset it is.
-const OFFSETS: [(&str, &str, &str); 14] = [
+const OFFSETS: [(&str, &str, &str); 25] = [
     ("CGROUP_KN", "cgroup", "kn"),
     ("KERNFS_NODE_ID", "kernfs_node", "id"),
     ("FILE_INODE", "file", "f_inode"),
@@ -40,6 +40,17 @@ const OFFSETS: [(&str, &str, &str); 14] = [
     ("TASK_START", "task_struct", "start_time"),
     ("SB_MAGIC", "super_block", "s_magic"),
     ("DENTRY_PARENT", "dentry", "d_parent"),
+    ("TASK_FLAGS", "task_struct", "flags"),
+    ("TASK_ON_CPU", "task_struct", "on_cpu"),
+    ("TASK_NVCSW", "task_struct", "nvcsw"),
+    ("TASK_NIVCSW", "task_struct", "nivcsw"),
+    ("TASK_EXECS", "task_struct", "self_exec_id"),
+    ("TASK_FILES", "task_struct", "files"),
+    ("TASK_MM", "task_struct", "mm"),
+    ("FILES_USERS", "files_struct", "count"),
+    ("MM_USERS", "mm_struct", "mm_users"),
+    ("FILE_FLAGS", "file", "f_flags"),
+    ("VMA_FILE", "vm_area_struct", "vm_file"),
 ];
 /// The same for a field of a struct that is itself a field.
 const NESTED_OFFSETS: [(&str, [(&str, &str); 2]); 2] = [

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use holdover_ebpf::{
     CgroupProbe, Closes, DeviceFence, DeviceFilter, FileProbe, PinDirs, Probes, Settings,
-    WriteProbe, WrittenFiles,
+    TaskIterators, WriteProbe, WrittenFiles,
 };
 use resource_manager::MAX_HOLDS;
 
@@ -17,6 +17,8 @@ const BPFFS: &str = "/sys/fs/bpf";
 
 pub const WITHOUT_TASK_PROBE: &str =
     "cgroup.events reports exits instead, as safely but up to 20 ms later";
+const WITHOUT_ITERATORS: &str =
+    "each scan reads every process, and fails if new ones start faster than that";
 pub const WITHOUT_DEVICE_FILTER: &str = "a job can open a device that it does not hold";
 pub const WITHOUT_FILE_PROBES: &str = "open files are found through procfs, which misses a descriptor in a socket queue or in io_uring, and a volume's file that was sent to an older process";
 const WITHOUT_FENCE: &str =
@@ -34,6 +36,7 @@ pub enum Unavailable {
 /// Each part, or why it is not there.
 pub struct Abilities {
     pub tasks: Result<CgroupProbe, Unavailable>,
+    pub iterators: Result<TaskIterators, Unavailable>,
     /// Not tried where the v1 controller does its job.
     pub filter: Option<Result<DeviceFilter, Unavailable>>,
     pub files: Result<(FileProbe, Closes, (WriteProbe, WrittenFiles)), Unavailable>,
@@ -58,17 +61,24 @@ impl Abilities {
         };
         let refused = |error| Unavailable::Refused(Arc::new(error));
         let tasks = CgroupProbe::attach(&mut probes).map_err(refused);
+        let iterators = TaskIterators::load(&mut probes).map_err(refused);
         let load_filter = || DeviceFilter::load(&mut probes).map_err(refused);
         let filter = hierarchy.devices_v1.is_none().then(load_filter);
         let files = FileProbe::load(&mut probes)
             .and_then(|(devices, closes)| Ok((devices, closes, WriteProbe::load(&mut probes)?)));
         let fence = DeviceFence::load(&mut probes).map_err(refused).transpose();
-        Self { tasks, filter, files: files.map_err(refused), fence }
+        Self { tasks, iterators, filter, files: files.map_err(refused), fence }
     }
 
     pub fn none(hierarchy: &Hierarchy, cause: Unavailable) -> Self {
         let filter = hierarchy.devices_v1.is_none().then(|| Err(cause.clone()));
-        Self { tasks: Err(cause.clone()), filter, files: Err(cause), fence: None }
+        Self {
+            tasks: Err(cause.clone()),
+            iterators: Err(cause.clone()),
+            filter,
+            files: Err(cause),
+            fence: None,
+        }
     }
 
     /// `guards_pods` says that the fence is wanted.
@@ -76,6 +86,9 @@ impl Abilities {
         let mut caveats = Vec::new();
         if let Err(cause) = &self.tasks {
             caveats.push(format!("no eBPF ({cause}): {WITHOUT_TASK_PROBE}"));
+        }
+        if let (Ok(_), Err(cause)) = (&self.tasks, &self.iterators) {
+            caveats.push(format!("no task iterators ({cause}): {WITHOUT_ITERATORS}"));
         }
         if let Some(Err(cause)) = &self.filter {
             caveats.push(format!("no device filter ({cause}): {WITHOUT_DEVICE_FILTER}"));

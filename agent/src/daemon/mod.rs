@@ -44,6 +44,7 @@ use crate::linux;
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::hotplug::Hotplug;
+use crate::linux::listing::Listing;
 use crate::linux::malloc;
 use crate::linux::task_watch::TaskWatch;
 use crate::server::grpc::{self, DESCRIPTORS, Limits, Listener, Service};
@@ -208,7 +209,12 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     };
     let scanner = Arc::new(Scanner {
         classes: classes.clone(),
-        users: Users::new(allow, root.clone(), probe.map(Tracker::new)),
+        users: Users::new(
+            allow,
+            root.clone(),
+            Listing::new(abilities.iterators.ok()),
+            probe.map(Tracker::new),
+        ),
         resets: Resets::open(classes, &state_dir, &boot, resets_cgroup(&root)),
         require: Current::new(require),
     });

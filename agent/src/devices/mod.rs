@@ -50,6 +50,8 @@ pub struct ScanContext {
     lenient: bool,
     /// Holds that have run nothing yet.
     pub waiting: BTreeSet<HoldId>,
+    /// The launchers and main processes of the jobs among those.
+    pub waiters: BTreeSet<u32>,
     pub held: Vec<Device>,
     /// The granted devices whose jobs may still have tasks.
     pub live: Vec<Device>,

@@ -13,6 +13,8 @@ use crate::linux;
 use crate::linux::accounts::user_name;
 use crate::linux::cgroups::Cgroup;
 use crate::linux::devices::{from_number, present_nodes};
+use crate::linux::last_seen::LastSeen;
+use crate::linux::listing::Listing;
 use crate::linux::openers::{Openers, ProcScan};
 use crate::linux::process::{Membership, comm, real_user, started_by};
 use crate::linux::stalls::{Position, Stalled, Stalls};
@@ -45,6 +47,8 @@ pub(super) struct Query {
 
 pub struct Users {
     pub allow: Current<AllowList>,
+    pub listing: Listing,
+    last_seen: LastSeen,
     root: Cgroup,
     tracker: Option<Tracker>,
     stalls: Stalls,
@@ -53,9 +57,22 @@ pub struct Users {
 }
 
 impl Users {
-    pub fn new(allow: AllowList, root: Cgroup, tracker: Option<Tracker>) -> Arc<Self> {
-        let (stalls, hidden) = Default::default();
-        Arc::new(Self { allow: Current::new(allow), root, tracker, stalls, hidden })
+    pub fn new(
+        allow: AllowList,
+        root: Cgroup,
+        listing: Listing,
+        tracker: Option<Tracker>,
+    ) -> Arc<Self> {
+        let (last_seen, stalls, hidden) = Default::default();
+        Arc::new(Self {
+            allow: Current::new(allow),
+            listing,
+            last_seen,
+            root,
+            tracker,
+            stalls,
+            hidden,
+        })
     }
 
     pub fn hold_of(&self, pid: u32, context: &ScanContext) -> Option<HoldId> {
@@ -136,7 +153,15 @@ impl Users {
         }
 
         let launchers = context.launchers.keys().copied().collect();
-        let scan = ProcScan { wanted: &nodes, launchers: &launchers, skip, position };
+        let scan = ProcScan {
+            listing: &self.listing,
+            last_seen: &self.last_seen,
+            wanted: &nodes,
+            launchers: &launchers,
+            waiters: &context.waiters,
+            skip,
+            position,
+        };
         let openers = scan.run().map_err(|error| Unknown::Procfs(error.into()))?;
         position.enter(0);
         lock(&self.hidden).clone_from(&openers.hidden);

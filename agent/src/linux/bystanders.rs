@@ -8,7 +8,7 @@ use resource_manager::{Extent, Volume};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::mounts::{self, Mount};
-use super::openers::numbered;
+use super::numbered;
 use super::{field, host};
 
 const MAX_REPORTED: usize = 16;

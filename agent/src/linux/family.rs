@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use super::openers::numbered;
+use super::numbered;
 use super::process::status_field;
 
 const MAX_ANCESTORS: usize = 64;

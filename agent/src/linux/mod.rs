@@ -11,6 +11,8 @@ pub mod family;
 pub mod hierarchy;
 pub mod host;
 pub mod hotplug;
+pub mod last_seen;
+pub mod listing;
 pub mod malloc;
 pub mod memory;
 pub mod mounts;
@@ -87,6 +89,15 @@ pub fn unless_gone<T: Default>(result: Result<T>) -> Result<T> {
 
 pub fn create_dir(dir: &Path) -> Result<()> {
     std::fs::create_dir_all(dir).during("create", dir)
+}
+
+/// The entries of a directory that are numbers.
+pub fn numbered(dir: &str) -> io::Result<Vec<u32>> {
+    let mut numbers = Vec::new();
+    for entry in std::fs::read_dir(dir)? {
+        numbers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()));
+    }
+    Ok(numbers)
 }
 
 /// The rest of the first line of `text` that starts with `key`, trimmed.

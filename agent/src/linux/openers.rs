@@ -2,20 +2,22 @@
 //!
 //! It cannot see a descriptor that waits in a socket's queue or is registered with io_uring.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::io::ErrorKind::{OutOfMemory, PermissionDenied};
 use std::io::{self, BufRead, BufReader};
 
+use holdover_ebpf::NodeUse;
 use resource_manager::DeviceNode;
 
-use super::devices::node_at;
+use super::devices::{from_number, node_at};
+use super::last_seen::LastSeen;
+use super::listing::{Coverage, Listed, Listing};
 use super::stalls::Position;
-use super::{During, Result, field, is_gone};
+use super::{During, Result, field, is_gone, numbered};
 
-/// A holder can fork and exit behind the scan, so new processes are scanned until none appears.
-pub const MAX_ROUNDS: usize = 16;
 const KCMP_FILES: libc::c_int = 2;
+const STDERR: u32 = 2;
 
 #[derive(Debug, Default)]
 pub struct Openers {
@@ -31,15 +33,27 @@ pub struct Openers {
 }
 
 pub struct ProcScan<'a> {
+    pub listing: &'a Listing,
+    pub last_seen: &'a LastSeen,
     pub wanted: &'a BTreeSet<DeviceNode>,
     /// Launchers keep their caller's stderr for messages, and close all else.
     pub launchers: &'a BTreeSet<u32>,
+    /// The processes of jobs that wait. They wake to report on that, and open nothing.
+    pub waiters: &'a BTreeSet<u32>,
     /// Processes on which an earlier scan still hangs.
     pub skip: &'a BTreeSet<u32>,
     pub position: &'a Position,
 }
 
-type Nodes = BTreeSet<DeviceNode>;
+/// One process's.
+#[derive(Default)]
+struct Nodes {
+    /// Wanted or not, and in any way.
+    all: BTreeSet<DeviceNode>,
+    /// The wanted ones that it uses, with the descriptors. A mapping has none.
+    used: Vec<(DeviceNode, Option<u32>)>,
+}
+
 /// What each mapped file is, by the device and inode columns of `maps`.
 type MappedFiles = HashMap<(Vec<u8>, Vec<u8>), Option<DeviceNode>>;
 
@@ -47,37 +61,65 @@ impl ProcScan<'_> {
     /// Can block.
     pub fn run(&self) -> Result<Openers> {
         let (mut openers, mut files) = (Openers::default(), MappedFiles::new());
-        let mut seen = HashSet::from([std::process::id()]);
-        for _ in 0..MAX_ROUNDS {
-            let mut fresh = numbered("/proc").during("list", "/proc")?;
-            fresh.retain(|pid| seen.insert(*pid));
-            if fresh.is_empty() {
-                return Ok(openers);
-            }
-            for pid in fresh {
-                if self.skip.contains(&pid) {
-                    openers.unread.insert(pid);
-                    continue;
-                }
-                self.position.enter(pid);
-                let mut nodes = BTreeSet::new();
-                match none_if_gone(self.inspect(pid, &mut files, &mut nodes)) {
-                    Err(error) if error.kind() == PermissionDenied => {
-                        _ = openers.hidden.insert(pid)
-                    }
-                    inspected => _ = inspected.during("inspect", format!("/proc/{pid}"))?,
-                }
-                if self.launchers.contains(&pid)
-                    && let Ok(Some(node)) = file_node(&format!("/proc/{pid}/fd/2"))
-                {
-                    openers.stderr.insert((pid, node));
-                }
-                for node in nodes {
-                    openers.by_node.entry(node).or_default().insert(pid);
-                }
+        let mut listed = Vec::new();
+        let coverage = self.listing.visit_all(|process| {
+            listed.push(process.pid);
+            self.visit(process, &mut files, &mut openers)
+        })?;
+        self.last_seen.keep_only(listed);
+        if let Coverage::Outrun { last_pid } = coverage {
+            openers.outrun = !self.add_the_rest(last_pid, &mut openers)?;
+        }
+        Ok(openers)
+    }
+
+    fn visit(&self, process: Listed, files: &mut MappedFiles, openers: &mut Openers) -> Result<()> {
+        let pid = process.pid;
+        if self.last_seen.rules_out(process, self.waiters.contains(&pid), self.wanted) {
+            return Ok(());
+        }
+        if self.skip.contains(&pid) {
+            openers.unread.insert(pid);
+            return Ok(());
+        }
+        self.position.enter(pid);
+        let mut nodes = Nodes::default();
+        match none_if_gone(self.inspect(pid, files, &mut nodes)) {
+            Err(error) if error.kind() == PermissionDenied => drop(openers.hidden.insert(pid)),
+            inspected => {
+                inspected.during("inspect", format!("/proc/{pid}"))?;
+                self.last_seen.record(process, nodes.all);
             }
         }
-        Ok(Openers { outrun: true, ..openers })
+        nodes.used.into_iter().for_each(|(node, fd)| self.add(openers, pid, node, fd));
+        Ok(())
+    }
+
+    /// Asks the kernel for what procfs was too slow to show. Returns whether it has told.
+    fn add_the_rest(&self, last_pid: u32, openers: &mut Openers) -> Result<bool> {
+        // The kernel's walk can skip no process. If it hangs, that is put down to the agent's own pid.
+        let own = std::process::id();
+        if !self.skip.is_empty() {
+            return Ok(false);
+        }
+        self.position.enter(own);
+        let Some(uses) = self.listing.node_uses(last_pid, || self.position.step())? else {
+            return Ok(false);
+        };
+        for NodeUse { node, pid, fd } in uses {
+            if pid != own && self.wanted.contains(&from_number(node)) {
+                self.add(openers, pid, from_number(node), fd);
+            }
+        }
+        Ok(true)
+    }
+
+    fn add(&self, openers: &mut Openers, pid: u32, node: DeviceNode, fd: Option<u32>) {
+        if fd == Some(STDERR) && self.launchers.contains(&pid) {
+            openers.stderr.insert((pid, node));
+        } else {
+            openers.by_node.entry(node).or_default().insert(pid);
+        }
     }
 
     fn inspect(&self, pid: u32, files: &mut MappedFiles, nodes: &mut Nodes) -> io::Result<()> {
@@ -85,7 +127,7 @@ impl ProcScan<'_> {
         // A thread can have a descriptor table of its own, and can outlive the first thread.
         for tid in numbered(&format!("/proc/{pid}/task"))? {
             if !tables.iter().any(|known| share_descriptors(*known, tid))
-                && none_if_gone(self.descriptors(pid, tid, nodes))?.is_some()
+                && none_if_gone(self.descriptors(tid, nodes))?.is_some()
             {
                 tables.push(tid);
             }
@@ -94,17 +136,18 @@ impl ProcScan<'_> {
         Ok(())
     }
 
-    fn descriptors(&self, pid: u32, tid: u32, nodes: &mut Nodes) -> io::Result<()> {
+    fn descriptors(&self, tid: u32, nodes: &mut Nodes) -> io::Result<()> {
         for fd in numbered(&format!("/proc/{tid}/fd"))? {
             self.position.step();
             let node = file_node(&format!("/proc/{tid}/fd/{fd}"))?;
+            nodes.all.extend(node);
             let Some(node) = node.filter(|node| self.wanted.contains(node)) else { continue };
             let info = none_if_gone(fs::read_to_string(format!("/proc/{tid}/fdinfo/{fd}")))?;
             let flags = |info: String| i32::from_str_radix(field(&info, "flags:")?, 8).ok();
             let flags = info.and_then(flags).unwrap_or(0);
             // O_PATH never reaches the driver.
-            if flags & libc::O_PATH == 0 && !(fd == 2 && self.launchers.contains(&pid)) {
-                nodes.insert(node);
+            if flags & libc::O_PATH == 0 {
+                nodes.used.push((node, Some(fd)));
             }
         }
         Ok(())
@@ -133,7 +176,9 @@ impl ProcScan<'_> {
                 let Some(node) = none_if_gone(link_node(&link))? else { continue };
                 files.insert(key.clone(), node);
             }
-            nodes.extend(files[&key].filter(|node| self.wanted.contains(node)));
+            nodes.all.extend(files[&key]);
+            let wanted = files[&key].filter(|node| self.wanted.contains(node));
+            nodes.used.extend(wanted.map(|node| (node, None)));
         }
         Ok(any)
     }
@@ -162,15 +207,6 @@ fn none_if_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if is_gone(&error) => Ok(None),
         result => result.map(Some),
     }
-}
-
-/// The entries of a directory that are numbers.
-pub fn numbered(dir: &str) -> io::Result<Vec<u32>> {
-    let mut numbers = Vec::new();
-    for entry in fs::read_dir(dir)? {
-        numbers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()));
-    }
-    Ok(numbers)
 }
 
 /// Whether two threads use one descriptor table. An error means no.

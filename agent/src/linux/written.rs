@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use resource_manager::{Extent, Volume};
 
 use super::mounts::{self, Mount};
-use super::openers::numbered;
+use super::numbered;
 use super::stalls::Position;
 use super::{field, host, read};
 

@@ -4,7 +4,7 @@
 //! Procfs alone cannot tell that an older process has been sent a file.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -14,11 +14,11 @@ use resource_manager::{Extent, FileWriter, KeptVolume, VolumeUse};
 use super::pipelines::{self, slurm_job};
 use crate::devices::{ScanContext, Users};
 use crate::linux::family::lineage;
-use crate::linux::openers::{MAX_ROUNDS, numbered};
+use crate::linux::listing::Listed;
 use crate::linux::process::{Membership, born_since, comm};
 use crate::linux::stalls::Position;
 use crate::linux::written::{Place, Written, files_of};
-use crate::linux::{self, During};
+use crate::linux::{self, numbered};
 
 pub struct Search<'a> {
     users: &'a Users,
@@ -66,8 +66,12 @@ impl<'a> Search<'a> {
                 );
             }
             if !is_trusted && !kept.is_shared {
-                each_process(|pid| {
-                    writers.extend(self.is_young_writer(kept, pid).then(|| seen(pid)))
+                self.users.listing.visit_all(|Listed { pid, details }| {
+                    let may_be_young = details.is_none_or(|process| process.born >= kept.granted.0);
+                    if may_be_young && self.is_young_writer(kept, pid) {
+                        writers.insert(seen(pid));
+                    }
+                    Ok(())
                 })?;
             }
             Ok(writers)
@@ -96,7 +100,10 @@ impl<'a> Search<'a> {
         }
         let mut shown = self.look(kept, file, file.pid);
         if shown == Shown::Nowhere {
-            each_process(|pid| shown = shown.max(self.look(kept, file, pid)))?;
+            self.users.listing.visit_all(|process| {
+                shown = shown.max(self.look(kept, file, process.pid));
+                Ok(())
+            })?;
         }
         let writer = match shown {
             Shown::OutsideVolume => return Ok(None),
@@ -173,20 +180,6 @@ impl<'a> Search<'a> {
         let read = || files_of(pid, !self.hung.contains(&pid), self.position).into();
         self.files.entry(pid).or_insert_with(read).clone()
     }
-}
-
-/// A writer can fork and exit behind the search, so processes that appear meanwhile are visited too.
-fn each_process(mut visit: impl FnMut(u32)) -> linux::Result<()> {
-    let mut seen = HashSet::new();
-    for _ in 0..MAX_ROUNDS {
-        let mut fresh = numbered("/proc").during("list", "/proc")?;
-        fresh.retain(|pid| seen.insert(*pid));
-        if fresh.is_empty() {
-            break;
-        }
-        fresh.into_iter().for_each(&mut visit);
-    }
-    Ok(())
 }
 
 fn seen(pid: u32) -> FileWriter {

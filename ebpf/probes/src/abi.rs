@@ -53,6 +53,32 @@ pub struct WrittenFile {
     pub above: Names,
 }
 
+/// One thread of a user's process.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub pid: u32,
+    /// How many threads use its descriptor table and its address space. It is 0 if that is not one number, if the
+    /// first thread has others, and while it is on a CPU.
+    pub sharers: u32,
+    /// When it was started, on `CLOCK_MONOTONIC`.
+    pub born: u64,
+    /// How often it has left a CPU.
+    pub switches: u64,
+    pub execs: u64,
+}
+
+/// A device node that a process has open or mapped.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct NodeUse {
+    /// Its [`device_key`].
+    pub node: u64,
+    pub pid: u32,
+    /// Negative for a mapping.
+    pub fd: i32,
+}
+
 /// A Bloom filter of file names. It can have names that were not added, and lacks none that was.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -17,7 +17,7 @@ static CGROUP_KN: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static KERNFS_NODE_ID: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
-static TASK_TGID: Global<u64> = Global::new(0);
+pub static TASK_TGID: Global<u64> = Global::new(0);
 /// Its own moves are no news to it.
 #[unsafe(no_mangle)]
 static AGENT_PID: Global<u64> = Global::new(0);

@@ -11,7 +11,7 @@ use aya_ebpf::maps::{HashMap, RingBuf};
 use aya_ebpf::programs::FEntryContext;
 
 use crate::abi::{BLOCK, CHAR, OpenFile, device_key};
-use crate::field::field;
+use crate::field::typed_field;
 
 pub const S_IFMT: u16 = 0o170_000;
 const S_IFBLK: u16 = 0o060_000;
@@ -50,14 +50,7 @@ fn file_opened(ctx: FEntryContext) -> i32 {
 
 #[inline(always)]
 fn opened(file: u64) -> Option<()> {
-    let inode: u64 = field(file, &FILE_INODE)?;
-    let kind = match field::<u16>(inode, &INODE_MODE)? & S_IFMT {
-        S_IFBLK => BLOCK,
-        S_IFCHR => CHAR,
-        _ => return None,
-    };
-    let number: u32 = field(inode, &INODE_RDEV)?;
-    let node = device_key(kind, number >> 20, number & 0xf_ffff);
+    let node = node_of(file)?;
     let overflowed = FOLLOWED.get_ptr_mut(node)?;
     // SAFETY: these helpers take no pointer.
     let (job, at) = unsafe {
@@ -70,6 +63,19 @@ fn opened(file: u64) -> Option<()> {
         unsafe { *overflowed = 1 };
     }
     Some(())
+}
+
+/// The [`device_key`] of a `struct file` that the verifier knows as one.
+#[inline(always)]
+pub fn node_of(file: u64) -> Option<u64> {
+    let inode: u64 = typed_field(file, &FILE_INODE);
+    let kind = match typed_field::<u16>(inode, &INODE_MODE) & S_IFMT {
+        S_IFBLK => BLOCK,
+        S_IFCHR => CHAR,
+        _ => return None,
+    };
+    let number: u32 = typed_field(inode, &INODE_RDEV);
+    Some(device_key(kind, number >> 20, number & 0xf_ffff))
 }
 
 /// Runs after the driver's release, unlike `security_file_release`. The address is only a key here.

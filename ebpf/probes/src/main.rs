@@ -12,6 +12,7 @@ mod fence;
 mod field;
 mod files;
 mod report;
+mod tasks;
 mod writes;
 
 /// The kernel lends `bpf_probe_read_kernel` only to GPL-compatible programs.

@@ -14,7 +14,7 @@ use aya_ebpf::programs::FEntryContext;
 
 use crate::abi::{Names, WrittenFile};
 use crate::ancestors::find_in_ancestors;
-use crate::field::field;
+use crate::field::{field, typed_field};
 use crate::files::{FILE_INODE, INODE_MODE, S_IFMT};
 
 const FMODE_WRITE: u32 = 2;
@@ -33,9 +33,9 @@ static INODE_INO: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static SB_DEV: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
-static TASK_LEADER: Global<u64> = Global::new(0);
+pub static TASK_LEADER: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
-static TASK_START: Global<u64> = Global::new(0);
+pub static TASK_START: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static SB_MAGIC: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
@@ -57,13 +57,19 @@ static WRITTEN: HashMap<u64, WrittenFile> = HashMap::with_max_entries(1, 0);
 
 #[fentry(function = "security_file_open")]
 fn write_opened(ctx: FEntryContext) -> i32 {
-    let _ = opened(ctx.arg(0));
+    if is_writable(ctx.arg(0)) {
+        let _ = opened(ctx.arg(0));
+    }
     0
 }
 
 #[inline(always)]
+fn is_writable(file: u64) -> bool {
+    typed_field::<u32>(file, &FILE_MODE) & FMODE_WRITE != 0
+}
+
+#[inline(always)]
 fn opened(file: u64) -> Option<()> {
-    field::<u32>(file, &FILE_MODE).filter(|mode| mode & FMODE_WRITE != 0)?;
     let inode: u64 = field(file, &FILE_INODE)?;
     field::<u16>(inode, &INODE_MODE).filter(|mode| mode & S_IFMT == S_IFREG)?;
     let superblock = field(inode, &INODE_SB)?;
@@ -117,8 +123,8 @@ fn names_above(file: u64) -> Option<Names> {
 #[fentry(function = "security_file_free")]
 fn write_freed(ctx: FEntryContext) -> i32 {
     let file: u64 = ctx.arg(0);
-    // A lookup takes no lock, and nearly every file ends with that.
-    if WRITTEN.get_ptr(file).is_some() {
+    // A lookup takes no lock, unlike a removal.
+    if is_writable(file) && WRITTEN.get_ptr(file).is_some() {
         let _ = WRITTEN.remove(file);
     }
     0

@@ -30,7 +30,7 @@ pub(crate) fn admit<'a>(
         return Err(Rejection::Full);
     }
     let namesake = |hold: &Hold| {
-        !hold.forgotten && hold.request.user == request.user && hold.request.name == request.name
+        hold.request.user == request.user && hold.current_name() == Some(request.name.as_str())
     };
     if holds.any(namesake) {
         return Err(Rejection::NameTaken(request.name.clone()));

@@ -95,11 +95,7 @@ impl Jobs {
         self.store_entries(ledger, ledger.unsorted());
     }
 
-    pub(super) fn store_entries<'a>(
-        &self,
-        ledger: &Ledger,
-        holds: impl IntoIterator<Item = &'a Hold>,
-    ) {
+    fn store_entries<'a>(&self, ledger: &Ledger, holds: impl IntoIterator<Item = &'a Hold>) {
         let entries = holds.into_iter().filter_map(|hold| self.entry(ledger, hold));
         entries.for_each(|job| self.accounting.put(job));
         self.accounting.flush();

@@ -253,7 +253,10 @@ impl Jobs {
             }
             Change::Submitted => self.deferred.unaccounted.add(id, account::ENTRY_DELAY),
             // From now on only the accounts know it by its name.
-            Change::Forgotten => self.store_entries(ledger, [hold]),
+            Change::Forgotten => {
+                self.accounting.put(job.entry(ledger, hold));
+                self.deferred.unaccounted.add(id, account::ENTRY_DELAY);
+            }
             Change::Draining(_) => job.reporter.publish(ledger, hold),
             Change::Abandoned => self.repin(ledger, id),
             _ => {}
@@ -343,6 +346,11 @@ impl Workload for Jobs {
             }
             let Some(hold) = ledger.hold(id) else { continue };
             context.add_devices(hold);
+            if hold.grant().is_none() {
+                context
+                    .waiters
+                    .extend([record.launcher, record.main].iter().flatten().map(|id| id.pid));
+            }
             if record.started
                 && let Some(cgroup) = probed_as
             {
@@ -391,10 +399,17 @@ impl Workload for Jobs {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        let DeferredWork { retries, rechecks, reports, short_of_memory, unaccounted, .. } =
-            &self.deferred;
+        let DeferredWork {
+            retries,
+            rechecks,
+            reports,
+            short_of_memory,
+            cleanup,
+            unaccounted,
+            checkpoint,
+        } = &self.deferred;
         let timers = [retries, rechecks, reports, short_of_memory, unaccounted];
-        let others = [self.deferred.cleanup.deadline(), self.deferred.checkpoint];
+        let others = [cleanup.deadline(), *checkpoint];
         timers.map(Deferred::deadline).into_iter().chain(others).flatten().min()
     }
 

@@ -19,6 +19,7 @@ use crate::daemon::bpf::{self, Abilities};
 use crate::devices::{AllowList, Classes, ScanContext, Users};
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
+use crate::linux::listing::Listing;
 use crate::linux::{self, partition, topology};
 use crate::util::Output;
 use crate::util::failure::{Failure, refuse};
@@ -200,7 +201,7 @@ fn opener(opener: &Opener) -> Check {
 async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
     let config = Config::load(PACKAGED_CONFIG.as_ref()).unwrap_or_default();
     let root = Cgroup::root(hierarchy, &config.cgroup_root.map(|name| name.0).unwrap_or_default());
-    let users = Users::new(AllowList::new(config.allow), root, None);
+    let users = Users::new(AllowList::new(config.allow), root, Listing::new(None), None);
     let classes = Arc::new(Classes::new(config.devices));
     let inventory = classes.inventory().await.unwrap_or_default();
     crate::server::grpc::openers(&users, &classes, &inventory, ScanContext::default()).await
