@@ -104,7 +104,7 @@ fn read(on_node: &Path) -> Option<Manifest> {
 }
 
 /// Has the kubelet drop the pod, until [`offer`] or its own next listing of the directory.
-pub fn withdraw(path: &Path) -> linux::Result<()> {
+pub fn withdraw(path: &Path, is_still_wanted: impl FnOnce() -> bool) -> linux::Result<()> {
     let copy = path.with_file_name(COPY);
     let exchange =
         |from: &Path, to: &Path| renameat_with(CWD, from, CWD, to, RenameFlags::EXCHANGE);
@@ -114,7 +114,7 @@ pub fn withdraw(path: &Path) -> linux::Result<()> {
         let ours = make_copy(path, &copy)?;
         let copied = version(ours.metadata()?);
         // An edit has the kubelet try the pod again anyway.
-        if at(path)? != original {
+        if !is_still_wanted() || at(path)? != original {
             return Ok(());
         }
         // The last event of an exchange says that its second name has gone.
@@ -198,7 +198,10 @@ mod tests {
                     .unwrap()
             };
             let before = identity();
-            withdraw(&path).unwrap();
+            withdraw(&path, || false).unwrap();
+            let mut events = watch.read_events().unwrap().into_iter();
+            assert!(events.all(|event| event.name.as_deref() != Some(name.as_ref())));
+            withdraw(&path, || true).unwrap();
             assert_eq!((last_event(), identity()), (Flags::IN_MOVED_FROM, before));
             offer(&path).unwrap();
             assert_eq!((last_event(), identity()), (Flags::IN_ATTRIB, before));

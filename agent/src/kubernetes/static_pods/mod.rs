@@ -98,6 +98,8 @@ impl StaticPods<'_> {
             let due = idle.values_mut().filter(|pod| pod.due <= Instant::now());
             let attempts = due.map(async |pod| {
                 let outcome = self.attend(pod).await;
+                // It may be left withdrawn, and must be offered before anything else.
+                pod.rejection.take_if(|_| outcome.is_err());
                 pod.due = Instant::now() + pod.pauses.next().unwrap_or(PERIOD);
                 outcome
             });
@@ -150,14 +152,21 @@ impl StaticPods<'_> {
         let (uid, dir) =
             (uid.clone(), host::path(self.config.kubelet_dir.0.join("pods").join(uid)));
         let withdraw = move || {
-            // The kubelet makes both as soon as it admits a pod. The directory stays when the pod has finished.
             let top = Hierarchy::discover()
                 .map_err(std::io::Error::other)
                 .during("read", "/proc/self/mountinfo")?
                 .unified;
-            let is_admitted = !kubelet::pod_cgroups(&top, &uid)?.is_empty()
-                || (manifest.can_finish && dir.exists());
-            if is_admitted { Ok(false) } else { manifest::withdraw(&manifest.path).map(|()| true) }
+            // The kubelet makes both once it has admitted a pod. The directory stays when the pod has finished.
+            let is_admitted = || {
+                Ok(!kubelet::pod_cgroups(&top, &uid)?.is_empty()
+                    || (manifest.can_finish && dir.exists()))
+            };
+            // Again at the last moment, since the copy waits for the disk.
+            let is_still_rejected = || is_admitted().is_ok_and(|is_admitted| !is_admitted);
+            is_admitted().and_then(|is_admitted| match is_admitted {
+                true => Ok(false),
+                false => manifest::withdraw(&manifest.path, is_still_rejected).map(|()| true),
+            })
         };
         if !on_disk(withdraw).await? {
             return Ok(());
