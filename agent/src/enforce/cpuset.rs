@@ -1,6 +1,7 @@
 //! Writes cpusets, for jobs and containers alike. Each write is read back: the kernel can give less than it took.
 
 use std::io;
+use std::path::Path;
 
 use cgroups_rs::fs::Controller;
 use resource_manager::NumaSet;
@@ -15,7 +16,23 @@ pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
 
 /// [`apply`] for a container, whose runtime may keep its tasks in a child.
 pub fn apply_to_container(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
-    apply_with_leaf(cgroup, cgroup.crun_leaf(), cpuset)
+    let leaf = cgroup.crun_leaf();
+    leaf.iter().chain([cgroup]).for_each(leave_balancing_to_parent);
+    apply_with_leaf(cgroup, leaf, cpuset)
+}
+
+/// On cgroup v1, each write to a cpuset that asks for load balancing has the kernel walk all cpusets. Under a parent
+/// that asks for it too, the flag makes no difference to the scheduler, so it is cleared. That walks them once.
+pub fn leave_balancing_to_parent(cgroup: &Cgroup) {
+    const FLAG: &str = "cpuset.sched_load_balance";
+    let is_set = |file: &Path| read(file).is_ok_and(|flag| flag == "1");
+    if let Some(dir) = cgroup.cpuset_v1()
+        && is_set(&dir.join(FLAG))
+        && is_set(&dir.with_file_name(FLAG))
+    {
+        // A failure costs only time.
+        let _ = write(dir.join(FLAG), "0");
+    }
 }
 
 fn apply_with_leaf(cgroup: &Cgroup, leaf: Option<Cgroup>, cpuset: &Cpuset) -> Result<()> {

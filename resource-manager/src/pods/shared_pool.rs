@@ -53,6 +53,9 @@ impl<H: Host> PodManager<H> {
             return;
         };
         let &Cpus::Shared { ref requested, narrowed: was_narrowed, .. } = cpus else { return };
+        if held.is_empty() && !was_narrowed {
+            return;
+        }
         let target = narrowed(ledger, requested, held);
         // If every CPU is held, it stays where it is.
         if target.is_none() && or_all(ledger, requested).intersects(held) {
