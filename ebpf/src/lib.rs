@@ -21,7 +21,7 @@ pub use cgroups::{CgroupEvent, CgroupProbe};
 pub use devices::{DeviceFilter, DeviceNumber};
 pub use fence::{DeviceFence, FenceRules};
 pub use files::{Closes, Doubt, FileProbe, OpenFile};
-pub use object::{Probes, Settings};
+pub use object::{KernelTypes, Probes, Settings};
 pub use pins::{PinDirs, unpin, unpin_unattached};
 pub use tasks::{Activity, NodeUse, Process, TaskIterators};
 pub use writes::{Filesystem, WriteProbe, WrittenFile, WrittenFiles};

@@ -13,6 +13,9 @@ use crate::{Error, PinDirs, during};
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes/probes.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
+/// How the names start by which the kernel's BTF knows what the programs attach to.
+const ATTACH_POINTS: [&str; 3] = ["btf_trace_cgroup_", "security_file_", "bpf_iter_task"];
+
 /// The maps that outlast the agent, by their directory.
 const FILE_MAPS: [&str; 4] = ["FOLLOWED", "FILES", "CLOSES", "NOTES"];
 const WRITE_MAPS: [&str; 3] = ["FILESYSTEMS", "HOLDS", "WRITTEN"];
@@ -74,9 +77,41 @@ pub struct Settings {
     pub pins: PinDirs,
 }
 
+/// What the probes need of the running kernel's BTF. Reading it takes tens of milliseconds, and changes nothing.
+pub struct KernelTypes {
+    offsets: Vec<(&'static str, u64)>,
+    attach_points: Btf,
+    /// It has parsed the BTF for itself.
+    loader: EbpfLoader<'static>,
+}
+
+impl KernelTypes {
+    pub fn read() -> Result<Self, Error> {
+        let unreadable =
+            |cause: &dyn std::fmt::Display| Error::Btf(format!("{KERNEL_BTF}: {cause}"));
+        let blob = std::fs::read(KERNEL_BTF).map_err(|error| unreadable(&error))?;
+        let types = Types::parse(&blob).ok_or_else(|| unreadable(&"unknown format"))?;
+        let offset = |(name, field)| {
+            types
+                .offset(name, field)
+                .ok_or_else(|| unreadable(&format!("struct {name} has no field {field}")))
+        };
+        let mut offsets = Vec::new();
+        for (global, name, field) in OFFSETS {
+            offsets.push((global, offset((name, field))?));
+        }
+        for (global, [outer, inner]) in NESTED_OFFSETS {
+            offsets.push((global, offset(outer)? + offset(inner)?));
+        }
+        let attach_points = Btf::parse(&types.only(&ATTACH_POINTS), Endianness::default());
+        let attach_points = attach_points.map_err(|error| unreadable(&error))?;
+        Ok(Self { offsets, attach_points, loader: EbpfLoader::new() })
+    }
+}
+
 /// The maps, created, and the programs, not yet in the kernel.
 ///
-/// This holds the kernel's BTF, which is large. Take the parts you need and drop it.
+/// It is large. Take the parts you need and drop it.
 pub struct Probes {
     pub(crate) ebpf: Ebpf,
     pub(crate) btf: Btf,
@@ -86,28 +121,14 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn load(settings: Settings) -> Result<Self, Error> {
-        let unreadable =
-            |cause: &dyn std::fmt::Display| Error::Btf(format!("{KERNEL_BTF}: {cause}"));
-        let blob = std::fs::read(KERNEL_BTF).map_err(|error| unreadable(&error))?;
-        let types = Types::parse(&blob).ok_or_else(|| unreadable(&"unknown format"))?;
-        let mut globals = vec![
+    pub fn load(types: KernelTypes, settings: Settings) -> Result<Self, Error> {
+        let KernelTypes { offsets: mut globals, attach_points: btf, loader } = types;
+        globals.extend([
             ("JOB_LEVEL", u64::from(settings.job_level)),
             ("AGENT_PID", std::process::id().into()),
-        ];
-        let offset = |(name, field)| {
-            types
-                .offset(name, field)
-                .ok_or_else(|| unreadable(&format!("struct {name} has no field {field}")))
-        };
-        for (global, name, field) in OFFSETS {
-            globals.push((global, offset((name, field))?));
-        }
-        for (global, [outer, inner]) in NESTED_OFFSETS {
-            globals.push((global, offset(outer)? + offset(inner)?));
-        }
-
-        let mut loader = EbpfLoader::new();
+        ]);
+        // From here on it borrows.
+        let mut loader: EbpfLoader<'_> = loader;
         for (global, offset) in &globals {
             loader.override_global(global, offset, true);
         }
@@ -136,9 +157,6 @@ impl Probes {
         let write_pins = pin(writes, WRITE_PROGRAMS[1], &WRITE_MAPS)?;
         let fence_pins = pin(fence, FENCE_FILTER, &FENCE_MAPS)?;
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
-        // The loader has its own copy of the BTF.
-        drop(loader);
-        let btf = Btf::parse(&blob, Endianness::default()).map_err(|error| unreadable(&error))?;
         Ok(Self { ebpf, btf, file_pins, write_pins, fence_pins })
     }
 

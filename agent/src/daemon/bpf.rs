@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use holdover_ebpf::{
-    CgroupProbe, Closes, DeviceFence, DeviceFilter, FileProbe, PinDirs, Probes, Settings,
-    TaskIterators, WriteProbe, WrittenFiles,
+    CgroupProbe, Closes, DeviceFence, DeviceFilter, FileProbe, KernelTypes, PinDirs, Probes,
+    Settings, TaskIterators, WriteProbe, WrittenFiles,
 };
 use resource_manager::MAX_HOLDS;
 
@@ -46,7 +46,13 @@ pub struct Abilities {
 
 impl Abilities {
     /// What outlasts the agent is pinned in `pins`, or taken over from there.
-    pub fn load(hierarchy: &Hierarchy, root: &RootName, files: u32, pins: PinDirs) -> Self {
+    pub fn load(
+        types: Result<KernelTypes, holdover_ebpf::Error>,
+        hierarchy: &Hierarchy,
+        root: &RootName,
+        files: u32,
+        pins: PinDirs,
+    ) -> Self {
         let settings = Settings {
             cgroups: MAX_HOLDS as u32,
             device_nodes: 8192,
@@ -55,7 +61,7 @@ impl Abilities {
             job_level: root.depth() + 1,
             pins,
         };
-        let mut probes = match Probes::load(settings) {
+        let mut probes = match types.and_then(|types| Probes::load(types, settings)) {
             Ok(probes) => probes,
             Err(error) => return Self::none(hierarchy, Arc::new(error).into()),
         };

@@ -17,12 +17,13 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 use holdover_api::DEFAULT_SOCKET;
 use holdover_api::v1::{Enforcement, Mechanism};
-use holdover_ebpf::PinDirs;
+use holdover_ebpf::{KernelTypes, PinDirs};
 use resource_manager::pods::Mode;
 use resource_manager::{Cordons, MAX_HOLDS, Node};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 pub use self::args::{AgentArgs, NodeArgs};
@@ -167,6 +168,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let stopped = stopped()?;
     let hangups = catch(SignalKind::hangup())?;
     threads::keep_a_worker();
+    let types = config.ebpf.unwrap_or(true).then(|| spawn_blocking(KernelTypes::read));
     let flags = Flags { cpu_pool: args.cpu_pool, mode: args.kubernetes };
     if flags.mode == Some(Mode::Observe) {
         config.only_observe();
@@ -197,7 +199,9 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     external::merge_xattrs(&root, &mut records)?;
     let survivors = Survivors::start_reading(root.clone(), &records).await;
     let guards_pods = flags.mode.is_some_and(|mode| mode != Mode::Observe);
-    let abilities = abilities(&config, &root, &root_name, guards_pods);
+    let types = OptionFuture::from(types).await.transpose();
+    let types = types.map_err(|error| Failure::cannot("read the kernel's BTF", error))?;
+    let abilities = abilities(types, &config, &root, &root_name, guards_pods);
     let Loaded { engine, settings, caveats, .. } = Loaded::new(config, &flags, pools, &root);
     let (Configure { node, classes, allow, require }, config_lacks) = (engine, caveats);
     let kernel_lacks = abilities.caveats(guards_pods);
@@ -355,9 +359,15 @@ fn claim_root(name: &RootName) -> Result<(Cgroup, std::fs::File)> {
     Ok((root, lock))
 }
 
-/// What the kernel allows and the config wants of BPF.
-fn abilities(config: &Config, root: &Cgroup, name: &RootName, guards_pods: bool) -> Abilities {
-    let (ebpf, files) = (config.ebpf.unwrap_or(true), config.file_probes.unwrap_or(true));
+/// What the kernel allows and the config wants of BPF. There are no `types` if it wants none.
+fn abilities(
+    types: Option<Result<KernelTypes, holdover_ebpf::Error>>,
+    config: &Config,
+    root: &Cgroup,
+    name: &RootName,
+    guards_pods: bool,
+) -> Abilities {
+    let (ebpf, files) = (types.is_some(), config.file_probes.unwrap_or(true));
     let mut pins = bpf::pins(name);
     let PinDirs { files: of_devices, writes, fence } = &mut pins;
     for (dir, is_used) in [(of_devices, files), (writes, files), (fence, guards_pods)] {
@@ -365,11 +375,11 @@ fn abilities(config: &Config, root: &Cgroup, name: &RootName, guards_pods: bool)
             holdover_ebpf::unpin(&unused);
         }
     }
-    if !ebpf {
+    let Some(types) = types else {
         return Abilities::none(root.hierarchy(), Unavailable::TurnedOff);
-    }
+    };
     let open_files = config.max_open_files.map_or(DEFAULT_OPEN_FILES, NonZeroU32::get);
-    let mut abilities = Abilities::load(root.hierarchy(), name, open_files, pins);
+    let mut abilities = Abilities::load(types, root.hierarchy(), name, open_files, pins);
     if !files {
         abilities.files = Err(Unavailable::TurnedOff);
     }

@@ -144,8 +144,13 @@ fn cpus(hierarchy: &Hierarchy, version: (u32, u32)) -> [Check; 2] {
 
 fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
     let root = RootName::default();
-    let Abilities { tasks, filter, files, .. } =
-        Abilities::load(hierarchy, &root, 1, Default::default());
+    let Abilities { tasks, filter, files, .. } = Abilities::load(
+        holdover_ebpf::KernelTypes::read(),
+        hierarchy,
+        &root,
+        1,
+        Default::default(),
+    );
     let allow_bpf = "give the agent CAP_BPF and CAP_SYS_ADMIN, on a kernel with CONFIG_DEBUG_INFO_BTF and no lockdown";
     let tasks = match tasks {
         Ok(_) => ok("tasks", "a probe reports the moment a job's last task is gone"),
