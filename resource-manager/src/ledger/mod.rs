@@ -84,8 +84,8 @@ impl Ledger {
     pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
         let is_waiting = |id| self.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting);
         let depth = match &input {
-            Input::Started(_) | Input::Exited(..) => Depth::Head,
-            Input::Drain { id, .. } if !is_waiting(*id) => Depth::Head,
+            Input::Started(_) | Input::Exited(..) => Depth::None,
+            Input::Drain { id, .. } if !is_waiting(*id) => Depth::None,
             Input::Vacated(_) => Depth::FirstGrant,
             // A free device counts only in the step of its scan, so none must be left for those further back.
             Input::Scanned(scan) if scan.states.len() <= 1 && !self.node.has_conditions => {

@@ -20,7 +20,7 @@ pub(crate) enum Depth {
     /// Until it has served somebody.
     FirstGrant,
     /// The step has freed nothing, so only reasons can have changed.
-    Head,
+    None,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -65,8 +65,8 @@ impl Ledger {
     pub(crate) fn serve_queue(&mut self, fresh: bool, depth: Depth) {
         // These come first: what the kubelet has assigned has no substitute.
         let mut decisions = self.serve_pods(fresh);
-        let is_complete =
-            self.holds.lanes().next().is_none() || self.pass(fresh, depth, &mut decisions);
+        let is_complete = self.holds.lanes().next().is_none()
+            || (depth != Depth::None && self.pass(fresh, depth, &mut decisions));
         self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
 
         for id in std::mem::take(&mut self.reasons.gave_up) {
@@ -109,7 +109,7 @@ impl Ledger {
     }
 
     /// Adds the queue's decisions. Returns whether it came to its end.
-    fn pass(&self, fresh: bool, mut depth: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
+    fn pass(&self, fresh: bool, depth: Depth, decisions: &mut Vec<(HoldId, Decision)>) -> bool {
         let mut pass = Pass::new(&self.node, &self.scans, fresh, &self.holds, self.now);
         let decided: BTreeSet<_> = decisions.iter().map(|(id, _)| *id).collect();
         for (id, decision) in decisions.iter() {
@@ -117,9 +117,10 @@ impl Ledger {
                 pass.earmark_memory(hold, obstacles);
             }
         }
-        let mut unserved = 0;
+        // Counted from the last grant on.
+        let mut unserved = None;
         for hold in self.queue().filter(|hold| !decided.contains(&hold.id)) {
-            if depth == Depth::Head && unserved >= STRIDE {
+            if unserved >= Some(STRIDE) {
                 return false;
             }
             let decision = match self.not_ready(hold) {
@@ -128,10 +129,8 @@ impl Ledger {
                 why if hold.deadline().is_some_and(|at| at <= self.now) => Decision::GiveUp(why),
                 why => Decision::Wait(why),
             };
-            unserved += 1;
-            if matches!(decision, Decision::Grant(_)) && depth != Depth::Whole {
-                (depth, unserved) = (Depth::Head, 0);
-            }
+            let is_enough = matches!(decision, Decision::Grant(_)) && depth == Depth::FirstGrant;
+            unserved = if is_enough { Some(0) } else { unserved.map(|count| count + 1) };
             decisions.push((hold.id, decision));
         }
         true

@@ -131,13 +131,14 @@ impl Holds {
         touched
     }
 
-    /// The lanes that may have a waiter.
+    /// The lanes that have a waiter.
     pub fn lanes(&self) -> impl Iterator<Item = Lane> {
         let after = |lane: &Lane| {
             let end = Bound::Excluded((*lane, u64::MAX, HoldId(u64::MAX)));
             Some(self.queued.range((end, Bound::Unbounded)).next()?.0)
         };
-        std::iter::successors(self.queued.first().map(|place| place.0), after)
+        let indexed = std::iter::successors(self.queued.first().map(|place| place.0), after);
+        indexed.filter(|lane| self.queued(*lane).next().is_some())
     }
 
     /// In order of arrival.

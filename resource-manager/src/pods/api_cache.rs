@@ -193,7 +193,7 @@ impl<H: Host> PodManager<H> {
                     self.read_claims(&pod.spec);
                 }
                 let uid = self.api.insert(pod);
-                self.pods.matching(|sandbox| sandbox.uid == uid)
+                self.pods.of_uid(&uid).collect()
             }
             ApiEvent::Deleted(ApiPod { uid, mirrors, .. }) => {
                 self.api.specs.remove(mirrors.as_ref().unwrap_or(&uid));
@@ -201,7 +201,7 @@ impl<H: Host> PodManager<H> {
                 self.api.pods.remove(&uid);
                 self.api.deleted.truncate(TOMBSTONES - 1);
                 self.api.deleted.push_front(uid.clone());
-                self.pods.matching(|sandbox| sandbox.uid == uid)
+                self.pods.of_uid(&uid).collect()
             }
             ApiEvent::Claim(name, claim) => {
                 self.api.claims.insert(name.clone(), claim);

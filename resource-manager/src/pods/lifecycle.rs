@@ -1,5 +1,6 @@
 //! The starts and stops of sandboxes and containers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::refusal::Wait;
@@ -25,11 +26,12 @@ impl<H: Host> PodManager<H> {
 
     /// The kubelet gives a pod a new sandbox only when it is done with the old.
     pub(super) fn run_sandbox(&mut self, ledger: &Ledger, new: &Sandbox) {
-        let is_same_static =
-            |old: &Sandbox| old.is_static && new.is_static && old.label() == new.label();
-        self.stop_pods(ledger, |old| {
-            old.id != new.id && (old.uid == new.uid || is_same_static(old))
-        });
+        let mut earlier = BTreeSet::from_iter(self.pods.of_uid(&new.uid));
+        if new.is_static {
+            earlier.extend(self.pods.matching(|old| old.is_static && old.label() == new.label()));
+        }
+        earlier.retain(|id| self.record(*id).is_some_and(|old| old.sandbox.id != new.id));
+        earlier.into_iter().for_each(|id| self.stop_pod(ledger, id));
         // The kubelet has mounted its claims, so they are bound by now.
         if let Some(spec) = self.api.spec(new).filter(|_| !self.api.has_bound_claims(new)) {
             self.requests.push(ApiRequest::ReadClaims(spec.claims.clone()));
@@ -43,8 +45,8 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    pub(super) fn stop_pods(&mut self, ledger: &Ledger, has_stopped: impl Fn(&Sandbox) -> bool) {
-        for id in self.pods.matching(has_stopped) {
+    pub(super) fn stop_sandbox(&mut self, ledger: &Ledger, sandbox: &str) {
+        for id in Vec::from_iter(self.pods.of_sandbox(sandbox)) {
             self.stop_pod(ledger, id);
         }
     }

@@ -108,9 +108,7 @@ impl Call {
             Self::RunPodSandbox(sandbox) => {
                 engine.step(|pods, ledger| pods.run_sandbox(ledger, &sandbox))
             }
-            Self::StopPodSandbox(id) => {
-                engine.step(|pods, ledger| pods.stop_pods(ledger, |sandbox| sandbox.id == id))
-            }
+            Self::StopPodSandbox(id) => engine.step(|pods, ledger| pods.stop_sandbox(ledger, &id)),
             Self::StartContainer { id, cgroup } => {
                 let Some(owner) = engine.step(|pods, _| pods.pods.owner(&id)) else {
                     return Response::Unknown;

@@ -1,6 +1,6 @@
 //! The runtime's pods and containers, kept up from its calls. The runtime lists them only for a new connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::{DecodeError, Message};
 
@@ -11,6 +11,8 @@ use crate::kubernetes::nri::api::{self, Event, State};
 pub struct List {
     pods: BTreeMap<String, Vec<u8>>,
     containers: BTreeMap<String, Container>,
+    /// The ids of those that may be yet to start.
+    created: BTreeSet<String>,
 }
 
 struct Container {
@@ -62,9 +64,17 @@ impl List {
             }
             Event::CreateContainer => {
                 // CRI-O does not say when another plugin has failed an earlier try.
-                self.containers.retain(|_, known| {
-                    (&known.pod, &known.name, known.changes.state())
-                        != (&pod, &container.name, State::Created)
+                self.created.retain(|id| {
+                    let known = self
+                        .containers
+                        .get(id)
+                        .filter(|known| known.changes.state() == State::Created);
+                    let is_earlier_try =
+                        known.map(|known| known.pod == pod && known.name == container.name);
+                    if is_earlier_try == Some(true) {
+                        self.containers.remove(id);
+                    }
+                    is_earlier_try == Some(false)
                 });
                 self.pods.insert(pod, raw.pod);
                 self.insert(&container, raw.container, State::Created);
@@ -89,6 +99,7 @@ impl List {
     }
 
     fn insert(&mut self, container: &api::Container, sent: Vec<u8>, state: State) {
+        self.created.extend((state == State::Created).then(|| container.id.clone()));
         if state != State::Stopped {
             let (pod, name) = (container.pod_sandbox_id.clone(), container.name.clone());
             let changes = api::Container { state: state.into(), ..api::Container::default() };
