@@ -41,9 +41,9 @@ use crate::state::Record;
 use crate::state::history::Source;
 use crate::state::journal::Journal;
 
-/// About as long as it takes a job to reach its first instruction, once it is told to start.
+/// Longer than it takes from a holder's exit to its successor's first instruction.
 /// What would take a CPU from that job is deferred for so long.
-pub const HEAD_START: Duration = Duration::from_millis(2);
+pub const HEAD_START: Duration = Duration::from_millis(5);
 /// Fewer holds than this leave no memory that is worth giving back.
 const MANY_HOLDS: usize = 32;
 

@@ -444,6 +444,10 @@ fn ids_in(dir: &Path, prefix: &str) -> Result<Vec<HoldId>> {
 pub fn children(dir: &Path) -> Result<Vec<PathBuf>> {
     let child = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
     let list = || -> io::Result<_> {
+        // Each child adds a link, and listing a cgroup's files takes far longer.
+        if fs::metadata(dir)?.nlink() == 2 {
+            return Ok(Vec::new());
+        }
         fs::read_dir(dir)?.filter_map(|entry| entry.and_then(child).transpose()).collect()
     };
     unless_gone(list().during("list", dir))

@@ -28,8 +28,9 @@ pub mod topology;
 pub mod wakeups;
 pub mod written;
 
+use std::fs::File;
 use std::hash::{BuildHasher, Hash, RandomState};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -66,13 +67,16 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
 
 /// A small text file, without its last newline.
 pub fn read(path: impl AsRef<Path>) -> Result<String> {
-    let bytes = std::fs::read(&path).during("read", &path)?;
+    // The kernel's files tell no size, and an empty buffer would be filled 32 bytes at first.
+    let mut bytes = Vec::with_capacity(4096);
+    let read = File::open(&path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    read.during("read", &path)?;
     Ok(String::from_utf8_lossy(&bytes).trim_end().to_owned())
 }
 
 /// Writes to a file that exists.
 pub fn write(path: impl AsRef<Path>, value: &str) -> Result<()> {
-    let file = std::fs::File::options().write(true).open(&path);
+    let file = File::options().write(true).open(&path);
     file.and_then(|mut file| file.write_all(value.as_bytes()))
         .during(format_args!("write {value:?} to"), &path)
 }

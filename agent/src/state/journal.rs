@@ -159,7 +159,7 @@ impl Journal {
     fn rewrite(&mut self) -> io::Result<File> {
         let next = self.path.with_extension("new");
         let mut bytes = line(&self.header);
-        bytes.extend(self.live.values().flatten());
+        self.live.values().for_each(|line| bytes.extend_from_slice(line));
         self.path.parent().map_or(Ok(()), make_dir)?;
         let _ = fs::remove_file(&next);
         let mut file = private_file().create_new(true).open(&next)?;

@@ -68,7 +68,10 @@ impl<'a> Search<'a> {
             if !is_trusted && !kept.is_shared {
                 self.users.listing.visit_all(|Listed { pid, details }| {
                     let may_be_young = details.is_none_or(|process| process.born >= kept.granted.0);
-                    if may_be_young && self.is_young_writer(kept, pid) {
+                    if may_be_young
+                        && !self.context.waiters.contains(&pid)
+                        && self.is_young_writer(kept, pid)
+                    {
                         writers.insert(seen(pid));
                     }
                     Ok(())

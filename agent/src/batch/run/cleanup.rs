@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::future::BoxFuture;
 use resource_manager::Moment;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{info, warn};
@@ -33,10 +33,15 @@ impl Cleanup {
     }
 
     pub fn remove_cgroup(&mut self, job: &mut Job) {
-        self.removals.push(remove(job.cgroup.clone(), job.main.take(), job.placing.take()).boxed());
+        let (watched, removal) =
+            (job.watched.take(), remove(job.cgroup.clone(), job.main.take(), job.placing.take()));
+        self.removals.push(Box::pin(async {
+            drop(watched);
+            removal.await
+        }));
     }
 
-    /// A job has been told to start. Of several in a row, only the first defers anything.
+    /// A job has been granted, or told to start. Of several in a row, only the first defers anything.
     pub fn defer(&mut self) {
         if self.after == Moment::default() {
             self.after = now() + HEAD_START;

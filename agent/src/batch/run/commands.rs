@@ -7,6 +7,7 @@ use super::place::place;
 use super::{Event, Jobs, Placed};
 use crate::enforce::limits;
 use crate::engine::{Command, Engine, Progress, Updates};
+use crate::linux::partition;
 use crate::linux::paths::Caller;
 use crate::linux::process::Membership;
 use crate::state::JobRecord;
@@ -171,9 +172,11 @@ impl Jobs {
         let (mut cgroup, main) = (job.cgroup.clone(), caller.process.clone());
         job.placing = Some(tokio::task::spawn_blocking(move || {
             let placed = Membership::of(main.pid()).and_then(|caller| {
-                // After a restart it may be there, and its main process in it.
                 if cgroup.is_gone() {
                     cgroup = limits::create_job(&root, id, &caller, memory > 0)?;
+                } else {
+                    // A crash can leave it half made, or a partition, which would not leave its CPUs.
+                    cgroup.create().and_then(|()| partition::undo(&cgroup))?;
                 }
                 let occupancy = place(&cgroup, &main, &caller, &idle, memory, keeps_device_rules)?;
                 Ok(Box::new((cgroup.clone(), occupancy)))
@@ -193,9 +196,8 @@ impl Jobs {
         let (Some(job), Some(_)) = (self.jobs.get_mut(&id), ledger.hold(id)) else { return };
         match placed.map(|placed| *placed) {
             Ok((cgroup, occupancy)) => {
-                job.watched = Some(self.watch.watch(id, occupancy));
-                job.probed_as = self.root.child_towards(cgroup.path());
                 job.cgroup = cgroup;
+                job.follow(id, occupancy, &self.root, &self.watch);
                 self.start(ledger, id);
             }
             Err(_) if job.main.as_ref().is_some_and(|main| main.has_exited()) => {}

@@ -58,7 +58,9 @@ impl Jobs {
                 if cgroup.is_gone() {
                     cgroup = limits::create_job(&root, id, &caller, has_memory)?;
                 }
-                place(&cgroup.launcher(id), &launcher.process, &caller, &idle, 0, true).map(drop)
+                let own = cgroup.launcher(id);
+                own.create()?;
+                place(&own, &launcher.process, &caller, &idle, 0, true).map(drop)
             });
             tokio::spawn(cleanup::remove(cgroup.launcher(id), Some(launcher.process), None));
             engine.notify((id, Event::Detached(Box::new((cgroup.clone(), placed, moved)))));

@@ -125,6 +125,14 @@ struct DeferredWork {
 }
 
 impl Job {
+    /// Call once its main process is in its cgroup.
+    fn follow(&mut self, id: HoldId, occupancy: Occupancy, root: &Cgroup, watch: &TaskWatch) {
+        let is_child = self.cgroup.path().parent() == Some(root.path());
+        self.probed_as =
+            if is_child { Some(occupancy.id) } else { root.child_towards(self.cgroup.path()) };
+        self.watched = Some(watch.watch(id, occupancy));
+    }
+
     fn live_main(&self) -> Option<&Process> {
         self.main.as_deref().filter(|main| !main.has_exited())
     }
@@ -251,6 +259,7 @@ impl Jobs {
                 self.deferred.unaccounted.add(id, account::ENTRY_DELAY);
                 self.plan_checkpoint(ledger, std::iter::once(hold));
             }
+            Change::Reserved => self.deferred.cleanup.defer(),
             Change::Submitted => self.deferred.unaccounted.add(id, account::ENTRY_DELAY),
             // From now on only the accounts know it by its name.
             Change::Forgotten => {

@@ -1,4 +1,4 @@
-//! Moves a process that a user has started into one of the agent's cgroups.
+//! Moves a process that a user has started into one of the agent's cgroups, which exists.
 
 use std::io;
 
@@ -23,9 +23,7 @@ pub(super) fn place(
         let found = if process.has_exited() { Err(gone) } else { Ok(()) };
         found.during("move a process to", cgroup.unified())
     };
-    cgroup.create()?;
-    // A crash just before its start leaves it a partition, which would not leave its CPUs.
-    linux::partition::undo(cgroup)?;
+    cpuset::leave_balancing_to_parent(cgroup);
     cpuset::apply(cgroup, idle)?;
     let devices =
         if keeps_device_rules { inherit::device_rules(cgroup, caller)? } else { DevicesV1::Join };

@@ -146,8 +146,7 @@ impl Jobs {
             Err(error) if is_gone(&error.source) => return Ok(()),
             opened => opened?,
         };
-        job.watched = Some(self.watch.watch(hold.id, occupancy));
-        job.probed_as = self.root.child_towards(job.cgroup.path());
+        job.follow(hold.id, occupancy, &self.root, &self.watch);
         if !hold.is_vacated() {
             job.pinned = Some(found.cpus?);
         }

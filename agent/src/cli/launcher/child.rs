@@ -1,13 +1,15 @@
 //! The job's main process: waits for the grant, and then execs the command.
 
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsStr};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
 use holdover_api::v1::{EnterRequest, Start, SubmitRequest};
 use holdover_api::{Api, Client};
+use nix::errno::Errno;
+use nix::unistd::execvpe;
 use resource_manager::CpuSet;
 use tokio::io::AsyncReadExt;
 
@@ -17,7 +19,7 @@ use super::signals::Inherited;
 use super::to_async;
 use crate::cli::grant::GrantWait;
 use crate::cli::waiting::WaitTimer;
-use crate::cli::{Exit, Failure, Result, RunArgs};
+use crate::cli::{Exit, Result, RunArgs};
 
 pub fn run(
     client: &Client,
@@ -30,6 +32,7 @@ pub fn run(
     inherited.restore_mask();
     // The exec is inside, so that the runtime is not torn down on the way to it.
     crate::util::threads::block_on(async {
+        let exec = Exec::prepare(args);
         let timer = WaitTimer::start(args.resources.wait_timeout());
         let granted = async {
             // Connecting early saves time. If that fails, the wait tries again and says why.
@@ -44,7 +47,7 @@ pub fn run(
         args.resources.check_links(request)?;
         unannounced.map_or(Ok(()), Detached::announce)?;
         let _ = launcher.write_all(&[1]);
-        Err(exec(args, inherited, start))
+        Err(cannot_run(&args.command[0], exec.run(inherited, &start)))
     })
 }
 
@@ -57,24 +60,43 @@ async fn receive_id(launcher: &UnixStream) -> Result<String> {
     Ok(String::from_utf8_lossy(&id).into_owned())
 }
 
-fn exec(args: &RunArgs, inherited: &Inherited, start: Start) -> Failure {
-    if start.exclusive {
-        use_whole_cpuset(&start.cpus.parse().unwrap_or_default());
-    }
-    let granted = start.variables().into_iter().map(|(name, value)| (name.into(), value.into()));
-    let granted: Vec<(OsString, OsString)> = granted.collect();
-    let mut variables: Vec<_> = std::env::vars_os().collect();
-    variables.retain(|(name, _)| granted.iter().all(|(ours, _)| ours != name));
-    variables.extend(granted);
-    // Arguments and the environment came from C strings, so they have no NUL.
-    let c_string = |text: &OsString| CString::new(text.as_bytes()).unwrap_or_default();
-    let entry = |(name, value)| c_string(&[name, value].join(OsStr::new("=")));
-    let environment: Vec<_> = variables.into_iter().map(entry).collect();
-    let command: Vec<_> = args.command.iter().map(c_string).collect();
+/// What can be made ready while the job waits.
+struct Exec {
+    command: Vec<CString>,
+    environment: Vec<CString>,
+}
 
-    inherited.restore_dispositions();
-    let Err(error) = nix::unistd::execvpe(&command[0], &command, &environment);
-    cannot_run(&args.command[0], error)
+impl Exec {
+    fn prepare(args: &RunArgs) -> Self {
+        let environment = std::env::vars_os().map(|(name, value)| entry(&name, &value));
+        let command = args.command.iter().map(|word| c_string(word.as_bytes()));
+        Self { command: command.collect(), environment: environment.collect() }
+    }
+
+    /// Returns only if it has failed.
+    fn run(mut self, inherited: &Inherited, start: &Start) -> Errno {
+        if start.exclusive {
+            use_whole_cpuset(&start.cpus.parse().unwrap_or_default());
+        }
+        for (name, value) in start.variables() {
+            let is_same = |rest: &[u8]| rest.starts_with(b"=");
+            self.environment
+                .retain(|old| !old.as_bytes().strip_prefix(name.as_bytes()).is_some_and(is_same));
+            self.environment.push(entry(name.as_ref(), value.as_ref()));
+        }
+        inherited.restore_dispositions();
+        let Err(error) = execvpe(&self.command[0], &self.command, &self.environment);
+        error
+    }
+}
+
+fn entry(name: &OsStr, value: &OsStr) -> CString {
+    c_string([name.as_bytes(), b"=", value.as_bytes()].concat())
+}
+
+/// Arguments and the environment came from C strings, so they have no NUL.
+fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
+    CString::new(bytes).unwrap_or_default()
 }
 
 /// A caller's `taskset` would otherwise keep the job off some of its own CPUs.

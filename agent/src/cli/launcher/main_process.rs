@@ -95,7 +95,10 @@ impl MainProcess {
     fn pending(&self) -> Option<siginfo> {
         let mut all = std::iter::from_fn(|| self.signals.read_signal().ok()?);
         let info = all.find(|info| info.ssi_pid.cast_signed() != getpid().as_raw())?;
-        if info.ssi_signo.cast_signed() == SIGCHLD {
+        // At the job's exit, its successor needs the CPU more.
+        let is_jobs_exit =
+            info.ssi_pid.cast_signed() == self.pid.as_raw() && info.ssi_code == libc::CLD_EXITED;
+        if info.ssi_signo.cast_signed() == SIGCHLD && !is_jobs_exit {
             self.reap_orphans();
         }
         Some(info)

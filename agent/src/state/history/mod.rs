@@ -155,7 +155,12 @@ struct Writer {
 
 impl Writer {
     fn run(mut self, messages: Receiver<Message>) {
-        for message in messages {
+        // Lines come in bunches. A writer that was woken for each would take turns with the engine on one CPU.
+        let bunch = |first| {
+            std::thread::sleep(Duration::from_millis(1));
+            std::iter::once(first).chain(messages.try_iter())
+        };
+        for message in messages.iter().flat_map(bunch) {
             match message {
                 Message::Write(line) => self.keep(line),
                 Message::CatchUp(latest) => {
