@@ -123,14 +123,15 @@ sabotage: programs
 bench: bench-host bench-vm bench-kubernetes
 
 bench-host: build programs
-	@scripts/need.sh psmisc
+	@scripts/need.sh psmisc task-spooler
 	@# A failure must unwind, or its agents and cgroups would stay.
 	@CARGO_PROFILE_RELEASE_PANIC=unwind cargo build --locked --quiet --release --package holdover-tests
 	@CHART=$(TARGET)/handover.svg $(STATIC) $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 
 bench-vm: build programs
-	@$(STATIC) $(VM) bench --kernel $(KERNEL) devices cost
+	@$(STATIC) $(VM) bench --kernel $(KERNEL) devices exclusive
+	@$(STATIC) $(VM) bench --kernel $(KERNEL) --count-instructions cost
 	@$(STATIC) $(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
 
 bench-kubernetes: build programs

@@ -1,5 +1,6 @@
 //! The few BPF calls with which tests look at, or crowd, their own agent and cgroups.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -9,9 +10,11 @@ use std::path::Path;
 const MAP_UPDATE: i32 = 2;
 const MAP_DELETE: i32 = 3;
 const PROG_LOAD: i32 = 5;
+const OBJ_GET: i32 = 7;
 const PROG_ATTACH: i32 = 8;
 const MAP_BY_ID: i32 = 14;
 const PROG_QUERY: i32 = 16;
+const ENABLE_STATS: i32 = 32;
 const DEVICE_PROGRAM: u64 = 15;
 const DEVICE_HOOK: u64 = 6;
 const ALLOW_MULTI: u64 = 2;
@@ -101,6 +104,24 @@ pub fn deny_minor(cgroup: &str, minor: u64) {
         let both = pair(cgroup.as_raw_fd() as u64, program.as_raw_fd() as u64);
         bpf(PROG_ATTACH, &[both, pair(DEVICE_HOOK, ALLOW_MULTI)]).unwrap();
     }
+}
+
+/// The kernel times every BPF program for as long as this is open.
+pub fn enable_stats() -> OwnedFd {
+    // SAFETY: the call takes no address, and gives a new descriptor.
+    unsafe { OwnedFd::from_raw_fd(bpf(ENABLE_STATS, &[]).unwrap().0) }
+}
+
+/// For how many nanoseconds a pinned program has run while it was timed, and how often.
+pub fn run_time(pin: &Path) -> [u64; 2] {
+    let path = CString::new(pin.as_os_str().as_encoded_bytes()).unwrap();
+    // SAFETY: it reads the C string, and gives a new descriptor.
+    let program = unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, &[path.as_ptr() as u64]).unwrap().0) };
+    let info =
+        std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_raw_fd())).unwrap();
+    ["run_time_ns:", "run_cnt:"].map(|key| {
+        info.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim().parse().unwrap()
+    })
 }
 
 /// How many device filters a directory of cgroup v2 has. `None` for one of v1.

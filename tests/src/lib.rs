@@ -32,7 +32,7 @@ pub use nix::sys::signal::Signal;
 use nix::sys::signal::{SigHandler, kill, signal};
 use nix::time::ClockId;
 use nix::unistd::Pid;
-pub use node::{Node, Outcome, Plan};
+pub use node::{Node, Outcome, Plan, Reaped};
 pub use terminal::Terminal;
 pub use trace::{Start, Trace, overlap};
 pub use user::{GROUP, Pest, User};

@@ -80,7 +80,8 @@ impl Outcome {
     }
 }
 
-pub(crate) struct Reaped(pub Child);
+/// A child that is killed when this is dropped.
+pub struct Reaped(pub Child);
 
 impl Drop for Reaped {
     fn drop(&mut self) {

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use guest::{Guest, Output, despite_stale_breakpoints, shell};
 pub use image::Kernel;
+pub use machine::COUNT_INSTRUCTIONS;
 
 fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))

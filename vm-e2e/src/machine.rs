@@ -24,11 +24,20 @@ const KERNEL_ARGS: &str =
 const KVM: &str = "-accel kvm -cpu host";
 /// Without x2APIC, opening and closing VFIO devices soon leaves an emulated CPU with a dead timer.
 const EMULATION: &str = "-accel tcg,thread=multi -cpu Nehalem,+x2apic";
+/// Among a guest's kernel arguments, this makes its clock advance by 1 ns with each instruction.
+pub const COUNT_INSTRUCTIONS: &str = "holdover.icount";
+/// With x2APIC, QEMU ends at the first access to its timer.
+const COUNTING: &str = "-accel tcg,thread=single -icount shift=0 -cpu Nehalem";
 
 /// The machine, with `dir/share` as `/share`. It has no serial port yet.
 pub(crate) fn command(image: &Image, dir: &Path, kernel_args: &str) -> Result<Command> {
     File::create(dir.join("spare.img"))?.set_len(64 << 20)?;
-    let mut qemu = bare(image, if kvm_works(image, dir) { KVM } else { EMULATION });
+    let accelerator = match kernel_args.contains(COUNT_INSTRUCTIONS) {
+        true => COUNTING,
+        false if kvm_works(image, dir) => KVM,
+        false => EMULATION,
+    };
+    let mut qemu = bare(image, accelerator);
     qemu.arg("-append").arg(format!("{KERNEL_ARGS} {kernel_args}"));
     qemu.arg("-initrd").arg(image.kernel.join("initrd.cpio"));
     let disk = |file: &Path, more| format!("file={},if=virtio,format=raw,{more}", quoted(file));

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use holdover_vm_e2e::{Guest, Kernel, batch, cluster, despite_stale_breakpoints, programs};
+use holdover_vm_e2e::{
+    COUNT_INSTRUCTIONS, Guest, Kernel, batch, cluster, despite_stale_breakpoints, programs,
+};
 
 /// Runs holdover's tests on Debian's kernels in QEMU.
 #[derive(Parser)]
@@ -49,6 +51,9 @@ enum Cli {
     Bench {
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
+        /// Make each instruction take one nanosecond by the guest's clock
+        #[arg(long)]
+        count_instructions: bool,
         parts: Vec<String>,
     },
     /// Put the programs and `suites.sh`, which runs them, in a directory for another machine
@@ -63,8 +68,9 @@ fn main() -> Result<()> {
         Cli::Batch { kernel, filters } => {
             run_suite(batch::boot(kernel)?, "exec ./batch --test-threads 1 \"$@\"", &filters)
         }
-        Cli::Bench { kernel, parts } => {
-            let guest = Guest::boot(kernel, &programs::build_for_bench()?, "")?;
+        Cli::Bench { kernel, count_instructions, parts } => {
+            let args = if count_instructions { COUNT_INSTRUCTIONS } else { "" };
+            let guest = Guest::boot(kernel, &programs::build_for_bench()?, args)?;
             run_suite(guest, "ROUNDS=20 exec ./bench \"$@\"", &parts)
         }
         Cli::Shell { kernel } => holdover_vm_e2e::shell(kernel, &programs::build_for_suites()?),

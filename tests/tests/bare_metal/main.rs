@@ -22,6 +22,7 @@ mod queries;
 mod queue;
 mod reset;
 mod restart;
+mod scans;
 mod screens;
 mod services;
 mod state;

@@ -3,42 +3,79 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use holdover_tests::{Crowd, Job, LoopDevice, Node, sh};
+use holdover_tests::{Crowd, Job, LoopDevice, Node, Plan, Reaped, sh};
 
-use crate::handover::hand_over;
+use crate::handover::{WAITERS, hand_over, in_turn};
 use crate::stats::{case, compare, rounds};
 
 const CROWD: usize = 2000;
 
+/// What else goes on during a handover.
+#[derive(Clone, Copy, PartialEq)]
+enum Scene {
+    Empty,
+    Sleepers,
+    /// Each of the crowd has run since the last scan.
+    Woken,
+    Churn,
+}
+
 pub fn run() {
-    let (disk, usual, fallback) =
-        (LoopDevice::attach(), Node::start(), Node::with_config("file_probes = false"));
+    let [disk, watched] = [(); 2].map(|()| LoopDevice::attach());
+    let monitors = "allow.executables = ['/usr/bin/sleep']";
+    let (usual, fallback) = (Node::with_config(monitors), Node::with_config("file_probes = false"));
     let has_probes = has_file_probes(&usual, &disk);
     if !has_probes {
         println!(
             "\nNOT MEASURED: this kernel refuses the file probes; make bench-vm has one that allows them"
         );
     }
-    for crowd in [0, CROWD] {
-        let _crowd = Crowd::of(crowd);
-        let ours = |node: &Node, round: &str| {
-            let (wants, [a, b]) = (
-                format!("--device {disk}"),
-                ["a", "b"].map(|prefix| format!("{prefix}{crowd}-{round}")),
-            );
-            let holder = node.running(&a, &wants, &format!("slow open={disk}"));
-            let next = node.submit(&b, &wants, "brief");
-            next.assert_waits("waiting");
+    let mut monitor = Command::new("sh");
+    monitor.args(["-c", &format!("exec /usr/bin/sleep 3600 <{watched}")]);
+    let _monitor = Reaped(monitor.spawn().unwrap());
+    for (scene, title) in [
+        (Scene::Empty, "on the node as it is".to_owned()),
+        (Scene::Sleepers, format!("with {CROWD} more processes")),
+        (Scene::Woken, format!("with {CROWD} that have all run")),
+        (Scene::Churn, format!("with {CROWD}, and 4 that fork and exit without end")),
+    ] {
+        let crowd = Crowd::of(if scene == Scene::Empty { 0 } else { CROWD });
+        let label = |round: &str| format!("{}-{round}", scene as u8);
+        let storm = (scene == Scene::Churn).then(|| Node::prepare(Plan::default()));
+        let _storm = storm.as_ref().map(|node| node.stranger("storm", "storm=4 still"));
+        let ours = |node: &Node, disk: &LoopDevice, round: &str| {
+            let wants = format!("--device {disk}");
+            let holder =
+                node.running(&format!("a{}", label(round)), &wants, &format!("slow open={disk}"));
+            let next = node.submit(&format!("b{}", label(round)), &wants, "brief");
+            next.assert_waits("is running on");
+            if scene == Scene::Woken {
+                crowd.wake();
+            }
             hand_over(holder, next)
         };
         let mut cases = vec![
-            case("a fuser loop", |round| fuser(&usual, &format!("{crowd}-{round}"), &disk)),
-            case("holdover, through procfs", |round| ours(&fallback, round)),
+            case("holdover, without the file probes", |round| ours(&fallback, &disk, round)),
+            case("holdover, beside a monitor", |round| ours(&usual, &watched, round)),
         ];
-        cases.extend(
-            has_probes.then(|| case("holdover, with the file probes", |round| ours(&usual, round))),
-        );
-        compare(&format!("Handover of a device with {crowd} more processes"), rounds() / 4, cases);
+        if has_probes {
+            cases.push(case("holdover, with the file probes", |round| ours(&usual, &disk, round)));
+        }
+        if matches!(scene, Scene::Empty | Scene::Sleepers) {
+            cases.push(case("a fuser loop", |round| fuser(&usual, &label(round), &disk)));
+        }
+        compare(&format!("Handover of a device {title}"), rounds() / 4, cases);
+    }
+}
+
+/// One length at a time, since each waiter's processes are in the other's scan too.
+pub fn long_queue() {
+    let disk = LoopDevice::attach();
+    let wants = format!("--device {disk}");
+    for waiters in [1, WAITERS] {
+        let node = Node::with_config("file_probes = false");
+        let cases = vec![in_turn(&node, waiters, &wants)];
+        compare("Handover of a device, without the file probes", rounds() / 2, cases);
     }
 }
 

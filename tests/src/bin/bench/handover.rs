@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::process::Command;
 use std::time::Duration;
 
-use holdover_tests::{GROUP, Job, Node, Signal, send, sh, until_true};
+use holdover_tests::{GROUP, Job, Node, Signal, Trace, send, sh, until_true};
 
 use crate::chart;
-use crate::stats::{case, compare, rounds};
+use crate::stats::{Turn, case, compare, rounds};
 
-const WAITERS: usize = 1000;
+pub const WAITERS: usize = 1000;
 
 pub fn quiet() {
     let (node, fallback) = (Node::start(), Node::with_config("ebpf = false"));
@@ -41,17 +41,8 @@ pub fn beset() {
 
 pub fn long_queue() {
     let nodes = [(); 4].map(|()| Node::start());
-    let in_turn = nodes.iter().zip([1, WAITERS]).map(|(node, waiters)| {
-        let mut queue = VecDeque::from([node.running("first", "--cpus 1", "slow")]);
-        queue.extend((1..waiters).map(|n| waiter(node, &format!("w{n}"), "--cpus 1")));
-        case(&format!("{waiters} waiting"), move |round| {
-            queue.push_back(waiter(node, round, "--cpus 1"));
-            let mut holder = queue.pop_front().unwrap();
-            let gap = gap(&holder, &queue[0]);
-            assert!(holder.returned().success());
-            gap
-        })
-    });
+    let in_turn =
+        nodes.iter().zip([1, WAITERS]).map(|(node, waiters)| in_turn(node, waiters, "--cpus 1"));
     // The worst case: the whole queue must be walked to come to the successor.
     let last = nodes[2..].iter().zip([("alike", 1), ("unlike", 2)]).map(|(node, (how, kinds))| {
         let volumes = ["a", "b"].map(|name| format!("--volume {}", node.directory(name)));
@@ -69,6 +60,19 @@ pub fn long_queue() {
     );
 }
 
+/// Each round adds a waiter, and ends the job that runs.
+pub fn in_turn<'a>(node: &'a Node, waiters: usize, wants: &'a str) -> (String, Turn<'a>) {
+    let mut queue = VecDeque::from([node.running("first", wants, "slow")]);
+    queue.extend((1..waiters).map(|n| waiter(node, &format!("w{n}"), wants)));
+    case(&format!("{waiters} waiting"), move |round| {
+        queue.push_back(waiter(node, round, wants));
+        let mut holder = queue.pop_front().unwrap();
+        let gap = gap(&holder, &queue[0]);
+        assert!(holder.returned().success());
+        gap
+    })
+}
+
 pub fn waiter(node: &Node, label: &str, wants: &str) -> Job {
     let job = node.submit(label, wants, "slow");
     job.assert_waits("waiting");
@@ -82,7 +86,7 @@ pub fn holdover(node: &Node, round: &str, wants: &str) -> Duration {
     hand_over(holder, next)
 }
 
-fn flock(node: &Node, round: &str) -> Duration {
+pub fn flock(node: &Node, round: &str) -> Duration {
     let spawn = |label: String, behaviour| {
         let mut flock = Command::new("flock");
         flock.args([&node.path("lock"), "taskset", "-c", &node.cpu.to_string()]);
@@ -120,7 +124,7 @@ pub fn hand_over(mut holder: Job, mut next: Job) -> Duration {
     gap
 }
 
-fn gap(holder: &Job, next: &Job) -> Duration {
+pub fn gap(holder: &Trace, next: &Trace) -> Duration {
     let pid = holder.started().pid;
     // A real job is older than the kernel's 10 ms limit on cgroup.events, and its successor is settled.
     std::thread::sleep(Duration::from_millis(40));

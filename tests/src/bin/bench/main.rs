@@ -9,16 +9,19 @@ mod devices;
 mod footprint;
 mod gate;
 mod handover;
+mod queues;
 mod rate;
 mod runtime;
 mod scene;
 mod stats;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 12] = [
     ("handover", handover::quiet),
     ("load", handover::beset),
     ("waiters", handover::long_queue),
+    ("queues", queues::run),
     ("devices", devices::run),
+    ("device-waiters", devices::long_queue),
     ("rate", rate::run),
     ("cost", cost::run),
     ("footprint", footprint::run),

@@ -105,6 +105,17 @@ impl Scene {
         took
     }
 
+    /// The same by one write, to the cgroup above them all. Only cgroup v2 allows that.
+    pub fn move_parent(&self) -> Option<Duration> {
+        let [mount] = &self.mounts[..] else { return None };
+        let parent = mount.join(&self.running[0].cgroup[1..]).with_file_name("cpuset.cpus");
+        let began = Instant::now();
+        fs::write(&parent, format!("0-{}", self.node.cpu - 1)).unwrap();
+        let took = began.elapsed();
+        fs::write(&parent, "\n").unwrap();
+        Some(took)
+    }
+
     fn cpuset_of(&self, pod: &Pod) -> PathBuf {
         pod.container_cgroup(self.mounts.last().unwrap())
     }

@@ -7,6 +7,7 @@
 //! | `share=PATH` | Keeps it mapped shared and writable, and closes it |
 //! | `lend=PATH` | As `send`, open for writing |
 //! | `thread=PATH` | Keeps it open in a thread with a descriptor table of its own |
+//! | `sibling=PATH` | Shares its descriptors with another process. Once the trace has a `go` file, that opens it, removes `go` and exits. |
 //! | `map=PATH` | Keeps it mapped, and closes it |
 //! | `uring=PATH` | Keeps it registered with io_uring, and closes it |
 //! | `name=PATH` | Keeps an `O_PATH` descriptor of it |
@@ -23,9 +24,10 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::UnixDatagram;
+use std::path::Path;
 use std::time::Duration;
 
-use holdover_tests::Trace;
+use holdover_tests::{Trace, until_true};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
@@ -58,6 +60,7 @@ pub fn act(how: &str, path: &str, trace: &Trace) {
                 }
             });
         }
+        "sibling" => sibling(path, &trace.0.with_extension("go")),
         "vfio" => keep("uring", vfio_device(path)),
         "write" => forget(writable(path)),
         // SAFETY: the kernel chooses the address, and the mapping is never used.
@@ -94,6 +97,16 @@ pub fn act(how: &str, path: &str, trace: &Trace) {
         }
         "jam" => jam(path),
         _ => keep(how, File::open(path).unwrap()),
+    }
+}
+
+fn sibling(path: &str, go: &Path) {
+    // SAFETY: with no stack this is a fork, and there is only one thread. No signal tells of the child's exit.
+    if unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_FILES, 0, 0, 0, 0) } == 0 {
+        until_true("it is told to go", || go.exists());
+        forget(File::open(path).unwrap());
+        fs::remove_file(go).unwrap();
+        std::process::exit(0);
     }
 }
 

@@ -7,6 +7,7 @@
 //! | --- | --- |
 //! | `stubborn` | Lives through SIGTERM, SIGINT and SIGHUP |
 //! | `brief` | Exits after one beat |
+//! | `empty` | Exits as soon as it has recorded its start |
 //! | `slow` | Writes its clock every 20 ms, which spares an emulated machine |
 //! | `still` | Writes it every 10 s, so that there can be thousands |
 //! | `on:N` | Writes its clock only while the kernel lets it run on CPU N |
@@ -68,6 +69,9 @@ fn main() {
         Start { pid, first, cpus, id: env("HOLDOVER_ID"), devices: env("HOLDOVER_DEVICES") };
     beat(now());
     fs::write(trace.0.with_extension("start"), serde_json::to_vec(&start).unwrap()).unwrap();
+    if has("empty") {
+        return;
+    }
 
     let signals = SignalFd::with_flags(&noted, SfdFlags::SFD_NONBLOCK).unwrap();
     let pause: u16 = if has("still") {
