@@ -103,8 +103,8 @@ fn read(on_node: &Path) -> Option<Manifest> {
     })
 }
 
-/// Has the kubelet drop the pod, until [`offer`] or its own next listing of the directory.
-pub fn withdraw(path: &Path, is_still_wanted: impl FnOnce() -> bool) -> linux::Result<()> {
+/// Has the kubelet drop the pod, until [`offer`] or its own next listing of the directory. Returns whether it did.
+pub fn withdraw(path: &Path, is_still_wanted: impl FnOnce() -> bool) -> linux::Result<bool> {
     let copy = path.with_file_name(COPY);
     let exchange =
         |from: &Path, to: &Path| renameat_with(CWD, from, CWD, to, RenameFlags::EXCHANGE);
@@ -115,7 +115,7 @@ pub fn withdraw(path: &Path, is_still_wanted: impl FnOnce() -> bool) -> linux::R
         let copied = version(ours.metadata()?);
         // An edit has the kubelet try the pod again anyway.
         if !is_still_wanted() || at(path)? != original {
-            return Ok(());
+            return Ok(false);
         }
         // The last event of an exchange says that its second name has gone.
         exchange(&copy, path)?;
@@ -124,7 +124,7 @@ pub fn withdraw(path: &Path, is_still_wanted: impl FnOnce() -> bool) -> linux::R
         if at(&copy)? != copied {
             exchange(path, &copy)?;
         }
-        Ok(())
+        Ok(true)
     });
     let _ = fs::remove_file(&copy);
     exchanged.during("have the kubelet drop", path)
@@ -198,10 +198,10 @@ mod tests {
                     .unwrap()
             };
             let before = identity();
-            withdraw(&path, || false).unwrap();
+            assert!(!withdraw(&path, || false).unwrap());
             let mut events = watch.read_events().unwrap().into_iter();
             assert!(events.all(|event| event.name.as_deref() != Some(name.as_ref())));
-            withdraw(&path, || true).unwrap();
+            assert!(withdraw(&path, || true).unwrap());
             assert_eq!((last_event(), identity()), (Flags::IN_MOVED_FROM, before));
             offer(&path).unwrap();
             assert_eq!((last_event(), identity()), (Flags::IN_ATTRIB, before));

@@ -55,10 +55,19 @@ const PASSING: [&str; 7] = [
 struct Idle {
     manifest: Manifest,
     rejection: Option<Rejection>,
+    /// It must be offered first. Withdrawing it again would start the pod and kill it at once.
+    may_be_withdrawn: bool,
     pauses: ExponentialBackoff,
     due: Instant,
     /// When it last had an Event of ours.
     told: Option<Instant>,
+}
+
+impl Idle {
+    async fn offer(&mut self) -> Result<(), Error> {
+        let path = self.manifest.path.clone();
+        on_disk(move || manifest::offer(&path)).await.map(|()| self.may_be_withdrawn = false)
+    }
 }
 
 struct Rejection {
@@ -90,6 +99,8 @@ impl StaticPods<'_> {
                 idle.entry(manifest.path.clone()).or_insert(Idle {
                     manifest,
                     rejection: None,
+                    // An earlier agent may have left it so.
+                    may_be_withdrawn: true,
                     pauses,
                     due,
                     told: None,
@@ -98,8 +109,6 @@ impl StaticPods<'_> {
             let due = idle.values_mut().filter(|pod| pod.due <= Instant::now());
             let attempts = due.map(async |pod| {
                 let outcome = self.attend(pod).await;
-                // It may be left withdrawn, and must be offered before anything else.
-                pod.rejection.take_if(|_| outcome.is_err());
                 pod.due = Instant::now() + pod.pauses.next().unwrap_or(PERIOD);
                 outcome
             });
@@ -142,12 +151,12 @@ impl StaticPods<'_> {
             pod.rejection = self.rejection(&pod.manifest).await?;
             if pod.rejection.is_some() {
                 pod.pauses = RETRIES.build();
-                // An earlier agent may have left it withdrawn. Withdrawing that would start the pod and kill it at once.
-                let path = pod.manifest.path.clone();
-                return on_disk(move || manifest::offer(&path)).await;
             }
         }
         let Some(Rejection { uid, reason }) = &pod.rejection else { return Ok(()) };
+        if pod.may_be_withdrawn {
+            return pod.offer().await;
+        }
         let (sandbox, manifest) = (self.sandbox(&pod.manifest, uid), pod.manifest.clone());
         let (uid, dir) =
             (uid.clone(), host::path(self.config.kubelet_dir.0.join("pods").join(uid)));
@@ -165,10 +174,12 @@ impl StaticPods<'_> {
             let is_still_rejected = || is_admitted().is_ok_and(|is_admitted| !is_admitted);
             is_admitted().and_then(|is_admitted| match is_admitted {
                 true => Ok(false),
-                false => manifest::withdraw(&manifest.path, is_still_rejected).map(|()| true),
+                false => manifest::withdraw(&manifest.path, is_still_rejected),
             })
         };
-        if !on_disk(withdraw).await? {
+        let withdrawn = on_disk(withdraw).await;
+        pod.may_be_withdrawn = !matches!(withdrawn, Ok(false));
+        if !withdrawn? {
             return Ok(());
         }
         if pod.told.is_none() {
@@ -180,8 +191,7 @@ impl StaticPods<'_> {
             let _ = self.notices.try_send(Notice::Warning(sandbox, "HoldoverRetrying", message));
         }
         sleep(ABSENCE).await;
-        let path = pod.manifest.path.clone();
-        on_disk(move || manifest::offer(&path)).await
+        pod.offer().await
     }
 
     /// The kubelet's last word on a pod, if that is a rejection of this manifest for something that can pass.
