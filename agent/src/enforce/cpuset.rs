@@ -10,6 +10,8 @@ use resource_manager::enforcement::Cpuset;
 use crate::linux::cgroups::{Cgroup, cause};
 use crate::linux::{During, Result, partition, read, topology, unless_gone, write};
 
+const LOAD_BALANCE: &str = "cpuset.sched_load_balance";
+
 pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     apply_with_leaf(cgroup, None, cpuset)
 }
@@ -17,22 +19,27 @@ pub fn apply(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
 /// [`apply`] for a container, whose runtime may keep its tasks in a child.
 pub fn apply_to_container(cgroup: &Cgroup, cpuset: &Cpuset) -> Result<()> {
     let leaf = cgroup.crun_leaf();
-    leaf.iter().chain([cgroup]).for_each(leave_balancing_to_parent);
+    // Where the top balances nothing, others turn the flags on and off for low latency, and the parent's may not last.
+    if cgroup.hierarchy().cpuset_v1.as_deref().is_some_and(is_balanced) {
+        leaf.iter().chain([cgroup]).for_each(leave_balancing_to_parent);
+    }
     apply_with_leaf(cgroup, leaf, cpuset)
 }
 
 /// On cgroup v1, each write to a cpuset that asks for load balancing has the kernel walk all cpusets. Under a parent
 /// that asks for it too, the flag makes no difference to the scheduler, so it is cleared. That walks them once.
 pub fn leave_balancing_to_parent(cgroup: &Cgroup) {
-    const FLAG: &str = "cpuset.sched_load_balance";
-    let is_set = |file: &Path| read(file).is_ok_and(|flag| flag == "1");
     if let Some(dir) = cgroup.cpuset_v1()
-        && is_set(&dir.join(FLAG))
-        && is_set(&dir.with_file_name(FLAG))
+        && is_balanced(&dir)
+        && dir.parent().is_some_and(is_balanced)
     {
         // A failure costs only time.
-        let _ = write(dir.join(FLAG), "0");
+        let _ = write(dir.join(LOAD_BALANCE), "0");
     }
+}
+
+fn is_balanced(cpuset: &Path) -> bool {
+    read(cpuset.join(LOAD_BALANCE)).is_ok_and(|flag| flag == "1")
 }
 
 fn apply_with_leaf(cgroup: &Cgroup, leaf: Option<Cgroup>, cpuset: &Cpuset) -> Result<()> {
