@@ -1,5 +1,6 @@
 //! A real block device that is nobody else's.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -18,6 +19,11 @@ pub struct LoopDevice {
     _image: Option<NamedTempFile>,
 }
 
+/// Two at once would pick the same device, and the loser keeps it open for a while.
+fn find(args: &[&OsStr]) -> String {
+    run(Command::new("flock").args(["/dev/loop-control", "losetup", "--find", "--show"]).args(args))
+}
+
 impl LoopDevice {
     pub fn attach() -> Self {
         Self::on_new_image("--partscan")
@@ -30,17 +36,13 @@ impl LoopDevice {
 
     /// One that is backed by a file or device that is already there.
     pub fn over(backing: &str) -> Self {
-        Self {
-            path: run(Command::new("losetup").args(["--find", "--show", backing])),
-            _image: None,
-        }
+        Self { path: find(&[backing.as_ref()]), _image: None }
     }
 
     fn on_new_image(option: &str) -> Self {
         let image = NamedTempFile::with_prefix("holdover-image-").unwrap();
         image.as_file().set_len(BYTES).unwrap();
-        let path =
-            run(Command::new("losetup").args(["--find", "--show", option]).arg(image.path()));
+        let path = find(&[option.as_ref(), image.path().as_os_str()]);
         Self { path, _image: Some(image) }
     }
 
