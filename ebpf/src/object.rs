@@ -28,7 +28,7 @@ pub(crate) const WRITE_PROGRAMS: [&str; 2] = ["write_freed", "write_opened"];
 pub(crate) const FENCE_FILTER: &str = "fence_devices";
 
 /// Each global of the probes, and the struct and field whose offset it is.
-const OFFSETS: [(&str, &str, &str); 25] = [
+const OFFSETS: [(&str, &str, &str); 14] = [
     ("CGROUP_KN", "cgroup", "kn"),
     ("KERNFS_NODE_ID", "kernfs_node", "id"),
     ("FILE_INODE", "file", "f_inode"),
@@ -43,6 +43,9 @@ const OFFSETS: [(&str, &str, &str); 25] = [
     ("TASK_START", "task_struct", "start_time"),
     ("SB_MAGIC", "super_block", "s_magic"),
     ("DENTRY_PARENT", "dentry", "d_parent"),
+];
+/// Those without which only the iterators fail.
+const ITERATOR_OFFSETS: [(&str, &str, &str); 11] = [
     ("TASK_FLAGS", "task_struct", "flags"),
     ("TASK_ON_CPU", "task_struct", "on_cpu"),
     ("TASK_NVCSW", "task_struct", "nvcsw"),
@@ -80,6 +83,8 @@ pub struct Settings {
 /// What the probes need of the running kernel's BTF. Reading it takes tens of milliseconds, and changes nothing.
 pub struct KernelTypes {
     offsets: Vec<(&'static str, u64)>,
+    /// A field that the iterators need, and this kernel does not have.
+    iterators_lack: Option<String>,
     attach_points: Btf,
     /// It has parsed the BTF for itself.
     loader: EbpfLoader<'static>,
@@ -92,20 +97,26 @@ impl KernelTypes {
         let blob = std::fs::read(KERNEL_BTF).map_err(|error| unreadable(&error))?;
         let types = Types::parse(&blob).ok_or_else(|| unreadable(&"unknown format"))?;
         let offset = |(name, field)| {
-            types
-                .offset(name, field)
-                .ok_or_else(|| unreadable(&format!("struct {name} has no field {field}")))
+            let lack = || format!("{KERNEL_BTF}: struct {name} has no field {field}");
+            types.offset(name, field).ok_or_else(lack)
         };
-        let mut offsets = Vec::new();
+        let required = |field| offset(field).map_err(Error::Btf);
+        let (mut offsets, mut iterators_lack) = (Vec::new(), None);
         for (global, name, field) in OFFSETS {
-            offsets.push((global, offset((name, field))?));
+            offsets.push((global, required((name, field))?));
         }
         for (global, [outer, inner]) in NESTED_OFFSETS {
-            offsets.push((global, offset(outer)? + offset(inner)?));
+            offsets.push((global, required(outer)? + required(inner)?));
+        }
+        for (global, name, field) in ITERATOR_OFFSETS {
+            match offset((name, field)) {
+                Ok(offset) => offsets.push((global, offset)),
+                Err(lack) => iterators_lack = Some(lack),
+            }
         }
         let attach_points = Btf::parse(&types.only(&ATTACH_POINTS), Endianness::default());
         let attach_points = attach_points.map_err(|error| unreadable(&error))?;
-        Ok(Self { offsets, attach_points, loader: EbpfLoader::new() })
+        Ok(Self { offsets, iterators_lack, attach_points, loader: EbpfLoader::new() })
     }
 }
 
@@ -115,6 +126,7 @@ impl KernelTypes {
 pub struct Probes {
     pub(crate) ebpf: Ebpf,
     pub(crate) btf: Btf,
+    pub(crate) iterators_lack: Option<String>,
     pub(crate) file_pins: Option<Pins>,
     pub(crate) write_pins: Option<Pins>,
     pub(crate) fence_pins: Option<Pins>,
@@ -122,7 +134,8 @@ pub struct Probes {
 
 impl Probes {
     pub fn load(types: KernelTypes, settings: Settings) -> Result<Self, Error> {
-        let KernelTypes { offsets: mut globals, attach_points: btf, loader } = types;
+        let KernelTypes { offsets: mut globals, iterators_lack, attach_points: btf, loader } =
+            types;
         globals.extend([
             ("JOB_LEVEL", u64::from(settings.job_level)),
             ("AGENT_PID", std::process::id().into()),
@@ -157,7 +170,7 @@ impl Probes {
         let write_pins = pin(writes, WRITE_PROGRAMS[1], &WRITE_MAPS)?;
         let fence_pins = pin(fence, FENCE_FILTER, &FENCE_MAPS)?;
         let ebpf = loader.load(OBJECT).map_err(during("creating the BPF maps"))?;
-        Ok(Self { ebpf, btf, file_pins, write_pins, fence_pins })
+        Ok(Self { ebpf, btf, iterators_lack, file_pins, write_pins, fence_pins })
     }
 
     pub(crate) fn take_map<M>(&mut self, name: &'static str) -> Result<M, Error>

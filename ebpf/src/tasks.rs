@@ -2,15 +2,18 @@
 
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
+use std::slice::from_ref;
 use std::sync::{Mutex, PoisonError};
 
 use aya::programs::Iter;
 
 use crate::object::program;
-use crate::{DeviceNumber, Error, Probes, abi, during};
+use crate::{DeviceNumber, Error, Probes, WrittenFile, abi, during};
 
 /// The inode that the first pid namespace always has.
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+/// A read ends only when it has this many records, and each read shows progress.
+const RECORDS_PER_READ: usize = 256;
 
 // SAFETY: both are `repr(C)` with no padding, and any bytes are valid for their integers.
 unsafe impl aya::Pod for abi::Thread {}
@@ -52,6 +55,7 @@ pub struct TaskIterators {
     threads: Mutex<Iter>,
     /// In this order, since a descriptor can become a mapping and not the reverse.
     uses: [Mutex<Iter>; 2],
+    writes: [Mutex<Iter>; 2],
 }
 
 impl TaskIterators {
@@ -60,6 +64,9 @@ impl TaskIterators {
         let namespace = std::fs::metadata("/proc/self/ns/pid").map_err(during(step))?;
         if namespace.ino() != FIRST_PID_NAMESPACE {
             return Err(Error::Refused { step, cause: "the node has a pid namespace".to_owned() });
+        }
+        if let Some(cause) = probes.iterators_lack.take() {
+            return Err(Error::Btf(cause));
         }
         let mut load = |name: &'static str, kind| {
             let program: &mut Iter = program(&mut probes.ebpf, name)?;
@@ -70,12 +77,13 @@ impl TaskIterators {
         Ok(Self {
             threads: load("list_threads", "task")?,
             uses: [load("list_open", "task_file")?, load("list_mapped", "task_vma")?],
+            writes: [load("list_written", "task_file")?, load("list_written_maps", "task_vma")?],
         })
     }
 
     /// Every process but the kernel's own, by rising pid. It waits for none of them.
     pub fn processes(&self) -> Result<Vec<Process>, Error> {
-        let mut threads: Vec<abi::Thread> = read(&self.threads, || ())?;
+        let mut threads: Vec<abi::Thread> = read(from_ref(&self.threads), || ())?;
         threads.sort_by_key(|thread| thread.pid);
         Ok(threads.chunk_by(|a, b| a.pid == b.pid).map(process).collect())
     }
@@ -83,17 +91,18 @@ impl TaskIterators {
     /// Every use of a device, from walks that go by rising pid and outrun any fork. It waits for each process's
     /// address space, and calls `on_progress` now and then.
     pub fn node_uses(&self, on_progress: impl Fn()) -> Result<Vec<NodeUse>, Error> {
-        let mut all = Vec::new();
-        for iterator in &self.uses {
-            all.extend(read(iterator, &on_progress)?.into_iter().map(
-                |abi::NodeUse { node, pid, fd }| NodeUse {
-                    node: DeviceNumber::from_key(node),
-                    pid,
-                    fd: fd.try_into().ok(),
-                },
-            ));
-        }
-        Ok(all)
+        let node_use = |abi::NodeUse { node, pid, fd }| NodeUse {
+            node: DeviceNumber::from_key(node),
+            pid,
+            fd: fd.try_into().ok(),
+        };
+        Ok(read(&self.uses, on_progress)?.into_iter().map(node_use).collect())
+    }
+
+    /// The same for regular files that are open for writing. Each names a process that has it, and not its opener.
+    pub fn written_files(&self, on_progress: impl Fn()) -> Result<Vec<WrittenFile>, Error> {
+        let files: Vec<abi::WrittenFile> = read(&self.writes, on_progress)?;
+        Ok(files.into_iter().map(WrittenFile::from).collect())
     }
 }
 
@@ -108,19 +117,25 @@ fn process(threads: &[abi::Thread]) -> Process {
     Process { pid, born: births.min().unwrap_or(0), execs, activity }
 }
 
-fn read<T: aya::Pod>(iterator: &Mutex<Iter>, on_progress: impl Fn()) -> Result<Vec<T>, Error> {
+fn read<T: aya::Pod>(iterators: &[Mutex<Iter>], on_progress: impl Fn()) -> Result<Vec<T>, Error> {
     let step = "reading an iterator";
-    let link = {
-        let mut program = iterator.lock().unwrap_or_else(PoisonError::into_inner);
-        program.attach().and_then(|id| program.take_link(id)).map_err(during(step))?
-    };
-    let (mut file, mut bytes) = (link.into_file().map_err(during(step))?, Vec::new());
-    // The kernel stops after a million items that have given no record.
-    while let Err(error) = file.read_to_end(&mut bytes) {
-        if error.kind() != ErrorKind::WouldBlock {
-            return Err(during(step)(error));
+    let (mut bytes, mut buffer) = (Vec::new(), vec![0; RECORDS_PER_READ * size_of::<T>()]);
+    for iterator in iterators {
+        let link = {
+            let mut program = iterator.lock().unwrap_or_else(PoisonError::into_inner);
+            program.attach().and_then(|id| program.take_link(id)).map_err(during(step))?
+        };
+        let mut file = link.into_file().map_err(during(step))?;
+        loop {
+            match file.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(length) => bytes.extend_from_slice(&buffer[..length]),
+                // The kernel stops after a million items that have given no record.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(during(step)(error)),
+            }
+            on_progress();
         }
-        on_progress();
     }
     // SAFETY: each chunk is as long as a `T`, which is valid for any bytes.
     let record = |chunk: &[u8]| unsafe { chunk.as_ptr().cast::<T>().read_unaligned() };

@@ -38,6 +38,20 @@ pub struct WrittenFile {
     above: abi::Names,
 }
 
+impl From<abi::WrittenFile> for WrittenFile {
+    fn from(file: abi::WrittenFile) -> Self {
+        Self {
+            filesystem: (file.filesystem as u32 >> 20, file.filesystem as u32 & 0xf_ffff),
+            inode: file.inode,
+            hold: (file.hold != 0).then_some(file.hold),
+            pid: file.pid as u32,
+            comm: comm(&file.comm),
+            born: file.born,
+            above: file.above,
+        }
+    }
+}
+
 impl WrittenFile {
     /// Whether it can be at or below `root`, a path within its filesystem. Only a no is certain.
     pub fn may_be_in(&self, root: &Path) -> bool {
@@ -137,15 +151,7 @@ impl WrittenFiles {
     pub fn read(&self) -> Result<Vec<WrittenFile>, Error> {
         // The key is missing if the file was released between two calls.
         let entries = self.0.iter().filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)));
-        let file = |(_, file): (u64, abi::WrittenFile)| WrittenFile {
-            filesystem: (file.filesystem as u32 >> 20, file.filesystem as u32 & 0xf_ffff),
-            inode: file.inode,
-            hold: (file.hold != 0).then_some(file.hold),
-            pid: file.pid as u32,
-            comm: comm(&file.comm),
-            born: file.born,
-            above: file.above,
-        };
+        let file = |(_, file): (u64, abi::WrittenFile)| file.into();
         entries.map(|entry| entry.map(file).map_err(during("listing open files"))).collect()
     }
 }

@@ -153,12 +153,14 @@ impl Users {
         }
 
         let launchers = context.launchers.keys().copied().collect();
+        // The check for files that are older than the probes takes nobody on trust.
+        let waiters = if unchecked.is_empty() { &context.waiters } else { &BTreeSet::new() };
         let scan = ProcScan {
             listing: &self.listing,
             last_seen: &self.last_seen,
             wanted: &nodes,
             launchers: &launchers,
-            waiters: &context.waiters,
+            waiters,
             skip,
             position,
         };

@@ -49,7 +49,10 @@ pub fn obstacles(ledger: &Ledger, viewer: &Viewer, hold: &Hold) -> Vec<Reason> {
 }
 
 fn volume_use(viewer: &Viewer, path: &str, found: &VolumeUse) -> Reason {
-    let name = |FileWriter { pid, comm, .. }: &FileWriter| format!("pid {pid} ({comm})");
+    let name = |FileWriter { pid, comm, .. }: &FileWriter| match comm.as_str() {
+        "" => format!("pid {pid}"),
+        comm => format!("pid {pid} ({comm})"),
+    };
     let ask = viewer.ask_root();
     let (text, remedy) = match found {
         VolumeUse::Written(all) if let Some(first) = all.iter().find(|one| !one.unseen) => {

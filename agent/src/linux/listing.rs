@@ -1,11 +1,12 @@
 //! Lists the node's processes: through the kernel's iterators where those load, and else from procfs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 
-use holdover_ebpf::{NodeUse, Process, TaskIterators};
+use holdover_ebpf::{NodeUse, Process, TaskIterators, WrittenFile};
 use procfs::{Current, LoadAverage};
 
+use super::stalls::Position;
 use super::{During, Result, numbered};
 
 /// A process can fork and exit behind a listing, so they are repeated until one has nothing new.
@@ -18,9 +19,17 @@ pub struct Listed {
     pub details: Option<Process>,
 }
 
+impl Listed {
+    /// With the iterators, this tells it from a later process that has its pid.
+    pub fn identity(&self) -> (u32, Option<u64>) {
+        (self.pid, self.details.map(|process| process.born))
+    }
+}
+
 pub struct Listing(Option<TaskIterators>);
 
-/// Whether [`Listing::visit_all`] has come to every process.
+/// Whether the listings have come to every process.
+#[must_use]
 pub enum Coverage {
     Whole,
     /// New ones were still appearing. Each that was left out got its pid later than this one.
@@ -34,29 +43,53 @@ impl Listing {
         Self(iterators)
     }
 
-    /// Visits each process but the agent once, those that start meanwhile too.
-    pub fn visit_all(&self, mut visit: impl FnMut(Listed) -> Result<()>) -> Result<Coverage> {
-        let (last_pid, mut seen) = (last_pid()?, HashSet::from([std::process::id()]));
+    /// Shows all processes but the agent, and does so again until there is no new one among them.
+    pub fn repeat(&self, mut round: impl FnMut(&[Listed]) -> Result<()>) -> Result<Coverage> {
+        let (last_pid, own, mut seen) = (last_pid()?, std::process::id(), HashSet::new());
         for _ in 0..MAX_ROUNDS {
-            let mut fresh = self.list().during("list", "/proc")?;
-            fresh.retain(|process| seen.insert(process.pid));
-            if fresh.is_empty() {
+            let (before, known) = (self::last_pid()?, seen.len());
+            let mut listed = self.list().during("list", "/proc")?;
+            listed.retain(|process| process.pid != own);
+            seen.extend(listed.iter().map(Listed::identity));
+            let is_settled = seen.len() == known && !has_wrapped(before)?;
+            round(&listed)?;
+            if is_settled {
                 return Ok(Coverage::Whole);
             }
-            fresh.into_iter().try_for_each(&mut visit)?;
         }
         Ok(Coverage::Outrun { last_pid })
     }
 
-    /// The uses of devices by all processes that are younger than pid `since`, however fast they fork. Can block.
-    ///
-    /// A child has a higher pid than its parent, so a walk by rising pid comes to it. `None` if the pids have wrapped
-    /// around, or there are no iterators.
-    pub fn node_uses(&self, since: u32, on_progress: impl Fn()) -> Result<Option<Vec<NodeUse>>> {
-        let Some(iterators) = &self.0 else { return Ok(None) };
-        let uses = iterators.node_uses(on_progress).map_err(io::Error::other);
-        let uses = uses.during("list the open devices in", "/proc")?;
-        Ok((last_pid()? >= since).then_some(uses))
+    /// Visits each process but the agent once, those that start meanwhile too.
+    pub fn visit_all(&self, mut visit: impl FnMut(Listed)) -> Result<Coverage> {
+        let mut seen = HashSet::new();
+        self.repeat(|listed| {
+            listed.iter().filter(|one| seen.insert(one.identity())).for_each(|one| visit(*one));
+            Ok(())
+        })
+    }
+
+    /// Every use of a device, as the kernel lists them. Can block.
+    pub fn node_uses(&self, skip: &BTreeSet<u32>, at: &Position) -> Result<Option<Vec<NodeUse>>> {
+        self.walk(skip, at, |iterators| iterators.node_uses(|| at.step()))
+    }
+
+    /// The same for files that are open for writing.
+    pub fn written(&self, skip: &BTreeSet<u32>, at: &Position) -> Result<Option<Vec<WrittenFile>>> {
+        self.walk(skip, at, |iterators| iterators.written_files(|| at.step()))
+    }
+
+    /// `None` without the iterators, or if a process must be skipped, which the kernel's walk cannot do.
+    fn walk<T>(
+        &self,
+        skip: &BTreeSet<u32>,
+        position: &Position,
+        walk: impl FnOnce(&TaskIterators) -> std::result::Result<T, holdover_ebpf::Error>,
+    ) -> Result<Option<T>> {
+        let Some(iterators) = self.0.as_ref().filter(|_| skip.is_empty()) else { return Ok(None) };
+        // If it hangs, that is put down to the agent, and the next scan finds the process through procfs.
+        position.enter(std::process::id());
+        walk(iterators).map(Some).map_err(io::Error::other).during("list the files in", "/proc")
     }
 
     fn list(&self) -> io::Result<Vec<Listed>> {
@@ -67,6 +100,11 @@ impl Listing {
         let listed = |process: Process| Listed { pid: process.pid, details: Some(process) };
         Ok(iterators.processes().map_err(io::Error::other)?.into_iter().map(listed).collect())
     }
+}
+
+/// Until then a new process has a higher pid than a parent that is new too, so a walk by rising pid comes to it.
+pub fn has_wrapped(since: u32) -> Result<bool> {
+    Ok(last_pid()? < since)
 }
 
 /// The pid that the kernel gave out last.

@@ -1,8 +1,8 @@
-//! Finds the processes that have device nodes open or mapped, through procfs.
+//! Finds the processes that have device nodes open or mapped, through procfs and the kernel's iterators.
 //!
 //! It cannot see a descriptor that waits in a socket's queue or is registered with io_uring.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind::{OutOfMemory, PermissionDenied};
 use std::io::{self, BufRead, BufReader};
@@ -12,12 +12,16 @@ use resource_manager::DeviceNode;
 
 use super::devices::{from_number, node_at};
 use super::last_seen::LastSeen;
-use super::listing::{Coverage, Listed, Listing};
+use super::listing::{Coverage, Listed, Listing, has_wrapped};
 use super::stalls::Position;
 use super::{During, Result, field, is_gone, numbered};
 
 const KCMP_FILES: libc::c_int = 2;
 const STDERR: u32 = 2;
+/// The kernel walks about so many processes in the time that procfs takes to show one.
+const WALK_SPEEDUP: usize = 8;
+/// Fewer take procfs some milliseconds, and unlike the walk it can name a process on which it hangs.
+const MIN_WALKED: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Openers {
@@ -61,23 +65,30 @@ impl ProcScan<'_> {
     /// Can block.
     pub fn run(&self) -> Result<Openers> {
         let (mut openers, mut files) = (Openers::default(), MappedFiles::new());
-        let mut listed = Vec::new();
-        let coverage = self.listing.visit_all(|process| {
-            listed.push(process.pid);
-            self.visit(process, &mut files, &mut openers)
+        let (mut read, mut pids) = (HashSet::new(), Vec::new());
+        let coverage = self.listing.repeat(|listed| {
+            pids = listed.iter().map(|process| process.pid).collect();
+            let unread = |one: &Listed| !self.is_ruled_out(*one) && read.insert(one.identity());
+            let unread = Vec::from_iter(listed.iter().copied().filter(unread));
+            let are_many = unread.len() >= MIN_WALKED.max(listed.len() / WALK_SPEEDUP);
+            if are_many && self.walk(&unread, &mut openers)? {
+                return Ok(());
+            }
+            unread.into_iter().try_for_each(|process| self.read(process, &mut files, &mut openers))
         })?;
-        self.last_seen.keep_only(listed);
+        self.last_seen.keep_only(pids);
         if let Coverage::Outrun { last_pid } = coverage {
-            openers.outrun = !self.add_the_rest(last_pid, &mut openers)?;
+            openers.outrun = !self.walk(&[], &mut openers)? || has_wrapped(last_pid)?;
         }
         Ok(openers)
     }
 
-    fn visit(&self, process: Listed, files: &mut MappedFiles, openers: &mut Openers) -> Result<()> {
+    fn is_ruled_out(&self, process: Listed) -> bool {
+        self.last_seen.rules_out(process, self.waiters.contains(&process.pid), self.wanted)
+    }
+
+    fn read(&self, process: Listed, files: &mut MappedFiles, openers: &mut Openers) -> Result<()> {
         let pid = process.pid;
-        if self.last_seen.rules_out(process, self.waiters.contains(&pid), self.wanted) {
-            return Ok(());
-        }
         if self.skip.contains(&pid) {
             openers.unread.insert(pid);
             return Ok(());
@@ -95,21 +106,21 @@ impl ProcScan<'_> {
         Ok(())
     }
 
-    /// Asks the kernel for what procfs was too slow to show. Returns whether it has told.
-    fn add_the_rest(&self, last_pid: u32, openers: &mut Openers) -> Result<bool> {
-        // The kernel's walk can skip no process. If it hangs, that is put down to the agent's own pid.
-        let own = std::process::id();
-        if !self.skip.is_empty() {
-            return Ok(false);
-        }
-        self.position.enter(own);
-        let Some(uses) = self.listing.node_uses(last_pid, || self.position.step())? else {
+    /// Has the kernel read every process, and remembers what the `listed` ones have. Returns whether it could.
+    fn walk(&self, listed: &[Listed], openers: &mut Openers) -> Result<bool> {
+        let Some(uses) = self.listing.node_uses(self.skip, self.position)? else {
             return Ok(false);
         };
+        let (own, mut by_pid) = (std::process::id(), HashMap::<_, BTreeSet<_>>::new());
         for NodeUse { node, pid, fd } in uses {
-            if pid != own && self.wanted.contains(&from_number(node)) {
-                self.add(openers, pid, from_number(node), fd);
+            let node = from_number(node);
+            by_pid.entry(pid).or_default().insert(node);
+            if pid != own && self.wanted.contains(&node) {
+                self.add(openers, pid, node, fd);
             }
+        }
+        for process in listed {
+            self.last_seen.record(*process, by_pid.remove(&process.pid).unwrap_or_default());
         }
         Ok(true)
     }

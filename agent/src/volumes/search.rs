@@ -4,7 +4,8 @@
 //! Procfs alone cannot tell that an older process has been sent a file.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -14,11 +15,11 @@ use resource_manager::{Extent, FileWriter, KeptVolume, VolumeUse};
 use super::pipelines::{self, slurm_job};
 use crate::devices::{ScanContext, Users};
 use crate::linux::family::lineage;
-use crate::linux::listing::Listed;
+use crate::linux::listing::{Coverage, Listed, has_wrapped};
 use crate::linux::process::{Membership, born_since, comm};
 use crate::linux::stalls::Position;
 use crate::linux::written::{Place, Written, files_of};
-use crate::linux::{self, numbered};
+use crate::linux::{self, During, numbered};
 
 pub struct Search<'a> {
     users: &'a Users,
@@ -66,16 +67,7 @@ impl<'a> Search<'a> {
                 );
             }
             if !is_trusted && !kept.is_shared {
-                self.users.listing.visit_all(|Listed { pid, details }| {
-                    let may_be_young = details.is_none_or(|process| process.born >= kept.granted.0);
-                    if may_be_young
-                        && !self.context.waiters.contains(&pid)
-                        && self.is_young_writer(kept, pid)
-                    {
-                        writers.insert(seen(pid));
-                    }
-                    Ok(())
-                })?;
+                writers.extend(self.young_writers(kept)?);
             }
             Ok(writers)
         };
@@ -86,6 +78,48 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Without the probes.
+    fn young_writers(&mut self, kept: &KeptVolume) -> linux::Result<Vec<FileWriter>> {
+        let (mut writers, mut visited) = (Vec::new(), HashSet::new());
+        let coverage = self.users.listing.visit_all(|Listed { pid, details }| {
+            visited.insert(pid);
+            let may_be_young = details.is_none_or(|process| process.born >= kept.granted.0);
+            if may_be_young
+                && !self.context.waiters.contains(&pid)
+                && self.is_young_writer(kept, pid)
+            {
+                writers.push(seen(pid));
+            }
+        })?;
+        match coverage {
+            Coverage::Outrun { last_pid } if writers.is_empty() => {
+                self.unvisited_writers(kept, &visited, last_pid)
+            }
+            _ => Ok(writers),
+        }
+    }
+
+    /// A writer that keeps forking and exiting is gone at each visit. Its file is one that no visited process has.
+    fn unvisited_writers(
+        &self,
+        kept: &KeptVolume,
+        visited: &HashSet<u32>,
+        last_pid: u32,
+    ) -> linux::Result<Vec<FileWriter>> {
+        let Some(mut files) = self.users.listing.written(self.hung, self.position)? else {
+            return Ok(Vec::new());
+        };
+        if has_wrapped(last_pid)? {
+            return Err(io::Error::other("the pids wrapped around")).during("list", "/proc");
+        }
+        files.retain(|file| may_be_in(kept, file));
+        let judged = files.iter().filter(|file| visited.contains(&file.pid));
+        let judged = HashSet::<_>::from_iter(judged.map(|file| (file.filesystem, file.inode)));
+        let others = files.iter().filter(|file| !judged.contains(&(file.filesystem, file.inode)));
+        let pids = others.map(|file| file.pid).filter(|pid| !self.is_excused(*pid));
+        Ok(pids.map(seen).collect())
+    }
+
     /// Who keeps the volume through a file on the probes' list, if that file does.
     fn writer_of(
         &mut self,
@@ -94,18 +128,14 @@ impl<'a> Search<'a> {
     ) -> linux::Result<Option<FileWriter>> {
         let is_holders = file.hold == Some(kept.hold.0);
         let is_young = !kept.is_shared && file.born >= kept.granted.0;
-        let may_have =
-            |tree: &Extent| tree.filesystem == file.filesystem && file.may_be_in(&tree.root);
-        if !kept.volume.extents.iter().any(may_have)
-            || !(is_holders || is_young && !self.is_allowed(file.pid))
-        {
+        if !may_be_in(kept, file) || !(is_holders || is_young && !self.is_allowed(file.pid)) {
             return Ok(None);
         }
         let mut shown = self.look(kept, file, file.pid);
         if shown == Shown::Nowhere {
-            self.users.listing.visit_all(|process| {
+            // If it is outrun, the file stays unplaced, and so counts.
+            let _ = self.users.listing.visit_all(|process| {
                 shown = shown.max(self.look(kept, file, process.pid));
-                Ok(())
             })?;
         }
         let writer = match shown {
@@ -183,6 +213,11 @@ impl<'a> Search<'a> {
         let read = || files_of(pid, !self.hung.contains(&pid), self.position).into();
         self.files.entry(pid).or_insert_with(read).clone()
     }
+}
+
+fn may_be_in(kept: &KeptVolume, file: &WrittenFile) -> bool {
+    let may_have = |tree: &Extent| tree.filesystem == file.filesystem && file.may_be_in(&tree.root);
+    kept.volume.extents.iter().any(may_have)
 }
 
 fn seen(pid: u32) -> FileWriter {

@@ -8,7 +8,7 @@ use crate::abi::{NodeUse, Thread};
 use crate::cgroups::TASK_TGID;
 use crate::field::typed_field;
 use crate::files::node_of;
-use crate::writes::{TASK_LEADER, TASK_START};
+use crate::writes::{TASK_LEADER, TASK_START, describe, is_writable};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
 const O_PATH: u32 = 0o10_000_000;
@@ -49,6 +49,12 @@ impl Context {
     fn pointer(self, index: usize) -> Option<u64> {
         // SAFETY: the verifier checks the index.
         Some(unsafe { self.0.add(index).read_volatile() }).filter(|pointer| *pointer != 0)
+    }
+
+    /// The file that an area maps.
+    #[inline(always)]
+    fn mapped_file(self) -> Option<u64> {
+        Some(typed_field(self.pointer(2)?, &VMA_FILE)).filter(|file| *file != 0)
     }
 
     /// If the reader's buffer is full, the kernel runs the program again for the same item.
@@ -106,11 +112,34 @@ extern "C" fn list_open(ctx: Context) -> i32 {
 #[unsafe(link_section = "iter/task_vma")]
 extern "C" fn list_mapped(ctx: Context) -> i32 {
     if let Some(task) = ctx.pointer(1)
-        && let Some(area) = ctx.pointer(2)
-        && let file @ 1.. = typed_field::<u64>(area, &VMA_FILE)
+        && let Some(file) = ctx.mapped_file()
         && let Some(node) = node_of(file)
     {
         ctx.write(&NodeUse { node, pid: typed_field(task, &TASK_TGID), fd: -1 });
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task_file")]
+extern "C" fn list_written(ctx: Context) -> i32 {
+    report_written(ctx, ctx.pointer(3))
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task_vma")]
+extern "C" fn list_written_maps(ctx: Context) -> i32 {
+    report_written(ctx, ctx.mapped_file())
+}
+
+#[inline(always)]
+fn report_written(ctx: Context, file: Option<u64>) -> i32 {
+    if let Some(task) = ctx.pointer(1)
+        && let Some(file) = file
+        && is_writable(file)
+        && let Some(written) = describe(file, task)
+    {
+        ctx.write(&written);
     }
     0
 }

@@ -4,16 +4,17 @@
 //! These maps are pinned. A change to their layout or meaning needs a new `PIN_FORMAT`.
 
 use aya_ebpf::Global;
+use aya_ebpf::helpers::bpf_get_current_comm;
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_ktime_get_ns, bpf_probe_read_kernel_str,
 };
-use aya_ebpf::helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid};
 use aya_ebpf::macros::{fentry, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::FEntryContext;
 
 use crate::abi::{Names, WrittenFile};
 use crate::ancestors::find_in_ancestors;
+use crate::cgroups::TASK_TGID;
 use crate::field::{field, typed_field};
 use crate::files::{FILE_INODE, INODE_MODE, S_IFMT};
 
@@ -64,35 +65,46 @@ fn write_opened(ctx: FEntryContext) -> i32 {
 }
 
 #[inline(always)]
-fn is_writable(file: u64) -> bool {
+pub fn is_writable(file: u64) -> bool {
     typed_field::<u32>(file, &FILE_MODE) & FMODE_WRITE != 0
 }
 
 #[inline(always)]
 fn opened(file: u64) -> Option<()> {
-    let inode: u64 = field(file, &FILE_INODE)?;
-    field::<u16>(inode, &INODE_MODE).filter(|mode| mode & S_IFMT == S_IFREG)?;
-    let superblock = field(inode, &INODE_SB)?;
-    let filesystem = u64::from(field::<u32>(superblock, &SB_DEV)?);
-    let whole_since = FILESYSTEMS.get_ptr_mut(filesystem)?;
+    let whole_since = FILESYSTEMS.get_ptr_mut(filesystem_of(file)?)?;
     let hold = find_in_ancestors(|id| HOLDS.get_ptr(id));
     // SAFETY: map values stay valid for as long as this program runs, and the helper takes nothing.
     let (hold, task) = unsafe { (hold.map_or(0, |hold| *hold), bpf_get_current_task()) };
-    let is_remote = REMOTE.contains(&field(superblock, &SB_MAGIC)?);
-    let written = WrittenFile {
-        filesystem,
-        inode: field(inode, &INODE_INO)?,
-        hold,
-        born: field(field(task, &TASK_LEADER)?, &TASK_START)?,
-        pid: bpf_get_current_pid_tgid() >> 32,
-        comm: bpf_get_current_comm().unwrap_or_default(),
-        above: if is_remote { Names::ANY } else { names_above(file).unwrap_or(Names::ANY) },
-    };
-    if WRITTEN.insert(file, written, 0).is_err() {
+    let comm = bpf_get_current_comm().unwrap_or_default();
+    if WRITTEN.insert(file, WrittenFile { hold, comm, ..describe(file, task)? }, 0).is_err() {
         // SAFETY: as above.
         unsafe { *whole_since = bpf_ktime_get_ns() };
     }
     Some(())
+}
+
+/// `None` unless it is a regular file.
+#[inline(always)]
+fn filesystem_of(file: u64) -> Option<u64> {
+    let inode: u64 = field(file, &FILE_INODE)?;
+    field::<u16>(inode, &INODE_MODE).filter(|mode| mode & S_IFMT == S_IFREG)?;
+    field::<u32>(field(inode, &INODE_SB)?, &SB_DEV).map(u64::from)
+}
+
+/// A regular file of a task's, without the hold and the task's name.
+#[inline(always)]
+pub fn describe(file: u64, task: u64) -> Option<WrittenFile> {
+    let (filesystem, inode) = (filesystem_of(file)?, field::<u64>(file, &FILE_INODE)?);
+    let is_remote = REMOTE.contains(&field(field(inode, &INODE_SB)?, &SB_MAGIC)?);
+    Some(WrittenFile {
+        filesystem,
+        inode: field(inode, &INODE_INO)?,
+        hold: 0,
+        born: field(field(task, &TASK_LEADER)?, &TASK_START)?,
+        pid: field::<u32>(task, &TASK_TGID)?.into(),
+        comm: [0; 16],
+        above: if is_remote { Names::ANY } else { names_above(file).unwrap_or(Names::ANY) },
+    })
 }
 
 /// Its own name is among them, since a volume can be one file.

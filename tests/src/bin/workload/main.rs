@@ -1,5 +1,5 @@
 //! A job that keeps a record of its own life: `workload TRACE [BEHAVIOUR]...`.
-//! As `workload --after PID COMMAND...` it only waits for a process's exit, and execs.
+//! As `workload --after PID COMMAND...` it only waits for a process's exit, and execs. As `workload --reap` it reaps.
 //!
 //! It writes its clock every 2 ms, notes each signal, and exits with 0 on SIGUSR1. Behaviours:
 //!
@@ -35,8 +35,10 @@ use nix::unistd::{Pid, fork, setsid};
 fn main() {
     let first = now();
     let args: Vec<_> = std::env::args().skip(1).collect();
-    if args[0] == "--after" {
-        pids::exec_after(args[1].parse().unwrap(), &args[2..]);
+    match args[0].as_str() {
+        "--after" => pids::exec_after(args[1].parse().unwrap(), &args[2..]),
+        "--reap" => pids::reap(),
+        _ => {}
     }
     let (trace, has) = (Trace(args[0].clone().into()), |word| args.iter().any(|arg| arg == word));
     let noted = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];

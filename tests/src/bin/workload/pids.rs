@@ -10,6 +10,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use holdover_tests::{Trace, now};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -31,7 +32,7 @@ pub fn act(how: &str, number: &str, trace: &Trace) -> bool {
 }
 
 pub fn exec_after(pid: libc::pid_t, command: &[String]) -> ! {
-    let mut next = std::process::Command::new(&command[0]);
+    let mut next = Command::new(&command[0]);
     next.args(&command[1..]);
     let pidfd =
         pidfd_open(rustix::process::Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
@@ -66,7 +67,8 @@ fn storm(count: usize, trace: &Trace) {
     // The dead are reaped here, so that the storm takes no more of the machine's pids than it has runners.
     set_child_subreaper(true).unwrap();
     if (0..count).all(|_| is_parent().unwrap()) {
-        reap();
+        // The exec leaves the files and mappings to the runners alone.
+        panic!("{}", Command::new("/proc/self/exe").arg("--reap").exec());
     }
     while trace.0.parent().unwrap().exists() && is_parent() != Ok(true) {
         clock.write_all_at(&now().to_le_bytes(), 0).unwrap();
@@ -74,7 +76,7 @@ fn storm(count: usize, trace: &Trace) {
     std::process::exit(0);
 }
 
-fn reap() -> ! {
+pub fn reap() -> ! {
     while wait().is_ok() {}
     std::process::exit(0)
 }
