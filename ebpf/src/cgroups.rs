@@ -1,8 +1,10 @@
 //! The stream of cgroup events.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 
 use aya::maps::{HashMap, MapData, PerCpuArray, RingBuf};
+use aya::programs::BtfTracePoint;
 
 use crate::abi::{self, Record};
 use crate::{CgroupId, Error, Probes, during};
@@ -26,22 +28,39 @@ pub struct CgroupProbe {
     ring: RingBuf<MapData>,
     lost: PerCpuArray<MapData, u64>,
     lost_seen: u64,
-    _links: Box<dyn Send>,
+    attached: Arc<OnceLock<Attached>>,
 }
 
+type Attached = Result<[BtfTracePoint; 3], Arc<Error>>;
+
 impl CgroupProbe {
-    /// Attaches the probes, until this is dropped.
+    /// Starts to attach the probes, which stay until this is dropped. If another agent's have just gone, the kernel
+    /// first waits for an RCU grace period.
     pub fn attach(probes: &mut Probes) -> Result<Self, Error> {
-        let populated = probes.attach_tracepoint("cgroup_populated", "cgroup_notify_populated")?;
-        let removed = probes.attach_tracepoint("cgroup_removed", "cgroup_rmdir")?;
-        let moved = probes.attach_tracepoint("process_moved", "cgroup_attach_task")?;
+        let mut programs = [
+            probes.load_tracepoint("cgroup_populated", "cgroup_notify_populated")?,
+            probes.load_tracepoint("cgroup_removed", "cgroup_rmdir")?,
+            probes.load_tracepoint("process_moved", "cgroup_attach_task")?,
+        ];
+        let (step, attached) = ("attaching to a tracepoint", Arc::<OnceLock<Attached>>::default());
+        let outcome = attached.clone();
+        let attach = move || {
+            let all = programs.iter_mut().try_for_each(|program| program.attach().map(drop));
+            let _ = outcome.set(all.map(|()| programs).map_err(during(step)).map_err(Arc::new));
+        };
+        std::thread::Builder::new().spawn(attach).map_err(during(step))?;
         Ok(Self {
             watched: probes.take_map("WATCHED")?,
             ring: probes.take_map("EVENTS")?,
             lost: probes.take_map("LOST")?,
             lost_seen: 0,
-            _links: Box::new((populated, removed, moved)),
+            attached,
         })
+    }
+
+    /// Returns once it reports, or has failed to.
+    pub fn wait_attached(&self) -> Result<(), Arc<Error>> {
+        self.attached.wait().as_ref().map(drop).map_err(Arc::clone)
     }
 
     /// Starts reporting on a cgroup. Fails when [`Settings::cgroups`](crate::Settings) are watched.

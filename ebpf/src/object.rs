@@ -180,16 +180,18 @@ impl Probes {
         self.ebpf.take_map(name).ok_or_else(|| absent(name))?.try_into().map_err(during(name))
     }
 
-    /// The program stays attached for as long as the link lives.
-    pub(crate) fn attach_tracepoint(
+    /// The program that is returned outlives this, and so do its links.
+    pub(crate) fn load_tracepoint(
         &mut self,
         name: &'static str,
         tracepoint: &str,
-    ) -> Result<impl Send + use<>, Error> {
+    ) -> Result<BtfTracePoint, Error> {
         let program: &mut BtfTracePoint = program(&mut self.ebpf, name)?;
-        program.load(tracepoint, &self.btf).map_err(during("loading a tracepoint program"))?;
-        let link = program.attach().and_then(|id| program.take_link(id));
-        link.map_err(during("attaching to a tracepoint"))
+        let info = program.load(tracepoint, &self.btf).and_then(|()| program.info());
+        // SAFETY: it has just been loaded as this kind of program.
+        let own =
+            info.and_then(|info| unsafe { BtfTracePoint::from_program_info(info, name.into()) });
+        own.map_err(during("loading a tracepoint program"))
     }
 }
 

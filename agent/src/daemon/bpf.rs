@@ -1,5 +1,6 @@
 //! What this kernel lets the agent do with BPF, and what is lost where it does not.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -91,7 +92,7 @@ impl Abilities {
     pub fn caveats(&self, guards_pods: bool) -> Vec<String> {
         let mut caveats = Vec::new();
         if let Err(cause) = &self.tasks {
-            caveats.push(format!("no eBPF ({cause}): {WITHOUT_TASK_PROBE}"));
+            caveats.push(no_task_probe(cause));
         }
         if let (Ok(_), Err(cause)) = (&self.tasks, &self.iterators) {
             caveats.push(format!("no task iterators ({cause}): {WITHOUT_ITERATORS}"));
@@ -115,6 +116,10 @@ impl Abilities {
         }
         caveats
     }
+}
+
+pub fn no_task_probe(cause: impl Display) -> String {
+    format!("no eBPF ({cause}): {WITHOUT_TASK_PROBE}")
 }
 
 /// Where the agent of this root pins its probes, if bpffs is mounted.

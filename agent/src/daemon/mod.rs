@@ -204,7 +204,7 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
     let abilities = abilities(types, &config, &root, &root_name, guards_pods);
     let Loaded { engine, settings, caveats, .. } = Loaded::new(config, &flags, pools, &root);
     let (Configure { node, classes, allow, require }, config_lacks) = (engine, caveats);
-    let kernel_lacks = abilities.caveats(guards_pods);
+    let mut kernel_lacks = abilities.caveats(guards_pods);
     let (settings, classes) = (Current::new(settings), Current::new(classes));
 
     let (probe, closes, writes) = match abilities.files {
@@ -266,8 +266,9 @@ async fn serve(args: AgentArgs, socket: Option<PathBuf>, mut config: Config, fil
         pods: kubernetes.as_ref().map(pods),
     };
     let (workloads, holds) = kinds.recover(records, survivors, &node.pool, &mut journal).await?;
-    let io = Io { journal, history, scans, watch, hotplug, inbox };
+    let io = Io { journal, history, scans, watch: watch.clone(), hotplug, inbox };
     let mut engine = Engine::open(Node { cordons, ..node }, holds, workloads, io);
+    kernel_lacks.extend(watch.confirm_probe().err().map(bpf::no_task_probe));
 
     // The gate and the watch say for themselves when they fail to connect.
     let of_pods = engine.get::<Pods>().map(|pods| pods.health.caveats()).unwrap_or_default();

@@ -82,7 +82,14 @@ impl TaskWatch {
     }
 
     pub fn uses_probe(&self) -> bool {
-        self.readiness.1.is_some()
+        lock(&self.state).probe.is_some()
+    }
+
+    /// Waits until the probe is attached, and drops it if that fails. Until then the files alone tell of exits.
+    pub fn confirm_probe(&self) -> Result<(), Arc<holdover_ebpf::Error>> {
+        let probe = &mut lock(&self.state).probe;
+        let attached = probe.as_ref().map_or(Ok(()), CgroupProbe::wait_attached);
+        attached.inspect_err(|_| *probe = None)
     }
 
     /// How many events the kernel has dropped.

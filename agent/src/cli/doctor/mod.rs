@@ -152,8 +152,8 @@ fn probes(hierarchy: &Hierarchy) -> Vec<Check> {
         Default::default(),
     );
     let allow_bpf = "give the agent CAP_BPF and CAP_SYS_ADMIN, on a kernel with CONFIG_DEBUG_INFO_BTF and no lockdown";
-    let tasks = match tasks {
-        Ok(_) => ok("tasks", "a probe reports the moment a job's last task is gone"),
+    let tasks = match tasks.and_then(|probe| Ok(probe.wait_attached()?)) {
+        Ok(()) => ok("tasks", "a probe reports the moment a job's last task is gone"),
         Err(cause) => weak("tasks", format!("{} ({cause})", bpf::WITHOUT_TASK_PROBE), allow_bpf),
     };
     let devices = match filter {
