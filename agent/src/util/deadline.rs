@@ -16,8 +16,6 @@ use super::lock;
 const MAX_HUNG: usize = 64;
 /// The time is waited in parts, so that a stop of the whole agent uses up only one.
 const PARTS: u32 = 4;
-/// How long a thread that has read about a caller waits for another.
-const LINGER: Duration = Duration::from_millis(100);
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -92,22 +90,21 @@ pub async fn run_with_deadline<T: Send + 'static>(
     outcome.await.ok().flatten().ok_or(Overdue)
 }
 
-/// Every job has two callers, and a new thread costs more than reading about one. No other kind shares
-/// a thread, since some change its credentials.
+/// A new thread costs more than most tasks do, so one stays for the next. A path's task changes its thread's credentials.
 fn start(kind: Kind, mut task: Task) -> Result<(), Overdue> {
     static IDLE: LazyLock<(SyncSender<Task>, Mutex<Receiver<Task>>)> = LazyLock::new(|| {
         // With no buffer, a send succeeds only while a thread waits.
         let (sender, receiver) = sync_channel(0);
         (sender, Mutex::new(receiver))
     });
-    let is_shared = matches!(kind, Kind::Caller(_));
+    let is_shared = !matches!(kind, Kind::Path(_));
     if is_shared {
         match IDLE.0.try_send(task) {
             Ok(()) => return Ok(()),
             Err(TrySendError::Full(unsent) | TrySendError::Disconnected(unsent)) => task = unsent,
         }
     }
-    let next = || IDLE.1.try_lock().ok()?.recv_timeout(LINGER).ok();
+    let next = || IDLE.1.try_lock().ok()?.recv().ok();
     let run = move || {
         task();
         while is_shared && let Some(task) = next() {
