@@ -18,6 +18,8 @@ CLUSTER := $(VM) cluster --kernel $(KERNEL) --runtime $(RUNTIME)
 # Tests run the debug binary. With SHIPPED=1 they run the static, optimised one, as benchmarks always do.
 STATIC := HOLDOVER_BIN=$(TARGET)/holdover HOLDOVER_STATIC_BIN=$(TARGET)/holdover
 TESTED := $(if $(SHIPPED),$(STATIC))
+# A benchmark that fails must unwind, to show its agents' logs and remove their cgroups.
+UNWIND := CARGO_PROFILE_RELEASE_PANIC=unwind
 
 .PHONY: build programs dist image manifest demo demo-kubernetes check clippy unit-test host-test browser-test test
 .PHONY: test-full vm-test vm-shell harness-test cluster-test batch-test install-test cluster-shell sabotage simulate
@@ -124,14 +126,13 @@ bench: bench-host bench-vm bench-kubernetes
 
 bench-host: build programs
 	@scripts/need.sh psmisc task-spooler
-	@# A failure must unwind, or its agents and cgroups would stay.
-	@CARGO_PROFILE_RELEASE_PANIC=unwind cargo build --locked --quiet --release --package holdover-tests
+	@$(UNWIND) cargo build --locked --quiet --release --package holdover-tests
 	@CHART=$(TARGET)/handover.svg $(STATIC) $(SUDO) $(TARGET)/release/bench $(PARTS)
 	@cargo bench --locked --quiet --package holdover-resource-manager --bench placement
 
 bench-vm: build programs
-	@$(STATIC) $(VM) bench --kernel $(KERNEL) devices exclusive
-	@$(STATIC) $(VM) bench --kernel $(KERNEL) --count-instructions cost
+	@$(UNWIND) $(STATIC) $(VM) bench --kernel $(KERNEL) devices exclusive
+	@$(UNWIND) $(STATIC) $(VM) bench --kernel $(KERNEL) --count-instructions cost
 	@$(STATIC) $(VM) batch --kernel $(KERNEL) -- --ignored --nocapture
 
 bench-kubernetes: build programs

@@ -113,7 +113,7 @@ impl Runtime {
         }
         // Field 1 is the status, which is empty or absent on success.
         match reply[10..] {
-            [0x0a, 1..=255, ..] => Err(format!("{method}: {}", String::from_utf8_lossy(&reply))),
+            [0x0a, 1..=255, ..] => Err(format!("{method}: {}", reply.escape_ascii())),
             _ => Ok(()),
         }
     }
@@ -137,8 +137,9 @@ pub fn api_server(pods: &[Pod]) -> String {
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let body =
-                if head.contains("/pods?") { &list } else { r#"{"metadata":{"name":"node"}}"# };
+            // It passes for the Node, and for a list of no Leases.
+            let other = r#"{"metadata":{"name":"node"},"items":[]}"#;
+            let body = if head.contains("/pods?") { &list } else { other };
             let _ = match head.contains("watch=true") {
                 true => write!(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"),
                 false => write!(
@@ -150,8 +151,10 @@ pub fn api_server(pods: &[Pod]) -> String {
             open.push(client);
         }
     });
+    // With no authority named, the client would load the system's, as it never does in a pod.
+    let cluster = json!({"server": server, "certificate-authority": "/dev/null"});
     let config = json!({
-        "current-context": "it", "clusters": [{"name": "it", "cluster": {"server": server}}],
+        "current-context": "it", "clusters": [{"name": "it", "cluster": cluster}],
         "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}], "users": [{"name": "it", "user": {}}],
     });
     config.to_string()

@@ -11,6 +11,8 @@ use holdover_tests::{
 
 use crate::runtime::{Pod, Runtime, api_server};
 
+const PATIENCE: Duration = Duration::from_secs(60);
+
 pub struct Scene {
     runtime: Runtime,
     pub running: Vec<Pod>,
@@ -60,6 +62,7 @@ impl Scene {
             node,
         };
         scene.await_start(1);
+        soon("it has taken on every pod", || scene.node.holds().len() == count);
         scene
     }
 
@@ -69,12 +72,12 @@ impl Scene {
         // A runtime has milliseconds of its own work between two calls.
         std::thread::sleep(Duration::from_millis(5));
         let began = Instant::now();
-        if let Err(refusal) = self.runtime.ask("CreateContainer", pod) {
-            assert!(exclusive && refusal.contains("too busy"), "{refusal}");
+        while let Err(refusal) = self.runtime.ask("CreateContainer", pod) {
+            let may_retry = exclusive && refusal.contains("too busy") && began.elapsed() < PATIENCE;
+            assert!(may_retry, "{refusal}");
+            println!("refused as too late");
             // The kubelet waits for seconds. This waits only until the agent has caught up.
             self.node.holds();
-            self.runtime.tell("CreateContainer", pod);
-            println!("refused as too late, and admitted at the next try");
         }
         let took = began.elapsed();
         self.runtime.tell("StopPodSandbox", pod);
@@ -109,10 +112,11 @@ impl Scene {
     pub fn move_parent(&self) -> Option<Duration> {
         let [mount] = &self.mounts[..] else { return None };
         let parent = mount.join(&self.running[0].cgroup[1..]).with_file_name("cpuset.cpus");
+        let all = fs::read(parent.with_extension("cpus.effective")).unwrap();
         let began = Instant::now();
         fs::write(&parent, format!("0-{}", self.node.cpu - 1)).unwrap();
         let took = began.elapsed();
-        fs::write(&parent, "\n").unwrap();
+        fs::write(&parent, all).unwrap();
         Some(took)
     }
 
@@ -182,7 +186,7 @@ impl Scene {
 fn soon(what: &str, check: impl Fn() -> bool) {
     let began = Instant::now();
     while !check() {
-        assert!(began.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }
