@@ -80,7 +80,7 @@ fn start(cluster: &Cluster) -> Result<()> {
                 .guest(&format!("until [ -s /run/traces/{}.start ]; do sleep 1; done", pod.name));
             times[turn % 2].push(pod.started().first as f64 / 1e9 - began);
             pod.finish();
-            // Until then it has the claim, and the next would wait for it.
+            // Until then it has the claim, and the next could wait for it.
             until_true("it has ended", || pod.object()["status"]["phase"] == "Succeeded");
         }
     }
