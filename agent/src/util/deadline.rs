@@ -3,8 +3,8 @@
 //! A thread that overruns cannot be cancelled. Until it returns, the same task fails at once, so
 //! that threads do not pile up behind one dead mount.
 
-use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use resource_manager::UserId;
@@ -16,6 +16,8 @@ use super::lock;
 const MAX_HUNG: usize = 64;
 /// The time is waited in parts, so that a stop of the whole agent uses up only one.
 const PARTS: u32 = 4;
+/// A new thread costs more than most tasks do, so this many stay for the next.
+const MAX_IDLE: usize = 3;
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -53,6 +55,7 @@ impl Kind {
 pub struct Overdue;
 
 static HUNG: Mutex<Vec<(Kind, String, Weak<()>)>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<SyncSender<Task>>> = Mutex::new(Vec::new());
 
 /// Runs `work` on a thread of its own. `subject` names what it could hang on.
 pub async fn run_with_deadline<T: Send + 'static>(
@@ -90,28 +93,26 @@ pub async fn run_with_deadline<T: Send + 'static>(
     outcome.await.ok().flatten().ok_or(Overdue)
 }
 
-/// A new thread costs more than most tasks do, so one stays for the next. A path's task changes its thread's credentials.
-fn start(kind: Kind, mut task: Task) -> Result<(), Overdue> {
-    static IDLE: LazyLock<(SyncSender<Task>, Mutex<Receiver<Task>>)> = LazyLock::new(|| {
-        // With no buffer, a send succeeds only while a thread waits.
-        let (sender, receiver) = sync_channel(0);
-        (sender, Mutex::new(receiver))
-    });
-    let is_shared = !matches!(kind, Kind::Path(_));
-    if is_shared {
-        match IDLE.0.try_send(task) {
-            Ok(()) => return Ok(()),
-            Err(TrySendError::Full(unsent) | TrySendError::Disconnected(unsent)) => task = unsent,
-        }
+fn start(kind: Kind, task: Task) -> Result<(), Overdue> {
+    // Another user's path is read with that user's credentials, which the thread then keeps.
+    let is_reusable = !matches!(kind, Kind::Path(user) if !user.is_root());
+    if is_reusable && let Some(thread) = lock(&IDLE).pop() {
+        return thread.send(task).map_err(|_| Overdue);
     }
-    let next = || IDLE.1.try_lock().ok()?.recv().ok();
     let run = move || {
         task();
-        while is_shared && let Some(task) = next() {
+        while is_reusable && let Some(task) = next_task() {
             task();
         }
     };
     std::thread::Builder::new().name("deadline".into()).spawn(run).map(drop).map_err(|_| Overdue)
+}
+
+/// Waits among the idle threads, unless there are enough.
+fn next_task() -> Option<Task> {
+    let (sender, tasks) = sync_channel(1);
+    Some(lock(&IDLE)).filter(|idle| idle.len() < MAX_IDLE)?.push(sender);
+    tasks.recv().ok()
 }
 
 #[cfg(test)]
@@ -128,6 +129,17 @@ mod tests {
         drop(release);
         while run_with_deadline(Kind::Process, "dead", || 1).await.is_err() {
             tokio::task::yield_now().await;
+        }
+    }
+
+    #[tokio::test]
+    async fn a_thread_that_has_read_a_users_path_runs_nothing_else() {
+        let run = |kind| run_with_deadline(kind, "", || std::thread::current().id());
+        let mut used = Vec::new();
+        for kind in [Kind::Scan, Kind::Path(UserId(1)), Kind::Path(UserId(0))].repeat(20) {
+            let thread = run(kind).await.unwrap();
+            assert!(!used.contains(&thread));
+            used.extend((kind == Kind::Path(UserId(1))).then_some(thread));
         }
     }
 }
