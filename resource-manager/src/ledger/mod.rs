@@ -83,9 +83,11 @@ impl Ledger {
     /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds. None loses its turn.
     pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
         let is_waiting = |id| self.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting);
+        let is_scanned = |id| self.hold(id).and_then(Hold::grant).is_some_and(Grant::needs_scan);
         let depth = match &input {
             Input::Started(_) | Input::Exited(..) => Depth::None,
             Input::Drain { id, .. } if !is_waiting(*id) => Depth::None,
+            Input::Vacated(id) if is_scanned(*id) => Depth::Front,
             Input::Vacated(_) => Depth::FirstGrant,
             // A free device counts only in the step of its scan, so none must be left for those further back.
             Input::Scanned(scan) if scan.states.len() <= 1 && !self.node.has_conditions => {
@@ -379,7 +381,7 @@ impl Ledger {
         let freed = Grant { cpus, ports, memory: grant.memory.minus(in_files), ..Grant::default() };
         if !matches!(drain.stage, Stage::Vacated { .. } | Stage::Leaked) {
             drain.stage = Stage::Vacated { leaked_at: self.now + self.node.stuck_after };
-            self.scans.is_due |= !(grant.devices.is_empty() && grant.volumes.is_empty());
+            self.scans.is_due |= grant.needs_scan();
         } else if freed.is_empty() {
             return;
         }

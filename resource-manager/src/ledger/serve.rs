@@ -12,6 +12,8 @@ use crate::{Cause, Change, Effect, Hold, HoldId, Obstacle, Outcome, Phase};
 const STRIDE: usize = 2;
 /// When the whole queue is walked after that. The next job has started by then.
 const CATCH_UP: Duration = Duration::from_millis(5);
+/// Each waiter adds this. A long walk would take a CPU from a scan, which those waiters' processes lengthen too.
+const CATCH_UP_EACH: Duration = Duration::from_micros(20);
 
 /// How much of the queue a step must walk. Each waiter's decision depends only on those ahead of it.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,6 +21,8 @@ pub(crate) enum Depth {
     Whole,
     /// Until it has served somebody.
     FirstGrant,
+    /// For as long as it serves somebody. The rest would delay a scan that this step asks for.
+    Front,
     /// The step has freed nothing, so only reasons can have changed.
     None,
 }
@@ -67,7 +71,8 @@ impl Ledger {
         let mut decisions = self.serve_pods(fresh);
         let is_complete = self.holds.lanes().next().is_none()
             || (depth != Depth::None && self.pass(fresh, depth, &mut decisions));
-        self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + CATCH_UP));
+        let delay = CATCH_UP + CATCH_UP_EACH * self.holds.queue_length() as u32;
+        self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + delay));
 
         for id in std::mem::take(&mut self.reasons.gave_up) {
             self.reasons.clear(id);
@@ -118,7 +123,7 @@ impl Ledger {
             }
         }
         // Counted from the last grant on.
-        let mut unserved = None;
+        let mut unserved = (depth == Depth::Front).then_some(0);
         for hold in self.queue().filter(|hold| !decided.contains(&hold.id)) {
             if unserved >= Some(STRIDE) {
                 return false;
@@ -129,7 +134,7 @@ impl Ledger {
                 why if hold.deadline().is_some_and(|at| at <= self.now) => Decision::GiveUp(why),
                 why => Decision::Wait(why),
             };
-            let is_enough = matches!(decision, Decision::Grant(_)) && depth == Depth::FirstGrant;
+            let is_enough = matches!(decision, Decision::Grant(_)) && depth != Depth::Whole;
             unserved = if is_enough { Some(0) } else { unserved.map(|count| count + 1) };
             decisions.push((hold.id, decision));
         }

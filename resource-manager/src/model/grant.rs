@@ -21,6 +21,11 @@ impl Grant {
         *self == Self::default()
     }
 
+    /// Whether it has something that only a scan can show to be free.
+    pub(crate) fn needs_scan(&self) -> bool {
+        !(self.devices.is_empty() && self.volumes.is_empty())
+    }
+
     /// What it has that `other` does not cover, by identity and not by name. An amount of memory
     /// that is not covered stays whole.
     pub fn without(&self, other: &Self) -> Self {

@@ -81,7 +81,7 @@ pub enum CpuRequest {
 }
 
 /// A device, or several, that a workload wants to itself.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceRequest {
     Exact(Device),

@@ -8,8 +8,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    ClassName, Cordons, Device, Hold, HoldId, HolderState, Inventory, Memory, Moment, Phase,
-    Sharing, Stage, Volume,
+    ClassName, Cordons, Device, DeviceRequest, Hold, HoldId, HolderState, Inventory, Memory,
+    Moment, Phase, Sharing, Stage, Volume,
 };
 
 /// Pairs a scan with its request.
@@ -221,17 +221,13 @@ impl Scans {
         self.is_due = false;
         let id = ScanId(self.latest.id.0 + 1);
         let mut request = ScanRequest { id, cordons: cordons.clone(), ..ScanRequest::default() };
-        let in_service =
-            |device: &&Device| cordons.of_device(device, &self.latest.inventory).is_none();
-        let mut vacated = BTreeSet::new();
+        let (mut vacated, mut awaited) = (BTreeSet::new(), BTreeSet::new());
         for hold in holds {
             let held = hold.owned_devices();
             request.devices.extend(hold.outstanding().devices);
             if hold.phase == Phase::Waiting && !hold.is_pod() {
                 request.conditions = true;
-                request.devices.extend(hold.request.exact_devices().filter(in_service).cloned());
-                let classes = hold.request.class_counts();
-                request.classes.extend(classes.into_iter().map(|(class, _)| class.clone()));
+                awaited.extend(&hold.request.devices);
             } else if hold.is_vacated() {
                 vacated.insert(hold.id);
                 request.devices.extend(held.cloned());
@@ -243,6 +239,16 @@ impl Scans {
                 }));
             } else {
                 request.occupied.extend(held.cloned());
+            }
+        }
+        for wanted in awaited {
+            match wanted {
+                DeviceRequest::Class { class, .. } => drop(request.classes.insert(class.clone())),
+                DeviceRequest::Exact(device) => {
+                    if cordons.of_device(device, &self.latest.inventory).is_none() {
+                        request.devices.insert(device.clone());
+                    }
+                }
             }
         }
         self.pending = Some(Pending { request: request.clone(), next_seq, vacated });

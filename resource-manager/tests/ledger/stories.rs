@@ -362,6 +362,27 @@ fn a_hurried_handover_leaves_the_back_of_the_queue_to_the_next_tick_and_nobody_l
 }
 
 #[test]
+fn a_long_queue_does_not_delay_the_scan_of_a_vacated_volume() {
+    let (mut ledger, _) = Ledger::open(node("2-3"), Vec::new(), Moment(0));
+    for id in 0..100 {
+        let cpus = if id % 99 == 0 { exact("2") } else { CpuRequest::Shared };
+        let volumes = Vec::from_iter((id < 99).then(|| volume("/v")));
+        let request = Request { volumes, ..request(&format!("j{id}"), cpus) };
+        ledger.apply_fast(Moment(0), Input::Submit(HoldId(id), request));
+    }
+    ledger.apply_fast(Moment(0), Input::drain(HoldId(0), Cause::Exited));
+    let mut whole = ledger.clone();
+    assert!(whole.apply(Moment(0), Input::Vacated(HoldId(0))).contains(&Effect::Start(HoldId(99))));
+    let effects = ledger.apply_fast(Moment(0), Input::Vacated(HoldId(0)));
+    assert!(effects.len() < 8 && ledger.is_behind());
+
+    // The last waiter needs only the CPU, and does not wait for the scan.
+    assert!(ledger.next_deadline().unwrap() < Moment(0) + SECOND / 100);
+    assert!(ledger.apply_fast(Moment(0), Input::Tick).contains(&Effect::Start(HoldId(99))));
+    assert!(ledger.holds() == whole.holds());
+}
+
+#[test]
 fn a_repeated_request_is_told_of_a_waiter_that_came_in_between() {
     let mut world = World::new(node("2-7"));
     let [holder, first, inner, again] =
