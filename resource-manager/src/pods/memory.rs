@@ -114,7 +114,9 @@ impl<H: Host> PodManager<H> {
             let is_first = id < hold.id && ledger.hold(id).is_some_and(Hold::is_vacated);
             other.sandbox.cgroup == sandbox.cgroup && (other.sandbox.id != sandbox.id || is_first)
         };
-        let cgroup = sandbox.cgroup.as_ref().filter(|_| !self.records().any(counts_them));
+        let mut of_pod =
+            self.pods.of_uid(&sandbox.uid).filter_map(|id| Some((id, self.record(id)?)));
+        let cgroup = sandbox.cgroup.as_ref().filter(|_| !of_pod.any(counts_them));
         let Some(cgroup) = cgroup else { return Memory::default() };
         // If that cannot be read, it still has all.
         let left =
