@@ -3,6 +3,7 @@
 //! The probe is quick, but a kernel can skip its tracepoint and count no miss. So each cgroup's `cgroup.events` is
 //! watched too, whose notifications the kernel delays by up to 20 ms.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::AsFd;
@@ -54,21 +55,21 @@ pub struct Woken {
 pub struct Watched {
     pub occupancy: Occupancy,
     id: HoldId,
-    keys: Vec<Key>,
+    keys: OnceCell<Vec<Key>>,
     state: Arc<Mutex<State>>,
 }
 
 impl Watched {
-    /// Whether an event will tell when it is empty. If not, it has to be polled.
-    pub fn has_events(&self) -> bool {
-        !self.keys.is_empty()
+    /// Has an event tell when it becomes empty from now on. Returns whether one will; if not, it has to be polled.
+    pub fn listen(&self) -> bool {
+        !self.keys.get_or_init(|| lock(&self.state).add(self.id, &self.occupancy)).is_empty()
     }
 }
 
 impl Drop for Watched {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
-        self.keys.iter().for_each(|key| state.remove(self.id, *key));
+        self.keys.get().into_iter().flatten().for_each(|key| state.remove(self.id, *key));
     }
 }
 
@@ -99,16 +100,14 @@ impl TaskWatch {
 
     /// Has the hold `id` woken when a cgroup may have become empty.
     pub fn watch(&self, id: HoldId, occupancy: Occupancy) -> Watched {
-        let state = &mut *lock(&self.state);
-        let by_probe = state.probe.as_mut().and_then(|probe| probe.watch(occupancy.id).ok());
-        let by_file = state.files.add_watch(&occupancy.path, AddWatchFlags::IN_MODIFY);
-        if let (None, Err(error)) = (by_probe, by_file) {
-            tracing::warn!("{id} will be polled while it drains: {error}");
-        }
-        let keys = [by_probe.map(|()| Key::Cgroup(occupancy.id)), by_file.ok().map(Key::File)];
-        let keys: Vec<_> = keys.into_iter().flatten().collect();
-        keys.iter().for_each(|key| state.holds.entry(*key).or_default().push(id));
-        Watched { occupancy, id, keys, state: self.state.clone() }
+        let watched = self.watch_later(id, occupancy);
+        watched.listen();
+        watched
+    }
+
+    /// The same, but only from the first [`Watched::listen`] on.
+    pub fn watch_later(&self, id: HoldId, occupancy: Occupancy) -> Watched {
+        Watched { occupancy, id, keys: OnceCell::new(), state: self.state.clone() }
     }
 
     pub async fn next(&self) -> Woken {
@@ -127,6 +126,18 @@ impl TaskWatch {
 }
 
 impl State {
+    fn add(&mut self, id: HoldId, occupancy: &Occupancy) -> Vec<Key> {
+        let by_probe = self.probe.as_mut().and_then(|probe| probe.watch(occupancy.id).ok());
+        let by_file = self.files.add_watch(&occupancy.path, AddWatchFlags::IN_MODIFY);
+        if let (None, Err(error)) = (by_probe, by_file) {
+            tracing::warn!("{id} will be polled while it drains: {error}");
+        }
+        let keys = [by_probe.map(|()| Key::Cgroup(occupancy.id)), by_file.ok().map(Key::File)];
+        let keys: Vec<_> = keys.into_iter().flatten().collect();
+        keys.iter().for_each(|key| self.holds.entry(*key).or_default().push(id));
+        keys
+    }
+
     fn remove(&mut self, id: HoldId, key: Key) {
         let holds = self.holds.entry(key).or_default();
         if let Some(index) = holds.iter().position(|other| *other == id) {

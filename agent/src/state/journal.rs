@@ -40,6 +40,9 @@ enum Line {
     Drop(HoldId),
 }
 
+/// A record, and the text that it was read from.
+type Stored<'a> = (Box<Record>, &'a [u8]);
+
 pub struct Journal {
     path: PathBuf,
     header: Header,
@@ -56,8 +59,11 @@ impl Journal {
         let lock = lock(dir)?;
         let (path, header) = (dir.join(JOURNAL), Header { format: FORMAT, boot, cgroup_root });
         let bytes = read_own(&path);
-        let (records, is_whole) =
+        let (stored, is_whole) =
             bytes.as_ref().map_or((Vec::new(), true), |bytes| replay(bytes, &header.boot));
+        let live =
+            stored.iter().map(|(record, line)| (record.hold.id, [line, &b"\n"[..]].concat()));
+        let (live, records) = (live.collect(), records(stored));
         if let Ok(bytes) = &bytes
             && let Some(Header { cgroup_root: root, .. }) = header_of(bytes)
             && root != header.cgroup_root
@@ -76,8 +82,7 @@ impl Journal {
             // It stays until its successor is whole, which on a full disk can take long.
             set_aside(&path, "is damaged or of a newer format", |from, to| fs::hard_link(from, to));
         }
-        let put = |record: &Record| (record.hold.id, line(&Line::Put(record.clone().into())));
-        let (live, file) = (records.iter().map(put).collect(), Err(ErrorKind::NotFound.into()));
+        let file = Err(ErrorKind::NotFound.into());
         let mut journal = Self { path, header, file, live, lines: 0, lock };
         journal.file = journal.rewrite();
         Ok((journal, records))
@@ -85,7 +90,8 @@ impl Journal {
 
     pub fn put(&mut self, record: Record) {
         let (id, line) = (record.hold.id, line(&Line::Put(record.into())));
-        if self.live.insert(id, line.clone()).as_ref() != Some(&line) {
+        if self.live.get(&id) != Some(&line) {
+            self.live.insert(id, line.clone());
             self.append(&line);
         }
     }
@@ -173,10 +179,11 @@ impl Journal {
 
 /// What the journal in `dir` has of this boot, and whether that is all. It takes no lock, and changes nothing.
 pub fn peek(dir: &Path) -> (Vec<Record>, bool) {
-    match (read_own(&dir.join(JOURNAL)), linux::boot_id()) {
-        (Ok(bytes), Ok(boot)) => replay(&bytes, &boot),
-        _ => (Vec::new(), false),
-    }
+    let (Ok(bytes), Ok(boot)) = (read_own(&dir.join(JOURNAL)), linux::boot_id()) else {
+        return (Vec::new(), false);
+    };
+    let (stored, is_whole) = replay(&bytes, &boot);
+    (records(stored), is_whole)
 }
 
 pub fn exists(dir: &Path) -> bool {
@@ -201,7 +208,7 @@ fn lock(dir: &Path) -> Result<Option<File>> {
 }
 
 /// The records that a journal ends with, as far as it can be read, and whether that is to its end.
-fn replay(journal: &[u8], boot: &str) -> (Vec<Record>, bool) {
+fn replay<'a>(journal: &'a [u8], boot: &str) -> (Vec<Stored<'a>>, bool) {
     let lines = journal.split_inclusive(|byte| *byte == b'\n').skip(1);
     match header_of(journal) {
         Some(header) if header.boot == boot && header.format == FORMAT => {}
@@ -211,7 +218,9 @@ fn replay(journal: &[u8], boot: &str) -> (Vec<Record>, bool) {
     let (mut records, mut damaged) = (BTreeMap::new(), false);
     for line in lines {
         match serde_json::from_slice(line) {
-            Ok(Line::Put(record)) => drop(records.insert(record.hold.id, *record)),
+            Ok(Line::Put(record)) => {
+                drop(records.insert(record.hold.id, (record, line.trim_ascii_end())))
+            }
             Ok(Line::Drop(id)) => drop(records.remove(&id)),
             Err(_) => damaged = true,
         }
@@ -219,10 +228,14 @@ fn replay(journal: &[u8], boot: &str) -> (Vec<Record>, bool) {
     (records.into_values().collect(), !damaged)
 }
 
+fn records(stored: Vec<Stored>) -> Vec<Record> {
+    stored.into_iter().map(|(record, _)| *record).collect()
+}
+
 /// What an agent of a journal's own boot would take from it.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn records_in(journal: &[u8]) -> Vec<Record> {
-    header_of(journal).map(|header| replay(journal, &header.boot).0).unwrap_or_default()
+    header_of(journal).map(|header| records(replay(journal, &header.boot).0)).unwrap_or_default()
 }
 
 fn header_of(journal: &[u8]) -> Option<Header> {
@@ -313,9 +326,10 @@ mod tests {
     }
 
     fn assert_opens_whole(journal: &[u8], count: usize) {
-        let (dir, _store, records) = open(journal, BOOT);
+        let (dir, mut store, records) = open(journal, BOOT);
         assert_eq!((records.len(), kept_aside(dir.path())), (count, None));
-        // Nothing is dropped on the way in.
+        // A record that had lost something on the way in would be a new line.
+        records.into_iter().for_each(|record| store.put(record));
         let lines = |bytes: &[u8]| {
             bytes
                 .split(|found| *found == b'\n')
@@ -331,6 +345,14 @@ mod tests {
         let (dir, _store, records) = open(&damaged, BOOT);
         assert_eq!(records.len(), 3);
         assert_eq!(kept_aside(dir.path()), Some(damaged));
+    }
+
+    #[test]
+    fn a_last_line_that_lacks_its_end_is_kept_apart_from_the_next() {
+        let (dir, journal, records) = open(FORMAT_1.trim_ascii_end(), BOOT);
+        drop(journal);
+        assert_eq!(Journal::open(dir.path(), BOOT.to_owned(), ROOT.to_owned()).unwrap().1, records);
+        assert_eq!((records.len(), kept_aside(dir.path())), (3, None));
     }
 
     #[test]

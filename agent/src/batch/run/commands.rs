@@ -197,7 +197,7 @@ impl Jobs {
         match placed.map(|placed| *placed) {
             Ok((cgroup, occupancy)) => {
                 job.cgroup = cgroup;
-                job.follow(id, occupancy, &self.root, &self.watch);
+                job.follow(self.watch.watch(id, occupancy), &self.root);
                 self.start(ledger, id);
             }
             Err(_) if job.main.as_ref().is_some_and(|main| main.has_exited()) => {}

@@ -33,10 +33,10 @@ impl Jobs {
         // One that never started has run nothing, and is not on its resources.
         if job.record.started {
             // As root its main process can leave the cgroup. Its exit then causes another check.
-            let (tasks, has_events) = match &job.watched {
-                _ if job.live_main().is_some() => (Ok(Tasks::Some), true),
-                Some(watched) => (watched.occupancy.tasks(), watched.has_events()),
-                None => (Ok(Tasks::None), false),
+            let (has_events, tasks) = match &job.watched {
+                _ if job.live_main().is_some() => (true, Ok(Tasks::Some)),
+                Some(watched) => (watched.listen(), watched.occupancy.tasks()),
+                None => (false, Ok(Tasks::None)),
             };
             if has_events && matches!(tasks, Ok(Tasks::Some)) {
                 self.deferred.rechecks.add(id, RECHECK_PERIOD);

@@ -4,6 +4,7 @@
 //! its child, is moved into the cgroup while it waits, and execs when it is told to start.
 
 mod account;
+mod changes;
 mod cleanup;
 mod commands;
 mod cpus;
@@ -22,8 +23,8 @@ use std::time::Duration;
 
 use holdover_ebpf::CgroupId;
 use resource_manager::{
-    Cause, Change, CpuSet, Effect, Grant, Hold, HoldId, Input, Inventory, Ledger, Moment, Obstacle,
-    Outcome, Phase, UserId,
+    Cause, CpuSet, Effect, Grant, Hold, HoldId, Input, Inventory, Ledger, Moment, Obstacle, Phase,
+    UserId,
 };
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -44,9 +45,9 @@ use crate::linux;
 use crate::linux::cgroups::{Cgroup, Occupancy};
 use crate::linux::process::Process;
 use crate::linux::task_watch::{TaskWatch, Watched};
-use crate::state::accounting::{Accounting, JobEntry, JobState};
+use crate::state::accounting::Accounting;
 use crate::state::history::Source;
-use crate::state::{JobRecord, Owner, Record};
+use crate::state::{JobRecord, Owner};
 
 /// How soon to ask again when the kernel gave no clear answer and will send no event.
 const RETRY: Duration = Duration::from_millis(250);
@@ -126,11 +127,14 @@ struct DeferredWork {
 
 impl Job {
     /// Call once its main process is in its cgroup.
-    fn follow(&mut self, id: HoldId, occupancy: Occupancy, root: &Cgroup, watch: &TaskWatch) {
+    fn follow(&mut self, watched: Watched, root: &Cgroup) {
         let is_child = self.cgroup.path().parent() == Some(root.path());
-        self.probed_as =
-            if is_child { Some(occupancy.id) } else { root.child_towards(self.cgroup.path()) };
-        self.watched = Some(watch.watch(id, occupancy));
+        self.probed_as = if is_child {
+            Some(watched.occupancy.id)
+        } else {
+            root.child_towards(self.cgroup.path())
+        };
+        self.watched = Some(watched);
     }
 
     fn live_main(&self) -> Option<&Process> {
@@ -232,90 +236,6 @@ impl Jobs {
         }
         self.jobs.entry(id).insert_entry(job).into_mut()
     }
-
-    /// Tells the job's processes where its hold stands.
-    fn publish(&self, ledger: &Ledger, id: HoldId) {
-        if let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get(&id)) {
-            job.reporter.publish(ledger, hold);
-        }
-    }
-
-    fn on_change(&mut self, ledger: &Ledger, id: HoldId, change: &Change) {
-        let (Some(hold), Some(job)) = (ledger.hold(id), self.jobs.get(&id)) else { return };
-        // The xattr outlasts a lost journal. An exit needs none: the kernel shows that itself.
-        let needs_xattr = match change {
-            Change::Draining(cause) => *cause != Cause::Exited,
-            Change::Running | Change::Forgotten | Change::GraceShortened | Change::Abandoned => {
-                true
-            }
-            _ => false,
-        };
-        if needs_xattr && job.record.started {
-            write_xattr(&job.cgroup, hold, &job.record);
-        }
-        match change {
-            Change::Running => {
-                job.reporter.publish(ledger, hold);
-                self.deferred.unaccounted.add(id, account::ENTRY_DELAY);
-                self.plan_checkpoint(ledger, std::iter::once(hold));
-            }
-            Change::Reserved => self.deferred.cleanup.defer(),
-            Change::Submitted => self.deferred.unaccounted.add(id, account::ENTRY_DELAY),
-            // From now on only the accounts know it by its name.
-            Change::Forgotten => {
-                self.accounting.put(job.entry(ledger, hold));
-                self.deferred.unaccounted.add(id, account::ENTRY_DELAY);
-            }
-            Change::Draining(_) => job.reporter.publish(ledger, hold),
-            Change::Abandoned => self.repin(ledger, id),
-            _ => {}
-        }
-    }
-
-    fn finished(&mut self, ledger: &Ledger, hold: &Hold, outcome: Outcome) {
-        let Some(job) = self.jobs.get_mut(&hold.id) else { return };
-        // A crash can leave a cgroup of which its record knows nothing.
-        if !matches!(outcome, Outcome::Rejected(_)) || job.record.main.is_some() {
-            self.deferred.cleanup.remove_cgroup(job);
-        }
-        self.deferred.unaccounted.remove(hold.id);
-        let is_accounted = || self.accounting.read(|book| book.unfinished(hold.id).is_some());
-        let cause = match outcome {
-            Outcome::Released(cause) | Outcome::Cancelled(cause) | Outcome::Abandoned(cause) => {
-                Some(cause)
-            }
-            // A waiter can be rejected once its class's members are known.
-            Outcome::Rejected(_) => {
-                (job.record.detached || is_accounted()).then_some(Cause::Failed)
-            }
-        };
-        if let Some(cause) = cause {
-            let ran_in = Some(&job.cgroup).filter(|_| job.record.started);
-            let oom_kills = ran_in.map_or(0, linux::memory::oom_kills);
-            let (state, peak_bytes) =
-                (JobState::Finished(cause), ran_in.and_then(linux::memory::peak));
-            self.accounting.put(JobEntry {
-                state,
-                oom_kills,
-                peak_bytes,
-                ..job.entry(ledger, hold)
-            });
-            job.reporter.failure =
-                job.reporter.failure.take().or_else(|| job.kills(hold, oom_kills));
-        }
-        let last = job.reporter.last(ledger, hold, outcome);
-        self.deferred.cleanup.report(job.reporter.clone(), last);
-        (job.watched, job.pinned) = (None, None);
-        self.deferred.checkpoint.take_if(|_| ledger.granted().next().is_none());
-        if !job.launcher_lives {
-            self.jobs.remove(&hold.id);
-        }
-    }
-}
-
-fn write_xattr(cgroup: &Cgroup, hold: &Hold, job: &JobRecord) {
-    let record = Record { hold: hold.clone(), owner: Owner::Job(job.clone()) };
-    cgroup.set_xattr(&record.into_xattr()).unwrap_or_else(|error| warn!("{error}"));
 }
 
 impl Workload for Jobs {

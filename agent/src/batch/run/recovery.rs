@@ -10,7 +10,8 @@ use resource_manager::{
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{Event, Jobs, cleanup, write_xattr};
+use super::changes::write_xattr;
+use super::{Event, Jobs, cleanup};
 use crate::enforce::limits;
 use crate::linux::cgroups::{Cgroup, Occupancy};
 use crate::linux::process::{Process, ProcessId};
@@ -87,7 +88,10 @@ impl Jobs {
             let record = match (records.remove(&id), record.take()) {
                 (Some(stored), Some(xattr)) if follows(&stored, &xattr, || *occupied) => stored,
                 // The journal is behind, damaged or lost. A job that runs must stay protected all the same.
-                (stored, Some(xattr)) if stored.is_some() || *occupied => xattr,
+                (stored, Some(xattr)) if stored.is_some() || *occupied => {
+                    self.changed.insert(id);
+                    xattr
+                }
                 (Some((hold, job)), _) => {
                     // A crash came between the journal and the xattr.
                     if job.started && !*has_xattr {
@@ -95,7 +99,10 @@ impl Jobs {
                     }
                     (hold, job)
                 }
-                _ if *occupied => unknown(id, cgroup.cpus()?, pool),
+                _ if *occupied => {
+                    self.changed.insert(id);
+                    unknown(id, cgroup.cpus()?, pool)
+                }
                 _ => {
                     tokio::spawn(cleanup::remove(cgroup.clone(), None, None));
                     continue;
@@ -146,7 +153,7 @@ impl Jobs {
             Err(error) if is_gone(&error.source) => return Ok(()),
             opened => opened?,
         };
-        job.follow(hold.id, occupancy, &self.root, &self.watch);
+        job.follow(self.watch.watch_later(hold.id, occupancy), &self.root);
         if !hold.is_vacated() {
             job.pinned = Some(found.cpus?);
         }
@@ -167,7 +174,6 @@ impl Jobs {
         if hold.is_abandoned() {
             self.repin(ledger, id);
         }
-        self.changed.insert(id);
         self.publish(ledger, id);
     }
 
