@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fnv::{FnvHashMap, FnvHashSet};
 use holdover_ebpf::CgroupId;
 pub use resource_manager::Inventory;
 use resource_manager::{Device, DeviceNode, DeviceState, Hold, HoldId, Scan, ScanRequest};
@@ -30,10 +31,10 @@ use crate::linux::process::{Membership, ProcessId};
 use crate::util::Current;
 
 /// What the workloads know that helps to tell whose an open file is.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct ScanContext {
     /// By pid. A launcher opens what its caller redirects, and keeps stderr.
-    pub launchers: BTreeMap<u32, HoldId>,
+    pub launchers: FnvHashMap<u32, HoldId>,
     /// The started jobs, each with its devices, by the cgroup that the file probes record. Jobs that
     /// share their caller's limits have the same.
     jobs: BTreeMap<CgroupId, Vec<(HoldId, Vec<Device>)>>,
@@ -46,12 +47,10 @@ pub struct ScanContext {
     pub exempt: BTreeSet<HoldId>,
     /// A device may be taken at any moment without a grant, so it is neither opened nor reset.
     pub passive: bool,
-    /// Some class lets a process outside every hold have its devices open.
-    lenient: bool,
     /// Holds that have run nothing yet.
-    pub waiting: BTreeSet<HoldId>,
+    pub waiting: FnvHashSet<HoldId>,
     /// The launchers and main processes of the jobs among those.
-    pub waiters: BTreeSet<u32>,
+    pub waiters: FnvHashSet<u32>,
     pub held: Vec<Device>,
     /// The granted devices whose jobs may still have tasks.
     pub live: Vec<Device>,
@@ -126,7 +125,7 @@ impl Scanner {
         self: Arc<Self>,
         request: ScanRequest,
         known: Inventory,
-        context: ScanContext,
+        context: Arc<ScanContext>,
     ) -> Report {
         let inventory = self.classes.get().inventory().await.unwrap_or(known);
         let require = self.require.get();
@@ -146,7 +145,7 @@ impl Scanner {
         &self,
         wanted: BTreeSet<Device>,
         inventory: &Inventory,
-        context: ScanContext,
+        context: Arc<ScanContext>,
     ) -> BTreeMap<Device, DeviceState> {
         self.states(wanted, inventory, context, Purpose::Inspect).await.0
     }
@@ -155,17 +154,17 @@ impl Scanner {
         &self,
         mut wanted: BTreeSet<Device>,
         inventory: &Inventory,
-        mut context: ScanContext,
+        context: Arc<ScanContext>,
         purpose: Purpose,
     ) -> (BTreeMap<Device, DeviceState>, bool) {
         let foreign = |device: &Device| self.classes.get().foreign(inventory, device);
-        context.lenient = wanted.iter().any(|device| foreign(device) == Foreign::Warn);
+        let is_lenient = wanted.iter().any(|device| foreign(device) == Foreign::Warn);
         // The reset command has the device open, and is no holder.
         let resetting = |device: &Device| Some((device.clone(), self.resets.progress(device)?));
         let mut states: BTreeMap<_, _> = wanted.iter().filter_map(resetting).collect();
         wanted.retain(|device| !states.contains_key(device));
         let members = inventory.values().flatten().cloned().collect();
-        let query = Query { wanted, members, context: context.clone(), purpose };
+        let query = Query { wanted, members, context: context.clone(), purpose, is_lenient };
         let (found, is_from_probes) = self.users.find(query).await;
         for (device, users) in found {
             let state = match users {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use fnv::FnvHashSet;
 use holdover_ebpf::{CgroupId, OpenFile};
 use resource_manager::{Device, DeviceNode, DeviceUser, HoldId};
 
@@ -41,8 +42,10 @@ pub(super) struct Query {
     pub wanted: BTreeSet<Device>,
     /// Of every class. To allocate, the probes follow these too, and the held devices.
     pub members: Vec<Device>,
-    pub context: ScanContext,
+    pub context: Arc<ScanContext>,
     pub purpose: Purpose,
+    /// Some class lets a process outside every hold have its devices open.
+    pub is_lenient: bool,
 }
 
 pub struct Users {
@@ -98,8 +101,13 @@ impl Users {
     }
 
     /// The users of these devices, only to be shown.
-    pub async fn of(self: &Arc<Self>, wanted: BTreeSet<Device>, context: ScanContext) -> Found {
-        self.find(Query { wanted, members: Vec::new(), context, purpose: Purpose::Inspect }).await.0
+    pub async fn of(
+        self: &Arc<Self>,
+        wanted: BTreeSet<Device>,
+        context: Arc<ScanContext>,
+    ) -> Found {
+        let (members, purpose) = (Vec::new(), Purpose::Inspect);
+        self.find(Query { wanted, members, context, purpose, is_lenient: false }).await.0
     }
 
     /// The users of the wanted devices, and whether the probes knew every open file of those.
@@ -152,14 +160,13 @@ impl Users {
             return Ok((unused.collect(), true));
         }
 
-        let launchers = context.launchers.keys().copied().collect();
         // The check for files that are older than the probes takes nobody on trust.
-        let waiters = if unchecked.is_empty() { &context.waiters } else { &BTreeSet::new() };
+        let waiters = if unchecked.is_empty() { &context.waiters } else { &FnvHashSet::default() };
         let scan = ProcScan {
             listing: &self.listing,
             last_seen: &self.last_seen,
             wanted: &nodes,
-            launchers: &launchers,
+            launchers: &context.launchers,
             waiters,
             skip,
             position,
@@ -177,7 +184,7 @@ impl Users {
 
         let blocks = |user: &DeviceUser| match user.hold {
             Some(id) => !context.is_excused(id),
-            None => !context.lenient && user.service.is_none(),
+            None => !query.is_lenient && user.service.is_none(),
         };
         let users_of = |nodes: &BTreeSet<DeviceNode>, device: &Device| {
             let mut found =

@@ -15,6 +15,7 @@ mod workload;
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdover_ebpf::CgroupId;
@@ -170,12 +171,12 @@ impl Engine {
         workloads.find_map(|workload| workload.describe(&self.ledger, id)).unwrap_or_default()
     }
 
-    pub fn scan_context(&self) -> ScanContext {
+    pub fn scan_context(&self) -> Arc<ScanContext> {
         let mut context = ScanContext::default();
         for workload in &self.workloads {
             workload.add_to_scan(&self.ledger, &mut context);
         }
-        context
+        context.into()
     }
 
     /// Each way in which the guarantee is weaker now than at the start.

@@ -111,11 +111,9 @@ impl ScanLoop {
         }
     }
 
-    pub(super) fn start(&mut self, request: ScanRequest, context: ScanContext) {
+    pub(super) fn start(&mut self, request: ScanRequest, context: Arc<ScanContext>) {
         (self.last.0, self.woken) = (now(), false);
-        let for_volumes =
-            if request.volumes.is_empty() { ScanContext::default() } else { context.clone() };
-        let volumes = self.writers.clone().find(request.volumes.clone(), for_volumes);
+        let volumes = self.writers.clone().find(request.volumes.clone(), context.clone());
         let has_volumes = !request.volumes.is_empty();
         let devices = self.scanner.clone().scan(request, self.inventory.clone(), context);
         self.running.spawn(async move {
@@ -131,9 +129,12 @@ impl ScanLoop {
 
     /// Listens for what the ledger's holds now wait on, and for nothing else.
     pub fn follow(&mut self, ledger: &Ledger) {
-        let interests = ledger.needs_rescan().then(|| self.interests_of(ledger));
         // The scan under way may settle the matter, and usually does.
-        if interests == self.interests || (interests.is_some() && !self.running.is_empty()) {
+        if ledger.needs_rescan() && !self.running.is_empty() {
+            return;
+        }
+        let interests = ledger.needs_rescan().then(|| self.interests_of(ledger));
+        if interests == self.interests {
             return;
         }
         (self.wakeups, self.opening) = (None, JoinSet::new());

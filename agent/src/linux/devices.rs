@@ -147,7 +147,8 @@ pub fn numa(node: DeviceNode, names: &[String]) -> Option<u32> {
 
 pub fn partitions(node: DeviceNode) -> BTreeSet<DeviceNode> {
     let entries = fs::read_dir(sysfs(node)).into_iter().filter(|_| node.kind == DeviceKind::Block);
-    let dirs = entries.flatten().flatten().map(|entry| entry.path());
+    let is_dir = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    let dirs = entries.flatten().flatten().filter(is_dir).map(|entry| entry.path());
     dirs.filter(|dir| is_partition(dir)).filter_map(|dir| node_in(&dir, node.kind)).collect()
 }
 

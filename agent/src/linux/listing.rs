@@ -1,8 +1,9 @@
 //! Lists the node's processes: through the kernel's iterators where those load, and else from procfs.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::io;
 
+use fnv::FnvHashSet;
 use holdover_ebpf::{NodeUse, Process, TaskIterators, WrittenFile};
 use procfs::{Current, LoadAverage};
 
@@ -45,7 +46,7 @@ impl Listing {
 
     /// Shows all processes but the agent, and does so again until there is no new one among them.
     pub fn repeat(&self, mut round: impl FnMut(&[Listed]) -> Result<()>) -> Result<Coverage> {
-        let (last_pid, own, mut seen) = (last_pid()?, std::process::id(), HashSet::new());
+        let (last_pid, own, mut seen) = (last_pid()?, std::process::id(), FnvHashSet::default());
         for _ in 0..MAX_ROUNDS {
             let (before, known) = (self::last_pid()?, seen.len());
             let mut listed = self.list().during("list", "/proc")?;
@@ -62,7 +63,7 @@ impl Listing {
 
     /// Visits each process but the agent once, those that start meanwhile too.
     pub fn visit_all(&self, mut visit: impl FnMut(Listed)) -> Result<Coverage> {
-        let mut seen = HashSet::new();
+        let mut seen = FnvHashSet::default();
         self.repeat(|listed| {
             listed.iter().filter(|one| seen.insert(one.identity())).for_each(|one| visit(*one));
             Ok(())

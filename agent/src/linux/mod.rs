@@ -67,11 +67,14 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
 
 /// A small text file, without its last newline.
 pub fn read(path: impl AsRef<Path>) -> Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(path)?).trim_end().to_owned())
+}
+
+fn read_bytes(path: impl AsRef<Path>) -> Result<Vec<u8>> {
     // The kernel's files tell no size, and an empty buffer would be filled 32 bytes at first.
     let mut bytes = Vec::with_capacity(4096);
     let read = File::open(&path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
-    read.during("read", &path)?;
-    Ok(String::from_utf8_lossy(&bytes).trim_end().to_owned())
+    read.during("read", &path).map(|_| bytes)
 }
 
 /// Writes to a file that exists.

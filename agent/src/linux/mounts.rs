@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use resource_manager::Extent;
 
-use super::{During, Result};
+use super::{Result, read_bytes};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -24,7 +24,7 @@ pub struct Mount {
 /// The mounts that a process sees. `process` is a pid or `self`.
 pub fn of(process: impl std::fmt::Display) -> Result<Vec<Mount>> {
     let path = format!("/proc/{process}/mountinfo");
-    Ok(parse(&std::fs::read(&path).during("read", &path)?))
+    Ok(parse(&read_bytes(path)?))
 }
 
 pub fn parse(table: &[u8]) -> Vec<Mount> {

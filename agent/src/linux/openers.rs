@@ -7,8 +7,9 @@ use std::fs;
 use std::io::ErrorKind::{OutOfMemory, PermissionDenied};
 use std::io::{self, BufRead, BufReader};
 
+use fnv::{FnvHashMap, FnvHashSet};
 use holdover_ebpf::NodeUse;
-use resource_manager::DeviceNode;
+use resource_manager::{DeviceNode, HoldId};
 
 use super::devices::{from_number, node_at};
 use super::last_seen::LastSeen;
@@ -41,9 +42,9 @@ pub struct ProcScan<'a> {
     pub last_seen: &'a LastSeen,
     pub wanted: &'a BTreeSet<DeviceNode>,
     /// Launchers keep their caller's stderr for messages, and close all else.
-    pub launchers: &'a BTreeSet<u32>,
+    pub launchers: &'a FnvHashMap<u32, HoldId>,
     /// The processes of jobs that wait. They wake to report on that, and open nothing.
-    pub waiters: &'a BTreeSet<u32>,
+    pub waiters: &'a FnvHashSet<u32>,
     /// Processes on which an earlier scan still hangs.
     pub skip: &'a BTreeSet<u32>,
     pub position: &'a Position,
@@ -68,8 +69,8 @@ impl ProcScan<'_> {
         let (mut read, mut pids) = (HashSet::new(), Vec::new());
         let coverage = self.listing.repeat(|listed| {
             pids = listed.iter().map(|process| process.pid).collect();
-            let unread = |one: &Listed| !self.is_ruled_out(*one) && read.insert(one.identity());
-            let unread = Vec::from_iter(listed.iter().copied().filter(unread));
+            let mut unread = self.last_seen.not_ruled_out(listed, self.waiters, self.wanted);
+            unread.retain(|process| read.insert(process.identity()));
             let are_many = unread.len() >= MIN_WALKED.max(listed.len() / WALK_SPEEDUP);
             if are_many && self.walk(&unread, &mut openers)? {
                 return Ok(());
@@ -81,10 +82,6 @@ impl ProcScan<'_> {
             openers.outrun = !self.walk(&[], &mut openers)? || has_wrapped(last_pid)?;
         }
         Ok(openers)
-    }
-
-    fn is_ruled_out(&self, process: Listed) -> bool {
-        self.last_seen.rules_out(process, self.waiters.contains(&process.pid), self.wanted)
     }
 
     fn read(&self, process: Listed, files: &mut MappedFiles, openers: &mut Openers) -> Result<()> {
@@ -126,7 +123,7 @@ impl ProcScan<'_> {
     }
 
     fn add(&self, openers: &mut Openers, pid: u32, node: DeviceNode, fd: Option<u32>) {
-        if fd == Some(STDERR) && self.launchers.contains(&pid) {
+        if fd == Some(STDERR) && self.launchers.contains_key(&pid) {
             openers.stderr.insert((pid, node));
         } else {
             openers.by_node.entry(node).or_default().insert(pid);

@@ -30,7 +30,7 @@ impl Writers {
     pub async fn find(
         self: Arc<Self>,
         volumes: Vec<KeptVolume>,
-        context: ScanContext,
+        context: Arc<ScanContext>,
     ) -> (BTreeMap<(HoldId, String), VolumeUse>, bool) {
         if volumes.is_empty() {
             return (BTreeMap::new(), true);

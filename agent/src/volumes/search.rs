@@ -9,6 +9,7 @@ use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use fnv::FnvHashSet;
 use holdover_ebpf::WrittenFile;
 use resource_manager::{Extent, FileWriter, KeptVolume, VolumeUse};
 
@@ -80,7 +81,7 @@ impl<'a> Search<'a> {
 
     /// Without the probes.
     fn young_writers(&mut self, kept: &KeptVolume) -> linux::Result<Vec<FileWriter>> {
-        let (mut writers, mut visited) = (Vec::new(), HashSet::new());
+        let (mut writers, mut visited) = (Vec::new(), FnvHashSet::default());
         let coverage = self.users.listing.visit_all(|Listed { pid, details }| {
             visited.insert(pid);
             let may_be_young = details.is_none_or(|process| process.born >= kept.granted.0);
@@ -103,7 +104,7 @@ impl<'a> Search<'a> {
     fn unvisited_writers(
         &self,
         kept: &KeptVolume,
-        visited: &HashSet<u32>,
+        visited: &FnvHashSet<u32>,
         last_pid: u32,
     ) -> linux::Result<Vec<FileWriter>> {
         let Some(mut files) = self.users.listing.written(self.hung, self.position)? else {

@@ -16,7 +16,7 @@ use serde::Serialize;
 use crate::cli::print;
 use crate::config::Config;
 use crate::daemon::bpf::{self, Abilities};
-use crate::devices::{AllowList, Classes, ScanContext, Users};
+use crate::devices::{AllowList, Classes, Users};
 use crate::linux::cgroups::{Cgroup, RootName};
 use crate::linux::hierarchy::Hierarchy;
 use crate::linux::listing::Listing;
@@ -209,7 +209,7 @@ async fn openers_without_agent(hierarchy: Hierarchy) -> Vec<Opener> {
     let users = Users::new(AllowList::new(config.allow), root, Listing::new(None), None);
     let classes = Arc::new(Classes::new(config.devices));
     let inventory = classes.inventory().await.unwrap_or_default();
-    crate::server::grpc::openers(&users, &classes, &inventory, ScanContext::default()).await
+    crate::server::grpc::openers(&users, &classes, &inventory, Default::default()).await
 }
 
 fn lines(report: &Report) -> Vec<String> {

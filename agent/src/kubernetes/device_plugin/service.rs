@@ -98,10 +98,10 @@ impl Plugin {
 struct GetScanContext;
 
 impl Command for GetScanContext {
-    type Reply = ScanContext;
+    type Reply = Arc<ScanContext>;
     const IS_URGENT: bool = true;
 
-    fn execute(self, engine: &mut Engine) -> ScanContext {
+    fn execute(self, engine: &mut Engine) -> Arc<ScanContext> {
         engine.scan_context()
     }
 }

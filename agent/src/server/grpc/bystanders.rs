@@ -1,6 +1,7 @@
 //! Who else has a hold's devices and volumes, for `why`.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use holdover_api::v1;
 use resource_manager::{Device, DeviceKind, DeviceUser, Extent, Grant, HoldId, UserId, Volume};
@@ -13,7 +14,7 @@ use crate::util::deadline::{Kind, run_with_deadline};
 /// `hold` is the one whose own processes do not count. Only root is told which file they have.
 pub async fn of(
     scanner: &Scanner,
-    context: &ScanContext,
+    context: &Arc<ScanContext>,
     user: UserId,
     hold: Option<HoldId>,
     grant: Grant,

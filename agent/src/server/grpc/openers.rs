@@ -12,7 +12,7 @@ pub async fn openers(
     users: &Arc<Users>,
     classes: &Classes,
     inventory: &Inventory,
-    context: ScanContext,
+    context: Arc<ScanContext>,
 ) -> Vec<v1::Opener> {
     let members = inventory.values().flatten().cloned().collect();
     let mut openers = Vec::new();
