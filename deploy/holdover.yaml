@@ -214,8 +214,9 @@ spec:
           # The port is not declared, or the scheduler would not put the new pod beside the old one.
           readinessProbe:
             exec: {command: [/holdover, probe, ready]}
-            periodSeconds: 5
-            timeoutSeconds: 5
+            failureThreshold: 1
+            periodSeconds: 20
+            timeoutSeconds: 20
           livenessProbe:
             httpGet: {path: /healthz, port: 9477}
             failureThreshold: 6

@@ -13,7 +13,7 @@ config: |
 hostPaths: [/srv/guarded]
 # So that an emulated node is never taken for dead.
 readinessProbe:
-  timeoutSeconds: 20
+  timeoutSeconds: 40
 livenessProbe:
   failureThreshold: 30
 # A test takes one node's agent away with this label.

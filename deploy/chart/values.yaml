@@ -81,9 +81,11 @@ admission:
 # None, so that the agent fits on a full node, and beside it a pod that asks for a whole node
 # still does. Where nodes have room, request 100m of CPU, so that a busy node cannot slow the gate down.
 resources: {}
+# Each run has the runtime start a process in the pod, which waits up to 15 s for the agent to be ready.
 readinessProbe:
-  periodSeconds: 5
-  timeoutSeconds: 5
+  periodSeconds: 20
+  timeoutSeconds: 20
+  failureThreshold: 1
 livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 5

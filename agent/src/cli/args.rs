@@ -217,7 +217,7 @@ pub struct ProbeArgs {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Probe {
-    /// Fail unless it has a working agent, or stands by for another
+    /// Wait a while for it to have a working agent, or to stand by for another, and else fail
     Ready,
     /// Wait a while for another to take over. In an uninstall, remove the device fence
     Replaced,

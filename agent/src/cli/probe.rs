@@ -8,16 +8,24 @@ use crate::daemon::{Paths, bpf, load_config};
 use crate::kubernetes::apiserver;
 use crate::util::failure::refuse;
 
+/// The kubelet runs the first probe as the container starts. Since that one waits, the rest can be rare.
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a pod that is deleted waits for its replacement.
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 
 pub async fn run(ProbeArgs { probe, node }: ProbeArgs) -> Result {
     match probe {
-        Probe::Ready if readiness::ask().await? == Readiness::NotReady => {
-            refuse!("the agent is down, or is not connected to the runtime; see its log")
+        Probe::Ready => {
+            let ready = async {
+                while !readiness::ask().await.is_ok_and(|now| now != Readiness::NotReady) {
+                    tokio::time::sleep(POLL).await;
+                }
+            };
+            if tokio::time::timeout(READY_TIMEOUT, ready).await.is_err() {
+                refuse!("the agent is down, or is not connected to the runtime; see its log");
+            }
         }
-        Probe::Ready => {}
         Probe::Replaced => {
             let replaced = async {
                 while readiness::ask().await.is_ok_and(|now| now != Readiness::StandingBy) {
