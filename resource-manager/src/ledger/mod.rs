@@ -80,14 +80,18 @@ impl Ledger {
     }
 
     /// The same, but a handover does not wait for a long queue. Those far back in it may get their reasons,
-    /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds. None loses its turn.
+    /// or a grant, only at the next [`Input::Tick`], which is then due within milliseconds, or about when a scan ends. None loses its turn.
     pub fn apply_fast(&mut self, now: Moment, input: Input) -> Vec<Effect> {
         let is_waiting = |id| self.hold(id).is_some_and(|hold| hold.phase == Phase::Waiting);
         let is_scanned = |id| self.hold(id).and_then(Hold::grant).is_some_and(Grant::needs_scan);
         let depth = match &input {
+            Input::Exited(id, _) | Input::Drain { id, .. } | Input::Vacated(id)
+                if is_scanned(*id) =>
+            {
+                Depth::Front
+            }
             Input::Started(_) | Input::Exited(..) => Depth::None,
             Input::Drain { id, .. } if !is_waiting(*id) => Depth::None,
-            Input::Vacated(id) if is_scanned(*id) => Depth::Front,
             Input::Vacated(_) => Depth::FirstGrant,
             // A free device counts only in the step of its scan, so none must be left for those further back.
             Input::Scanned(scan) if scan.states.len() <= 1 && !self.node.has_conditions => {

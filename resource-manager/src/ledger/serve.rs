@@ -12,7 +12,7 @@ use crate::{Cause, Change, Effect, Hold, HoldId, Obstacle, Outcome, Phase};
 const STRIDE: usize = 2;
 /// When the whole queue is walked after that. The next job has started by then.
 const CATCH_UP: Duration = Duration::from_millis(5);
-/// Each waiter adds this. A long walk would take a CPU from a scan, which those waiters' processes lengthen too.
+/// After [`Depth::Front`], each waiter adds this, as its processes add to the scan.
 const CATCH_UP_EACH: Duration = Duration::from_micros(20);
 
 /// How much of the queue a step must walk. Each waiter's decision depends only on those ahead of it.
@@ -21,7 +21,7 @@ pub(crate) enum Depth {
     Whole,
     /// Until it has served somebody.
     FirstGrant,
-    /// For as long as it serves somebody. The rest would delay a scan that this step asks for.
+    /// For as long as it serves somebody. The rest would take a CPU from the scan that a handover waits for.
     Front,
     /// The step has freed nothing, so only reasons can have changed.
     None,
@@ -71,8 +71,10 @@ impl Ledger {
         let mut decisions = self.serve_pods(fresh);
         let is_complete = self.holds.lanes().next().is_none()
             || (depth != Depth::None && self.pass(fresh, depth, &mut decisions));
-        let delay = CATCH_UP + CATCH_UP_EACH * self.holds.queue_length() as u32;
-        self.catch_up = (!is_complete).then(|| self.catch_up.unwrap_or(self.now + delay));
+        let scanned = if depth == Depth::Front { self.holds.queue_length() as u32 } else { 0 };
+        let due = self.now + (CATCH_UP + CATCH_UP_EACH * scanned);
+        self.catch_up =
+            (!is_complete).then(|| self.catch_up.map_or(due, |earlier| earlier.min(due)));
 
         for id in std::mem::take(&mut self.reasons.gave_up) {
             self.reasons.clear(id);
@@ -122,7 +124,7 @@ impl Ledger {
                 pass.earmark_memory(hold, obstacles);
             }
         }
-        // Counted from the last grant on.
+        // Those in a row that it has not served, once it may be cut short.
         let mut unserved = (depth == Depth::Front).then_some(0);
         for hold in self.queue().filter(|hold| !decided.contains(&hold.id)) {
             if unserved >= Some(STRIDE) {
@@ -134,8 +136,8 @@ impl Ledger {
                 why if hold.deadline().is_some_and(|at| at <= self.now) => Decision::GiveUp(why),
                 why => Decision::Wait(why),
             };
-            let is_enough = matches!(decision, Decision::Grant(_)) && depth != Depth::Whole;
-            unserved = if is_enough { Some(0) } else { unserved.map(|count| count + 1) };
+            let restarts_count = matches!(decision, Decision::Grant(_)) && depth != Depth::Whole;
+            unserved = if restarts_count { Some(0) } else { unserved.map(|count| count + 1) };
             decisions.push((hold.id, decision));
         }
         true
