@@ -58,6 +58,10 @@ impl CgroupProbe {
         })
     }
 
+    pub fn is_attached(&self) -> bool {
+        self.attached.get().is_some_and(Result::is_ok)
+    }
+
     /// Returns once it reports, or has failed to.
     pub fn wait_attached(&self) -> Result<(), Arc<Error>> {
         self.attached.wait().as_ref().map(drop).map_err(Arc::clone)

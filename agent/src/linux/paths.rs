@@ -78,7 +78,7 @@ pub struct View {
 }
 
 impl View {
-    /// Gives the calling thread the user's ids for good, so call it only on a thread of its own.
+    /// Gives the calling thread the user's ids for good, so call it only in a task of [`Kind::Path`] for that user.
     fn assume(pid: u32, Credentials { user, gid, groups }: &Credentials) -> io::Result<Self> {
         let root = File::open(format!("/proc/{pid}/root"))?.into();
         let mounts = mounts::of(pid).map_err(io::Error::other)?;

@@ -60,9 +60,19 @@ pub struct Watched {
 }
 
 impl Watched {
-    /// Has an event tell when it becomes empty from now on. Returns whether one will; if not, it has to be polled.
-    pub fn listen(&self) -> bool {
-        !self.keys.get_or_init(|| lock(&self.state).add(self.id, &self.occupancy)).is_empty()
+    /// Has its hold woken from now on, if it is not yet.
+    pub fn listen(&self) {
+        self.keys.get_or_init(|| lock(&self.state).add(self.id, &self.occupancy));
+    }
+
+    /// Whether an event will tell when it is empty. If not, it has to be polled.
+    pub fn has_events(&self) -> bool {
+        self.keys.get().into_iter().flatten().any(|key| match key {
+            Key::File(_) => true,
+            Key::Cgroup(_) => {
+                lock(&self.state).probe.as_ref().is_some_and(CgroupProbe::is_attached)
+            }
+        })
     }
 }
 

@@ -57,7 +57,7 @@ pub struct Overdue;
 static HUNG: Mutex<Vec<(Kind, String, Weak<()>)>> = Mutex::new(Vec::new());
 static IDLE: Mutex<Vec<SyncSender<Task>>> = Mutex::new(Vec::new());
 
-/// Runs `work` on a thread of its own. `subject` names what it could hang on.
+/// Runs `work` on a thread that does nothing else meanwhile. `subject` names what it could hang on.
 pub async fn run_with_deadline<T: Send + 'static>(
     kind: Kind,
     subject: impl ToString,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use holdover_tests::{Node, Plan, Signal, overlap, proc_status, until_true};
+use holdover_tests::{Job, Node, Plan, Signal, overlap, proc_status, until_true};
 
 /// Whether every thread of the agent sleeps with no timeout, so that only an event can wake it.
 fn sleeps_for(node: &Node, least_ms: u32) -> bool {
@@ -41,13 +41,21 @@ fn watches_a_file(descriptors: &str) -> bool {
 /// The last process is not the main one, so no pidfd tells of its exit, and the kill is far off.
 /// Returns the agent's descriptors during the drain, and what it says brought the release.
 fn release_a_daemon(node: &Node) -> (String, String) {
+    release(node, &draining_daemon(node))
+}
+
+fn draining_daemon(node: &Node) -> Job {
     let a = node.running("a", "--cpus 1 --grace 1h", "daemon stubborn");
     a.await_signal(Signal::SIGTERM);
+    a
+}
+
+fn release(node: &Node, a: &Job) -> (String, String) {
     let b = node.submit("b", "--cpus 1", "");
     b.assert_waits("is draining");
     let descriptors = descriptors(node);
     a.finish();
-    assert_eq!(overlap(&a, &b), Duration::ZERO);
+    assert_eq!(overlap(a, &b), Duration::ZERO);
     (
         descriptors,
         node.event(&a.started().id, "released").unwrap()["via"].as_str().unwrap().to_owned(),
@@ -69,6 +77,16 @@ fn the_ebpf_probe_carries_the_release() {
     }
     assert_eq!(via, "ebpf");
     assert!(descriptors.contains("link_type:"), "{descriptors}");
+}
+
+#[test]
+fn a_job_that_is_recovered_is_watched_again() {
+    let mut node = Node::start();
+    let a = draining_daemon(&node);
+    node.stop_agent(Signal::SIGKILL);
+    node.start_agent();
+    let (descriptors, _) = release(&node, &a);
+    assert!(watches_a_file(&descriptors), "{descriptors}");
 }
 
 #[test]

@@ -52,7 +52,7 @@ impl ExternalHolds {
             // It has only been reserved, and that never expires.
             (Ok(None), false) if self.bound(id).is_none() => {}
             (Ok(None), false) => self.inputs.push_back(orphan(id)),
-            (Ok(Some(Tasks::Some)), false) if watched.is_some_and(Watched::listen) => {}
+            (Ok(Some(Tasks::Some)), false) if watched.is_some_and(Watched::has_events) => {}
             // An empty cgroup may be filled again, and not every kernel tells of its removal.
             _ => self.rechecks.add(id, RECHECK_PERIOD),
         }
@@ -63,7 +63,7 @@ impl ExternalHolds {
         let Some(bound) = self.bound(id) else { return Ok(None) };
         let Some(occupancy) = open(bound, self.root.hierarchy())? else { return Ok(None) };
         let Some(entry) = self.entries.get_mut(&id) else { return Ok(None) };
-        if !entry.watched.as_ref().is_some_and(Watched::listen) {
+        if !entry.watched.as_ref().is_some_and(Watched::has_events) {
             entry.watched = Some(self.watch.watch(id, occupancy));
         }
         entry.watched.as_ref().map(|watched| watched.occupancy.tasks()).transpose()

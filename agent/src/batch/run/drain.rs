@@ -35,7 +35,11 @@ impl Jobs {
             // As root its main process can leave the cgroup. Its exit then causes another check.
             let (has_events, tasks) = match &job.watched {
                 _ if job.live_main().is_some() => (true, Ok(Tasks::Some)),
-                Some(watched) => (watched.listen(), watched.occupancy.tasks()),
+                Some(watched) => {
+                    // Before the read, or an exit between the two would wake nobody.
+                    watched.listen();
+                    (watched.has_events(), watched.occupancy.tasks())
+                }
                 None => (false, Ok(Tasks::None)),
             };
             if has_events && matches!(tasks, Ok(Tasks::Some)) {
