@@ -148,7 +148,7 @@ impl Ledger {
             Input::Tick => self.escalate(),
         }
         self.serve_queue(fresh, depth);
-        let scan = self.scans.request(self.holds.values(), self.next_seq, &self.node.cordons);
+        let scan = self.scans.request(&self.holds, self.next_seq, &self.node.cordons);
         self.effects.extend(scan.map(Effect::Scan));
         take(&mut self.effects)
     }

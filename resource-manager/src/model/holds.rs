@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use crate::{Grant, Hold, HoldId, Moment, Pages, Phase, UserId};
+use crate::{DeviceRequest, Grant, Hold, HoldId, Moment, Pages, Phase, UserId};
 
 /// A part of the queue that is served in order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,10 +30,12 @@ pub(crate) struct Holds {
     assigned: BTreeSet<(u64, HoldId)>,
     granted: BTreeSet<HoldId>,
     resource_holders: BTreeSet<HoldId>,
-    /// This and `memory` leave out the holds in `touched`.
+    /// This, `memory` and `awaited` leave out the holds in `touched`.
     deadlines: BTreeSet<(Moment, HoldId)>,
     /// Wide enough for any sum, so that what is added can be taken away again.
     memory: BTreeMap<Pages, u128>,
+    /// How often the waiters in the queue ask for each. None is 0.
+    awaited: BTreeMap<DeviceRequest, usize>,
 }
 
 impl Hold {
@@ -87,6 +89,12 @@ impl Holds {
             for (pages, bytes) in memory_of(hold) {
                 *self.memory.entry(pages).or_default() -= bytes;
             }
+            for wanted in awaited_by(hold) {
+                match self.awaited.get_mut(wanted) {
+                    Some(count @ 2..) => *count -= 1,
+                    _ => drop(self.awaited.remove(wanted)),
+                }
+            }
             self.touch(hold.place());
         }
         self.all.get_mut(id)
@@ -126,6 +134,9 @@ impl Holds {
             self.deadlines.extend(hold.deadline().map(|at| (at, id)));
             for (pages, bytes) in memory_of(hold) {
                 *self.memory.entry(pages).or_default() += bytes;
+            }
+            for wanted in awaited_by(hold) {
+                *self.awaited.entry(wanted.clone()).or_default() += 1;
             }
         }
         touched
@@ -170,6 +181,14 @@ impl Holds {
         self.deadlines.iter().copied()
     }
 
+    /// The devices and classes that the waiters in the queue ask for. Only between steps.
+    pub fn awaited_devices(&self) -> impl Iterator<Item = &DeviceRequest> {
+        debug_assert!(
+            self.awaited.keys().eq(BTreeSet::from_iter(self.values().flat_map(awaited_by)))
+        );
+        self.awaited.keys()
+    }
+
     /// The bytes that they all have.
     pub fn memory(&self, pages: Pages) -> u128 {
         let touched = self.touched.iter().filter_map(|id| self.all.get(id)).flat_map(memory_of);
@@ -190,6 +209,10 @@ fn keep_if<T: Ord>(index: &mut BTreeSet<T>, key: T, belongs: bool) {
     if !belongs {
         index.remove(&key);
     }
+}
+
+fn awaited_by(hold: &Hold) -> &[DeviceRequest] {
+    if hold.phase == Phase::Waiting && !hold.is_pod() { &hold.request.devices } else { &[] }
 }
 
 fn memory_of(hold: &Hold) -> impl Iterator<Item = (Pages, u128)> {

@@ -7,9 +7,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Holds;
 use crate::{
     ClassName, Cordons, Device, DeviceRequest, Hold, HoldId, HolderState, Inventory, Memory,
-    Moment, Phase, Sharing, Stage, Volume,
+    Moment, Sharing, Stage, Volume,
 };
 
 /// Pairs a scan with its request.
@@ -209,9 +210,9 @@ impl Scans {
     }
 
     /// Requests a scan, if one is due and none is under way.
-    pub fn request<'a>(
+    pub fn request(
         &mut self,
-        holds: impl Iterator<Item = &'a Hold>,
+        holds: &Holds,
         next_seq: u64,
         cordons: &Cordons,
     ) -> Option<ScanRequest> {
@@ -221,14 +222,13 @@ impl Scans {
         self.is_due = false;
         let id = ScanId(self.latest.id.0 + 1);
         let mut request = ScanRequest { id, cordons: cordons.clone(), ..ScanRequest::default() };
-        let (mut vacated, mut awaited) = (BTreeSet::new(), BTreeSet::new());
-        for hold in holds {
+        request.conditions =
+            holds.lanes().flat_map(|lane| holds.queued(lane)).any(|hold| !hold.is_pod());
+        request.devices.extend(holds.lacking_assigned().flat_map(|pod| pod.outstanding().devices));
+        let mut vacated = BTreeSet::new();
+        for hold in holds.resource_holders() {
             let held = hold.owned_devices();
-            request.devices.extend(hold.outstanding().devices);
-            if hold.phase == Phase::Waiting && !hold.is_pod() {
-                request.conditions = true;
-                awaited.extend(&hold.request.devices);
-            } else if hold.is_vacated() {
+            if hold.is_vacated() {
                 vacated.insert(hold.id);
                 request.devices.extend(held.cloned());
                 request.volumes.extend(hold.kept_volumes().iter().map(|volume| KeptVolume {
@@ -241,7 +241,7 @@ impl Scans {
                 request.occupied.extend(held.cloned());
             }
         }
-        for wanted in awaited {
+        for wanted in holds.awaited_devices() {
             match wanted {
                 DeviceRequest::Class { class, .. } => drop(request.classes.insert(class.clone())),
                 DeviceRequest::Exact(device) => {
