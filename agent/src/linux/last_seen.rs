@@ -1,7 +1,7 @@
 //! The device nodes that each process had when it was last read, so that a scan reads only those that have run since.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Arc, Mutex};
 
 use fnv::{FnvHashMap, FnvHashSet};
 use holdover_ebpf::Process;
@@ -10,15 +10,26 @@ use resource_manager::DeviceNode;
 use super::listing::Listed;
 use crate::util::lock;
 
-/// By pid. Each is as it was listed before it was read.
 #[derive(Default)]
-pub struct LastSeen(Mutex<FnvHashMap<u32, (Process, Vec<DeviceNode>)>>);
+pub struct LastSeen(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By pid. Each is as it was listed before it was read.
+    processes: FnvHashMap<u32, (Process, Nodes)>,
+    /// Most processes have the same few nodes. A copy for each would cost each scan a cache miss.
+    shared: HashSet<Nodes>,
+}
+
+type Nodes = Arc<BTreeSet<DeviceNode>>;
 
 impl LastSeen {
     pub fn record(&self, listed: Listed, nodes: BTreeSet<DeviceNode>) {
-        if let Some(process) = listed.details {
-            lock(&self.0).insert(process.pid, (process, Vec::from_iter(nodes)));
-        }
+        let Some(process) = listed.details else { return };
+        let State { processes, shared } = &mut *lock(&self.0);
+        let nodes = shared.get(&nodes).cloned().unwrap_or_else(|| nodes.into());
+        shared.insert(nodes.clone());
+        processes.insert(process.pid, (process, nodes));
     }
 
     /// Leaves out each process that had none of `wanted`, and cannot have got one. Those that `open_nothing` may have run.
@@ -28,13 +39,13 @@ impl LastSeen {
         open_nothing: &FnvHashSet<u32>,
         wanted: &BTreeSet<DeviceNode>,
     ) -> Vec<Listed> {
-        let known = lock(&self.0);
+        let known = &lock(&self.0).processes;
         let is_ruled_out = |now: Process| {
             known.get(&now.pid).is_some_and(|(then, nodes)| {
                 let has_slept = now.activity.is_some() && now.activity == then.activity;
                 (now.born, now.execs) == (then.born, then.execs)
                     && (has_slept || open_nothing.contains(&now.pid))
-                    && !nodes.iter().any(|node| wanted.contains(node))
+                    && nodes.is_disjoint(wanted)
             })
         };
         listed.iter().copied().filter(|one| !one.details.is_some_and(is_ruled_out)).collect()
@@ -42,6 +53,8 @@ impl LastSeen {
 
     pub fn keep_only(&self, mut pids: Vec<u32>) {
         pids.sort_unstable();
-        lock(&self.0).retain(|pid, _| pids.binary_search(pid).is_ok());
+        let State { processes, shared } = &mut *lock(&self.0);
+        processes.retain(|pid, _| pids.binary_search(pid).is_ok());
+        shared.retain(|nodes| Arc::strong_count(nodes) > 1);
     }
 }
