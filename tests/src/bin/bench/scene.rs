@@ -1,6 +1,7 @@
 //! An agent with a stand-in runtime, and pods that each have a real cgroup with a process in it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -61,7 +62,7 @@ impl Scene {
             _crowd: crowd,
             node,
         };
-        scene.await_start(1);
+        scene.await_start(scene.log());
         soon("it has taken on every pod", || scene.node.holds().len() == count);
         scene
     }
@@ -129,22 +130,29 @@ impl Scene {
         sh(&format!("pgrep -P {}", self.node.agent_pid())).trim().parse().unwrap()
     }
 
-    fn await_start(&self, count: usize) {
-        soon("the agent starts", || self.starts() >= count);
+    /// Reads only what is new of the log. It has a line for each pod, and reading it all would slow the start.
+    fn await_start(&self, mut log: File) {
+        let mut unread = Vec::new();
+        soon("the agent starts", || {
+            log.read_to_end(&mut unread).unwrap();
+            let whole = unread.iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
+            String::from_utf8_lossy(unread.drain(..whole).as_slice()).contains("is ready")
+        });
     }
 
-    fn starts(&self) -> usize {
-        self.node.log().matches("is ready").count()
+    fn log(&self) -> File {
+        File::open(self.node.path("log")).unwrap()
     }
 
     /// From the agent's death until the next one has decided on a container.
     pub fn restart(&mut self) -> Duration {
         // The supervisor would wait for as much after the last start.
         std::thread::sleep(Duration::from_secs(2));
-        let (agent, starts) = (self.agent(), self.starts());
+        let (agent, mut log) = (self.agent(), self.log());
+        log.seek(SeekFrom::End(0)).unwrap();
         let began = Instant::now();
         send(agent, Signal::SIGKILL);
-        self.await_start(starts + 1);
+        self.await_start(log);
         self.runtime.tell("CreateContainer", &self.shared);
         let took = began.elapsed();
         self.runtime.tell("StopPodSandbox", &self.shared);
@@ -183,7 +191,7 @@ impl Scene {
 }
 
 /// The usual wait doubles its pauses, which would round a time up.
-fn soon(what: &str, check: impl Fn() -> bool) {
+fn soon(what: &str, mut check: impl FnMut() -> bool) {
     let began = Instant::now();
     while !check() {
         assert!(began.elapsed() < PATIENCE, "never happened: {what}");
