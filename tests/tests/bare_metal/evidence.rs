@@ -116,8 +116,9 @@ fn the_idle_agent_polls_nothing_and_is_small() {
     node.assert_nothing_left();
     until_true("no timer, with no job", || sleeps_for(&node, u32::MAX));
 
-    // The code of a debug build is larger than all of a shipped agent.
-    let counted = if std::env::var_os("HOLDOVER_BIN").is_some() { "VmRSS" } else { "RssAnon" };
+    // The code of a debug build is larger than all of a shipped agent, which is static.
+    let maps = fs::read_to_string(format!("/proc/{}/maps", node.agent_pid())).unwrap();
+    let counted = if maps.contains("/libc.so") { "RssAnon" } else { "VmRSS" };
     let resident = proc_status(node.agent_pid(), counted).unwrap();
     assert!(resident.trim_end_matches(" kB").parse::<u32>().unwrap() < 20 << 10, "{resident}");
 }
