@@ -1,6 +1,7 @@
 //! How the agent learns of an exit, and what it costs to wait for one.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use holdover_tests::{Job, Node, Plan, Signal, overlap, proc_status, until_true};
@@ -85,8 +86,9 @@ fn a_job_that_is_recovered_is_watched_again() {
     let a = draining_daemon(&node);
     node.stop_agent(Signal::SIGKILL);
     node.start_agent();
+    let events = fs::metadata(format!("{}/cgroup.events", node.job_cgroup(&a))).unwrap();
     let (descriptors, _) = release(&node, &a);
-    assert!(watches_a_file(&descriptors), "{descriptors}");
+    assert!(descriptors.contains(&format!(" ino:{:x} ", events.ino())), "{descriptors}");
 }
 
 #[test]
