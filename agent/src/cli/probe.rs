@@ -14,27 +14,20 @@ const READY_TIMEOUT: Duration = Duration::from_secs(15);
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 
+type Answer = std::io::Result<Readiness>;
+
 pub async fn run(ProbeArgs { probe, node }: ProbeArgs) -> Result {
     match probe {
         Probe::Ready => {
-            let ready = async {
-                while !readiness::ask().await.is_ok_and(|now| now != Readiness::NotReady) {
-                    tokio::time::sleep(POLL).await;
-                }
-            };
-            if tokio::time::timeout(READY_TIMEOUT, ready).await.is_err() {
+            if !becomes(READY_TIMEOUT, |now| now.is_ok_and(|now| now != Readiness::NotReady)).await
+            {
                 refuse!("the agent is down, or is not connected to the runtime; see its log");
             }
         }
         Probe::Replaced => {
-            let replaced = async {
-                while readiness::ask().await.is_ok_and(|now| now != Readiness::StandingBy) {
-                    tokio::time::sleep(POLL).await;
-                }
-            };
+            let is_replaced = |now: Answer| !now.is_ok_and(|now| now != Readiness::StandingBy);
             // Any other stop, such as an eviction, is what the fence is for.
-            if tokio::time::timeout(REPLACEMENT_TIMEOUT, replaced).await.is_err()
-                && apiserver::is_uninstalled().await
+            if !becomes(REPLACEMENT_TIMEOUT, is_replaced).await && apiserver::is_uninstalled().await
             {
                 let Paths { root_name, .. } =
                     Paths::new(&node, None, &mut load_config(&node, "a probe")?);
@@ -43,4 +36,14 @@ pub async fn run(ProbeArgs { probe, node }: ProbeArgs) -> Result {
         }
     }
     Ok(())
+}
+
+/// Asks this container's supervisor until its answer will do. Returns whether that was within `limit`.
+async fn becomes(limit: Duration, will_do: impl Fn(Answer) -> bool) -> bool {
+    let asking = async {
+        while !will_do(readiness::ask().await) {
+            tokio::time::sleep(POLL).await;
+        }
+    };
+    tokio::time::timeout(limit, asking).await.is_ok()
 }
