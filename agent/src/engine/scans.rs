@@ -129,11 +129,12 @@ impl ScanLoop {
 
     /// Listens for what the ledger's holds now wait on, and for nothing else.
     pub fn follow(&mut self, ledger: &Ledger) {
+        let needs_rescan = ledger.needs_rescan();
         // The scan under way may settle the matter, and usually does.
-        if ledger.needs_rescan() && !self.running.is_empty() {
+        if needs_rescan && !self.running.is_empty() {
             return;
         }
-        let interests = ledger.needs_rescan().then(|| self.interests_of(ledger));
+        let interests = needs_rescan.then(|| self.interests_of(ledger));
         if interests == self.interests {
             return;
         }
