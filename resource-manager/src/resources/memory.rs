@@ -5,7 +5,7 @@ use std::fmt;
 use std::num::ParseIntError;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// A kind of memory. Each is counted apart.
@@ -36,17 +36,35 @@ impl fmt::Display for Pages {
 }
 
 /// Bytes of each kind. Collecting adds them up.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Memory(BTreeMap<Pages, u64>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(from = "BTreeMap<Pages, u64>")]
+pub struct Memory(
+    /// Sorted. It mostly has one kind, for which a map would take ten times the room.
+    Vec<(Pages, u64)>,
+);
 
 impl FromIterator<(Pages, u64)> for Memory {
     fn from_iter<I: IntoIterator<Item = (Pages, u64)>>(amounts: I) -> Self {
-        let mut sums = BTreeMap::<_, u64>::new();
+        let mut sums: Vec<(Pages, u64)> = Vec::new();
         for (pages, bytes) in amounts.into_iter().filter(|(_, bytes)| *bytes > 0) {
-            let sum = sums.entry(pages).or_default();
-            *sum = sum.saturating_add(bytes);
+            match sums.binary_search_by_key(&pages, |(kind, _)| *kind) {
+                Ok(at) => sums[at].1 = sums[at].1.saturating_add(bytes),
+                Err(at) => sums.insert(at, (pages, bytes)),
+            }
         }
         Self(sums)
+    }
+}
+
+impl From<BTreeMap<Pages, u64>> for Memory {
+    fn from(amounts: BTreeMap<Pages, u64>) -> Self {
+        amounts.into_iter().collect()
+    }
+}
+
+impl Serialize for Memory {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
     }
 }
 
@@ -60,12 +78,12 @@ impl Memory {
     }
 
     pub fn of(&self, pages: Pages) -> u64 {
-        self.0.get(&pages).copied().unwrap_or(0)
+        self.iter().find(|(kind, _)| *kind == pages).map_or(0, |(_, bytes)| bytes)
     }
 
     /// Each kind of which it has some.
     pub fn iter(&self) -> impl Iterator<Item = (Pages, u64)> + '_ {
-        self.0.iter().map(|(pages, bytes)| (*pages, *bytes))
+        self.0.iter().copied()
     }
 
     pub fn plus(&self, other: &Self) -> Self {
