@@ -98,11 +98,11 @@ impl Ledger {
         }
     }
 
+    /// There is nothing to store, since [`Self::open`] takes every pod for unconfirmed.
     pub(crate) fn confirm(&mut self, id: HoldId) {
         let Some(hold) = self.holds.get_mut(&id) else { return };
         if hold.request.allocator == Allocator::Kubelet {
             hold.request.allocator = Allocator::KubeletConfirmed;
-            self.effects.push(Effect::Changed(id, Change::Amended));
         }
     }
 

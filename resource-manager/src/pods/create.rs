@@ -110,6 +110,7 @@ impl<H: Host> PodManager<H> {
             return None;
         }
         unused.extend(new.into_iter().map(|volume| (volume.path, of.name.clone())));
+        self.changed.insert(id);
         self.unread_pod(ledger, id).or_else(|| self.volume_conflict(ledger, id))
     }
 

@@ -7,10 +7,18 @@ use crate::{CpuSet, Hold, HoldId, Input, Ledger};
 
 /// How often to check a pod of which no event may tell: a draining one, and one that runs nothing.
 const POLL_PERIOD: Duration = Duration::from_secs(2);
+/// How long [`PodManager::check_later`] leaves to the calls that have waited for the agent.
+const CHECK_DELAY: Duration = Duration::from_secs(1);
+/// So many of those checks take about a millisecond.
+const CHECKS_IN_A_STEP: usize = 32;
 
 impl<H: Host> PodManager<H> {
     /// Drops a pod's containers that are gone. A draining pod's CPUs go with each, and the rest with the last.
     pub fn check_cgroups(&mut self, ledger: &Ledger, id: HoldId) {
+        if self.unchecked.remove(&id) {
+            // It may turn out to run nothing.
+            self.pods.touch(id);
+        }
         for container in self.container_ids(id, |container| !container.pending) {
             if self.watch_container(id, &container) != CgroupState::Populated
                 && self.undo_partition(id, &container)
@@ -32,6 +40,23 @@ impl<H: Host> PodManager<H> {
         } else if hold.is_pod() && !idle.is_empty() {
             self.inputs.push_back(Input::ReleaseCpus(id, idle));
         }
+    }
+
+    /// For a pod that is taken to run on. Until its check it only keeps what it has, and a drain or a claim
+    /// to its CPUs has it checked at once, so no decision need wait for this.
+    pub(super) fn check_later(&mut self, id: HoldId) {
+        self.unchecked.insert(id);
+        self.next_check.get_or_insert(self.host.now() + CHECK_DELAY);
+    }
+
+    /// Does some of the checks that were put off. Returns whether any are left.
+    pub(super) fn check_some(&mut self, ledger: &Ledger) -> bool {
+        for _ in 0..CHECKS_IN_A_STEP {
+            let Some(id) = self.unchecked.first().copied() else { break };
+            self.check_cgroups(ledger, id);
+        }
+        self.next_check = (!self.unchecked.is_empty()).then(|| self.host.now());
+        self.next_check.is_some()
     }
 
     /// The kubelet has given `cpus` to the pod `to`. That proves that it keeps them for no other.

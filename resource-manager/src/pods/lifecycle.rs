@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use super::refusal::Wait;
 use super::store::Pod;
-use super::{ApiRequest, CgroupError, CgroupState, Gap, Host, PodManager, PodRecord, Sandbox};
+use super::{
+    ApiRequest, CgroupError, CgroupState, Container, Gap, Host, PodManager, PodRecord, Sandbox,
+};
 use crate::{Cause, Hold, HoldId, Input, Ledger, Phase};
 
 impl<H: Host> PodManager<H> {
@@ -19,9 +21,7 @@ impl<H: Host> PodManager<H> {
             pod.wait = Some(Wait::new(self.host.now()));
         }
         self.pods.insert(hold.id, pod);
-        for container in self.container_ids(hold.id, |container| !container.pending) {
-            self.watch_container(hold.id, &container);
-        }
+        self.check_later(hold.id);
     }
 
     /// The kubelet gives a pod a new sandbox only when it is done with the old.
@@ -68,20 +68,21 @@ impl<H: Host> PodManager<H> {
         container: &str,
         cgroup: Option<PathBuf>,
     ) {
-        let Some(known) = self.container_mut(id, container) else { return };
-        if known.pending {
+        let Some(Container { name, pending, .. }) = self.container(id, container) else { return };
+        let (name, pending) = (name.clone(), *pending);
+        if let Some(pod) = self.pods.get_mut(id) {
+            let used = pod.record.unused_volumes.extract_if(.., |_, container| *container == name);
+            self.changed.extend((used.count() > 0).then_some(id));
+        }
+        if pending && let Some(known) = self.container_mut(id, container) {
             // Another plugin can change it.
             known.cgroup = cgroup;
-        }
-        let name = known.name.clone();
-        if let Some(pod) = self.pods.get_mut(id) {
-            pod.record.unused_volumes.retain(|_, container| *container != name);
-        }
-        match self.watch_container(id, container) {
-            CgroupState::Populated => self.end_pending(id, container),
-            CgroupState::Empty => {}
-            // As in a virtual machine. Only the runtime can say when it is gone.
-            CgroupState::Gone => *self.stats.unguarded.entry(Gap::NoCgroup).or_default() += 1,
+            match self.watch_container(id, container) {
+                CgroupState::Populated => self.end_pending(id, container),
+                CgroupState::Empty => {}
+                // As in a virtual machine. Only the runtime can say when it is gone.
+                CgroupState::Gone => *self.stats.unguarded.entry(Gap::NoCgroup).or_default() += 1,
+            }
         }
         self.apply_cpuset(ledger, id, container);
         self.inputs.push_back(Input::Started(id));
@@ -96,7 +97,7 @@ impl<H: Host> PodManager<H> {
 
     /// From now on, only its cgroup says whether a container is there.
     pub(super) fn end_pending(&mut self, id: HoldId, container: &str) {
-        if let Some(known) = self.container_mut(id, container) {
+        if let Some(known) = self.container_if(id, container, |known| known.pending) {
             known.pending = false;
         }
     }

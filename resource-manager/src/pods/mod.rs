@@ -90,6 +90,9 @@ pub struct PodManager<H: Host> {
     changed: BTreeSet<HoldId>,
     /// The CPUs that shared containers were last moved off.
     held: Option<CpuSet>,
+    /// The pods of [`Self::check_later`], and when to go on with them.
+    unchecked: BTreeSet<HoldId>,
+    next_check: Option<Moment>,
     /// When to check the pods of which no event will tell.
     next_poll: Option<Moment>,
     /// When to read back the containers' cpusets.
@@ -113,6 +116,8 @@ impl<H: Host> PodManager<H> {
             requests: Vec::new(),
             changed: BTreeSet::new(),
             held: None,
+            unchecked: BTreeSet::new(),
+            next_check: None,
             next_poll: None,
             next_resync: None,
             runtime_takes_updates: false,
@@ -173,7 +178,10 @@ impl<H: Host> PodManager<H> {
                 }
                 self.stats.overlap(self.host.now(), id, Refusal::Obstacles(obstacles));
             }
-            Effect::Finished(hold, _) => self.pods.remove(hold.id),
+            Effect::Finished(hold, _) => {
+                self.pods.remove(hold.id);
+                self.unchecked.remove(&hold.id);
+            }
             _ => {}
         }
     }
@@ -191,18 +199,24 @@ impl<H: Host> PodManager<H> {
         self.schedule_poll(ledger);
         self.end_overlaps(ledger);
         let is_live = |id| ledger.hold(id).is_some_and(|hold| hold.drain().is_none());
-        self.pods
-            .deactivate(|id, pod| pod.wait.is_none() && !pod.watches.is_empty() && is_live(id));
+        self.pods.deactivate(|id, pod| {
+            let runs = !pod.watches.is_empty() || self.unchecked.contains(&id);
+            pod.wait.is_none() && runs && is_live(id)
+        });
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        [self.next_poll, self.next_resync, self.leases.next_request].into_iter().flatten().min()
+        let all = [self.next_check, self.next_poll, self.next_resync, self.leases.next_request];
+        all.into_iter().flatten().min()
     }
 
     pub fn tick(&mut self, ledger: &Ledger) {
         let now = self.host.now();
         if self.next_resync.take_if(|at| *at <= now).is_some() {
             self.resync_cpusets(ledger);
+        }
+        if self.next_check.is_some_and(|at| at <= now) {
+            self.check_some(ledger);
         }
         if self.next_poll.is_some_and(|at| at <= now) {
             self.poll_cgroups(ledger);
@@ -229,6 +243,17 @@ impl<H: Host> PodManager<H> {
 
     fn container(&self, id: HoldId, container: &str) -> Option<&Container> {
         self.containers(id).iter().find(|known| known.id == container)
+    }
+
+    /// The same as [`Self::container_mut`], if the container needs the change. If not, nothing is stored.
+    fn container_if(
+        &mut self,
+        id: HoldId,
+        container: &str,
+        needs_change: impl FnOnce(&Container) -> bool,
+    ) -> Option<&mut Container> {
+        self.container(id, container).filter(|known| needs_change(known))?;
+        self.container_mut(id, container)
     }
 
     /// A container whose record is about to change.

@@ -102,7 +102,6 @@ impl<H: Host> PodManager<H> {
     /// Records a container that goes ahead, or the new CPUs of one that is known.
     pub(super) fn register(&mut self, id: HoldId, spec: &ContainerSpec) {
         let Some(pod) = self.pods.get_mut(id) else { return };
-        self.changed.insert(id);
         pod.refused.remove(&spec.name);
         if pod.refused.is_empty() {
             pod.wait = None;
@@ -110,13 +109,15 @@ impl<H: Host> PodManager<H> {
         if let Some(known) = pod.record.containers.iter_mut().find(|known| known.id == spec.id) {
             let old = std::mem::replace(&mut known.cpus, spec.cpus.clone());
             // The cgroup may have been set to the old request since the runtime wrote the new one.
-            if let Cpus::Shared { requested: before, narrowed: was_narrowed, .. } = old
+            if let Cpus::Shared { requested: before, narrowed: was_narrowed, .. } = &old
                 && let Cpus::Shared { requested, narrowed, .. } = &mut known.cpus
             {
-                *narrowed |= was_narrowed || (before != *requested && self.mode != Mode::Observe);
+                *narrowed |= *was_narrowed || (before != requested && self.mode != Mode::Observe);
             }
+            self.changed.extend((known.cpus != old).then_some(id));
             return;
         }
+        self.changed.insert(id);
         let ContainerSpec { id, name, cgroup, cpus, gaps, memory, .. } = spec.clone();
         let unread = gaps.contains(&Gap::Unread);
         let (pending, partitioned) = (true, false);

@@ -39,7 +39,7 @@ fn lookup<'a>(index: &'a Index, key: &str) -> impl Iterator<Item = HoldId> + use
 /// It derefs to the pods, for reading. A pod that is borrowed for a change goes into `active` and `unsynced`,
 /// and stays until their readers take it out, so neither can lack a pod.
 pub(super) struct PodStore<W> {
-    pods: BTreeMap<HoldId, Pod<W>>,
+    pods: BTreeMap<HoldId, Box<Pod<W>>>,
     by_sandbox: Index,
     by_uid: Index,
     /// Those that may be waiting, draining, or running nothing.
@@ -49,7 +49,7 @@ pub(super) struct PodStore<W> {
 }
 
 impl<W> std::ops::Deref for PodStore<W> {
-    type Target = BTreeMap<HoldId, Pod<W>>;
+    type Target = BTreeMap<HoldId, Box<Pod<W>>>;
 
     fn deref(&self) -> &Self::Target {
         &self.pods
@@ -65,7 +65,7 @@ impl<W> PodStore<W> {
     pub fn insert(&mut self, id: HoldId, pod: Pod<W>) {
         self.by_sandbox.insert((pod.record.sandbox.id.clone(), id));
         self.by_uid.insert((pod.record.sandbox.uid.clone(), id));
-        self.pods.insert(id, pod);
+        self.pods.insert(id, pod.into());
         self.touch(id);
     }
 
@@ -87,7 +87,7 @@ impl<W> PodStore<W> {
         if self.pods.contains_key(&id) {
             self.touch(id);
         }
-        self.pods.get_mut(&id)
+        self.pods.get_mut(&id).map(Box::as_mut)
     }
 
     pub fn of_sandbox(&self, id: &str) -> impl Iterator<Item = HoldId> {
@@ -106,14 +106,14 @@ impl<W> PodStore<W> {
     /// The hold of the pod that has this container.
     pub fn owner(&self, container: &str) -> Option<HoldId> {
         // The runtime mostly speaks of what has just changed.
-        let mut pods = self.active().chain(self.pods.iter().map(|(id, pod)| (*id, pod)));
+        let mut pods = self.active().chain(self.pods.iter().map(|(id, pod)| (*id, &**pod)));
         let (id, _) =
             pods.find(|(_, pod)| pod.record.containers.iter().any(|known| known.id == container))?;
         Some(id)
     }
 
     pub fn active(&self) -> impl Iterator<Item = (HoldId, &Pod<W>)> {
-        self.active.iter().filter_map(|id| Some((*id, self.pods.get(id)?)))
+        self.active.iter().filter_map(|id| Some((*id, &**self.pods.get(id)?)))
     }
 
     pub fn deactivate(&mut self, just_runs: impl Fn(HoldId, &Pod<W>) -> bool) {

@@ -1,9 +1,10 @@
 //! `Synchronize`: takes on the containers that are there already. None of them can be refused.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
-    CgroupState, ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, Reply, Response,
+    CgroupState, ContainerSpec, Cpus, Engine, Gap, Host, Mode, PodManager, PodRecord, Reply,
+    Response,
 };
 use crate::enforcement::{Cpuset, or_all};
 use crate::{HoldId, Ledger};
@@ -37,6 +38,7 @@ pub fn synchronize(
 /// Takes on containers without the runtime's whole list, so the kernel has to say which pods have ended.
 pub fn discover(engine: &mut impl Engine, containers: Vec<ContainerSpec>) {
     engine.step(|pods, ledger| {
+        while pods.check_some(ledger) {}
         pods.poll_cgroups(ledger);
         for spec in &containers {
             pods.ensure_sandbox(ledger, &spec.sandbox);
@@ -178,9 +180,11 @@ impl<H: Host> PodManager<H> {
         self.complete_spec(id, spec);
         self.note_admitted(id, spec, false);
         self.note_fenced(ledger, id, &spec.devices);
-        // The pod's later containers have yet to pass the gate with their memory.
-        if let Some(known) = self.container_mut(id, &spec.id) {
+        if let Some(known) = self.container_if(id, &spec.id, |known| known.memory != spec.memory) {
             known.memory.clone_from(&spec.memory);
+        }
+        // The pod's later containers have yet to pass the gate with their memory.
+        if self.container(id, &spec.id).is_some() {
             spec.pod_memory = spec.pod_memory.at_most(&self.memory_in_containers(id, Some(spec)));
         }
         let (request, _) = self.request_for(ledger, id, spec);
@@ -188,31 +192,35 @@ impl<H: Host> PodManager<H> {
     }
 
     fn mark_read(&mut self, id: HoldId, container: &str) {
-        if let Some(known) = self.container_mut(id, container) {
+        if let Some(known) = self.container_if(id, container, |known| known.unread) {
             known.unread = false;
         }
     }
 
     /// Lets go of what the runtime no longer lists.
     fn stop_unlisted(&mut self, ledger: &Ledger, ids: &BTreeSet<String>, listed: &[ContainerSpec]) {
-        let containers: BTreeSet<_> = listed.iter().map(|spec| &spec.id).collect();
+        let containers: HashSet<_> = listed.iter().map(|spec| &spec.id).collect();
         let current: HashMap<_, _> =
             listed.iter().map(|spec| (&spec.sandbox.uid, &spec.sandbox.id)).collect();
-        let known: Vec<_> =
-            self.records().map(|(id, record)| (id, record.sandbox.clone())).collect();
-        for (id, sandbox) in known {
+        for id in self.pods.matching(|_| true) {
+            let Some(PodRecord { sandbox, containers: known, .. }) = self.record(id) else {
+                continue;
+            };
             let unlisted = self.container_ids(id, |container| !containers.contains(&container.id));
             // A sandbox that has stopped is listed too, so only its successor shows that it has.
             let is_replaced =
                 current.get(&sandbox.uid).is_some_and(|current| **current != sandbox.id)
-                    && unlisted.len() == self.containers(id).len();
+                    && unlisted.len() == known.len();
+            let goes_on = ids.contains(&sandbox.id) && !is_replaced;
             for container in &unlisted {
                 self.end_pending(id, container);
             }
-            if ids.contains(&sandbox.id) && !is_replaced {
-                self.check_cgroups(ledger, id);
-            } else {
+            if !goes_on {
                 self.stop_pod(ledger, id);
+            } else if unlisted.is_empty() {
+                self.check_later(id);
+            } else {
+                self.check_cgroups(ledger, id);
             }
         }
     }

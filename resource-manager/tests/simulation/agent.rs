@@ -170,6 +170,7 @@ impl World {
             if is_alive && input.is_none() {
                 let Agent { ledger, pods, .. } = self.agent();
                 let fence = pods.fence(ledger);
+                self.check_stored();
                 self.set_fence(fence);
             }
             let Some(input) = input.filter(|_| is_alive) else { return self.send_requests() };
@@ -179,6 +180,14 @@ impl World {
             self.carry_out(effects);
         }
         panic!("the agent never comes to rest");
+    }
+
+    /// A step leaves nothing in a pod's record that a crash would lose.
+    fn check_stored(&self) {
+        let Agent { ledger, pods, .. } = self.agent.as_ref().unwrap();
+        for (id, record) in pods.records().filter(|(id, _)| ledger.hold(*id).is_some()) {
+            assert_eq!(self.journal[&id].1.as_ref(), Some(record), "a change is not stored");
+        }
     }
 
     fn save(&mut self, id: HoldId) {

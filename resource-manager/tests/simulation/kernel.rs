@@ -25,6 +25,12 @@ pub struct Cgroup {
     watchers: Vec<Weak<Watch>>,
 }
 
+impl Cgroup {
+    pub fn is_watched(&self) -> bool {
+        self.watchers.iter().any(|watch| watch.strong_count() > 0)
+    }
+}
+
 pub struct Kernel {
     pub now: Moment,
     pub online: CpuSet,

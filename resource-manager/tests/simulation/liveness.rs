@@ -5,6 +5,7 @@ use std::time::Duration;
 use resource_manager::pods::{Call, Mode};
 use resource_manager::{Cordons, CpuRequest, CpuSet, Grant, Input, Memory, Pages};
 
+use crate::kernel::Cgroup;
 use crate::pod::{Container, Ending, Pod, State};
 use crate::trace::brief;
 use crate::world::{Feature, POOL, VOLUMES, World};
@@ -30,6 +31,7 @@ impl World {
 
         self.run_until_idle();
         self.check_causes();
+        self.check_watches();
         self.check_cpusets();
         trace!("-- Each workload ends in its turn");
         let is_broken = |container: &Container| {
@@ -204,6 +206,16 @@ impl World {
             !is_idle || !self.jobs.iter().any(|job| job.is_waiting()),
             "a job waits on an idle node"
         );
+    }
+
+    /// The agent would learn from the kernel of each running container's exit.
+    fn check_watches(&self) {
+        let runs = |container: &Container| container.state == State::Running;
+        for (pod, index) in self.containers(runs) {
+            let Container { id, cgroup, .. } = &self.pods[pod].containers[index];
+            let is_watched = self.kernel().populated(cgroup).is_none_or(Cgroup::is_watched);
+            assert!(is_watched, "nothing watches {id}");
+        }
     }
 
     /// The kubelet's own retries are slow, so it is told as soon as a pod has nothing left in its way.

@@ -58,7 +58,7 @@ impl World {
     }
 
     /// What the agent does through CRI while the list is late. Returns whether it is still there.
-    fn adopt_unknown(&mut self) -> bool {
+    pub fn adopt_unknown(&mut self) -> bool {
         let known = self.agent().pods.records().flat_map(|(_, record)| &record.containers);
         let known = Vec::from_iter(known.map(|known| known.id.clone()));
         let found = self.containers(|one| one.state == State::Running && !known.contains(&one.id));

@@ -87,3 +87,21 @@ fn a_deleted_pod_is_moved_again_after_systemd_has_put_it_back() {
     world.fire_timers();
     assert!(!is_on_it(&world));
 }
+
+#[test]
+fn a_pod_that_ended_while_the_agent_was_down_is_no_overlap_before_the_runtime_lists() {
+    let mut world = World::quiet();
+    let claims = Grant { cpus: "1".parse().unwrap(), ..Grant::default() };
+    let ended = world.try_pod("a", claims.clone());
+    world.agent = None;
+    world.end_pod(ended, Ending::Completed);
+    while world.pods[ended].has_sandbox {
+        world.tear_down(ended, true);
+    }
+    world.try_pod("b", claims);
+
+    world.start_agent();
+    world.adopt_unknown();
+    let holders = world.agent().ledger.resource_holders().map(|hold| hold.request.name.as_str());
+    assert_eq!(Vec::from_iter(holders), ["default/b"]);
+}
