@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use holdover_ebpf::DeviceFence;
 use resource_manager::pods::Mode;
 use tokio::sync::{oneshot, watch};
@@ -87,8 +88,9 @@ impl Kubernetes {
         };
         // The runtime has to be answered in time even if the engine's thread hangs in the kernel.
         let gate = aside("gate", async {
-            let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, first_list).await;
-            let _ = nri::serve(nri::Link::from_fd(link).map_err(no_supervisor)?, calls).await;
+            let link = nri::Link::from_fd(link).map_err(no_supervisor)?;
+            let first_list = tokio::time::timeout(FIRST_LIST_TIMEOUT, first_list).map(drop);
+            let _ = nri::serve(link, calls, first_list).await;
             Ok(())
         })?;
         let withholds = mode == Mode::Manage && config.soft_taint;

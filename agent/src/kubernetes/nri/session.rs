@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, FutureExt, Shared};
 use prost::Message;
 use resource_manager::pods::Call;
 use tokio::sync::oneshot;
@@ -31,12 +32,18 @@ struct Session {
     ping: Option<JoinHandle<()>>,
     /// Has [`cri::adopt_unknown`] while the runtime's list is awaited.
     search: JoinSet<()>,
+    first_list: Shared<BoxFuture<'static, ()>>,
 }
 
 /// Returns when the supervisor has gone, or has closed the link to stop the agent.
-pub async fn serve(mut link: Link, calls: Calls) -> io::Result<()> {
-    let mut session =
-        Session { calls, backlog: Backlog::start(), ping: None, search: JoinSet::new() };
+/// No container is taken on before `first_list` has ended.
+pub async fn serve(
+    mut link: Link,
+    calls: Calls,
+    first_list: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<()> {
+    let (backlog, first_list) = (Backlog::start(), first_list.boxed().shared());
+    let mut session = Session { calls, backlog, ping: None, search: JoinSet::new(), first_list };
     let mut answer = Ok(Vec::new());
     loop {
         link.send(&api::Reply::from(answer)).await?;
@@ -71,12 +78,14 @@ impl Session {
         let (calls, (is_read, read)) = (self.calls.clone(), oneshot::channel());
         let (is_adopted, adopted) = oneshot::channel::<()>();
         self.ping = Some(tokio::spawn(async { _ = adopted.await }));
+        let first_list = self.first_list.clone();
         let work = async move {
             let (sandboxes, subjects) = subjects(list);
             let runtime = Runtime::of(&peer.runtime.unwrap_or_default());
-            let (specs, fails_closed) = tokio::join!(
+            let (specs, fails_closed, ()) = tokio::join!(
                 calls.read_all(&subjects, Instant::now() + time.for_work),
-                fails_closed(&calls, &runtime)
+                fails_closed(&calls, &runtime),
+                first_list,
             );
             let _ = is_read.send(());
             let found = count(specs.len(), "container");
@@ -101,6 +110,7 @@ impl Session {
         &mut self,
         api::Disconnected { cause, runtime }: api::Disconnected,
     ) -> Answer {
+        self.first_list.clone().await;
         // A search goes on through a change of cause, since it remembers who has exited.
         if runtime != Some(self.calls.runtime) || self.search.is_empty() {
             self.search.shutdown().await;
