@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use resource_manager::{
     Change, Effect, Hold, HoldId, Ledger, Moment, Obstacle, Outcome, Rejection,
@@ -15,6 +16,8 @@ use crate::state::history::{Entry, EventKind, HistoryLog, Sample, Source};
 
 /// How many events are kept in memory, and how far a follower may fall behind.
 const KEPT: usize = 4096;
+/// What a restart has recovered is no news, and can wait until the calls that have waited are answered.
+const RECOVERY_HEAD_START: Duration = Duration::from_secs(1);
 
 pub struct History {
     recent: VecDeque<Arc<Entry>>,
@@ -66,7 +69,8 @@ impl History {
     }
 
     fn defer(&mut self, item: Unsent) {
-        self.flush_at.get_or_insert_with(|| now() + HEAD_START);
+        let soon = now() + HEAD_START;
+        self.flush_at = Some(self.flush_at.map_or(soon, |at| at.min(soon)));
         self.unsent.push(item);
     }
 
@@ -86,9 +90,13 @@ impl History {
         }
     }
 
-    pub(super) fn recovered(&mut self, ledger: &Ledger, hold: &Hold) {
-        self.push(Entry::about(hold, EventKind::Recovered, held(hold)));
-        self.sample(ledger, hold, wall_micros_at(hold.since));
+    /// Call it before anything else is recorded.
+    pub(super) fn recovered(&mut self, ledger: &Ledger) {
+        for hold in ledger.holds() {
+            self.push(Entry::about(hold, EventKind::Recovered, held(hold)));
+            self.sample(ledger, hold, wall_micros_at(hold.since));
+        }
+        self.flush_at = self.flush_at.map(|_| now() + RECOVERY_HEAD_START);
     }
 
     pub(super) fn abandoned(&mut self, hold: &Hold, by: &str, reason: &str) {
@@ -213,8 +221,6 @@ fn finished(hold: &Hold, outcome: &Outcome, via: Source) -> Option<Entry> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use resource_manager::{Grant, Phase, Request, UserId, Volume};
     use tokio::sync::broadcast::error::TryRecvError;
 

@@ -80,12 +80,10 @@ impl Engine {
         let source = Source::None;
         let mut engine = Self { ledger, workloads, io, waits, preflight, inputs, source, trim };
         engine.source = engine.task_evidence();
-        for hold in engine.ledger.holds() {
-            engine.io.history.recovered(&engine.ledger, hold);
-            // In case a mark could not be erased at its grant.
-            if !hold.is_vacated() {
-                engine.io.scans.mark_dirty(hold);
-            }
+        engine.io.history.recovered(&engine.ledger);
+        // In case a mark could not be erased at its grant.
+        for hold in engine.ledger.resource_holders().filter(|hold| !hold.is_vacated()) {
+            engine.io.scans.mark_dirty(hold);
         }
         if let Some(tracker) = engine.io.scans.write_tracker() {
             let engine = &engine;
