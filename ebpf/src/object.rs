@@ -92,6 +92,8 @@ pub struct KernelTypes {
 
 impl KernelTypes {
     pub fn read() -> Result<Self, Error> {
+        let loader = std::thread::Builder::new().spawn(EbpfLoader::new);
+        let loader = loader.map_err(during("starting a thread"))?;
         let unreadable =
             |cause: &dyn std::fmt::Display| Error::Btf(format!("{KERNEL_BTF}: {cause}"));
         let blob = std::fs::read(KERNEL_BTF).map_err(|error| unreadable(&error))?;
@@ -116,7 +118,8 @@ impl KernelTypes {
         }
         let attach_points = Btf::parse(&types.only(&ATTACH_POINTS), Endianness::default());
         let attach_points = attach_points.map_err(|error| unreadable(&error))?;
-        Ok(Self { offsets, iterators_lack, attach_points, loader: EbpfLoader::new() })
+        let loader = loader.join().map_err(|_| unreadable(&"aya has failed on it"))?;
+        Ok(Self { offsets, iterators_lack, attach_points, loader })
     }
 }
 
