@@ -39,10 +39,10 @@ pub struct ScanContext {
     /// share their caller's limits have the same.
     jobs: BTreeMap<CgroupId, Vec<(HoldId, Vec<Device>)>>,
     /// The cgroups of pods' containers and of acquired holds, from the top of the hierarchy.
-    pub containers: BTreeMap<PathBuf, HoldId>,
-    pub pods: BTreeSet<HoldId>,
+    pub containers: FnvHashMap<PathBuf, HoldId>,
+    pub pods: FnvHashSet<HoldId>,
     /// Pods that are not deleted. What they have open is in no other pod's way.
-    pub live_pods: BTreeSet<HoldId>,
+    pub live_pods: FnvHashSet<HoldId>,
     /// Live pods that count as on the allow-list, and abandoned holds.
     pub exempt: BTreeSet<HoldId>,
     /// A device may be taken at any moment without a grant, so it is neither opened nor reset.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -17,7 +17,7 @@ use cgroups_rs::fs::cpuset::CpuSetController;
 use holdover_ebpf::CgroupId;
 use resource_manager::{CpuSet, HoldId};
 use rustix::buffer::spare_capacity;
-use rustix::fs::XattrFlags;
+use rustix::fs::{Mode, OFlags, XattrFlags};
 
 use super::hierarchy::Hierarchy;
 use super::process::Membership;
@@ -28,6 +28,7 @@ const PREFIX: &str = "hold-";
 pub const LIMITS: &str = "limits-";
 /// With systemd, crun keeps a container's tasks and their limits in this child.
 const CRUN_LEAF: &str = "container";
+const EVENTS: &str = "cgroup.events";
 const LAUNCHER: &str = "launcher-";
 const ACQUIRED: &str = "acquired-";
 /// Only root can read or write a `trusted` attribute.
@@ -367,9 +368,14 @@ impl Cgroup {
     }
 
     pub fn occupancy(&self) -> Result<Occupancy> {
-        let path = self.unified().join("cgroup.events");
-        let events = File::open(&path).during("open", &path)?;
-        Ok(Occupancy { id: self.id()?, path, events, cpuset_v1: self.cpuset_v1() })
+        // Through the directory, so that the id and the file are of one incarnation.
+        let path = self.unified();
+        let dir = File::options().read(true).custom_flags(libc::O_PATH).open(&path);
+        let dir = dir.during("open", &path)?;
+        let (id, path) = (dir.metadata().during("stat", &path)?.ino(), path.join(EVENTS));
+        let events = rustix::fs::openat(dir, EVENTS, OFlags::CLOEXEC, Mode::empty());
+        let events = events.during("open", &path)?.into();
+        Ok(Occupancy { id: CgroupId(id), path, events, cpuset_v1: self.cpuset_v1() })
     }
 }
 
