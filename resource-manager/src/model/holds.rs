@@ -22,8 +22,7 @@ type Place = (Lane, u64, HoldId);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holds {
-    /// Boxed, or each insertion would move its neighbours, and a third of the room would be empty.
-    all: BTreeMap<HoldId, Box<Hold>>,
+    all: BTreeMap<HoldId, Hold>,
     /// Changed, added or removed since the last [`Holds::reindex`].
     touched: BTreeSet<HoldId>,
     queued: BTreeSet<Place>,
@@ -74,11 +73,11 @@ impl Hold {
 
 impl Holds {
     pub fn get(&self, id: &HoldId) -> Option<&Hold> {
-        self.all.get(id).map(Box::as_ref)
+        self.all.get(id)
     }
 
     pub fn values(&self) -> impl ExactSizeIterator<Item = &Hold> + Clone {
-        self.all.values().map(Box::as_ref)
+        self.all.values()
     }
 
     pub fn get_mut(&mut self, id: &HoldId) -> Option<&mut Hold> {
@@ -98,13 +97,13 @@ impl Holds {
             }
             self.touch(hold.place());
         }
-        self.all.get_mut(id).map(Box::as_mut)
+        self.all.get_mut(id)
     }
 
     pub fn insert(&mut self, hold: Hold) {
         self.remove(&hold.id);
         self.touch(hold.place());
-        self.all.insert(hold.id, hold.into());
+        self.all.insert(hold.id, hold);
     }
 
     fn touch(&mut self, place @ (_, seq, id): Place) {
@@ -121,7 +120,7 @@ impl Holds {
         self.assigned.remove(&(seq, *id));
         self.granted.remove(id);
         self.resource_holders.remove(id);
-        self.all.remove(id).map(|hold| *hold)
+        self.all.remove(id)
     }
 
     /// Ends a step. Returns the ids of the holds that it touched.
@@ -192,7 +191,7 @@ impl Holds {
 
     /// The bytes that they all have.
     pub fn memory(&self, pages: Pages) -> u128 {
-        let touched = self.touched.iter().filter_map(|id| self.get(id)).flat_map(memory_of);
+        let touched = self.touched.iter().filter_map(|id| self.all.get(id)).flat_map(memory_of);
         let touched = touched.filter(|(kind, _)| *kind == pages).map(|(_, bytes)| bytes);
         touched.sum::<u128>() + self.memory.get(&pages).unwrap_or(&0)
     }
@@ -202,7 +201,7 @@ impl Holds {
         ids: impl Iterator<Item = &'a HoldId> + Clone,
         belongs: fn(&Hold) -> bool,
     ) -> impl Iterator<Item = &'a Hold> + Clone {
-        ids.filter_map(|id| self.get(id)).filter(move |hold| belongs(hold))
+        ids.filter_map(|id| self.all.get(id)).filter(move |hold| belongs(hold))
     }
 }
 
