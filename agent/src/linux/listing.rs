@@ -5,7 +5,7 @@ use std::io;
 
 use fnv::FnvHashSet;
 use holdover_ebpf::{NodeUse, Process, TaskIterators, WrittenFile};
-use procfs::{Current, LoadAverage};
+use procfs::{Current, CurrentSI, KernelStats, LoadAverage};
 
 use super::stalls::Position;
 use super::{During, Result, numbered};
@@ -44,19 +44,24 @@ impl Listing {
         Self(iterators)
     }
 
-    /// Shows all processes but the agent, and does so again until there is no new one among them.
+    /// Shows all processes but the agent, and does so again until none can be missing: nothing has forked meanwhile,
+    /// or there is no new one among them.
     pub fn repeat(&self, mut round: impl FnMut(&[Listed]) -> Result<()>) -> Result<Coverage> {
         let (last_pid, own, mut seen) = (last_pid()?, std::process::id(), FnvHashSet::default());
+        let (mut pid_before, mut forks_before) = (last_pid, forks()?);
         for _ in 0..MAX_ROUNDS {
-            let (before, known) = (self::last_pid()?, seen.len());
             let mut listed = self.list().during("list", "/proc")?;
             listed.retain(|process| process.pid != own);
-            seen.extend(listed.iter().map(Listed::identity));
-            let is_settled = seen.len() == known && !has_wrapped(before)?;
             round(&listed)?;
-            if is_settled {
+            let (forks, known) = (forks()?, seen.len());
+            if forks == forks_before {
                 return Ok(Coverage::Whole);
             }
+            seen.extend(listed.iter().map(Listed::identity));
+            if seen.len() == known && !has_wrapped(pid_before)? {
+                return Ok(Coverage::Whole);
+            }
+            (pid_before, forks_before) = (self::last_pid()?, forks);
         }
         Ok(Coverage::Outrun { last_pid })
     }
@@ -111,4 +116,9 @@ pub fn has_wrapped(since: u32) -> Result<bool> {
 /// The pid that the kernel gave out last.
 fn last_pid() -> Result<u32> {
     Ok(LoadAverage::current().map_err(io::Error::other).during("read", "/proc/loadavg")?.latest_pid)
+}
+
+/// How many tasks the kernel has started. Each counts from when it can be listed, whereas its pid is taken earlier.
+fn forks() -> Result<u64> {
+    Ok(KernelStats::current().map_err(io::Error::other).during("read", "/proc/stat")?.processes)
 }

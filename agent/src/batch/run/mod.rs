@@ -269,6 +269,9 @@ impl Workload for Jobs {
     }
 
     fn add_to_scan(&self, ledger: &Ledger, context: &mut ScanContext) {
+        context.launchers.reserve(self.jobs.len());
+        context.waiting.reserve(ledger.queue_length());
+        context.waiters.reserve(2 * ledger.queue_length());
         for (&id, Job { record, launcher_lives, probed_as, .. }) in &self.jobs {
             if *launcher_lives && let Some(launcher) = record.launcher {
                 context.launchers.insert(launcher.pid, id);
