@@ -72,6 +72,10 @@ impl Host for NodeHost {
         }
     }
 
+    fn is_gone(&self, cgroup: &Path) -> bool {
+        self.cgroup(cgroup).is_gone()
+    }
+
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
         let (top, mut names) = (self.cgroup(Path::new("")).unified(), Vec::new());
         let pods = kubelet::pod_cgroups(&top, uid)?;

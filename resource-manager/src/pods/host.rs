@@ -25,6 +25,8 @@ pub trait Host {
     fn is_populated(&self, watch: &Self::Watch) -> bool;
     /// The same for a cgroup that is not watched.
     fn state(&self, cgroup: &Path) -> CgroupState;
+    /// Whether that is [`CgroupState::Gone`]. It is much quicker.
+    fn is_gone(&self, cgroup: &Path) -> bool;
     /// The names of the cgroups that have tasks, in the cgroup of the pod with this UID, unless that is gone.
     /// It searches, so it is slow.
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError>;

@@ -1,11 +1,9 @@
 //! The steps that `create`, `update` and `synchronize` share: from a container's spec to its pod's hold.
 
-use std::path::Path;
-
 use super::store::Pod;
 use super::{
-    BadAnnotation, CgroupState, Container, ContainerSpec, Cpus, Gap, Host, Mode, PodManager,
-    PodRecord, Refusal, Sandbox, Warning,
+    BadAnnotation, Container, ContainerSpec, Cpus, Gap, Host, Mode, PodManager, PodRecord, Refusal,
+    Sandbox, Warning,
 };
 use crate::{
     Allocator, CpuSet, Grant, Hold, HoldId, Input, Ledger, Name, Obstacle, Request, UserId,
@@ -31,9 +29,8 @@ impl<H: Host> PodManager<H> {
         }
         // The sandbox's cgroup can show later that it has stopped only if it shows the sandbox now.
         let mut sandbox = sandbox.clone();
-        let is_gone = |path: &Path| self.host.state(&path.with_file_name("")) == CgroupState::Gone;
-        sandbox.cgroup.take_if(|path| is_gone(path));
-        sandbox.has_pause &= !self.has_stopped(&sandbox);
+        sandbox.cgroup.take_if(|path| self.host.is_gone(&path.with_file_name("")));
+        sandbox.has_pause = sandbox.has_pause && !self.has_stopped(&sandbox);
         let id = self.host.new_id();
         self.pods.insert(id, Pod::new(PodRecord { sandbox, ..PodRecord::default() }));
         id

@@ -153,6 +153,10 @@ impl Host for NodeHost {
         self.0.borrow().state(text(path))
     }
 
+    fn is_gone(&self, path: &Path) -> bool {
+        self.state(path) == CgroupState::Gone
+    }
+
     fn populated_cgroups(&self, uid: &str) -> Result<Vec<String>, CgroupError> {
         let (kernel, pod) = (self.0.borrow(), format!("kubepods/{uid}/"));
         kernel.cgroups.get(pod.trim_end_matches('/')).ok_or(CgroupError::Gone)?;
