@@ -10,7 +10,7 @@ use procfs::{Current, CurrentSI, KernelStats, LoadAverage};
 use super::stalls::Position;
 use super::{During, Result, numbered};
 
-/// A process can fork and exit behind a listing, so they are repeated until one has nothing new.
+/// A process can fork and exit behind a listing, so they may have to be repeated.
 const MAX_ROUNDS: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -48,20 +48,21 @@ impl Listing {
     /// or there is no new one among them.
     pub fn repeat(&self, mut round: impl FnMut(&[Listed]) -> Result<()>) -> Result<Coverage> {
         let (last_pid, own, mut seen) = (last_pid()?, std::process::id(), FnvHashSet::default());
-        let (mut pid_before, mut forks_before) = (last_pid, forks()?);
+        let (mut before, forks) = (last_pid, forks()?);
         for _ in 0..MAX_ROUNDS {
             let mut listed = self.list().during("list", "/proc")?;
             listed.retain(|process| process.pid != own);
             round(&listed)?;
-            let (forks, known) = (forks()?, seen.len());
-            if forks == forks_before {
+            let (after, known) = (self::last_pid()?, seen.len());
+            // The pid first: the count costs more, the more CPUs there are.
+            if after == last_pid && self::forks()? == forks {
                 return Ok(Coverage::Whole);
             }
             seen.extend(listed.iter().map(Listed::identity));
-            if seen.len() == known && !has_wrapped(pid_before)? {
+            let has_wrapped = after < std::mem::replace(&mut before, after);
+            if seen.len() == known && !has_wrapped {
                 return Ok(Coverage::Whole);
             }
-            (pid_before, forks_before) = (self::last_pid()?, forks);
         }
         Ok(Coverage::Outrun { last_pid })
     }
