@@ -16,7 +16,7 @@ use crate::state::history::{Entry, EventKind, HistoryLog, Sample, Source};
 
 /// How many events are kept in memory, and how far a follower may fall behind.
 const KEPT: usize = 4096;
-/// What a restart has recovered is no news, and can wait until the calls that have waited are answered.
+/// What a restart has recovered is no news. It waits for the first new event, or for this long.
 const RECOVERY_HEAD_START: Duration = Duration::from_secs(1);
 
 pub struct History {

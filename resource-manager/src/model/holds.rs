@@ -64,7 +64,7 @@ impl Hold {
     }
 
     /// Whether it drains, or has more than memory. Most pods do neither.
-    fn holds_resources(&self) -> bool {
+    pub(crate) fn holds_resources(&self) -> bool {
         let Some(Grant { cpus, devices, volumes, ports, .. }) = self.grant() else { return false };
         let bare = cpus.is_empty() && devices.is_empty() && volumes.is_empty() && ports.is_empty();
         self.drain().is_some() || !bare

@@ -42,21 +42,24 @@ impl<H: Host> PodManager<H> {
         }
     }
 
-    /// For a pod that is taken to run on. Until its check it only keeps what it has, and a drain or a claim
-    /// to its CPUs has it checked at once, so no decision need wait for this.
-    pub(super) fn check_later(&mut self, id: HoldId) {
-        self.unchecked.insert(id);
-        self.next_check.get_or_insert(self.host.now() + CHECK_DELAY);
+    /// Puts off the check of a live pod that has started a container and holds only memory, so that no decision
+    /// waits for all of those. Returns whether it is such a pod. Its drain has it checked at once.
+    pub(super) fn check_later(&mut self, hold: &Hold) -> bool {
+        let runs = self.containers(hold.id).iter().any(|container| !container.pending);
+        let can_wait = runs && !hold.holds_resources();
+        if can_wait {
+            self.unchecked.insert(hold.id);
+            self.next_check.get_or_insert(self.host.now() + CHECK_DELAY);
+        }
+        can_wait
     }
 
-    /// Does some of the checks that were put off. Returns whether any are left.
-    pub(super) fn check_some(&mut self, ledger: &Ledger) -> bool {
-        for _ in 0..CHECKS_IN_A_STEP {
-            let Some(id) = self.unchecked.first().copied() else { break };
+    /// Does some of the checks that were put off.
+    pub(super) fn check_some(&mut self, ledger: &Ledger) {
+        for id in Vec::from_iter(self.unchecked.iter().copied().take(CHECKS_IN_A_STEP)) {
             self.check_cgroups(ledger, id);
         }
         self.next_check = (!self.unchecked.is_empty()).then(|| self.host.now());
-        self.next_check.is_some()
     }
 
     /// The kubelet has given `cpus` to the pod `to`. That proves that it keeps them for no other.

@@ -21,7 +21,11 @@ impl<H: Host> PodManager<H> {
             pod.wait = Some(Wait::new(self.host.now()));
         }
         self.pods.insert(hold.id, pod);
-        self.check_later(hold.id);
+        if !self.check_later(hold) {
+            for container in self.container_ids(hold.id, |container| !container.pending) {
+                self.watch_container(hold.id, &container);
+            }
+        }
     }
 
     /// The kubelet gives a pod a new sandbox only when it is done with the old.

@@ -38,7 +38,6 @@ pub fn synchronize(
 /// Takes on containers without the runtime's whole list, so the kernel has to say which pods have ended.
 pub fn discover(engine: &mut impl Engine, containers: Vec<ContainerSpec>) {
     engine.step(|pods, ledger| {
-        while pods.check_some(ledger) {}
         pods.poll_cgroups(ledger);
         for spec in &containers {
             pods.ensure_sandbox(ledger, &spec.sandbox);
@@ -217,9 +216,9 @@ impl<H: Host> PodManager<H> {
             }
             if !goes_on {
                 self.stop_pod(ledger, id);
-            } else if unlisted.is_empty() {
-                self.check_later(id);
-            } else {
+            } else if !(unlisted.is_empty()
+                && ledger.hold(id).is_some_and(|hold| self.check_later(hold)))
+            {
                 self.check_cgroups(ledger, id);
             }
         }

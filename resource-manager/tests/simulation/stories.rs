@@ -105,3 +105,26 @@ fn a_pod_that_ended_while_the_agent_was_down_is_no_overlap_before_the_runtime_li
     let holders = world.agent().ledger.resource_holders().map(|hold| hold.request.name.as_str());
     assert_eq!(Vec::from_iter(holders), ["default/b"]);
 }
+
+#[test]
+fn the_device_of_a_pod_whose_stop_was_not_reported_is_scanned_before_the_next_has_it() {
+    let mut world = World::quiet();
+    let claims = Grant { devices: vec![device(0)], ..Grant::default() };
+    let ended = world.try_pod("a", claims.clone());
+    world.end_pod(ended, Ending::Completed);
+    world.end_tasks(ended, 0);
+    world.stop_container(ended, 0);
+    world.disconnect();
+    world.stop_sandbox(ended);
+    world.connect();
+
+    let next = world.try_pod("b", claims);
+    while !world.is_watch_caught_up() {
+        world.follow_watch();
+        world.read_claim();
+    }
+    world.try_start(next);
+    assert!(!world.pods[next].is_on_node(&world.kernel()), "it runs before any scan");
+    world.deliver_all();
+    assert!(world.try_start(next));
+}

@@ -196,7 +196,7 @@ async fn every_call_is_answered_though_the_engine_hangs() {
     for (mode, refuses) in [(Mode::Guard, true), (Mode::Observe, false)] {
         // Nothing reads the inbox, so the engine hangs.
         let ((engine, _inbox), (mut ours, theirs), node) = (Handle::new(), links(), Node::new());
-        tokio::spawn(serve(theirs, calls_to(engine, mode)));
+        tokio::spawn(serve(theirs, calls_to(engine, mode), async {}));
         let relay = node.relay(mode, false);
         let calls = async {
             let (mut runtime, _) = node.accept("1.7.24", &[]).await;
